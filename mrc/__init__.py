@@ -1,0 +1,25 @@
+"""Trace-driven cache analysis for LLM inference.
+
+Each command is the function of the same name. They load on first use, so importing `mrc` costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mrc.errors import MrcError
+from mrc.version import __version__
+
+if TYPE_CHECKING:
+    from mrc.studies.analyze import analyze
+
+__all__ = ["MrcError", "__version__", "analyze"]
+
+_HOMES = {
+    "analyze": "mrc.studies.analyze",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mrc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

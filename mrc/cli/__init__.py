@@ -1,0 +1,36 @@
+"""The `mrc` command. Command modules import nothing heavy until they run, so `--help` is instant."""
+
+import os
+from typing import Any
+
+import click
+
+from mrc.errors import MrcError
+from mrc.version import __version__
+
+COMMANDS: list[click.Command] = []
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Mrc(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MrcError as error:
+            raise _BadInput(str(error)) from error
+
+
+@click.group(cls=_Mrc, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="mrc")
+def main() -> None:
+    """Size the caches of an LLM serving fleet from its traffic.
+
+    \b
+    mrc synth chat -o trace.parquet
+    mrc analyze trace.parquet --html report.html
+    """
+    # mrc does no large linear algebra, and idle BLAS threads spin while NumPy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,0 +1,42 @@
+"""Writing outputs without ever losing a file."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mrc.errors import MrcError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_output(output: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
+    """Refuse an output that cannot be written or is one of `inputs` under any name. Call it before long work."""
+    path = Path(output)
+    if path.is_dir():
+        raise MrcError(f"{path}: the output is a folder. Give a file name.")
+    if not path.parent.is_dir():
+        raise MrcError(f"{path}: the folder {path.parent} does not exist.")
+    if path.exists() and not path.is_file():
+        raise MrcError(f"{path}: the output is not a regular file.")
+    for source in map(Path, inputs):
+        if path.exists() and source.exists() and path.samefile(source):
+            raise MrcError(f"{path}: the output would overwrite the input {source}. Choose another name.")
+    return path
+
+
+@contextmanager
+def atomic_output(output: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
+    """Yield a scratch path that replaces `output` only if the block ends without an error."""
+    path = check_output(output, inputs).resolve()
+    scratch = path.with_name(f".mrc-{secrets.token_hex(6)}.tmp")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise MrcError(f"{output}: cannot write: {error.strerror or error}.") from error
+    finally:
+        scratch.unlink(missing_ok=True)

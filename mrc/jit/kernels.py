@@ -1,0 +1,139 @@
+"""The decorators that compile, cache and inline."""
+
+import functools
+import hashlib
+import inspect
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, overload_method, register_jitable
+
+from mrc.jit.folder import kernel_folder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
+
+# Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more
+# than a policy's own work.
+_INLINED = {"_nrt": False, "forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_compiling = threading.Lock()
+_is_uncompiled: ContextVar[bool] = ContextVar("is_uncompiled", default=bool(numba.config.DISABLE_JIT))
+_method_aliases: dict[tuple[type, str], str] = {}
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run this thread's kernels as plain Python, where a debugger can step and every index is checked."""
+    token = _is_uncompiled.set(True)
+    try:
+        yield
+    finally:
+        _is_uncompiled.reset(token)
+
+
+def helper(function: Function) -> Function:
+    """Let compiled code call `function`, which is inlined there and may not create arrays."""
+    return cast(Function, register_jitable(**_INLINED)(function))
+
+
+def struct(cls: Class) -> Class:
+    """Let compiled code call the methods of the NamedTuple `cls`, under the same terms as a helper."""
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method) and method.__module__ != "collections" and not name.startswith("__"):
+            _declare_method(cls, name, method)
+    return cls
+
+
+def _declare_method(cls: type, name: str, method: Callable[..., Any]) -> None:
+    # Numba sees all NamedTuples as one family with one method per name, so each method is declared under an alias.
+    alias = _method_aliases[cls, name] = f"{name}_{len(_method_aliases)}"
+    choose = functools.wraps(method)(lambda *args, **kwargs: method)
+    overload_method(numba.types.BaseNamedTuple, alias, jit_options=_INLINED, strict=False)(choose)
+
+
+@infer_getattr
+class _StructMethods(AttributeTemplate):  # type: ignore[misc]
+    key = numba.types.BaseNamedTuple
+
+    def generic_resolve(self, tuple_type: Any, name: str) -> Any:
+        alias = _method_aliases.get((tuple_type.instance_class, name))
+        return self.context.resolve_getattr(tuple_type, alias) if alias else None
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on first call, once per set of argument types, and keep it on disk. It releases the GIL."""
+    compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if _is_uncompiled.get():
+            # Hashes wrap around on purpose.
+            with np.errstate(over="ignore"):
+                return function(*args)
+        signature = tuple(numba.typeof(argument) for argument in args)
+        with _compiling:
+            if signature not in compiled:
+                compiled[signature] = _compile(function, signature)
+        return compiled[signature](*args)
+
+    return cast(Function, call)
+
+
+def _compile(function: Any, signature: tuple[Any, ...]) -> Any:
+    # Each signature gets its own name and so its own cache index. A shared index could mix up two processes that
+    # compile at once, and could not be read without importing every policy ever listed in it.
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__)
+    described = repr(signature).encode() + b"".join(_class_sources(signature))
+    copy.__qualname__ = f"{function.__qualname__}_{hashlib.sha256(described).hexdigest()[:16]}"
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    if folder := kernel_folder():
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            return numba.njit(signature, cache=True, **options)(copy)
+        except (OSError, EOFError, pickle.PickleError):
+            # A full disk or a damaged cache file costs time, not the run. The next run writes the files afresh.
+            for damaged in folder.glob(f"*/*{copy.__qualname__}*"):
+                damaged.unlink(missing_ok=True)
+        finally:
+            numba.config.CACHE_DIR = previous
+    return numba.njit(signature, **options)(copy)
+
+
+def _class_sources(members: Any) -> Iterator[bytes]:
+    """What identifies the struct classes among some Numba types, with the code of those defined outside mrc."""
+    for member in members:
+        if isinstance(member, numba.types.BaseNamedTuple):
+            module = member.instance_class.__module__
+            yield module.encode()
+            if module.partition(".")[0] != "mrc":
+                yield from _sources_in_reach(module, set())
+        if isinstance(member, numba.types.BaseTuple):
+            yield from _class_sources(member)
+
+
+def _sources_in_reach(module_name: str, seen: set[str]) -> Iterator[bytes]:
+    """The source of a user's module, the constants it holds, and the same for the user's modules it draws on."""
+    module = sys.modules.get(module_name)
+    source = getattr(module, "__file__", None)
+    library = module_name.partition(".")[0]
+    if module_name in seen or not source or library in {"mrc", "numba", "numpy", *sys.stdlib_module_names}:
+        return
+    seen.add(module_name)
+    yield Path(source).read_bytes()
+    for name, value in vars(module).items():
+        if inspect.ismodule(value):
+            yield from _sources_in_reach(value.__name__, seen)
+        elif inspect.isfunction(value) or inspect.isclass(value):
+            yield from _sources_in_reach(value.__module__, seen)
+        elif isinstance(value, int | float | tuple | np.ndarray | np.number):
+            yield name.encode() + (value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())

@@ -1,0 +1,75 @@
+"""Traces as plain Parquet, with the format version in the metadata."""
+
+from collections.abc import Iterable
+from typing import IO
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mrc.errors import MrcError
+from mrc.files import PathLike, atomic_output
+from mrc.trace.schema import FORMAT_VERSION, METADATA_KEY
+from mrc.trace.types import ObjectTrace, PrefixTrace, Provenance, Trace
+
+_ROWS_PER_GROUP = 1 << 20
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class _Header(_Version):
+    kind: str
+    provenance: Provenance
+
+
+def write_trace(trace: Trace, output: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+    """Write `trace` atomically, and never over one of `inputs`."""
+    header = _Header(FORMAT_VERSION, trace.kind, trace.provenance)
+    table = trace.table.replace_schema_metadata({METADATA_KEY: msgspec.json.encode(header)})
+    with atomic_output(output, inputs) as scratch:
+        pq.write_table(table, scratch, compression="zstd", row_group_size=_ROWS_PER_GROUP)
+
+
+def read_trace(source: PathLike | IO[bytes], origin: str | None = None) -> Trace:
+    """Read a Parquet file in mrc's own columns. `origin` is what messages call it."""
+    origin = origin or str(source)
+    try:
+        table = pq.ParquetFile(source).read()
+    except (pa.ArrowException, OSError) as error:
+        raise MrcError(f"{origin}: the Parquet file is cut short, damaged or unreadable: {error}") from error
+    return from_table(table, origin)
+
+
+def is_trace_schema(schema: pa.Schema) -> bool:
+    """Whether a table is certainly one of mrc's traces. A bare `key` column is not proof: any key table has one."""
+    return METADATA_KEY in (schema.metadata or {}) or {"path", "input_tokens"} <= set(schema.names)
+
+
+def from_table(table: pa.Table, origin: str) -> Trace:
+    """The trace in a table with mrc's columns, with or without its metadata."""
+    stored = (table.schema.metadata or {}).get(METADATA_KEY)
+    if stored is None:
+        kind = "prefix" if {"path", "input_tokens"} <= set(table.column_names) else "object"
+        assumed = (
+            f"{origin} has no mrc metadata. It is assumed to be of kind {kind}, in format version {FORMAT_VERSION}, "
+            "with times in seconds. Any caveats from its conversion are lost."
+        )
+        header = _Header(FORMAT_VERSION, kind, Provenance(warnings=(assumed,)))
+    else:
+        header = _read_header(stored, origin)
+    return (PrefixTrace if header.kind == "prefix" else ObjectTrace).build(table, header.provenance, origin)
+
+
+def _read_header(stored: bytes, origin: str) -> _Header:
+    try:
+        version = msgspec.json.decode(stored, type=_Version).format_version
+        if version > FORMAT_VERSION:
+            raise MrcError(
+                f"{origin}: the trace has format version {version}, and this mrc reads up to {FORMAT_VERSION}. "
+                "Upgrade mrc."
+            )
+        return msgspec.json.decode(stored, type=_Header)
+    except msgspec.DecodeError as error:
+        raise MrcError(f"{origin}: the trace's metadata is damaged: {error}.") from error

@@ -1,0 +1,52 @@
+"""The columns of each kind of trace. docs/traces.md gives their meaning."""
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+METADATA_KEY = b"mrc"
+
+LABEL = pa.dictionary(pa.int32(), pa.string())
+PATH = pa.large_list(pa.struct([("chain", pa.int64()), ("tokens", pa.int64())]))
+
+PREFIX_SCHEMA = pa.schema(
+    [
+        ("time_s", pa.float64()),
+        pa.field("input_tokens", pa.int64(), nullable=False),
+        ("output_tokens", pa.int64()),
+        ("conversation", pa.int64()),
+        ("tenant", LABEL),
+        ("model", LABEL),
+        ("class", LABEL),
+        pa.field("path", PATH, nullable=False),
+        # A column, not metadata, so that a filtered copy gives the same counts.
+        ("hash_block_tokens", pa.int32()),
+        ("node", LABEL),
+        ("status", LABEL),
+        ("priority", pa.int32()),
+        ("cacheable", pa.bool_()),
+        ("cached_tokens", pa.int64()),
+        ("ttft_s", pa.float64()),
+    ]
+)
+
+OBJECT_SCHEMA = pa.schema(
+    [
+        ("time_s", pa.float64()),
+        ("step", pa.int64()),
+        # Keys that are not whole numbers within int64 stay uint64 or text.
+        pa.field("key", pa.int64(), nullable=False),
+        ("size_bytes", pa.int64()),
+        ("class", LABEL),
+        ("tenant", LABEL),
+        ("cost", pa.float64()),
+        ("cacheable", pa.bool_()),
+        ("layer", pa.int32()),
+        ("head", pa.int32()),
+        ("position", pa.int64()),
+        ("score", pa.float64()),
+    ]
+)
+
+# Columns that hold a value in every row or in none.
+ALL_OR_NOTHING = ("time_s", "step", "size_bytes")
+NEVER_NEGATIVE = ("input_tokens", "output_tokens", "hash_block_tokens", "cached_tokens", "size_bytes", "cost")

@@ -1,0 +1,109 @@
+"""Sizes, durations and shares as people type and read them."""
+
+import math
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Literal, NamedTuple, TypeVar
+
+from mrc.errors import MrcError
+
+Item = TypeVar("Item")
+
+_QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[+-]?\d{1,2})?|\.\d+)\s*([a-z%]*)\s*", re.IGNORECASE | re.ASCII)
+_BYTE_UNITS = (
+    {"b": 1}
+    | {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgtp", 1)}
+    | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", 1)}
+)
+_TOKEN_UNITS = {f"{prefix}tok": 1000**power for power, prefix in enumerate(["", "k", "m", "g", "t"])}
+_SECONDS = {"us": Fraction(1, 10**6), "ms": Fraction(1, 1000), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+# Capacities are added to one another in 64-bit integers.
+_LARGEST_SIZE = 2**61
+
+
+class Size(NamedTuple):
+    """A cache size before a trace and a model give it a meaning in blocks or objects."""
+
+    amount: Fraction
+    unit: Literal["count", "bytes", "tokens", "share"]
+    text: str
+
+
+def split_quantity(text: object) -> tuple[Fraction, str] | None:
+    """The exact, non-negative number in `text` and its lower-cased unit, or None if it is no quantity."""
+    match = _QUANTITY.fullmatch(str(text))
+    return (Fraction(match[1].replace("_", "")), match[2].lower()) if match else None
+
+
+def parse_size(text: str | int) -> Size:
+    """Read `6553`, `1TiB`, `500GB`, `3Mtok` or `10%`."""
+    amount, unit = split_quantity(text) or (Fraction(0), "?")
+    label = str(text).strip()
+    if unit == "" and amount.denominator == 1:
+        size = Size(amount, "count", label)
+    elif unit in _BYTE_UNITS:
+        size = Size(amount * _BYTE_UNITS[unit], "bytes", label)
+    elif unit in _TOKEN_UNITS:
+        size = Size(amount * _TOKEN_UNITS[unit], "tokens", label)
+    elif unit == "%":
+        size = Size(amount / 100, "share", label)
+    else:
+        raise MrcError(
+            f"{label!r} is not a size. Give a whole count of blocks or objects (6553), bytes (1TiB, 500GB), "
+            "tokens (3Mtok) or a share of the working set (10%)."
+        )
+    if not 0 < size.amount <= _LARGEST_SIZE:
+        raise MrcError(f"the size {label!r} must be above zero and at most {format_bytes(_LARGEST_SIZE)}.")
+    return size
+
+
+def parse_bytes(text: str | int, what: str) -> int:
+    """Read a number of bytes, with or without a unit."""
+    size = parse_size(text)
+    if size.unit not in ("bytes", "count") or size.amount < 1:
+        raise MrcError(f"{what} {size.text!r} is not a number of bytes, such as 4096 or 9MiB.")
+    return int(size.amount)
+
+
+def parse_duration_s(text: str | float, what: str, *, allow_zero: bool = False) -> float:
+    """Read `250ms`, `90s`, `5m`, `1h` or `2d`. A bare number is seconds."""
+    amount, unit = split_quantity(text) or (Fraction(0), "?")
+    if unit and unit not in _SECONDS:
+        raise MrcError(f"{what} {text!r} is not a duration, such as 250ms, 90s, 5m, 1h or 2d.")
+    if amount == 0 and not allow_zero:
+        raise MrcError(f"{what} must be above zero, not {text!r}.")
+    return float(amount * _SECONDS[unit or "s"])
+
+
+def require_positive(value: float, what: str) -> float:
+    if not (math.isfinite(value) and value > 0):
+        raise MrcError(f"{what} must be above zero, not {value}.")
+    return value
+
+
+def as_list(value: str | int | Iterable[Item]) -> list[str | int | Item]:
+    """The items of a comma-separated string, of an iterable, or the one number given."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def format_bytes(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if size_bytes < 1023.5:
+            return f"{format_number(size_bytes)} {unit}"
+        size_bytes /= 1024
+    return f"{format_number(size_bytes)} EiB"
+
+
+def format_duration(duration_s: float) -> str:
+    for unit, length_s, least_s in (("d", 86400, 172800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1)):
+        if duration_s >= least_s:
+            return f"{format_number(duration_s / length_s)} {unit}"
+    return f"{format_number(duration_s * 1000)} ms"
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, with no exponent from 0.0001 up."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
