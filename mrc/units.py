@@ -17,7 +17,7 @@ _BYTE_UNITS = (
     | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", 1)}
 )
 _TOKEN_UNITS = {f"{prefix}tok": 1000**power for power, prefix in enumerate(["", "k", "m", "g", "t"])}
-_SECONDS = {"us": Fraction(1, 10**6), "ms": Fraction(1, 1000), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_MICROSECONDS = {"us": 1, "ms": 10**3, "s": 10**6, "m": 60 * 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
 # Capacities are added to one another in 64-bit integers.
 _LARGEST_SIZE = 2**61
 
@@ -69,11 +69,11 @@ def parse_bytes(text: str | int, what: str) -> int:
 def parse_duration_s(text: str | float, what: str, *, allow_zero: bool = False) -> float:
     """Read `250ms`, `90s`, `5m`, `1h` or `2d`. A bare number is seconds."""
     amount, unit = split_quantity(text) or (Fraction(0), "?")
-    if unit and unit not in _SECONDS:
+    if unit and unit not in _MICROSECONDS:
         raise MrcError(f"{what} {text!r} is not a duration, such as 250ms, 90s, 5m, 1h or 2d.")
     if amount == 0 and not allow_zero:
         raise MrcError(f"{what} must be above zero, not {text!r}.")
-    return float(amount * _SECONDS[unit or "s"])
+    return float(amount * _MICROSECONDS[unit or "s"] / 10**6)
 
 
 def require_positive(value: float, what: str) -> float:

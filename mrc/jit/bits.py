@@ -10,6 +10,8 @@ from numba.extending import intrinsic, overload
 
 from mrc.jit.kernels import helper
 
+VECTOR_LANES = 16
+
 
 def popcount(word: Any) -> int:
     """The number of set bits in a uint64."""
@@ -23,6 +25,11 @@ def highest_bit(word: Any) -> int:
 
 def prefetch(array: Any, index: Any) -> None:
     """Ask the processor to start loading `array[index]`."""
+
+
+def add_to_first(array: Any, start: Any, count: Any, amount: Any) -> None:
+    """Add `amount` to the first `count` of the VECTOR_LANES integers at `start`, which must all exist."""
+    array[start : start + count] += amount
 
 
 @helper
@@ -55,8 +62,28 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     return numba.void(array, numba.int64), generate
 
 
-_ctpop, _ctlz, _load_early = intrinsic(_popcount), intrinsic(_leading_zeros), intrinsic(_prefetch)
+def _add_to_first(typing_context: Any, array: Any, start: Any, count: Any, amount: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(context.get_data_type(array.dtype), VECTOR_LANES)
+        zeros = ir.Constant(vector, None)
+        all_from_first_lane = ir.Constant(ir.VectorType(cgutils.int32_t, VECTOR_LANES), None)
+        counts, amounts = (
+            builder.shuffle_vector(builder.insert_element(zeros, value, cgutils.int32_t(0)), zeros, all_from_first_lane)
+            for value in args[2:]
+        )
+        is_among_first = builder.icmp_signed("<", ir.Constant(vector, list(range(VECTOR_LANES))), counts)
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
+        added = builder.add(builder.load(address, align=1), builder.select(is_among_first, amounts, zeros))
+        builder.store(added, address, align=1)
+        return context.get_dummy_value()
+
+    return numba.void(array, numba.int64, array.dtype, array.dtype), generate
+
+
+_ctpop, _ctlz, _load_early, _vector_add = map(intrinsic, (_popcount, _leading_zeros, _prefetch, _add_to_first))
 _inlined = {"jit_options": {"_nrt": False, "forceinline": True}, "strict": False}
 overload(popcount, **_inlined)(lambda word: lambda word: _ctpop(word))
 overload(highest_bit, **_inlined)(lambda word: lambda word: 63 - _ctlz(word))
 overload(prefetch, **_inlined)(lambda array, index: lambda array, index: _load_early(array, index))
+overload(add_to_first, **_inlined)(lambda array, start, count, by: lambda array, start, count, by: _vector_add(array, start, count, by))

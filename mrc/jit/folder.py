@@ -36,7 +36,7 @@ def kernel_folder() -> Path | None:
         is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         # The probe also marks the folder as recently used.
-        tempfile.NamedTemporaryFile(dir=folder).close()  # noqa: SIM115
+        tempfile.NamedTemporaryFile(dir=folder).close()
         if is_new:
             by_last_use = sorted(folder.parent.glob("mrc-kernels-*"), key=lambda other: other.stat().st_mtime)
             for unused in by_last_use[:-_FOLDERS_KEPT]:

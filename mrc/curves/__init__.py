@@ -1,0 +1,1 @@
+"""One-pass algorithms: reuse distances and times, the LRU curve and the optimum."""

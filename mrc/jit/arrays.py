@@ -1,0 +1,28 @@
+"""Array types, and reading arrays that may be absent.
+
+Numba compiles a function apart for an argument that is None and drops the dead branch, so an absent array costs
+nothing.
+"""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from mrc.jit.kernels import helper
+
+Array = NDArray[Any]
+
+
+@helper
+def bounds(offsets: Array | None, index: int) -> tuple[int, int]:
+    """The range of items in group `index`. Without offsets, each item is a group."""
+    if offsets is None:
+        return index, index + 1
+    return offsets[index], offsets[index + 1]
+
+
+@helper
+def item_or(array: Array | None, index: int, default: Any) -> Any:
+    if array is None:
+        return default
+    return array[index]
