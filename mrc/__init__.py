@@ -11,11 +11,13 @@ from mrc.version import __version__
 
 if TYPE_CHECKING:
     from mrc.studies.analyze import analyze
+    from mrc.studies.convert import convert
 
-__all__ = ["MrcError", "__version__", "analyze"]
+__all__ = ["MrcError", "__version__", "analyze", "convert"]
 
 _HOMES = {
     "analyze": "mrc.studies.analyze",
+    "convert": "mrc.studies.convert",
 }
 
 

@@ -17,7 +17,15 @@ _BYTE_UNITS = (
     | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", 1)}
 )
 _TOKEN_UNITS = {f"{prefix}tok": 1000**power for power, prefix in enumerate(["", "k", "m", "g", "t"])}
-_MICROSECONDS = {"us": 1, "ms": 10**3, "s": 10**6, "m": 60 * 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
+_MICROSECONDS = {
+    "us": 1,
+    "ms": 10**3,
+    "s": 10**6,
+    "m": 60 * 10**6,
+    "min": 60 * 10**6,
+    "h": 3600 * 10**6,
+    "d": 86400 * 10**6,
+}
 # Capacities are added to one another in 64-bit integers.
 _LARGEST_SIZE = 2**61
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
+from mrc.cli.convert import convert
 from mrc.errors import MrcError
 from mrc.version import __version__
 
-COMMANDS: list[click.Command] = []
+COMMANDS: list[click.Command] = [convert]
 
 
 class _BadInput(click.ClickException):

@@ -20,6 +20,7 @@ PREFIX_SCHEMA = pa.schema(
         pa.field("path", PATH, nullable=False),
         # A column, not metadata, so that a filtered copy gives the same counts.
         ("hash_block_tokens", pa.int32()),
+        ("system_tokens", pa.int64()),
         ("node", LABEL),
         ("status", LABEL),
         ("priority", pa.int32()),

@@ -12,6 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 from mrc.trace.conform import conform
 from mrc.trace.schema import OBJECT_SCHEMA, PATH, PREFIX_SCHEMA
 
+# For modules without kernels, which should not have to import Numba.
+Array = NDArray[Any]
+
 
 class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a reader or generator knew beyond the rows. It is stored in the Parquet metadata."""

@@ -1,0 +1,158 @@
+"""CSV and its relatives as tables of text, with the line of every row."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from mrc.ingest.fields import field_named, plain
+from mrc.ingest.limits import RECORD_BYTES
+from mrc.ingest.report import Report
+from mrc.ingest.sources import Source
+from mrc.ingest.text import too_long
+from mrc.trace.types import Array
+
+_DELIMITERS = ",;\t| "
+_SNIFFED_LINES = 200
+_NUMBER = re.compile(r"[-+]?[\d.,]+")
+# Splits no line of text, so that the line is one cell.
+_NO_DELIMITER = "\x1f"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    #: Columns without a header are named by position, from 1.
+    names: list[str]
+    has_header: bool
+    #: The line at which the data starts.
+    first_line: int
+    #: The first rows of data.
+    sample: list[list[str]]
+
+
+def sniff(head: bytes, stated_names: list[str], *, one_column: bool = False) -> Dialect:
+    """Find the delimiter and the header, which is the early row that names the most known fields."""
+    csv.field_size_limit(RECORD_BYTES)
+    lines = head.decode(errors="replace").split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES]
+    stated = set(map(plain, stated_names))
+    delimiters = _NO_DELIMITER if one_column else _NO_DELIMITER + _DELIMITERS
+    return max((_dialect(lines, delimiter, stated) for delimiter in delimiters), key=lambda found: found[0])[1]
+
+
+def _dialect(lines: list[str], delimiter: str, stated: set[str]) -> tuple[tuple[int, bool, int], Dialect]:
+    def known_names(cells: list[str]) -> int:
+        if any(_NUMBER.fullmatch(cell) for cell in cells):
+            return 0
+        return len({field_named(cell) for cell in cells} - {None}) + 2 * len(stated & set(map(plain, cells)))
+
+    reader = csv.reader((line.replace("\r", " ") for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+    data = [(line, cells) for line, cells in rows if not cells[0].startswith("#")]
+    widths = Counter(len(cells) for _, cells in reversed(data))
+    width, regular = widths.most_common(1)[0] if data else (1, 0)
+    # A title can mention a field too, but it is not as wide as the data.
+    headers = [(line, cells) for line, cells in rows[:60] if len(cells) >= width - 1 and known_names(cells)]
+    if width == 1:
+        # In a list of keys, one further down may happen to spell a field's name.
+        headers = [row for row in headers if len(row[1]) > 1 or row in rows[:1] or "key" in map(plain, row[1])]
+    if headers:
+        line, names = max(headers, key=lambda row: known_names(row[1]))
+        names = [names[0].lstrip("# "), *names[1:]]
+        names = [name if name and name not in names[:at] else str(at + 1) for at, name in enumerate(names)]
+        sample = [cells for at, cells in data if at > line]
+        dialect = Dialect(delimiter, names, True, line + 1, sample)
+    else:
+        first_line = next((line for line, cells in data if len(cells) == width), 1)
+        sample = [cells for line, cells in data if line >= first_line]
+        dialect = Dialect(delimiter, [str(at + 1) for at in range(width)], False, first_line, sample)
+    is_regular = width > 1 and regular >= 0.8 * len(dialect.sample)
+    # Decimal commas and the spaces in dates split rows evenly too, so those delimiters yield to the others.
+    preference = {" ": 0, ",": 1, _NO_DELIMITER: 3}.get(delimiter, 2)
+    return (known_names(dialect.names), is_regular, preference), dialect
+
+
+def delimited_tables(
+    pieces: Iterator[tuple[int, bytes]], dialect: Dialect, source: Source, report: Report
+) -> Iterator[tuple[Array, pa.Table]]:
+    """Batches of (line numbers, rows)."""
+    held_line, held = 0, b""
+    for line, piece in pieces:
+        if line < dialect.first_line:
+            parts = piece.split(b"\n", dialect.first_line - line)
+            line, piece = dialect.first_line, b"".join(parts[dialect.first_line - line :])
+        if held:
+            line, piece, held = held_line, held + piece, b""
+        if not piece:
+            continue
+        if (table := _read_regular(piece, dialect)) is not None:
+            yield np.arange(line, line + table.num_rows), table
+        else:
+            lines, table, held_line, held = _read_irregular(line, piece, dialect, source, report)
+            yield lines, table
+        if len(held) > RECORD_BYTES:
+            raise too_long(source, held_line)
+    if held:
+        report.reject(source, held_line, "a quote is opened and never closed")
+
+
+def _read_regular(piece: bytes, dialect: Dialect) -> pa.Table | None:
+    """Arrow's fast reading of a piece in which each line is one whole row, else None."""
+    if (b'"' in piece and (piece.count(b'"') % 2 or b' "' in piece)) or (b"#" in piece and b"\n#" in b"\n" + piece):
+        return None
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(piece),
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(piece) + 1, column_names=dialect.names),
+            arrow_csv.ParseOptions(delimiter=dialect.delimiter),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(dialect.names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != piece.count(b"\n") + (not piece.endswith(b"\n")):
+        return None
+    firsts = pc.utf8_trim_whitespace(table.column(0))
+    may_hold_no_row = pc.min(pc.binary_length(firsts)).as_py() == 0
+    may_repeat_header = dialect.has_header and pc.any(pc.equal(firsts, dialect.names[0])).as_py()
+    return None if may_hold_no_row or may_repeat_header else table
+
+
+def _read_irregular(
+    first_line: int, piece: bytes, dialect: Dialect, source: Source, report: Report
+) -> tuple[Array, pa.Table, int, bytes]:
+    """Read row by row. Also returns the line and text of a last row whose quoted cell runs on past the piece."""
+    texts = io.StringIO(piece.decode(), newline="\n").readlines()
+    # An open quote swallows the extra line, which is how it shows.
+    reader = csv.reader([*texts, "\n"], delimiter=dialect.delimiter, skipinitialspace=True)
+    width = len(dialect.names)
+    lines, rows, start = [], [], 0
+    while reader.line_num < len(texts):
+        start = reader.line_num
+        try:
+            cells = next(reader)
+        except csv.Error:
+            report.reject(source, first_line + start, "a carriage return stands in the middle of the row")
+            continue
+        if reader.line_num > len(texts):
+            break
+        is_blank = not "".join(cells).strip()
+        is_comment = texts[start].startswith("# ") or (texts[start].startswith("#") and len(cells) != width)
+        if is_blank or is_comment or (width > 1 and [cell.strip() for cell in cells] == dialect.names):
+            continue
+        if len(cells) == width - 1 and dialect.names[-1] == str(width) and dialect.has_header:
+            cells.append("")
+        if len(cells) < width or "".join(cells[width:]).strip():
+            report.reject(source, first_line + start, f"the row has {len(cells)} cells where {width} are expected")
+        else:
+            lines.append(first_line + start)
+            rows.append(cells[:width])
+    columns = [pa.array(cells, pa.string()) for cells in list(zip(*rows, strict=True)) or [()] * width]
+    unfinished = "".join(texts[start:]).encode() if reader.line_num > len(texts) else b""
+    return np.array(lines, np.int64), pa.table(columns, dialect.names), first_line + start, unfinished

@@ -1,0 +1,73 @@
+"""Tables with a column of keys, and plain lists of keys."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mrc.errors import MrcError
+from mrc.ingest.accesses import access_columns
+from mrc.ingest.batch import Batch
+from mrc.ingest.clock import with_times
+from mrc.ingest.content import Content
+from mrc.ingest.fields import field_named, plain
+from mrc.ingest.job import Reader
+
+
+class KeyTable(Reader):
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return not content.is_binary and (content.sample.has("key") or _id_column(content) is not None)
+
+    def read(self, content: Content) -> None:
+        if not content.sample.has("key") and (name := _id_column(content)):
+            content.file.columns.setdefault("key", name)
+        batches = content.batches()
+        if not content.sample.has("key"):
+            known = ", ".join(content.sample.names[:30])
+            raise MrcError(f"{content.name}: no column is named key. Name one with --column key=NAME. It has: {known}.")
+        previous = None
+        for batch in with_times(batches):
+            table = self.accesses(batch)
+            if len(batch) and batch.lines[0] == content.source.unended_line and table.num_rows:
+                table = self._unless_cut(table, previous, batch)
+            self.job.add_accesses(content, table)
+            previous = table
+
+    def accesses(self, batch: Batch) -> pa.Table:
+        return pa.table(access_columns(batch)).filter(batch.ok)
+
+    def _unless_cut(self, last: pa.Table, previous: pa.Table | None, batch: Batch) -> pa.Table:
+        """A last row with no line end may be cut inside its last cell and still look whole."""
+        if previous is not None and batch.locate("size")[:1] == batch.names[-1:]:
+            key, size = str(last["key"][0].as_py()), str(last["size_bytes"][0].as_py())
+            earlier = previous["size_bytes"].filter(pc.equal(previous["key"].cast(pa.string()), key))
+            sizes = set(map(str, earlier.unique().to_pylist()))
+            if size in sizes:
+                return last
+            if any(whole.startswith(size) for whole in sizes):
+                batch.reject(batch.ok, lambda _: "the size is cut short")
+                return last.slice(0, 0)
+        self.job.report.warn(
+            f"{batch.place(0)}: the last row has no line end. It was read as whole, but may be cut off."
+        )
+        return last
+
+
+class KeyList(KeyTable):
+    @staticmethod
+    def matches(content: Content) -> bool:
+        """Prose has spaces, and a single word is no evidence of anything."""
+        dialect = content.dialect
+        if dialect is None or len(dialect.names) > 1 or len(dialect.sample) < 2:
+            return False
+        keys = [cells[0] for cells in dialect.sample]
+        return not dialect.has_header and sum(len(key.split()) > 1 for key in keys) <= len(keys) // 20
+
+    def read(self, content: Content) -> None:
+        content.file.columns["key"] = "1"
+        super().read(content)
+
+
+def _id_column(content: Content) -> str | None:
+    """`id` is the key only where nothing else is unknown, since most tables have an id that never repeats."""
+    unknown = [name for name in content.sample.names if field_named(name) is None]
+    return unknown[0] if list(map(plain, unknown)) == ["id"] else None

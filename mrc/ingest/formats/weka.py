@@ -1,0 +1,82 @@
+"""WEKA's kv-cache-tester traces: one JSON document per conversation, with times from its own start."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from mrc.ingest.batch import Batch, as_label
+from mrc.ingest.clock import with_times
+from mrc.ingest.content import Content
+from mrc.ingest.job import Job, Reader
+from mrc.ingest.json_records import Record
+from mrc.ingest.report import BadRecordError
+from mrc.trace.caveats import NO_COMMON_CLOCK
+
+
+class _Entry(msgspec.Struct):
+    """A request, or a sub-agent with requests of its own."""
+
+    t: float
+    type: str = ""
+    model: str | None = None
+    input_tokens: Any = msgspec.field(default=None, name="in")
+    out: Any = None
+    ttft: Any = None
+    hash_ids: msgspec.Raw = msgspec.Raw(b"null")
+    requests: "list[_Entry]" = []
+
+
+_decode_entries = msgspec.json.Decoder(list[_Entry], strict=False).decode
+
+
+class Weka(Reader):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._conversations = 0
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return bool(content.json_layout) and content.sample.has("requests") and b'"hash_ids"' in content.head
+
+    def read(self, content: Content) -> None:
+        from mrc.ingest.hashed import HashedPrompts
+
+        prompts = self.job.requests.store(HashedPrompts)
+        for documents in content.batches():
+            columns = documents.cells("requests"), documents.values("block_size"), documents.values("hash_id_scope")
+            for row, (entries, block_size, id_scope) in enumerate(zip(*columns, strict=True)):
+                self._conversations += 1
+                common = {"conversation": self._conversations, "block_size": block_size}
+                requests = []
+                with documents.guard(row):
+                    requests = [common | request for request in _requests(_entries(entries), 0)]
+                is_local = self.job.id_scope(content, is_local=as_label(id_scope) != "global") is not None
+                for batch in with_times([Batch(content.file, [documents.lines[row]] * len(requests), requests)], "s"):
+                    prompts.add(batch, "weka", scope=self._conversations if is_local else None, usual_block_tokens=64)
+
+    def finish(self) -> None:
+        if self._conversations > 1:
+            self.job.report.warn(NO_COMMON_CLOCK)
+
+
+def _entries(cell: Any) -> list[_Entry]:
+    try:
+        return _decode_entries(cell if isinstance(cell, msgspec.Raw) else msgspec.json.encode(cell))
+    except msgspec.DecodeError as error:
+        raise BadRecordError(f"in requests: {error}") from error
+
+
+def _requests(entries: list[_Entry], start_s: float) -> Iterator[Record]:
+    for entry in entries:
+        if entry.type == "subagent":
+            yield from _requests(entry.requests, start_s + entry.t)
+        else:
+            yield {
+                "time_s": start_s + entry.t,
+                "model": entry.model,
+                "input_tokens": entry.input_tokens,
+                "output_tokens": entry.out,
+                "ttft_s": entry.ttft,
+                "hash_ids": entry.hash_ids,
+            }

@@ -1,0 +1,62 @@
+"""One run of reading: the options, the warnings and everything read so far."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from mrc.ingest.content import Content
+from mrc.ingest.options import ReadOptions
+from mrc.ingest.report import Report
+from mrc.trace import Trace
+
+if TYPE_CHECKING:
+    from mrc.ingest.requests import RequestLog
+
+
+class Job:
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+        self.report = Report(options.skip_bad)
+        #: Traces that were converted before.
+        self.traces: list[Trace] = []
+        #: (the file's order, its name, rows of an object trace).
+        self.accesses: list[tuple[tuple[Any, ...], str, pa.Table]] = []
+
+    @cached_property
+    def requests(self) -> "RequestLog":
+        from mrc.ingest.requests import RequestLog
+
+        return RequestLog(self.report)
+
+    @property
+    def has_requests(self) -> bool:
+        return "requests" in vars(self) and len(self.requests) > 0
+
+    def add_accesses(self, content: Content, table: pa.Table) -> None:
+        if table.num_rows:
+            self.accesses.append((content.source.order, content.name, table))
+
+    def id_scope(self, content: Content, *, is_local: bool = False) -> Hashable:
+        """Within what a file's ids keep their meaning. `is_local` is what its format says."""
+        is_local = self.options.ids == "local" if self.options.ids else is_local
+        return content.source.order if is_local else None
+
+
+class Reader:
+    """Reads the files of one format. One instance sees all such files of a run, in no promised order."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        """Whether `content` is in this format, given that it is in none listed before it."""
+        raise NotImplementedError
+
+    def read(self, content: Content) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Called once every file has been read."""

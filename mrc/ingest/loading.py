@@ -1,0 +1,204 @@
+"""From inputs to one trace."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from mrc.errors import MrcError, unknown_name
+from mrc.ingest.content import Content
+from mrc.ingest.job import Job, Reader
+from mrc.ingest.options import ReadOptions
+from mrc.ingest.paths import STDIN, as_inputs, expand, is_path
+from mrc.ingest.registry import FORMATS, Format
+from mrc.ingest.report import BadRecordError, shown
+from mrc.ingest.sources import DamagedFileError, open_sources
+from mrc.trace import ObjectTrace, PrefixTrace, Provenance, Trace
+from mrc.units import parse_bytes
+
+
+def load(inputs: Any, options: ReadOptions | None = None) -> Trace:
+    """Read `inputs` as one trace: paths, patterns, `-` for standard input, traces, Arrow tables or Polars frames."""
+    options = options or ReadOptions()
+    trace = _Loading(options).run(as_inputs(inputs))
+    if options.concurrency or options.isolate:
+        from mrc.trace import transform
+
+        if options.concurrency:
+            trace = transform.run_at_once(trace, options.concurrency)
+        if options.isolate:
+            trace = transform.isolate(trace, options.isolate, options.public_prefix)
+    return trace
+
+
+class _Loading:
+    def __init__(self, options: ReadOptions) -> None:
+        self.job = Job(options)
+        self.stated_format = _format_named(options.format) if options.format else None
+        self.readers: dict[str, Reader] = {}
+        self.input_names: list[str] = []
+        self.file_names: list[str] = []
+        self.empty_names: list[str] = []
+
+    def run(self, inputs: list[Any]) -> Trace:
+        if not inputs:
+            raise MrcError("no input was given.")
+        for index, item in enumerate(self._expanded(inputs)):
+            self.input_names.append(_name_of(item))
+            if isinstance(item, PrefixTrace | ObjectTrace):
+                self.job.traces.append(item)
+            elif is_path(item):
+                self._read_path(item, index)
+            else:
+                self._read(Content.of_table(_as_table(item), _name_of(item), index, self.job.options, self.job.report))
+        for reader in self.readers.values():
+            reader.finish()
+        return self._assemble()
+
+    def _expanded(self, inputs: list[Any]) -> list[Any]:
+        """Every input is looked up before any is read, so that a mistyped name costs no time."""
+        items, seen = [], set()
+        for item in inputs:
+            if not is_path(item) or item == STDIN:
+                items.append(item)
+                continue
+            for path in expand(item):
+                if path.resolve() in seen:
+                    self.job.report.tally("Files named more than once, and read once", str(path))
+                else:
+                    seen.add(path.resolve())
+                    items.append(path)
+        return items
+
+    def _read_path(self, path: Any, index: int) -> None:
+        options, report = self.job.options, self.job.report
+        most_bytes = parse_bytes(options.max_unpacked, "--max-unpacked") if options.max_unpacked else None
+        with self._file_faults(), closing(open_sources(None if path == STDIN else path, index, most_bytes)) as sources:
+            for source in sources:
+                self._read(Content(source, options, report))
+
+    @contextmanager
+    def _file_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedFileError as error:
+            self.job.report.reject_file(str(error))
+
+    def _read(self, content: Content) -> None:
+        if content.is_empty:
+            self.empty_names.append(content.name)
+            return
+        with self._file_faults():
+            try:
+                entry = self.stated_format or _detect(content)
+                if entry.name not in self.readers:
+                    self.readers[entry.name] = entry.reader()(self.job)
+                self.file_names.append(content.name)
+                self.readers[entry.name].read(content)
+            except (BadRecordError, RecursionError) as error:
+                raise DamagedFileError(f"{content.name}: a record cannot be read: {error}.") from error
+
+    def _assemble(self) -> Trace:
+        job, report = self.job, self.job.report
+        first, *others = self.input_names
+        origin = f"{first} and {len(others):,} more" if others else first
+        if len(job.traces) == 1 and not job.has_requests and not job.accesses:
+            return self._with_provenance(job.traces[0], job.traces)
+        from mrc.ingest import merge
+
+        prefixes = [trace for trace in job.traces if isinstance(trace, PrefixTrace)]
+        accesses = [(trace.origin, trace.table) for trace in job.traces if isinstance(trace, ObjectTrace)]
+        accesses += [(name, table) for _, name, table in sorted(job.accesses, key=lambda part: part[0])]
+        if accesses and (prefixes or job.has_requests):
+            requests = prefixes[0].origin if prefixes else job.requests.place(0)
+            raise MrcError(f"{accesses[0][0]} holds keys and {requests} holds LLM requests. They cannot be one trace.")
+        if job.has_requests and (table := job.requests.to_table()).num_rows:
+            prefixes.append(PrefixTrace.build(table, Provenance(estimated=job.requests.is_estimated), origin))
+        trace: Trace
+        if accesses:
+            trace = ObjectTrace.build(merge.merge_accesses(accesses, report), Provenance(), origin)
+        elif len(prefixes) > 1:
+            trace = PrefixTrace.build(merge.merge_prefix_traces(prefixes, report), Provenance(), origin)
+        elif prefixes:
+            trace = prefixes[0]
+        else:
+            raise self._nothing_found(origin)
+        if trace.has("time_s"):
+            merge.warn_of_different_clocks(trace.numbers("time_s", float), report)
+        return self._with_provenance(trace, [*job.traces, *prefixes])
+
+    def _with_provenance(self, trace: Trace, parts: list[Trace]) -> Trace:
+        if self.empty_names:
+            self.job.report.tally("Empty files skipped", self.empty_names[0], len(self.empty_names))
+        formats = [part.provenance.format for part in self.job.traces] + [
+            name for name in self.readers if name != "mrc"
+        ]
+        inherited = [warning for part in parts for warning in part.provenance.warnings]
+        provenance = Provenance(
+            format="+".join(dict.fromkeys(formats)),
+            estimated=any(part.provenance.estimated for part in parts),
+            warnings=tuple(dict.fromkeys([*inherited, *self.job.report.warnings()])),
+        )
+        return replace(trace, provenance=provenance)
+
+    def _nothing_found(self, origin: str) -> MrcError:
+        if self.empty_names and not self.file_names:
+            return MrcError(f"{self.empty_names[0]}: the file is empty.")
+        read_as = f" (read as {', '.join(self.readers)})" if self.readers else ""
+        return MrcError(
+            " ".join([f"{origin}: no requests or accesses were found{read_as}.", *self.job.report.warnings()])
+        )
+
+
+def _format_named(name: str) -> Format:
+    spelled = {known.replace("-", "").lower(): entry for known, entry in FORMATS.items()}
+    if entry := spelled.get(name.replace("-", "").replace("_", "").lower()):
+        return entry
+    raise unknown_name("format", name, FORMATS)
+
+
+def _detect(content: Content) -> Format:
+    # Naming the key column says that the rows are accesses, whatever else they hold.
+    if "key" in content.file.columns and not content.is_binary:
+        return FORMATS["table"]
+    for entry in FORMATS.values():
+        if entry.reader().matches(content):
+            return entry
+    advice = "`mrc list formats` shows what mrc reads"
+    if content.is_binary:
+        what = "a Python pickle, which could run code, so mrc never loads one" if _is_pickle(content) else "binary"
+        raise DamagedFileError(f"{content.name}: unknown format: the file is {what}. {advice}; name one with --format.")
+    if content.dialect and not content.dialect.has_header:
+        first = shown(content.head.strip().partition(b"\n")[0])
+        raise DamagedFileError(
+            f"{content.name}, line 1: unknown format, starting {first}. If it is a table, say which column is which, "
+            f"by name or position, such as --column key=url or --column key=2 --column size=3. {advice}."
+        )
+    raise DamagedFileError(
+        f"{content.source.place(int(content.sample.lines[0]) if len(content.sample) else 1)}: unknown format, with the "
+        f"fields {', '.join(content.sample.names[:20]) or '(none)'}. Say which is which, such as --column key=NAME, "
+        f"--column prompt=NAME or --column input_tokens=NAME. {advice}."
+    )
+
+
+def _is_pickle(content: Content) -> bool:
+    return content.source.head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def _name_of(item: Any) -> str:
+    if isinstance(item, PrefixTrace | ObjectTrace):
+        return item.origin
+    return "the table" if not is_path(item) else "standard input" if item == STDIN else str(item)
+
+
+def _as_table(item: Any) -> pa.Table:
+    if isinstance(item, pa.Table):
+        return item
+    if "polars" in sys.modules and isinstance(item, sys.modules["polars"].DataFrame | sys.modules["polars"].LazyFrame):
+        return item.lazy().collect().to_arrow()
+    if hasattr(item, "__arrow_c_stream__"):
+        return pa.table(item)
+    raise MrcError(f"an input must be a path, a trace, an Arrow table or a Polars frame, not {type(item).__name__}.")

@@ -1,0 +1,68 @@
+"""Which files the inputs name."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from mrc.errors import MrcError
+
+STDIN = "-"
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|_success)(\W.*)?|.*\.(md|rst|html|png|pdf)", re.I)
+_ROTATED = re.compile(r"(.*\.(?:log|jsonl?|txt|out|csv))(?:\.(\d{1,4}))?(?:\.(?:gz|zst|xz|bz2))?")
+
+
+def as_inputs(inputs: Any) -> list[Any]:
+    is_several = isinstance(inputs, list | tuple | Iterator)
+    return list(inputs) if is_several else [inputs]
+
+
+def is_path(item: object) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def input_paths(inputs: Any) -> list[Path]:
+    """Every file that reading `inputs` opens: paths, the matches of patterns, and the contents of folders."""
+    return [path for item in as_inputs(inputs) if is_path(item) and item != STDIN for path in expand(item)]
+
+
+def expand(item: str | os.PathLike[str]) -> list[Path]:
+    text = os.path.expanduser(item)  # noqa: PTH111
+    try:
+        if text and Path(text).exists():
+            found = list(_files_in(Path(text))) if Path(text).is_dir() else [Path(text)]
+        elif re.search(r"[*?[]", text):
+            matches = (Path(match) for match in glob.glob(text, recursive=True))  # noqa: PTH207
+            found = [path for match in matches for path in (_files_in(match) if match.is_dir() else [match])]
+        else:
+            raise MrcError(f"{item}: no such file or folder.")
+    except OSError as error:
+        raise MrcError(f"{error.filename or item}: cannot read: {error.strerror}.") from error
+    if not found:
+        raise MrcError(f"{item}: {'the folder holds no logs' if Path(text).is_dir() else 'no file matches'}.")
+    return sorted(set(found), key=reading_order)
+
+
+def _files_in(folder: Path) -> Iterable[Path]:
+    for path in folder.iterdir():
+        if is_clutter(PurePath(path.name)):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _files_in(path)
+        elif path.is_file():
+            yield path
+
+
+def is_clutter(path: PurePath) -> bool:
+    """Whether a file that was found in a folder or archive, not named by the user, is surely no log."""
+    is_hidden = any(part.startswith((".", "__MACOSX")) and part != ".." for part in path.parts)
+    return is_hidden or bool(_PAPERWORK.fullmatch(path.name))
+
+
+def reading_order(path: PurePath | str) -> tuple[Any, ...]:
+    """Sort part-2 before part-10, and rotated logs from the oldest: app.log.2, app.log.1, app.log."""
+    rotated = _ROTATED.fullmatch(str(path))
+    stem, age = (rotated[1], int(rotated[2] or -1)) if rotated else (str(path), -1)
+    return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", stem))), -age

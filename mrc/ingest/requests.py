@@ -1,0 +1,200 @@
+"""The requests of every log in a run, gathered into one prefix trace."""
+
+from collections.abc import Hashable
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from mrc.errors import MrcError
+from mrc.ingest.batch import Batch
+from mrc.ingest.fields import KEY_SPACE_FIELDS
+from mrc.ingest.lengths import paths_from_lengths
+from mrc.ingest.limits import REQUEST_TOKENS
+from mrc.ingest.report import Report
+from mrc.ingest.tree import PrefixTree
+from mrc.trace.entries import Entries, first_seen_ids
+from mrc.trace.schema import LABEL, PREFIX_SCHEMA
+from mrc.trace.types import Array
+
+Store = TypeVar("Store", bound="PromptStore")
+
+_TOKEN_FIELDS = ("input_tokens", "output_tokens", "cached_tokens")
+_LABEL_FIELDS = ("tenant", "model", "class", "node", "status")
+
+
+class PromptStore:
+    """Holds the prompts that are written in one kind of symbol. Prompts of different kinds never share."""
+
+    dtype: ClassVar[DTypeLike]
+
+    def __init__(self, log: "RequestLog", number: int) -> None:
+        self.log, self.number = log, number
+        self.tree = PrefixTree(self.dtype)
+        self._roots: dict[Hashable, int] = {}
+
+    def root(self, key: Hashable) -> int:
+        if key not in self._roots:
+            self._roots[key] = self.tree.add_root()
+        return self._roots[key]
+
+    def insert(self, rows: Array, symbols: Array, offsets: Array, scope: Hashable, groups: Array | int = 0) -> None:
+        """Give `rows` their prompts. Those of different scopes, groups or key spaces share nothing."""
+        spaces, codes = np.unique(self.log["space"][rows] + groups * 2**32, return_inverse=True)
+        roots = np.array([self.root((scope, space)) for space in spaces.tolist()], np.int64)
+        self.log["end"][rows] = self.tree.insert(symbols, offsets, roots[codes])
+        self.log["store"][rows] = self.number
+
+    def paths(self, rows: Array) -> Entries:
+        """The paths of `rows`, in tokens. This may also complete their other columns."""
+        raise NotImplementedError
+
+    def paths_by(self, rows: Array, depths: Array) -> Entries:
+        return Entries(*self.tree.paths(self.log["end"][rows].astype(np.int64), depths))
+
+
+class RequestLog:
+    """Columns of floats in which NaN is a missing value and a label is a code. A later record can complete a row."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.is_estimated = False
+        self._size = self._capacity = 0
+        self._columns: dict[str, Array] = {}
+        self._codes: dict[str, dict[Any, int]] = {}
+        self._stores: dict[type, Any] = {}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, name: str) -> Array:
+        """A writable view, good until rows are added. A column exists from its first use."""
+        if name not in self._columns:
+            self._columns[name] = np.full(self._capacity, np.nan)
+        return self._columns[name][: self._size]
+
+    def store(self, kind: type[Store]) -> Store:
+        if kind not in self._stores:
+            self._stores[kind] = kind(self, len(self._stores))
+        store: Store = self._stores[kind]
+        return store
+
+    def code(self, column: str, value: Hashable) -> float:
+        codes = self._codes.setdefault(column, {})
+        return np.nan if value is None else codes.setdefault(value, len(codes))
+
+    def place(self, row: int) -> str:
+        _, name, unit = list(self._codes["source"])[int(self["source"][row])]
+        return f"{name}, {unit} {int(self['line'][row])}"
+
+    def read_fields(self, batch: Batch, *, needs_length: bool, scope: Hashable = None) -> dict[str, Array]:
+        """The columns that `batch` has, checked. Conversation ids are local to `scope`."""
+        columns = {
+            field: batch.counts(field, REQUEST_TOKENS, is_required=needs_length and field == "input_tokens")
+            for field in _TOKEN_FIELDS
+            if batch.has(field) or (needs_length and field == "input_tokens")
+        }
+        if batch.seconds is not None:
+            columns["time_s"] = batch.seconds
+        if batch.has("ttft_s"):
+            columns["ttft_s"] = batch.numbers("ttft_s")
+        if batch.has("priority"):
+            columns["priority"] = np.clip(batch.numbers("priority", is_whole=True), -(2**31), 2**31 - 1)
+        for field in filter(batch.has, ("conversation", *_LABEL_FIELDS)):
+            codes, names = batch.labels(field)
+            keys = [name and (scope, name) for name in names] if field == "conversation" else names
+            columns[field] = np.array([self.code(field, key) for key in keys], np.float64)[codes]
+        columns["space"] = self._key_spaces(batch)
+        return columns
+
+    def _key_spaces(self, batch: Batch) -> Array:
+        codes = np.zeros(len(batch), np.int64)
+        spaces: list[tuple[Any, ...]] = [()]
+        for field in filter(batch.has, KEY_SPACE_FIELDS):
+            field_codes, names = batch.labels(field)
+            pairs, codes = np.unique(codes * len(names) + field_codes, return_inverse=True)
+            parts = (divmod(pair, len(names)) for pair in pairs.tolist())
+            spaces = [(*spaces[space], (field, names[at])) if names[at] else spaces[space] for space, at in parts]
+        return np.array([self.code("space", space) for space in spaces], np.float64)[codes]
+
+    def add(self, batch: Batch, columns: dict[str, Array]) -> Array:
+        """Add a row for each record of `batch` that was not rejected, and return their numbers."""
+        source = batch.file.source
+        rows = np.arange(self._size, self._size + np.count_nonzero(batch.ok))
+        self._size += len(rows)
+        if self._size > self._capacity:
+            self._capacity = self._size * 3 // 2
+            for name, column in self._columns.items():
+                self._columns[name] = np.append(column, np.full(self._capacity - len(column), np.nan))
+        for name, values in {**columns, "line": batch.lines}.items():
+            self[name][rows] = values[batch.ok]
+        self["source"][rows] = self.code("source", (source.order, source.name, source.unit))
+        return rows
+
+    def to_table(self) -> pa.Table:
+        """The rows in the order of their files, except those marked `dropped`."""
+        ranks = np.argsort([code for _, code in sorted(self._codes["source"].items())])
+        rows = np.argsort(ranks[self["source"].astype(np.int64)], kind="stable")
+        rows = rows[np.isnan(self["dropped"][rows])]
+        self._complete_times(rows)
+        paths = self._paths(rows)
+        columns = {"path": paths.column(len(rows))}
+        for field in PREFIX_SCHEMA:
+            if field.name in self._columns:
+                values = self[field.name][rows]
+                columns[field.name] = self._arrow_column(field, values, np.isnan(values))
+        return pa.table(columns)
+
+    def _arrow_column(self, field: pa.Field, values: Array, is_missing: Array) -> pa.Array:
+        values = np.where(is_missing, -1, values)
+        if field.name == "conversation":
+            values = first_seen_ids(values)
+        if field.type == LABEL:
+            names = pa.array(list(self._codes.get(field.name, ())), pa.string())
+            return pa.DictionaryArray.from_arrays(pa.array(values.astype(np.int32), mask=is_missing), names)
+        return pa.array(values, mask=is_missing).cast(field.type)
+
+    def _complete_times(self, rows: Array) -> None:
+        time_s, sources = self["time_s"][rows], self["source"][rows]
+        is_missing = np.isnan(time_s)
+        if is_missing.all() or not is_missing.any():
+            return
+        if (is_untimed_file := ~np.isin(sources, sources[~is_missing])).any():
+            untimed, timed = (self.place(rows[at]) for at in (is_untimed_file.argmax(), is_missing.argmin()))
+            raise MrcError(f"{untimed} has no time, but {timed} has one, so the two files cannot be put in one order.")
+        earlier = np.maximum.accumulate(np.where(is_missing, is_missing.argmin(), np.arange(len(rows))))
+        self["time_s"][rows] = time_s[earlier]
+        first = self.place(rows[is_missing.argmax()])
+        self.report.tally("Requests with no time, given that of the record before", first, int(is_missing.sum()))
+
+    def _paths(self, rows: Array) -> Entries:
+        stores = self["store"][rows]
+        parts = []
+        for store in self._stores.values():
+            if len(members := np.flatnonzero(stores == store.number)):
+                parts.append((members, store.paths(rows[members])))
+        if len(parts) > 1:
+            self.report.warn("The prompts are logged in several forms (hashes, token ids, text), which share nothing.")
+        if len(members := np.flatnonzero(np.isnan(stores))):
+            parts.append((members, self._paths_without_prompts(rows[members], are_all=not parts)))
+        return Entries.side_by_side(parts)
+
+    def _paths_without_prompts(self, rows: Array, *, are_all: bool) -> Entries:
+        has_conversation = ~np.isnan(self["conversation"][rows])
+        if has_conversation.any():
+            self.is_estimated = True
+            self.report.warn(
+                "Sharing is estimated for requests with lengths but no prompt: a turn is taken to repeat the turn "
+                "before it in its conversation, unless it is shorter. Sharing between conversations cannot be seen."
+            )
+        if are_all and not has_conversation.any():
+            self.report.warn(
+                "The log has lengths but no prompts, hashes or conversation ids, so no hit rate can be known from "
+                "it. Log prompts or hashes, or model the sharing with `mrc synth`."
+            )
+        elif not has_conversation.all():
+            first, count = self.place(rows[has_conversation.argmin()]), int((~has_conversation).sum())
+            self.report.tally("Requests with no prompt and no conversation, which count as misses", first, count)
+        names = ("conversation", "space", "time_s", "input_tokens", "output_tokens")
+        return paths_from_lengths(*(self[name][rows] for name in names))

@@ -1,0 +1,6 @@
+"""Warnings that one part of mrc gives and another lifts."""
+
+NO_COMMON_CLOCK = (
+    "The conversations have no common clock, so all start at time zero, which lowers the hit rate of a small cache "
+    "severalfold. Say how many run at once with --concurrency N."
+)
