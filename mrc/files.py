@@ -1,14 +1,28 @@
-"""Writing outputs without ever losing a file."""
+"""Reading settings files, and writing outputs without ever losing a file."""
 
 import os
 import secrets
+import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from mrc.errors import MrcError
 
 PathLike = str | os.PathLike[str]
+
+
+def read_toml(path: PathLike) -> dict[str, Any]:
+    """A TOML file as any editor saves it."""
+    try:
+        stored = Path(path).read_bytes()
+        text = stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise MrcError(f"{path}: cannot read: {error.strerror}.") from error
+    except (UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise MrcError(f"{path}: not valid TOML in UTF-8: {error}.") from error
 
 
 def check_output(output: PathLike, inputs: Iterable[PathLike] = ()) -> Path:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mrc.curves.bitset import BitSet
 from mrc.curves.runs import Runs
-from mrc.jit import kernel
+from mrc.jit import inplace_kernel
 from mrc.jit.arrays import Array, bounds, item_or
 from mrc.trace.accesses import ObjectSteps
 
@@ -18,14 +18,12 @@ class RunOptimum:
     """The optimum on a prefix trace. Blocks needed by one request are alike, so only their number is kept."""
 
     def __init__(self, scored_runs: Runs, request_count: int) -> None:
-        order = np.argsort(scored_runs.previous_step)
-        self._needed_by, self._lengths = scored_runs.step[order], scored_runs.length[order]
-        self._offsets = np.append(0, np.cumsum(np.bincount(scored_runs.previous_step, minlength=request_count)))
+        self._offsets, self._runs = scored_runs.by_previous_step(request_count)
 
     def hit_blocks(self, capacity_blocks: int) -> Array:
         count = len(self._offsets) - 1
         held = np.zeros(count, np.int32)
-        _hold(count, self._offsets, self._needed_by, self._lengths, None, capacity_blocks, held, BitSet.of_size(count))
+        _hold(count, self._offsets, self._runs.step, self._runs.length, None, capacity_blocks, held, BitSet.of_size(count))
         return held
 
 
@@ -72,7 +70,7 @@ class ObjectOptimum:
         return by_budget
 
 
-@kernel
+@inplace_kernel
 def _hold(
     step_count: int,
     entry_offsets: Array | None,

@@ -33,6 +33,11 @@ class Runs(NamedTuple):
         length = np.minimum(self.length, lookup_blocks[self.step] - self.depth).astype(np.int32)
         return self._replace(length=length).where(length > 0)
 
+    def by_previous_step(self, request_count: int) -> tuple[Array, "Runs"]:
+        """The runs regrouped by the request that touched them last, and the offsets of the groups."""
+        offsets = np.append(0, np.cumsum(np.bincount(self.previous_step, minlength=request_count)))
+        return offsets, self.where(np.argsort(self.previous_step))
+
 
 def find_runs(blocks: BlockSteps) -> Runs:
     most = 2 * len(blocks.span_chains)

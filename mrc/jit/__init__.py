@@ -1,9 +1,9 @@
 """The one door to Numba.
 
 `@kernel` marks a function that Python calls, `@helper` one that only compiled code calls, and `@struct` a NamedTuple
-whose methods compiled code may call. All three are still plain Python under `uncompiled()`.
+whose methods compiled code may call. All are still plain Python under `uncompiled()`.
 """
 
-from mrc.jit.kernels import helper, kernel, struct, uncompiled
+from mrc.jit.kernels import helper, inplace_kernel, kernel, struct, uncompiled
 
-__all__ = ["helper", "kernel", "struct", "uncompiled"]
+__all__ = ["helper", "inplace_kernel", "kernel", "struct", "uncompiled"]

@@ -1,35 +1,95 @@
-"""Single machine instructions that Numba does not expose, and a hash."""
+"""Single machine instructions that Numba does not expose, each with its meaning in plain Python, and a hash."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, overload
+from numba.extending import lower_builtin, type_callable
 
-from mrc.jit.kernels import helper
+from mrc.jit.kernels import Function, helper
 
 VECTOR_LANES = 16
 
 
-def popcount(word: Any) -> int:
-    """The number of set bits in a uint64."""
+def _compiled_as(generate: Callable[..., Any], returns: Any) -> Callable[[Function], Function]:
+    def declare(function: Function) -> Function:
+        arity = function.__code__.co_argcount
+        typers = {1: lambda a: returns, 2: lambda a, b: returns, 4: lambda a, b, c, d: returns}
+        type_callable(function)(lambda context: typers[arity])
+        lower_builtin(function, *[numba.types.Any] * arity)(generate)
+        return function
+
+    return declare
+
+
+def _widen(context: Any, builder: Any, signature: Any, args: Any, position: int = 0) -> Any:
+    return context.cast(builder, args[position], signature.args[position], numba.int64)
+
+
+def _element_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.gep(data, [_widen(context, builder, signature, args, 1)])
+
+
+@_compiled_as(_widen, numba.int64)
+def as_int(value: Any) -> int:
+    """A 64-bit integer. Numba's own `int` keeps a narrow or unsigned type, and compiles callees again for it."""
+    return int(value)
+
+
+@_compiled_as(lambda context, builder, signature, args: builder.ctpop(args[0]), numba.int64)
+def popcount(word: np.uint64) -> int:
     return int(word).bit_count()
 
 
-def highest_bit(word: Any) -> int:
-    """The position of the highest set bit in a non-zero uint64."""
+def _highest_bit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.sub(args[0].type(63), builder.ctlz(args[0], cgutils.true_bit))
+
+
+@_compiled_as(_highest_bit, numba.int64)
+def highest_bit(word: np.uint64) -> int:
+    """The position of the highest set bit in a word that is not zero."""
     return int(word).bit_length() - 1
 
 
-def prefetch(array: Any, index: Any) -> None:
-    """Ask the processor to start loading `array[index]`."""
+def _add_to_first(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    dtype = signature.args[0].dtype
+    vector = ir.VectorType(context.get_data_type(dtype), VECTOR_LANES)
+    zeros = ir.Constant(vector, None)
+
+    def in_every_lane(position: int) -> Any:
+        value = context.cast(builder, args[position], signature.args[position], dtype)
+        from_first_lane = ir.Constant(ir.VectorType(cgutils.int32_t, VECTOR_LANES), None)
+        return builder.shuffle_vector(builder.insert_element(zeros, value, cgutils.int32_t(0)), zeros, from_first_lane)
+
+    is_among_first = builder.icmp_signed("<", ir.Constant(vector, list(range(VECTOR_LANES))), in_every_lane(2))
+    address = builder.bitcast(_element_address(context, builder, signature, args), vector.as_pointer())
+    added = builder.add(builder.load(address, align=1), builder.select(is_among_first, in_every_lane(3), zeros))
+    builder.store(added, address, align=1)
+    return context.get_dummy_value()
 
 
-def add_to_first(array: Any, start: Any, count: Any, amount: Any) -> None:
+@_compiled_as(_add_to_first, numba.void)
+def add_to_first(array: Any, start: int, count: int, amount: int) -> None:
     """Add `amount` to the first `count` of the VECTOR_LANES integers at `start`, which must all exist."""
     array[start : start + count] += amount
+
+
+def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    address = builder.bitcast(_element_address(context, builder, signature, args), cgutils.voidptr_t)
+    shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    for_reading, keep_in_all_levels, as_data = (cgutils.int32_t(flag) for flag in (0, 3, 1))
+    instruction = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+    builder.call(instruction, [address, for_reading, keep_in_all_levels, as_data])
+    return context.get_dummy_value()
+
+
+@_compiled_as(_prefetch, numba.void)
+def load_early(array: Any, index: int) -> None:
+    """Ask the processor to start loading `array[index]`."""
 
 
 @helper
@@ -39,51 +99,3 @@ def mix(value: Any) -> np.uint64:
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return word ^ (word >> np.uint64(31))
-
-
-def _popcount(typing_context: Any, word: Any) -> Any:
-    return numba.int64(numba.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])
-
-
-def _leading_zeros(typing_context: Any, word: Any) -> Any:
-    return numba.int64(numba.uint64), lambda context, builder, signature, args: builder.ctlz(args[0], cgutils.true_bit)
-
-
-def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        instruction = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        for_reading, keep_in_all_levels, as_data = (cgutils.int32_t(flag) for flag in (0, 3, 1))
-        builder.call(instruction, [address, for_reading, keep_in_all_levels, as_data])
-        return context.get_dummy_value()
-
-    return numba.void(array, numba.int64), generate
-
-
-def _add_to_first(typing_context: Any, array: Any, start: Any, count: Any, amount: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(context.get_data_type(array.dtype), VECTOR_LANES)
-        zeros = ir.Constant(vector, None)
-        all_from_first_lane = ir.Constant(ir.VectorType(cgutils.int32_t, VECTOR_LANES), None)
-        counts, amounts = (
-            builder.shuffle_vector(builder.insert_element(zeros, value, cgutils.int32_t(0)), zeros, all_from_first_lane)
-            for value in args[2:]
-        )
-        is_among_first = builder.icmp_signed("<", ir.Constant(vector, list(range(VECTOR_LANES))), counts)
-        data = context.make_array(array)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
-        added = builder.add(builder.load(address, align=1), builder.select(is_among_first, amounts, zeros))
-        builder.store(added, address, align=1)
-        return context.get_dummy_value()
-
-    return numba.void(array, numba.int64, array.dtype, array.dtype), generate
-
-
-_ctpop, _ctlz, _load_early, _vector_add = map(intrinsic, (_popcount, _leading_zeros, _prefetch, _add_to_first))
-_inlined = {"jit_options": {"_nrt": False, "forceinline": True}, "strict": False}
-overload(popcount, **_inlined)(lambda word: lambda word: _ctpop(word))
-overload(highest_bit, **_inlined)(lambda word: lambda word: 63 - _ctlz(word))
-overload(prefetch, **_inlined)(lambda array, index: lambda array, index: _load_early(array, index))
-overload(add_to_first, **_inlined)(lambda array, start, count, by: lambda array, start, count, by: _vector_add(array, start, count, by))

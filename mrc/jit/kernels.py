@@ -47,7 +47,10 @@ def helper(function: Function) -> Function:
 
 
 def struct(cls: Class) -> Class:
-    """Let compiled code call the methods of the NamedTuple `cls`, under the same terms as a helper."""
+    """Let compiled code call the methods of the NamedTuple `cls`, under the same terms as a helper.
+
+    Numba cannot call a method of an empty tuple, so a struct without state needs an unused field.
+    """
     for name, method in vars(cls).items():
         if inspect.isfunction(method) and method.__module__ != "collections" and not name.startswith("__"):
             _declare_method(cls, name, method)
@@ -72,6 +75,15 @@ class _StructMethods(AttributeTemplate):  # type: ignore[misc]
 
 def kernel(function: Function) -> Function:
     """Compile `function` on first call, once per set of argument types, and keep it on disk. It releases the GIL."""
+    return _on_first_call(function, allocates=True)
+
+
+def inplace_kernel(function: Function) -> Function:
+    """A kernel that creates and returns no arrays. It counts no references, which pays in loops over structs."""
+    return _on_first_call(function, allocates=False)
+
+
+def _on_first_call(function: Function, *, allocates: bool) -> Function:
     compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     @functools.wraps(function)
@@ -83,19 +95,19 @@ def kernel(function: Function) -> Function:
         signature = tuple(numba.typeof(argument) for argument in args)
         with _compiling:
             if signature not in compiled:
-                compiled[signature] = _compile(function, signature)
+                compiled[signature] = _compile(function, signature, allocates)
         return compiled[signature](*args)
 
     return cast(Function, call)
 
 
-def _compile(function: Any, signature: tuple[Any, ...]) -> Any:
+def _compile(function: Any, signature: tuple[Any, ...], allocates: bool) -> Any:
     # Each signature gets its own name and so its own cache index. A shared index could mix up two processes that
     # compile at once, and could not be read without importing every policy ever listed in it.
     copy = FunctionType(function.__code__, function.__globals__, function.__name__)
     described = repr(signature).encode() + b"".join(_class_sources(signature))
     copy.__qualname__ = f"{function.__qualname__}_{hashlib.sha256(described).hexdigest()[:16]}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options = {"_nrt": allocates, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     if folder := kernel_folder():
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:

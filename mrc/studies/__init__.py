@@ -1,1 +1,1 @@
-"""The library call behind each command."""
+"""The library calls behind the commands. Each returns a result."""

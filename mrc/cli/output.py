@@ -1,0 +1,28 @@
+"""Results go to standard output; warnings and progress go to standard error."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import click
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    from mrc.report.terminal import printable
+
+    for warning in warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A function to call with the finished and the total count, if a person is watching."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

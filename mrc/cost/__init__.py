@@ -1,0 +1,1 @@
+"""From counts to bytes, seconds and dollars. All of it is modelled."""

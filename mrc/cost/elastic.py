@@ -1,0 +1,81 @@
+"""Elastic cost: the GPU time that the work takes, plus rent, wear and fees for one cache and what backs it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mrc.catalog import Tier
+from mrc.cost.node import Node
+from mrc.cost.tiers import Traffic, fees_usd, read_time_s, rent_usd, wear_usd
+from mrc.cost.timing import Timing
+
+DEFAULT_DECODE_BATCH = 64
+
+
+class Held(NamedTuple):
+    """A tier, how much of it is paid for, and what goes in and out."""
+
+    tier: Tier
+    capacity_bytes: float
+    traffic: Traffic
+
+
+class Bill(NamedTuple):
+    """Dollars for the scored part of a trace. Rent and wear are None where its duration is unknown."""
+
+    prefill_usd: float
+    decode_usd: float
+    waiting_usd: float
+    rent_usd: float | None
+    wear_usd: float | None
+    fees_usd: float
+
+    @property
+    def usd(self) -> float | None:
+        return None if self.rent_usd is None else sum(part or 0.0 for part in self)
+
+
+def make_bill(
+    held: list[Held], duration_s: float | None, usd_per_s: float, prefill_s: float = 0, decode_s: float = 0
+) -> Bill:
+    waiting_s = sum(read_time_s(tier, traffic) for tier, _, traffic in held)
+    rent = wear = None
+    if duration_s is not None:
+        rent = sum(rent_usd(tier, capacity_bytes, duration_s) for tier, capacity_bytes, _ in held)
+        wear = sum(wear_usd(tier, capacity_bytes, duration_s, traffic) for tier, capacity_bytes, traffic in held)
+    fees = sum(fees_usd(tier, traffic) for tier, _, traffic in held)
+    return Bill(prefill_s * usd_per_s, decode_s * usd_per_s, waiting_s * usd_per_s, rent, wear, fees)
+
+
+@dataclass(frozen=True)
+class GpuWork:
+    """The node time that some requests take, as if steps were always full."""
+
+    timing: Timing
+    decode_batch: int
+    input_tokens: float
+    input_pairs: float
+    decode_s: float
+
+    @classmethod
+    def of_requests(
+        cls, node: Node, input_tokens: NDArray[Any], output_tokens: NDArray[Any], decode_batch: int | None
+    ) -> "GpuWork":
+        inputs, outputs = input_tokens.astype(np.float64), output_tokens.astype(np.float64)
+        generated, context_read = float(outputs.sum()), float(outputs @ (inputs + outputs / 2))
+        if decode_batch is None:
+            sequence_bytes = context_read / max(generated, 1) * node.resident_kv_bytes_per_token
+            fitting = node.free_memory_bytes // max(sequence_bytes + node.model.fixed_bytes_per_sequence, 1)
+            decode_batch = int(np.clip(fitting, 1, DEFAULT_DECODE_BATCH)) if fitting >= 0 else DEFAULT_DECODE_BATCH
+        timing = Timing.modelled(node, decode_batch)
+        step_s = timing.overhead_s + max(timing.weights_s, decode_batch * timing.token_s)
+        decode_s = generated * step_s / decode_batch + context_read * timing.context_s
+        return cls(timing, decode_batch, float(inputs.sum()), float(inputs @ inputs) / 2, decode_s)
+
+    def prefill_s(self, cached_tokens: NDArray[Any]) -> float:
+        """The time to compute what follows each request's `cached_tokens`, attending to those too."""
+        cached = cached_tokens.astype(np.float64)
+        tokens, pairs = self.input_tokens - float(cached.sum()), self.input_pairs - float(cached @ cached) / 2
+        return tokens * self.timing.token_s + pairs * self.timing.pair_s

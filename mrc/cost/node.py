@@ -1,0 +1,114 @@
+"""One serving node: a model on some GPUs, with the prices and speeds that follow."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from mrc.catalog import Catalog, Gpu, Model, Tier
+from mrc.errors import unknown_name
+from mrc.files import PathLike
+from mrc.units import format_bytes, require_positive
+
+DEFAULT_MODEL, DEFAULT_GPU, DEFAULT_GPU_COUNT = "llama-3.1-70b", "h100", 8
+KV_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4}
+GB = 1e9
+HOURS_PER_MONTH = 730
+# Engines leave the rest to activations and the runtime.
+_USABLE_MEMORY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Node:
+    model: Model
+    gpu: Gpu
+    #: They serve one copy of the model in tensor parallel.
+    gpu_count: int
+
+    @classmethod
+    def choose(
+        cls,
+        catalog: Catalog,
+        model: PathLike | None = None,
+        gpu: str | None = None,
+        gpus: int | None = None,
+        kv_dtype: str | None = None,
+        weight_bits: float | None = None,
+        gpu_price: float | None = None,
+    ) -> "Node":
+        chosen_model, chosen_gpu = catalog.model(model or DEFAULT_MODEL), catalog.gpu(gpu or DEFAULT_GPU)
+        if kv_dtype is not None:
+            if kv_dtype not in KV_BITS:
+                raise unknown_name("KV type", kv_dtype, KV_BITS)
+            chosen_model = replace(chosen_model, kv_bits=KV_BITS[kv_dtype])
+        if weight_bits is not None:
+            experts = chosen_model.experts and replace(chosen_model.experts, weight_bits=None)
+            require_positive(weight_bits, "--weight-bits")
+            chosen_model = replace(chosen_model, weight_bits=weight_bits, experts=experts)
+        if gpu_price is not None:
+            require_positive(gpu_price, "--gpu-price")
+            chosen_gpu = replace(chosen_gpu, usd_per_hour=gpu_price, source=f"price: given; else {chosen_gpu.source}")
+        return cls(chosen_model, chosen_gpu, DEFAULT_GPU_COUNT if gpus is None else int(require_positive(gpus, "--gpus")))
+
+    @property
+    def usd_per_s(self) -> float:
+        return self.gpu_count * self.gpu.usd_per_hour / 3600
+
+    @property
+    def resident_kv_bytes_per_token(self) -> int:
+        """In GPU memory, with the copies that tensor parallelism makes."""
+        return round(self.model.kv_bytes_per_token * self.model.kv_copies(self.gpu_count))
+
+    @property
+    def usable_memory_bytes(self) -> int:
+        return round(self.gpu_count * self.gpu.memory_gb * GB * _USABLE_MEMORY_SHARE)
+
+    @property
+    def free_memory_bytes(self) -> int:
+        """What the weights leave for KV. Negative if they do not fit."""
+        return self.usable_memory_bytes - self.model.weight_bytes
+
+    def kv_bytes_per_token(self, tier: Tier) -> int:
+        """Tiers outside the GPUs hold one copy."""
+        return self.model.kv_bytes_per_token if tier.rides_on == "host_link" else self.resident_kv_bytes_per_token
+
+    def attach(self, tier: Tier) -> Tier:
+        """`tier` with the speeds and the price that it takes from this node's GPUs filled in."""
+        link_gb_s = self.gpu_count * getattr(self.gpu, f"{tier.rides_on}_gb_s")
+        own_price = self.gpu.usd_per_hour * HOURS_PER_MONTH / self.gpu.memory_gb
+        return replace(
+            tier,
+            read_gb_s=tier.read_gb_s or link_gb_s,
+            write_gb_s=tier.write_gb_s or link_gb_s,
+            usd_per_gb_month=own_price if tier.usd_per_gb_month is None else tier.usd_per_gb_month,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        model = self.model
+        return {
+            "model": model.name,
+            "model_source": f"{model.source} ({model.as_of})" if model.as_of else model.source,
+            "weight_bits": model.weight_bits,
+            "kv_bits": model.kv_bits,
+            "kv_bytes_per_token": model.kv_bytes_per_token,
+            "gpu": self.gpu.name,
+            "gpus": self.gpu_count,
+            "gpu_details": msgspec.to_builtins(self.gpu),
+        }
+
+    def warnings(self) -> list[str]:
+        model, found = self.model, []
+        if not model.reuses_any_block:
+            kind = "linear-attention or state-space" if model.recurrent else "sliding-window"
+            fixed = model.fixed_bytes_per_sequence
+            found.append(
+                f"{model.name} has {kind} layers, whose state cannot be reused block by block, so the hit rate is an "
+                "upper bound." + (f" Sizes leave out their {format_bytes(fixed)} per kept prefix." if fixed else "")
+            )
+        if self.free_memory_bytes <= 0:
+            found.append(
+                f"The weights of {model.name} ({format_bytes(model.weight_bytes)}) do not fit on {self.gpu_count} x "
+                f"{self.gpu.name}, so the GPU costs are those of a node that cannot exist. Raise --gpus."
+            )
+        return found

@@ -1,0 +1,80 @@
+"""What the ages of reuses tell: LRU hits for every TTL and size at once, and the working set of a window."""
+
+import numpy as np
+
+from mrc.curves.reuse import Reuses
+from mrc.curves.runs import Runs
+from mrc.jit import inplace_kernel
+from mrc.jit.arrays import Array, item_or
+from mrc.trace.accesses import ObjectSteps
+from mrc.trace.blocks import BlockSteps
+
+
+def ttl_surface(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int) -> Array:
+    """LRU hits by TTL and capacity, both ascending. The last row is for no TTL and the last column for no limit."""
+    changes = np.zeros((len(ttls_us) + 1, len(capacities) + 1), np.int64)
+    _add_reuses(reuses, ttls_us, capacities, worth_per_unit, changes)
+    return np.asarray(changes.cumsum(axis=0).cumsum(axis=1))
+
+
+def age_quantiles_us(reuses: Reuses, shares: list[float]) -> list[int]:
+    """For each share, the least age at or below which that share of the reuses' worth lies."""
+    ages_us = np.quantile(reuses.age_us, shares, weights=reuses.worth, method="inverted_cdf")
+    return [int(age_us) for age_us in ages_us]
+
+
+def prefix_holds(blocks: BlockSteps, runs: Runs, time_us: Array) -> tuple[Array, Array, Array]:
+    """(start, end, blocks) of each stretch from a use to the next. A last use is held until the trace ends."""
+    never_again = blocks.stored_blocks - np.bincount(runs.previous_step, runs.length, len(blocks)).astype(np.int64)
+    starts_us = np.concatenate([time_us[runs.previous_step], time_us])
+    ends_us = np.concatenate([time_us[runs.step], np.full(len(blocks), time_us[-1])])
+    return starts_us, ends_us, np.concatenate([runs.length, never_again])
+
+
+def object_holds(steps: ObjectSteps, time_us: Array, in_bytes: bool) -> tuple[Array, Array, Array | None]:
+    """Like `prefix_holds`. Index -1, for no next access, is the end of the trace."""
+    starts_us = steps.per_access(time_us)
+    return starts_us, starts_us[steps.following], steps.sizes_bytes if in_bytes else None
+
+
+def mean_working_sets(starts_us: Array, ends_us: Array, amounts: Array | None, windows_us: Array) -> Array:
+    """The distinct data used in a window, averaged over all windows of that length inside the trace (Denning, 1968).
+
+    Times start at 0, and windows are shorter than the trace.
+    """
+    held = np.zeros(len(windows_us))
+    _add_holds(starts_us, ends_us, amounts, windows_us, held)
+    return np.asarray(held / (ends_us.max() - windows_us))
+
+
+def blocks_within_depths(blocks: BlockSteps, depths: Array) -> Array:
+    """The working set if every request were cut to each of `depths` blocks."""
+    lengths = np.diff(blocks.chain_offsets)
+    return np.array([np.clip(depth - blocks.chain_depths, 0, lengths).sum() for depth in depths])
+
+
+@inplace_kernel
+def _add_reuses(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int, changes: Array) -> None:
+    for reuse in range(len(reuses.age_us)):
+        row = column = hit = 0
+        for ttl_us in ttls_us:
+            row += ttl_us <= reuses.age_us[reuse]
+        for capacity in capacities:
+            column += capacity <= reuses.distance[reuse]
+        length, worth = item_or(reuses.length, reuse, 1), item_or(reuses.worth, reuse, 1)
+        while column < len(capacities) and capacities[column] < reuses.distance[reuse] + length:
+            partly = (capacities[column] - reuses.distance[reuse]) * worth_per_unit
+            changes[row, column] += partly - hit
+            hit = partly
+            column += 1
+        changes[row, column] += worth - hit
+
+
+@inplace_kernel
+def _add_holds(starts_us: Array, ends_us: Array, amounts: Array | None, windows_us: Array, held: Array) -> None:
+    for hold in range(len(starts_us)):
+        start_us, end_us, amount = starts_us[hold], ends_us[hold], float(item_or(amounts, hold, 1))
+        for window in range(len(windows_us)):
+            # The windows that end in this stretch still contain the use that began it.
+            length_us = windows_us[window]
+            held[window] += amount * max(0, min(end_us, start_us + length_us) - max(start_us, length_us))

@@ -1,0 +1,10 @@
+"""Eviction, admission and prefetch policies, and what is needed to write one (see docs/writing-a-policy.md)."""
+
+from mrc.jit import helper
+from mrc.policies.cache import NONE, Cache
+from mrc.policies.contract import policy
+from mrc.policies.setup import Setup
+from mrc.policies.structures.heap import Heap
+from mrc.policies.structures.queues import Queue, Queues
+
+__all__ = ["NONE", "Cache", "Heap", "Queue", "Queues", "Setup", "helper", "policy"]

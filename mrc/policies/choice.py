@@ -1,0 +1,144 @@
+"""A policy as the user names it: `s3fifo:small=0.2+second-sight`."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_type_hints
+
+import msgspec
+
+from mrc.errors import MrcError, unknown_name
+from mrc.files import PathLike
+from mrc.policies.contract import Policy
+from mrc.policies.registry import blame, find_class
+from mrc.policies.setup import Setup
+from mrc.policies.workload import Workload
+from mrc.units import parse_duration_s
+
+#: The offline bound. It is computed, not replayed, so it has no class.
+OPT = "opt"
+_LAYER = re.compile(r"((?:[^=]*?\.py(?=$|[:+]))|[^:+]+)((?::[^:+]*)*)(?:\+(?=.)|$)")
+
+
+class Layer(NamedTuple):
+    name: str
+    cls: Any
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    text: str
+    #: The policy, then the parts around it from the inside out. Empty for `opt`.
+    layers: tuple[Layer, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Choice":
+        matches = list(_LAYER.finditer(text))
+        if not matches or "".join(match[0] for match in matches) != text:
+            raise MrcError(f"{text!r} is not a policy. Write NAME[:KEY=VALUE...][+PART...], such as s3fifo:small=0.2.")
+        if matches[0][1].lower() == OPT:
+            if text.lower() != OPT:
+                raise MrcError(f"{text!r}: opt is a bound, and takes no parameters or parts.")
+            return cls(OPT, ())
+        layers = tuple(_read_layer(match[1], match[2].split(":")[1:]) for match in matches)
+        for position, layer in enumerate(layers):
+            if ("inner" in layer.cls._fields) != (position > 0):
+                role = "a part, which follows a policy" if position == 0 else "a policy, not a part"
+                raise MrcError(f"{text!r}: {layer.name} is {role}. Write for example lru+second-sight.")
+        return cls(text, layers)
+
+    @property
+    def is_plain_lru(self) -> bool:
+        return [layer.name for layer in self.layers] == ["lru"]
+
+    @property
+    def is_offline(self) -> bool:
+        return not self.layers or any(layer.cls.traits.offline for layer in self.layers)
+
+    @property
+    def is_engine(self) -> bool:
+        return any(layer.cls.traits.engine for layer in self.layers)
+
+    @property
+    def reach(self) -> int:
+        """How far from an accessed key it may prefetch."""
+        reaches = [cls.traits.reach(**parameters) for _, cls, parameters in self.layers if cls.traits.reach]
+        return int(sum(reaches))
+
+    @property
+    def own_files(self) -> list[str]:
+        """The source files of the layers that are not built in."""
+        return [inspect.getfile(cls) for _, cls, _ in self.layers if not cls.__module__.startswith("mrc.")]
+
+    def with_part(self, text: str) -> "Choice":
+        """The same choice under the same name, inside one more part."""
+        name, *settings = text.split(":")
+        return Choice(self.text, (*self.layers, _read_layer(name, settings))) if self.layers else self
+
+    def check(self, workload: Workload) -> None:
+        """Refuse a trace that it cannot run on."""
+        for name, cls, _ in self.layers:
+            if workload.kind not in cls.traits.kinds:
+                raise self.refusal(f"{name} needs a trace of kind {cls.traits.kinds[0]}, and this one is {workload.kind}")
+            if cls.traits.needs_times and workload.time_us is None:
+                raise self.refusal(f"{name} needs times, and the trace has none. Give --rate")
+            if cls.traits.overrules and self.is_engine:
+                raise self.refusal(f"{name} overrules evictions, and an engine makes those by its own rules")
+
+    def create(self, setup: Setup) -> Policy:
+        made: list[Policy] = []
+        for name, cls, parameters in self.layers:
+            try:
+                made = [cls.create(setup, *made, **parameters)]
+            except MrcError as error:
+                raise self.refusal(str(error)) from error
+            except Exception as error:
+                if cls.__module__.startswith("mrc."):
+                    raise
+                raise MrcError(blame(error, inspect.getfile(cls))) from error
+            if not isinstance(made[0], cls):
+                raise self.refusal(f"the create method of {name} must return a {cls.__name__}")
+        return made[0]
+
+    def refusal(self, reason: str) -> MrcError:
+        return MrcError(f"the policy {self.text!r} cannot run: {reason.rstrip('.')}.")
+
+
+def parse_policies(policies: PathLike | Iterable[PathLike]) -> list[Choice]:
+    """Read a list of policies, or a string of them between commas. A KEY=VALUE item belongs to the one before."""
+    texts: list[str] = []
+    for listed in policies if isinstance(policies, Iterable) and not isinstance(policies, str) else [policies]:
+        for item in (item.strip() for item in str(listed).split(",")):
+            if texts and re.match(r"[\w-]+=", item):
+                texts[-1] += f":{item}"
+            else:
+                texts.append(item)
+    if not texts:
+        raise MrcError("give at least one policy.")
+    return [Choice.parse(text) for text in dict.fromkeys(texts)]
+
+
+def parameter_defaults(cls: Any) -> dict[str, Any]:
+    """The parameters that a name may carry. Those without a default are None."""
+    listed = list(inspect.signature(cls.create).parameters.values())[2 if "inner" in cls._fields else 1 :]
+    return {item.name: None if item.default is item.empty else item.default for item in listed}
+
+
+def _read_layer(name: str, settings: list[str]) -> Layer:
+    cls = find_class(name)
+    defaults, types, parameters = parameter_defaults(cls), get_type_hints(cls.create, include_extras=True), {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        key = key.strip().replace("-", "_")
+        if key not in defaults:
+            raise unknown_name(f"parameter of {name}", key, defaults)
+        if not equals:
+            raise MrcError(f"{name}: write {key}=VALUE.")
+        value = parse_duration_s(text, f"{name}:{key}", allow_zero=True) if key.endswith("_s") else text.strip()
+        try:
+            parameters[key] = msgspec.convert(value, types.get(key, type(defaults[key])), strict=False)
+        except msgspec.ValidationError as error:
+            raise MrcError(f"{name}:{setting} is not allowed: {error}.") from error
+    return Layer(name if name.endswith(".py") else name.lower(), cls, parameters)

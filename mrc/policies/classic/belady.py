@@ -1,0 +1,83 @@
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mrc.jit import struct
+from mrc.jit.arrays import Array
+from mrc.policies.cache import Cache
+from mrc.policies.contract import policy
+from mrc.policies.setup import Setup
+from mrc.policies.structures.heap import Heap
+from mrc.policies.workload import ObjectWorkload
+
+_NEVER = float(2**31)
+
+
+@struct
+class _NextAccess(NamedTuple):
+    following: Array
+
+    def prepare(self, cache: Cache) -> None:
+        pass
+
+    def time(self, cache: Cache, key: int) -> float:
+        access = self.following[cache.row()]
+        return float(access) if access >= 0 else _NEVER
+
+
+@struct
+class _NextLookup(NamedTuple):
+    """The runs of later prompts, grouped by the request that touched them last."""
+
+    offsets: Array
+    needed_by: Array
+    depths: Array
+    lengths: Array
+    #: For the request being served.
+    by_depth: Array
+
+    def prepare(self, cache: Cache) -> None:
+        for depth in range(cache.step_length()):
+            self.by_depth[depth] = _NEVER
+        for run in range(self.offsets[cache.step()], self.offsets[cache.step() + 1]):
+            for depth in range(self.depths[run], self.depths[run] + self.lengths[run]):
+                self.by_depth[depth] = self.needed_by[run]
+
+    def time(self, cache: Cache, key: int) -> float:
+        return float(self.by_depth[cache.depth(key)])
+
+
+@policy(offline=True)
+class Belady(NamedTuple):
+    """Always admit, and evict the entry that is needed last. It reads the future.
+
+    Source: Belady, 1966. Ties evict the least recently used, which within a request is the deepest. It ignores sizes,
+    so in bytes it is no optimum; `opt` is the bound.
+    """
+
+    by_next_use: Heap
+    future: _NextAccess | _NextLookup
+
+    @classmethod
+    def create(cls, setup: Setup) -> Self:
+        workload = setup.workload
+        if isinstance(workload, ObjectWorkload):
+            return cls(setup.heap(), _NextAccess(workload.steps.following))
+        offsets, runs = workload.runs.in_prompts(workload.steps.lookup_blocks).by_previous_step(len(workload.steps))
+        by_depth = np.zeros(workload.steps.largest_step)
+        return cls(setup.heap(), _NextLookup(offsets, runs.step, runs.depth, runs.length, by_depth))
+
+    def begin(self, cache: Cache) -> None:
+        self.future.prepare(cache)
+
+    def hit(self, cache: Cache, key: int) -> None:
+        self.insert(cache, key)
+
+    def evict(self, cache: Cache, key: int) -> int:
+        return self.by_next_use.pop(cache)
+
+    def insert(self, cache: Cache, key: int) -> None:
+        self.by_next_use.put(key, -self.future.time(cache, key))
+
+    def remove(self, cache: Cache, key: int) -> None:
+        self.by_next_use.remove(key)

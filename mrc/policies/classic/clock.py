@@ -1,0 +1,42 @@
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mrc.jit.arrays import Array
+from mrc.policies.cache import NONE, Cache
+from mrc.policies.contract import policy
+from mrc.policies.setup import Setup
+from mrc.policies.structures.queues import Queue
+
+
+@policy
+class Clock(NamedTuple):
+    """FIFO that gives a used entry one more round.
+
+    Source: Corbató, 1968. The bit is clear on insertion, and a spared entry goes to the newest end. A pinned entry is
+    passed over with its bit unchanged.
+    """
+
+    order: Queue
+    was_used: Array
+
+    @classmethod
+    def create(cls, setup: Setup) -> Self:
+        return cls(setup.queue(), setup.per_key(np.bool_))
+
+    def hit(self, cache: Cache, key: int) -> None:
+        self.was_used[key] = True
+
+    def evict(self, cache: Cache, key: int) -> int:
+        while True:
+            oldest = self.order.pop(cache)
+            if oldest == NONE or not self.was_used[oldest]:
+                return oldest
+            self.insert(cache, oldest)
+
+    def insert(self, cache: Cache, key: int) -> None:
+        self.was_used[key] = False
+        self.order.push(key)
+
+    def remove(self, cache: Cache, key: int) -> None:
+        self.order.remove(key)

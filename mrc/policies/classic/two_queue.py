@@ -1,0 +1,59 @@
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mrc.jit.arrays import Array
+from mrc.policies.cache import NONE, Cache
+from mrc.policies.contract import Amount, Share, policy
+from mrc.policies.setup import Setup
+from mrc.policies.structures.queues import Queues
+
+_ENTRY, _MAIN, _GHOST = range(3)
+
+
+@policy
+class TwoQueue(NamedTuple):
+    """New entries pass through a FIFO; only those that return after leaving it reach the main LRU.
+
+    Source: Johnson and Shasha, VLDB 1994, with libCacheSim's shares and its cap on the main queue. When the queue whose
+    turn it is has only pinned entries, the other gives the victim. No object is refused for its size.
+    """
+
+    queues: Queues
+    has_returned: Array
+    entry_limit: int
+    ghost_limit: int
+
+    @classmethod
+    def create(cls, setup: Setup, entry: Share = 0.25, ghost: Amount = 0.5) -> Self:
+        return cls(setup.queues(3), np.zeros(1, np.bool_), setup.share(entry), setup.share(ghost))
+
+    def hit(self, cache: Cache, key: int) -> None:
+        if self.queues.home(key) == _MAIN:
+            self.queues.push(cache, key, _MAIN)
+
+    def admit(self, cache: Cache, key: int) -> bool:
+        self.has_returned[0] = self.queues.home(key) == _GHOST
+        self.queues.remove(key)
+        return True
+
+    def evict(self, cache: Cache, key: int) -> int:
+        victim = self.queues.victim(cache, _ENTRY)
+        if victim == NONE or self.queues.total(_ENTRY) <= self.entry_limit:
+            from_main = self.queues.pop(cache, _MAIN, _MAIN)
+            if from_main != NONE or victim == NONE:
+                return from_main
+        self.queues.push(cache, victim, _GHOST)
+        self.queues.trim(_GHOST, self.ghost_limit)
+        return victim
+
+    def insert(self, cache: Cache, key: int) -> None:
+        self.queues.push(cache, key, _MAIN if self.has_returned[0] else _ENTRY)
+
+    def surplus(self, cache: Cache) -> int:
+        if self.queues.total(_MAIN) > cache.capacity - self.entry_limit:
+            return self.queues.pop(cache, _MAIN, _MAIN)
+        return NONE
+
+    def remove(self, cache: Cache, key: int) -> None:
+        self.queues.remove(key)

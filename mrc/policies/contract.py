@@ -1,0 +1,128 @@
+"""The hooks that make a policy.
+
+A policy is a NamedTuple of arrays with a `create(setup, **parameters)` classmethod and these methods:
+
+    insert(cache, key)       The key has entered the cache.
+    evict(cache, key)        Room is needed for `key`. Forget an unpinned entry and return it. Return NONE if there is
+                             none, or `key` to turn the newcomer away.
+    remove(cache, key)       The entry has gone for another reason: it expired, or moved to another tier.
+
+and, where it needs them, those of `_Optional`.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Protocol, TypeVar, overload
+
+from msgspec import Meta
+
+from mrc.errors import MrcError
+from mrc.jit import struct
+from mrc.policies.cache import NONE, Cache
+
+Class = TypeVar("Class", bound=type)
+
+# Types for the parameters of `create`. A parameter whose name ends in _s also takes a duration such as 5m.
+Share = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Policy(Protocol):
+    def begin(self, cache: Cache) -> None: ...
+    def hit(self, cache: Cache, key: int) -> None: ...
+    def admit(self, cache: Cache, key: int) -> bool: ...
+    def evict(self, cache: Cache, key: int) -> int: ...
+    def insert(self, cache: Cache, key: int) -> None: ...
+    def remove(self, cache: Cache, key: int) -> None: ...
+    def surplus(self, cache: Cache) -> int: ...
+    def prefetch(self, cache: Cache) -> int: ...
+
+
+class _Optional:
+    def begin(self, cache: Cache) -> None:
+        """A step has been looked up and pinned, and its keys are about to be served."""
+
+    def hit(self, cache: Cache, key: int) -> None:
+        """A resident key was used."""
+
+    def admit(self, cache: Cache, key: int) -> bool:
+        """A key is absent. Say whether to make room for it."""
+        return True
+
+    def surplus(self, cache: Cache) -> int:
+        """Forget and return an entry to drop although there is room, or NONE. Asked after `begin` and `insert`."""
+        return NONE
+
+    def prefetch(self, cache: Cache) -> int:
+        """Return a key to fetch ahead of demand, or NONE. Asked after each step, until it says NONE."""
+        return NONE
+
+
+class _Forwarded:
+    """The hooks that a part leaves to the policy it wraps."""
+
+    inner: Policy
+
+    def begin(self, cache: Cache) -> None:
+        self.inner.begin(cache)
+
+    def hit(self, cache: Cache, key: int) -> None:
+        self.inner.hit(cache, key)
+
+    def admit(self, cache: Cache, key: int) -> bool:
+        return self.inner.admit(cache, key)
+
+    def evict(self, cache: Cache, key: int) -> int:
+        return self.inner.evict(cache, key)
+
+    def insert(self, cache: Cache, key: int) -> None:
+        self.inner.insert(cache, key)
+
+    def remove(self, cache: Cache, key: int) -> None:
+        self.inner.remove(cache, key)
+
+    def surplus(self, cache: Cache) -> int:
+        return self.inner.surplus(cache)
+
+    def prefetch(self, cache: Cache) -> int:
+        return self.inner.prefetch(cache)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a policy needs and does, as the keyword arguments of `@policy`."""
+
+    #: The kinds of trace that it runs on.
+    kinds: tuple[str, ...] = ("prefix", "object")
+    #: It needs real times, not just the order of steps.
+    needs_times: bool = False
+    #: It reads the future.
+    offline: bool = False
+    #: It follows an engine: the last prompt token is always computed, and a request must fit in the cache.
+    engine: bool = False
+    #: A part that overrules its policy's choice of victim, which an engine does not allow.
+    overrules: bool = False
+    #: A part that needs keys up to `reach(**parameters)` away from each accessed one to exist.
+    reach: Callable[..., int] | None = None
+
+
+@overload
+def policy(cls: Class, /) -> Class: ...
+@overload
+def policy(**traits: Any) -> Callable[[Class], Class]: ...
+def policy(cls: Any = None, /, **traits: Any) -> Any:
+    """Declare a NamedTuple a policy. One with an `inner` field is a part, and forwards the hooks that it lacks."""
+    if cls is None:
+        return lambda cls: policy(cls, **traits)
+    if not hasattr(cls, "_fields"):
+        raise MrcError(f"the policy {cls.__name__} must derive from typing.NamedTuple.")
+    for name, default in vars(_Forwarded if "inner" in cls._fields else _Optional).items():
+        if inspect.isfunction(default) and name not in vars(cls):
+            setattr(cls, name, default)
+    for name in ("create", *(name for name in vars(_Forwarded) if not name.startswith("_"))):
+        if not callable(getattr(cls, name, None)):
+            raise MrcError(f"the policy {cls.__name__} needs a method called {name!r}.")
+    cls.traits = Traits(**traits)
+    return struct(cls)

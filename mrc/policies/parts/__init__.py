@@ -1,0 +1,1 @@
+"""Parts that wrap any policy: admission, retention, warm start and prefetch."""

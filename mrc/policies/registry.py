@@ -1,0 +1,94 @@
+"""Policies and parts by name. A module is imported only when it is asked for."""
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mrc.errors import MrcError, unknown_name
+
+ENTRY_POINT_GROUP = "mrc.policies"
+
+POLICIES = {
+    "lru": "classic.lru:Lru",
+    "fifo": "classic.fifo:Fifo",
+    "random": "classic.random:Random",
+    "clock": "classic.clock:Clock",
+    "sieve": "classic.sieve:Sieve",
+    "lfu": "classic.lfu:Lfu",
+    "slru": "classic.slru:Slru",
+    "2q": "classic.two_queue:TwoQueue",
+    "arc": "classic.arc:Arc",
+    "lirs": "classic.lirs:Lirs",
+    "s3fifo": "classic.s3fifo:S3Fifo",
+    "wtinylfu": "classic.wtinylfu:WindowTinyLfu",
+    "gdsf": "classic.gdsf:Gdsf",
+    "belady": "classic.belady:Belady",
+}
+
+PARTS: dict[str, str] = {}
+
+
+def installed_names() -> list[str]:
+    """The policies and parts that other packages offer."""
+    return sorted({point.name for point in entry_points(group=ENTRY_POINT_GROUP)} - {*POLICIES, *PARTS})
+
+
+def find_class(name: str) -> Any:
+    """The class for a built-in name, an entry point or the path of a Python file."""
+    if name.endswith(".py"):
+        return _only_policy(_import_file(Path(name)), name)
+    if place := (POLICIES | PARTS).get(name.lower()):
+        module, _, attribute = place.partition(":")
+        return getattr(import_module(f"mrc.policies.{module}"), attribute)
+    for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
+        try:
+            found = point.load()
+        except Exception as error:
+            raise MrcError(f"the policy {name!r} ({point.value}) failed to load: {error!r}") from error
+        return found if hasattr(found, "traits") else _only_policy(found, point.value)
+    raise unknown_name("policy", name, ["opt", *POLICIES, *PARTS, *installed_names()])
+
+
+def blame(error: BaseException, source: str) -> str:
+    """`error` in one line, with the last line of the file `source` that it passed through."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
+    if isinstance(error, SyntaxError):
+        return f"{source}, line {error.lineno}: {error.msg}"
+    return f"{source}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    try:
+        source, origin = path.read_bytes(), str(path.resolve())
+    except OSError as error:
+        raise MrcError(f"{path}: cannot read the policy: {error.strerror}.") from error
+    # Named by content and compiled from it, so that neither Python nor Numba can serve an earlier edit.
+    name = f"mrc_user_policy_{hashlib.sha256(origin.encode() + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, origin)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            exec(compile(source, origin, "exec"), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            raise MrcError(blame(error, origin)) from error
+    return sys.modules[name]
+
+
+def _only_policy(module: Any, origin: str) -> Any:
+    found = [
+        value
+        for value in vars(module).values()
+        if inspect.isclass(value) and hasattr(value, "traits") and value.__module__ == module.__name__
+    ]
+    if len(found) != 1:
+        raise MrcError(f"{origin} must define exactly one class with @policy, and defines {len(found)}.")
+    return found[0]

@@ -1,0 +1,1 @@
+"""Ready-made state for policies: queues, a heap and a frequency sketch."""

@@ -1,0 +1,124 @@
+"""A trace made ready to replay. What is derived from it is built on first use and shared by all policies and sizes."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from mrc.curves.lineage import Lineage, trace_lineage
+from mrc.curves.runs import Runs, find_runs
+from mrc.errors import MrcError
+from mrc.jit.arrays import Array
+from mrc.policies.cache import NONE, Facts
+from mrc.trace import ObjectTrace, PrefixTrace
+from mrc.trace.accesses import ObjectSteps
+from mrc.trace.blocks import BlockSteps, cut_into_blocks
+from mrc.trace.types import dense_ids
+
+_ZERO = np.zeros(1, np.int32)
+# Keys and the nodes that close their queues are numbered in 32 bits.
+_MOST_KEYS = 2**31 - 2**20
+
+
+@dataclass(frozen=True)
+class PrefixWorkload:
+    trace: PrefixTrace
+    steps: BlockSteps
+    #: Per step, from the first. None if the trace has no times.
+    time_us: Array | None = None
+    #: The steps before this one are warm-up.
+    first_scored: int = 0
+    #: How much dearer each further block of depth makes a block's prefill, relative to a first block.
+    cost_per_depth: float = 0.0
+
+    kind: ClassVar[str] = "prefix"
+
+    @cached_property
+    def runs(self) -> Runs:
+        return find_runs(self.steps)
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        logged = self.trace.numbers("conversation", np.int64)
+        is_logged = self.trace.table["conversation"].is_valid() if self.trace.has("conversation") else False
+        return trace_lineage(self.runs, np.where(is_logged, dense_ids(logged)[0], np.int32(-1)))
+
+    @cached_property
+    def for_engines(self) -> Self:
+        """The workload as engines see it: the last prompt token is computed anew, the last sampled one never."""
+        steps = cut_into_blocks(self.trace, self.steps.block_tokens, without_last_output=True)
+        return replace(self, steps=replace(steps, lookup_blocks=(steps.input_tokens - 1).clip(0) // steps.block_tokens))
+
+    @cached_property
+    def facts(self) -> Facts:
+        steps = self.steps
+        if steps.key_count > _MOST_KEYS:
+            raise MrcError(f"{steps.key_count:,} distinct blocks are too many to replay. Try a larger --block-size.")
+        keys = np.arange(steps.key_count, dtype=np.int32)
+        firsts = steps.chain_offsets[:-1].astype(np.int32)
+        depths = keys + np.repeat(steps.chain_depths - firsts, np.diff(steps.chain_offsets))
+        span_starts = firsts[steps.span_chains]
+        span_ends = span_starts + steps.span_blocks
+        parents = keys - np.int32(1)
+        parents[span_starts] = np.roll(span_ends, 1) - 1
+        parents[depths == 0] = NONE
+        # A block's maker is the first request to reach it. With its depth, that names it however chains were cut.
+        makers = np.full(steps.key_count, len(steps), np.int64)
+        np.minimum.at(makers, span_ends - 1, np.repeat(np.arange(len(steps)), np.diff(steps.span_offsets)))
+        by_chain = np.repeat(np.arange(len(firsts)) * len(steps), np.diff(steps.chain_offsets))
+        makers = np.minimum.accumulate((makers + by_chain)[::-1])[::-1] - by_chain
+        classes = self.trace.labels("class")[0]
+        costs = np.ones(1)
+        return Facts(depths, parents, makers << 32 | depths, self.lineage.conversations, classes, costs, self.cost_per_depth)
+
+
+@dataclass(frozen=True)
+class ObjectWorkload:
+    trace: ObjectTrace
+    steps: ObjectSteps
+    time_us: Array | None = None
+    first_scored: int = 0
+    #: The sorted values of all keys, where `with_neighbours` has added some that the trace never uses.
+    key_values: Array | None = None
+
+    kind: ClassVar[str] = "object"
+
+    @property
+    def has_integer_keys(self) -> bool:
+        return bool(pa.types.is_integer(self.trace.table["key"].type))
+
+    def with_neighbours(self, reach: int) -> Self:
+        """Number the keys in order of value, with all values within `reach` of each.
+
+        Otherwise a prefetcher could fetch only keys that the trace goes on to use.
+        """
+        values = self.facts.identities
+        ordered = np.sort(values)
+        added = np.minimum(np.diff(ordered.view(np.uint64), prepend=np.uint64(0)), 2 * reach + 1).astype(np.int64)
+        added[0] = 2 * reach + 1
+        ends = np.cumsum(added)
+        if ends[-1] > _MOST_KEYS:
+            raise MrcError(f"a prefetch distance of {reach} makes too many keys to replay.")
+        key_values = np.repeat(ordered + reach - (ends - 1), added) + np.arange(ends[-1])
+        renumbered = (ends - 1 - reach)[np.searchsorted(ordered, values)].astype(np.uint32)
+        steps = replace(self.steps, keys=renumbered[self.steps.keys], key_count=len(key_values))
+        return replace(self, steps=steps, key_values=key_values)
+
+    @cached_property
+    def facts(self) -> Facts:
+        trace = self.trace
+        if self.key_values is not None:
+            identities = self.key_values
+        else:
+            identities = np.arange(self.steps.key_count)
+            if self.has_integer_keys:
+                identities[self.steps.keys] = trace.numbers("key", np.int64)
+        classes = trace.labels("class")[0] if trace.has("class") else _ZERO
+        conversations = trace.labels("tenant")[0] if trace.has("tenant") else _ZERO
+        costs = trace.numbers("cost", np.float64, 1) if trace.has("cost") else np.ones(1)
+        return Facts(_ZERO, np.full(1, NONE, np.int32), identities, conversations, classes, costs, 0.0)
+
+
+Workload = PrefixWorkload | ObjectWorkload

@@ -1,0 +1,48 @@
+"""Turn a failure inside a user's policy into a message that names their line."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from numba.core.errors import NumbaError
+
+from mrc.errors import MrcError
+from mrc.policies.choice import Choice
+from mrc.policies.registry import blame
+from mrc.replay.store import BrokenPolicyError
+
+_WRAPPING = re.compile(
+    r"Failed in nopython|Resolution failure|candidate implementation|did not match|Overload (in|of) function|"
+    r"With argument|Rejected as|found for signature|^>>>|^During:|^raised from|^None$"
+)
+
+
+@contextmanager
+def explained(choice: Choice) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPolicyError as error:
+        raise MrcError(f"the policy {choice.text!r} broke the rules: {error}.") from error
+    except Exception as error:
+        if not choice.own_files or isinstance(error, MrcError):
+            raise
+        if isinstance(error, NumbaError) or "numba" in type(error).__module__:
+            raise MrcError(_compile_error(str(error), choice.own_files)) from error
+        raise MrcError(f"{blame(error, choice.own_files[0])}. Run it with --debug to find the line.") from error
+
+
+def _compile_error(report: str, files: list[str]) -> str:
+    """Numba reports a fault once for each caller. The innermost cause and the user's line come first."""
+    report = re.sub(r"\x1b\[[\d;]*m", "", report)
+    lines = [line.strip() for line in report.splitlines()]
+    cause = next((line for line in lines if line and not _WRAPPING.search(line)), "see --debug")
+    if cause.startswith("No match"):
+        cause = "no such operation in compiled code: " + [line for line in lines if line.startswith(">>>")][-1][4:]
+    cause = re.sub(r"(of type \w+)\(.*", r"\1", cause)[:300]
+    for match in re.finditer(r'File "(.+?)", line (\d+)', report):
+        for file in files:
+            if Path(match[1]).name == Path(file).name and Path(match[1]).resolve() == Path(file).resolve():
+                code = Path(file).read_text("utf-8").splitlines()[int(match[2]) - 1].strip()
+                return f"{file}, line {match[2]}: does not compile: {cause}\n    {code}"
+    return f"{files[0]}: does not compile: {cause}"

@@ -1,0 +1,101 @@
+"""Run many policies and sizes on one trace, each by the quickest exact method."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from mrc.curves.reuse import ObjectReuse, PrefixReuse, Reuse
+from mrc.jit import uncompiled
+from mrc.policies.choice import Choice
+from mrc.policies.setup import Setup
+from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
+from mrc.replay.faults import explained
+from mrc.replay.single import Outcome, Replay
+
+
+class Cell(NamedTuple):
+    choice: Choice
+    capacity: int
+    in_bytes: bool = False
+
+
+class Runner:
+    def __init__(self, workload: Workload, ttl_us: int | None = None, seed: int = 0, *, debug: bool = False) -> None:
+        self.workload, self.ttl_us, self._seed, self._debug = workload, ttl_us, seed, debug
+        self._reuses: dict[bool, Reuse] = {}
+        self._by_reach = {0: workload}
+
+    def reuse(self, in_bytes: bool = False) -> Reuse:
+        if in_bytes not in self._reuses:
+            workload = self.workload
+            scoring = workload.time_us, workload.first_scored, self.ttl_us
+            if isinstance(workload, PrefixWorkload):
+                self._reuses[in_bytes] = PrefixReuse(workload.steps, workload.runs, *scoring)
+            else:
+                self._reuses[in_bytes] = ObjectReuse(workload.steps, in_bytes, *scoring)
+        return self._reuses[in_bytes]
+
+    def least_capacity(self, choices: list[Choice]) -> int:
+        """The smallest cache, in entries, that all of `choices` can run in."""
+        if not isinstance(self.workload, PrefixWorkload) or not any(choice.is_engine for choice in choices):
+            return 1
+        blocks = self.workload.for_engines.steps
+        return max(1, -(-int(blocks.stored_tokens.max()) // blocks.block_tokens))
+
+    def setup(self, cell: Cell) -> Setup:
+        """The trace as the cell's policy must see it. Refuses a pairing that cannot run."""
+        choice, workload = cell.choice, self.workload
+        choice.check(workload)
+        if isinstance(workload, PrefixWorkload) and choice.is_engine:
+            workload = workload.for_engines
+            largest = self.least_capacity([choice])
+            if cell.capacity < largest:
+                raise choice.refusal(
+                    f"like the engine, it needs a cache that holds the largest request: {largest:,} blocks, "
+                    f"not {cell.capacity:,}"
+                )
+        if isinstance(workload, ObjectWorkload) and choice.reach:
+            if not workload.has_integer_keys:
+                raise choice.refusal("it prefetches neighbouring keys, and these keys are not integers")
+            if choice.reach not in self._by_reach:
+                self._by_reach[choice.reach] = workload.with_neighbours(choice.reach)
+            workload = self._by_reach[choice.reach]
+        return Setup(workload, cell.capacity, cell.in_bytes, self._seed)
+
+    def run(self, cell: Cell) -> Outcome:
+        if not cell.choice.layers:
+            return Outcome(*self.reuse(cell.in_bytes).opt(cell.capacity))
+        if self._is_one_pass(cell):
+            return Outcome(*self.reuse(cell.in_bytes).lru(cell.capacity))
+        setup = self.setup(cell)
+        replay = Replay(setup, cell.choice.create(setup), self.ttl_us)
+        if self._debug:
+            with uncompiled():
+                return replay.run()
+        with explained(cell.choice):
+            return replay.run()
+
+    def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
+        """The outcomes in order. Every refusal comes before any replay."""
+        for cell in {cell.choice.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values():
+            if not self._is_one_pass(cell):
+                setup = self.setup(cell)
+                cell.choice.create(setup)
+                # Built once here, or each thread would build its own.
+                _ = setup.workload.facts
+        if self._debug:
+            yield from map(self.run, cells)
+            return
+        pool = ThreadPoolExecutor(threads or _usable_cores())
+        try:
+            yield from pool.map(self.run, cells)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _is_one_pass(self, cell: Cell) -> bool:
+        return not cell.choice.layers or (cell.choice.is_plain_lru and self.reuse(cell.in_bytes).is_exact(cell.capacity))
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Views of a result: terminal text, figures and HTML."""

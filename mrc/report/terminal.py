@@ -1,0 +1,53 @@
+"""A page on the terminal."""
+
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from mrc.report.page import Page, Table, percent
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_BAR_WIDTH = 40
+
+
+def printable(text: str) -> str:
+    """Names come from logs, and must not drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def print_page(page: Page, chart: tuple[str, list[tuple[str, float]]] | None = None) -> None:
+    """`chart` is a title and (label, share) bars."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.print(Text(printable(page.subject), "dim"), end="\n\n", soft_wrap=True)
+    for answer in page.answers:
+        console.print(Text(printable(answer), "bold"), soft_wrap=True)
+    for table in page.tables:
+        console.print(f"\n{printable(table.title)}")
+        drawn = _draw(table)
+        # A table wider than the screen is left to wrap there, since a cut figure would mislead.
+        needed = console.measure(drawn, options=console.options.update(width=1000)).maximum
+        Console(width=max(console.width, needed)).print(drawn)
+    if chart and chart[1]:
+        _print_bars(console, *chart)
+    console.print(Text(f"\n{printable(page.basis)}", "dim"), soft_wrap=True)
+
+
+def _draw(table: Table) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, heading in enumerate(table.headings):
+        drawn.add_column(Text(printable(heading)), justify="left" if position < table.text_columns else "right")
+    for row in table.cells:
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
+    return drawn
+
+
+def _print_bars(console: Console, title: str, bars: list[tuple[str, float]]) -> None:
+    console.print(f"\n{printable(title)}")
+    mark = "█" if console.encoding.startswith("utf") else "#"
+    label_width, longest = max(len(label) for label, _ in bars), max(share for _, share in bars) or 1
+    for label, share in bars:
+        bar = mark * round(_BAR_WIDTH * share / longest)
+        console.print(Text.assemble(f"{printable(label):>{label_width}} ", (bar, "cyan"), f" {percent(share)}"))

@@ -1,0 +1,244 @@
+"""`mrc analyze`: hits, bytes and dollars for each policy and size."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mrc.catalog import Catalog
+from mrc.cost.node import Node
+from mrc.cost.timing import Timing
+from mrc.errors import MrcError
+from mrc.files import PathLike, check_output
+from mrc.ingest import ReadOptions, input_paths, load
+from mrc.policies.choice import OPT, Choice, parse_policies
+from mrc.policies.workload import PrefixWorkload
+from mrc.replay.runner import Cell, Runner
+from mrc.studies import summary
+from mrc.studies.capacities import Capacity
+from mrc.studies.comparison import Groups, against_baselines, find_winners
+from mrc.studies.over_time import Windows, describe_lifetimes
+from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
+from mrc.studies.result import Result, Row
+from mrc.studies.scoring import Rules, first_scored_row
+from mrc.units import as_list, parse_size
+from mrc.version import __version__
+
+Progress = Callable[[int, int], None]
+_KNOWN_WITHOUT_SHARING = ("policy", "size", "capacity", "capacity_unit", "capacity_bytes", "total")
+
+
+def analyze(
+    trace: Any,
+    *,
+    policy: PathLike | Iterable[PathLike] = "lru,opt",
+    sizes: str | int | Iterable[str | int] | None = None,
+    block_size: int | None = None,
+    partial_block: bool = False,
+    hit_rule: str = "leading",
+    warmup: str | int | None = None,
+    ttl: str | float | None = None,
+    retain: str | float | None = None,
+    rate: float | None = None,
+    object_size: str | int | None = None,
+    model: PathLike | None = None,
+    gpu: str | None = None,
+    gpus: int | None = None,
+    kv_dtype: str | None = None,
+    weight_bits: float | None = None,
+    gpu_price: float | None = None,
+    tier: str = "dram",
+    tier_price: float | None = None,
+    backing: str | None = None,
+    decode_batch: int | None = None,
+    catalog: PathLike | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    debug: bool = False,
+    html: PathLike | None = None,
+    progress: Progress | None = None,
+    **read_options: Any,
+) -> Result:
+    """Analyze `trace`: one or more paths, an Arrow table or a Polars frame. The options are those of the command.
+
+    `progress` is called with the number of finished and of all (policy, size) pairs.
+    """
+    rules = Rules(block_size, partial_block, hit_rule, warmup, ttl, retain, rate, object_size)
+    choices = _choose_policies(policy, rules)
+    asked = None if sizes is None else [parse_size(size) for size in as_list(sizes)]
+    entries = Catalog(catalog)
+    node = Node.choose(entries, model, gpu, gpus, kv_dtype, weight_bits, gpu_price)
+    hardware = Hardware.choose(entries, node, tier, backing, tier_price, decode_batch)
+    if asked == []:
+        raise MrcError("give at least one size.")
+    if not 0 <= seed < 2**23:
+        raise MrcError(f"--seed must be from 0 to {2**23 - 1:,}, not {seed}.")
+    if html is not None:
+        settings = [*filter(None, (model, catalog)), *(file for choice in choices for file in choice.own_files)]
+        check_output(html, [*input_paths(trace), *settings])
+
+    timing = Timing.modelled(node, batch=1)
+    workload, warnings = rules.prepare(load(trace, ReadOptions(**read_options)), timing.pair_s / timing.token_s)
+    runner = Runner(workload, rules.ttl_us, seed, debug=debug)
+    pricing: Pricing
+    if isinstance(workload, PrefixWorkload):
+        pricing = PrefixPricing(hardware, workload, runner.reuse().seen_before)
+    else:
+        pricing = ObjectPricing(hardware.for_objects(entries, backing), workload)
+    if asked is None:
+        capacities = pricing.scale.round_sizes(runner.least_capacity(choices))
+    else:
+        capacities = [pricing.scale.resolve(size) for size in asked]
+
+    document = _Analysis(runner, pricing, rules, choices, capacities).run(threads, progress)
+    document["assumptions"] |= {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
+    document["warnings"][:0] = warnings
+    result = Result(document)
+    if html is not None:
+        from mrc.report.analysis import write_html
+
+        write_html(result, html)
+    return result
+
+
+def _choose_policies(policy: PathLike | Iterable[PathLike], rules: Rules) -> list[Choice]:
+    choices = parse_policies(policy)
+    for choice in choices:
+        if choice.is_engine and (rules.partial_block or rules.hit_rule != "leading"):
+            raise choice.refusal("an engine follows its own rules, which --partial-block and --hit-rule would change")
+    if rules.retain_s is None:
+        return choices
+    # LRU keeps the promise as it is: what it evicts is the oldest.
+    return [choice if choice.is_plain_lru else choice.with_part(f"retain:for_s={rules.retain_s}") for choice in choices]
+
+
+class _Analysis:
+    def __init__(
+        self, runner: Runner, pricing: Pricing, rules: Rules, choices: list[Choice], capacities: list[Capacity]
+    ) -> None:
+        self._runner, self._pricing, self._rules = runner, pricing, rules
+        self._workload, self._choices, self._capacities = runner.workload, choices, capacities
+        self._windows = Windows(self._workload, pricing.demand)
+        trace, first_row = self._workload.trace, first_scored_row(self._workload)
+        groups = [Groups(trace, name, first_row, pricing.demand) for name in ("tenant", "class") if trace.has(name)]
+        self._groups = [group for group in groups if len(group) > 1]
+        self._window_rows: list[Row] = []
+        self._group_rows: list[Row] = []
+
+    def run(self, threads: int | None, progress: Progress | None) -> dict[str, Any]:
+        workload, pricing = self._workload, self._pricing
+        unit = self._capacities[0].unit
+        same_unit = [capacity for capacity in self._capacities if capacity.unit == unit]
+        reuse = self._runner.reuse(unit == "bytes")
+        ceiling = summary.describe_ceiling(reuse, pricing.scale, unit, pricing.total)
+        no_cache = pricing.without_cache()
+        rows = self._measure(no_cache, threads, progress)
+        online = [own for own, choice in zip(rows, self._choices, strict=True) if not choice.is_offline]
+        winners, changes = find_winners([list(at_size) for at_size in zip(*online, strict=True)])
+        lifetimes = describe_lifetimes(workload, reuse, pricing.scale, same_unit, pricing.total)
+        windows = self._windows
+        document = {
+            "trace": summary.describe_trace(workload, pricing.scale),
+            "rules": self._rules.describe(workload) | self._policy_rules(),
+            "assumptions": pricing.describe(),
+            "warnings": [
+                *pricing.warnings(),
+                *summary.length_warnings(workload, windows, reuse.seen_before, lifetimes["ttl_for_95_s"]),
+                *self._bound_warnings(),
+            ],
+            "summary": ceiling
+            | {
+                "cheapest": summary.cheapest([row for own in online for row in own]),
+                "no_cache": {"usd": no_cache["usd"], "usd_per_mtok": no_cache["usd_per_mtok"]},
+                "engine_reported": summary.compare_with_engine(workload, reuse.seen_before),
+            },
+            "curves": [row for own in rows for row in own],
+            "winners": winners if len(online) > 1 else [],
+            "winner_changes": changes,
+            "groups": self._group_rows,
+            "lru_curve": summary.sample_curve(reuse, pricing.scale, same_unit, pricing.total),
+            "over_time": lifetimes
+            | {
+                "window_starts_s": windows.starts_s,
+                "window_first_steps": windows.first_steps,
+                "window_totals": windows.totals.tolist(),
+                "unbounded": windows.stability(reuse.seen_before),
+                "windows": self._window_rows,
+            },
+        }
+        return _without_hits(document) if self._shows_no_sharing() else document
+
+    def _measure(self, no_cache: Row, threads: int | None, progress: Progress | None) -> list[list[Row]]:
+        """The rows of each policy asked for. LRU, and `opt` beside any other policy, are run as baselines too."""
+        choices = list(self._choices)
+        if not any(choice.is_plain_lru for choice in choices):
+            choices.append(Choice.parse("lru"))
+        if all(choice.layers for choice in choices) and len(choices) > 1:
+            choices.append(Choice.parse(OPT))
+        pairs = [(choice, capacity) for choice in choices for capacity in self._capacities]
+        cells = [Cell(choice, capacity.amount, capacity.in_bytes) for choice, capacity in pairs]
+        rows: dict[str, list[Row]] = {choice.text: [] for choice in choices}
+        reporting = summary.reporting_rows(self._workload) if self._workload.trace.has("cached_tokens") else None
+        for done, outcome in enumerate(self._runner.run_all(cells, threads), 1):
+            choice, capacity = pairs[done - 1]
+            if self._rules.hit_rule == "any" and outcome.stranded is not None:
+                outcome = replace(outcome, hits=outcome.hits + outcome.stranded, stranded=None)
+            rows[choice.text].append({"policy": choice.text} | self._pricing.row(capacity, outcome))
+            if reporting is not None:
+                rows[choice.text][-1]["hits_where_reported"] = int(outcome.hits[reporting].sum())
+            if choice in self._choices:
+                names = {"policy": choice.text, "size": capacity.label, "capacity": capacity.amount}
+                self._window_rows.append(names | self._windows.stability(outcome.hits))
+                self._group_rows += [names | row for groups in self._groups for row in groups.rows(outcome.hits)]
+            if progress:
+                progress(done, len(cells))
+        lru, opt = next(rows[choice.text] for choice in choices if choice.is_plain_lru), rows.get(OPT)
+        return [
+            [
+                row | against_baselines(row, lru[index], opt[index] if opt else None, no_cache)
+                for index, row in enumerate(rows[choice.text])
+            ]
+            for choice in self._choices
+        ]
+
+    def _policy_rules(self) -> dict[str, str]:
+        described = {}
+        for choice in self._choices:
+            if not choice.layers:
+                described[OPT] = "offline; may bypass the newcomer; bounds the hits, not the dollars"
+            elif choice.layers[0].name == "belady":
+                described["belady"] = "offline; always admits"
+            elif choice.is_engine:
+                described["engines"] = "their own rules: the last prompt token is always computed"
+        return described
+
+    def _bound_warnings(self) -> list[str]:
+        if all(choice.layers for choice in self._choices):
+            return []
+        if self._rules.partial_block:
+            return ["With --partial-block, opt is approximate: it counts a short block like a full one when choosing."]
+        if self._pricing.scale.entry_bytes is None and any(capacity.in_bytes for capacity in self._capacities):
+            return ["Sizes differ, so opt in bytes is a proven bound on hits (PFOO-L or tighter), not a schedule."]
+        return []
+
+    def _shows_no_sharing(self) -> bool:
+        workload = self._workload
+        if not isinstance(workload, PrefixWorkload) or len(workload.runs.step):
+            return False
+        return self._pricing.total > 0 and not np.any(workload.trace.paths()[2])
+
+
+def _without_hits(document: dict[str, Any]) -> dict[str, Any]:
+    """A log of lengths alone hits nothing in the model, which says nothing about the real traffic."""
+    document["warnings"].append(
+        "The log has lengths but shows no sharing, so no hit rate can be known. Log prompts or block hashes, or model "
+        "the sharing with `mrc synth --like`."
+    )
+    document["summary"] |= {"ceiling_hits": None, "ceiling_hit_ratio": None, "cheapest": None}
+    document["over_time"] |= {"unbounded": None, "windows": []}
+    curves = [
+        {field: value if field in _KNOWN_WITHOUT_SHARING else None for field, value in row.items()}
+        for row in document["curves"]
+    ]
+    return document | {"curves": curves, "winners": [], "winner_changes": [], "groups": [], "lru_curve": []}

@@ -1,0 +1,80 @@
+"""From sizes as users give them to capacities in blocks, objects or bytes."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+from mrc.errors import MrcError
+from mrc.units import Size, format_bytes
+
+_ROUND_SIZES = 11
+
+
+class Capacity(NamedTuple):
+    amount: int
+    #: "blocks", "objects" or "bytes".
+    unit: str
+    label: str
+    size_bytes: int | None
+
+    @property
+    def in_bytes(self) -> bool:
+        return self.unit == "bytes"
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What a trace's entries are worth in other units."""
+
+    #: "blocks" or "objects".
+    entry_unit: str
+    distinct_entries: int
+    #: None if unknown. For objects, the sum over the distinct keys.
+    working_set_bytes: int | None
+    #: Where all entries are alike.
+    entry_bytes: int | None = None
+    block_tokens: int | None = None
+
+    @property
+    def natural_unit(self) -> str:
+        return "bytes" if self.entry_unit == "objects" and self.working_set_bytes is not None else self.entry_unit
+
+    def of(self, amount: int, unit: str, label: str | None = None) -> Capacity:
+        size_bytes = amount if unit == "bytes" else amount * self.entry_bytes if self.entry_bytes else None
+        if label is None:
+            label = f"{amount:,} {unit}" if size_bytes is None or unit == "objects" else format_bytes(size_bytes)
+        return Capacity(amount, unit, label, size_bytes)
+
+    def resolve(self, size: Size) -> Capacity:
+        unit, amount, label = self.natural_unit, size.amount, None
+        if size.unit == "count":
+            unit = self.entry_unit
+        elif size.unit == "share":
+            working_set = self.working_set_bytes if unit == "bytes" else self.distinct_entries
+            amount = min(max(1, amount * (working_set or 0)), 2**61)
+        elif size.unit == "tokens":
+            if self.block_tokens is None:
+                raise MrcError(f"the size {size.text!r} is in tokens, which an object trace does not have.")
+            amount /= self.block_tokens
+        elif unit == "objects":
+            raise MrcError(f"the size {size.text!r} is in bytes, but the objects have no sizes. Give --object-size.")
+        else:
+            label = re.sub(r"(?<=\d)(?=[kmgtp]?i?b$)", " ", size.text, flags=re.IGNORECASE)
+            amount /= self.entry_bytes if unit == "blocks" and self.entry_bytes else 1
+        if amount < 1:
+            block = f"block of {self.block_tokens} tokens ({format_bytes(self.entry_bytes or 0)})"
+            raise MrcError(f"the size {size.text!r} is less than one {block if unit == 'blocks' else 'byte'}.")
+        return self.of(int(amount), unit, label)
+
+    def round_sizes(self, least: int = 1) -> list[Capacity]:
+        """Round sizes of at least `least` entries, from about a thousandth of the working set to all of it."""
+        if self.working_set_bytes is None:
+            counts = [step * 10**power for power in range(12) for step in (1, 2, 5)]
+            enough = next(count for count in counts if count >= self.distinct_entries)
+            return [self.of(count, "objects") for count in counts if count <= enough][-_ROUND_SIZES:]
+        least_bytes = least * (self.entry_bytes or 1)
+        top = math.ceil(math.log2(max(self.working_set_bytes, least_bytes)))
+        powers = [power for power in range(top + 1) if 2**power >= least_bytes][-_ROUND_SIZES:]
+        return [self.resolve(Size(Fraction(2**power), "bytes", format_bytes(2**power))) for power in powers]

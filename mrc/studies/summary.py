@@ -1,0 +1,109 @@
+"""The head of an analysis: what the trace is, what it could hit at best, and how far to trust that."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mrc.curves.reuse import Reuse
+from mrc.jit.arrays import Array
+from mrc.policies.workload import PrefixWorkload, Workload
+from mrc.studies.capacities import Capacity, Scale
+from mrc.studies.over_time import Windows
+from mrc.studies.result import Row, ratio
+from mrc.studies.scoring import scored_duration_s
+from mrc.units import format_duration
+
+_CEILING_PERCENTS = (50, 90, 99)
+_CURVE_POINTS = 120
+_FEW_STEPS = 500
+_WARMING_RISE = 0.02
+_LONG_REUSE_SHARE = 0.25
+
+
+def describe_trace(workload: Workload, scale: Scale) -> dict[str, Any]:
+    trace, is_prefix = workload.trace, isinstance(workload, PrefixWorkload)
+    tokens = {
+        column: int(trace.numbers(column, np.int64).sum()) if is_prefix and trace.has(column) else None
+        for column in ("input_tokens", "output_tokens")
+    }
+    return {"kind": trace.kind, "requests": len(trace)} | tokens | {
+        "name": trace.origin,
+        "format": trace.provenance.format,
+        "estimated": trace.provenance.estimated,
+        "steps": len(workload.steps),
+        "duration_s": None if workload.time_us is None else int(workload.time_us[-1]) / 1e6,
+        "scored_duration_s": scored_duration_s(workload),
+        "working_set": scale.distinct_entries,
+        "working_set_unit": scale.entry_unit,
+        "working_set_bytes": scale.working_set_bytes,
+    }
+
+
+def describe_ceiling(reuse: Reuse, scale: Scale, unit: str, total: int) -> dict[str, Any]:
+    """The hits of an unbounded cache, and the LRU sizes that reach shares of them."""
+    curve = reuse.curve
+    reaching = []
+    for percent in _CEILING_PERCENTS if curve.ceiling else ():
+        amount = max(1, curve.capacity_for(-(-curve.ceiling * percent // 100)))
+        reaching.append({"share": percent / 100, **size_fields(scale.of(amount, unit)), "exact": reuse.is_exact(amount)})
+    return {"ceiling_hits": curve.ceiling, "ceiling_hit_ratio": ratio(curve.ceiling, total), "sizes_reaching": reaching}
+
+
+def sample_curve(reuse: Reuse, scale: Scale, capacities: list[Capacity], total: int) -> list[Row]:
+    """The exact LRU curve at many more sizes than were asked for, to draw."""
+    amounts = [capacity.amount for capacity in capacities]
+    grid = {math.ceil(amount) for amount in np.geomspace(min(amounts), max(amounts), _CURVE_POINTS)[:-1]}
+    sizes = [scale.of(amount, capacities[0].unit) for amount in sorted(grid | {*amounts}) if reuse.is_exact(amount)]
+    hits = reuse.curve.hits_at(np.array([size.amount for size in sizes], np.int64)).tolist()
+    return [
+        {"capacity": size.amount, "capacity_bytes": size.size_bytes, "hit_ratio": ratio(hit, total)}
+        for size, hit in zip(sizes, hits, strict=True)
+    ]
+
+
+def cheapest(rows: list[Row]) -> Row | None:
+    fields = "policy", "size", "capacity", "capacity_bytes", "hit_ratio", "usd", "usd_per_mtok", "usd_saved"
+    priced = [row for row in rows if row["usd"] is not None]
+    return {field: min(priced, key=lambda row: row["usd"])[field] for field in fields} if priced else None
+
+
+def compare_with_engine(workload: Workload, seen_before: Array) -> Row | None:
+    """The engine's own count of cached tokens beside the unbounded one, over the requests that logged it."""
+    if not workload.trace.has("cached_tokens") or not isinstance(workload, PrefixWorkload):
+        return None
+    logged = reporting_rows(workload)
+    total, cached = workload.steps.input_tokens[logged].sum(), workload.trace.numbers("cached_tokens", np.int64)[logged]
+    counts = {"requests": len(logged), "total": int(total), "cached_tokens": int(cached.sum())}
+    return counts | {"hit_ratio": ratio(counts["cached_tokens"], counts["total"]), "unbounded_hits": int(seen_before[logged].sum())}
+
+
+def reporting_rows(workload: Workload) -> Array:
+    """The scored requests for which the engine logged its cached tokens."""
+    rows = np.flatnonzero(workload.trace.numbers("cached_tokens", np.int64, -1) >= 0)
+    return rows[rows >= workload.first_scored]
+
+
+def length_warnings(workload: Workload, windows: Windows, seen_before: Array, ttl_for_95_s: float | None) -> list[str]:
+    found = []
+    scored = len(workload.steps) - workload.first_scored
+    duration_s = 0 if workload.time_us is None else workload.time_us[-1] / 1e6
+    if scored < _FEW_STEPS:
+        found.append(f"The trace is too short to plan on: only {scored:,} steps are scored.")
+    elif ttl_for_95_s is not None and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s:
+        found.append(
+            f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
+            f"take over {format_duration(ttl_for_95_s)}. It cuts off slower ones, so large caches are undervalued."
+        )
+    hits, half = windows.sums(seen_before), len(windows.totals) // 2
+    overall, later = ratio(hits.sum(), windows.totals.sum()), ratio(hits[half:].sum(), windows.totals[half:].sum())
+    if overall is not None and later is not None and later - overall > _WARMING_RISE:
+        found.append(
+            f"The cache is still warming up: unbounded, it hits {later:.1%} in the second half and {overall:.1%} "
+            "overall. Give a longer trace, or leave the start unscored with --warmup."
+        )
+    return found
+
+
+def size_fields(size: Capacity) -> Row:
+    return {"size": size.label, "capacity": size.amount, "capacity_unit": size.unit, "capacity_bytes": size.size_bytes}
