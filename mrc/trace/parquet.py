@@ -1,6 +1,7 @@
 """Traces as plain Parquet, with the format version in the metadata."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import IO
 
 import msgspec
@@ -26,10 +27,35 @@ class _Header(_Version):
 
 def write_trace(trace: Trace, output: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """Write `trace` atomically, and never over one of `inputs`."""
-    header = _Header(FORMAT_VERSION, trace.kind, trace.provenance)
-    table = trace.table.replace_schema_metadata({METADATA_KEY: msgspec.json.encode(header)})
-    with atomic_output(output, inputs) as scratch:
-        pq.write_table(table, scratch, compression="zstd", row_group_size=_ROWS_PER_GROUP)
+    write_pieces([trace.table], trace.kind, trace.provenance, output, inputs)
+
+
+def write_pieces(
+    pieces: Iterable[pa.Table], kind: str, provenance: Provenance, output: PathLike, inputs: Iterable[PathLike] = ()
+) -> None:
+    """Write a trace that is never whole in memory: one or more tables with the same columns, in time order."""
+    header = msgspec.json.encode(_Header(FORMAT_VERSION, kind, provenance))
+    with atomic_output(output, inputs) as scratch, ExitStack() as opened:
+        writer = None
+        for group in _row_groups(pieces):
+            if writer is None:
+                schema = group.schema.with_metadata({METADATA_KEY: header})
+                # Trying a dictionary on numbers takes a third of the time, and saves no space.
+                texts = [field.name for field in schema if not pa.types.is_primitive(field.type)]
+                writer = pq.ParquetWriter(scratch, schema, compression="zstd", use_dictionary=texts)
+                opened.enter_context(writer)
+            writer.write_table(group, row_group_size=_ROWS_PER_GROUP)
+
+
+def _row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held = []
+    for piece in pieces:
+        held.append(piece)
+        if sum(map(len, held)) >= _ROWS_PER_GROUP // 2:
+            yield pa.concat_tables(held)
+            held = []
+    if held:
+        yield pa.concat_tables(held)
 
 
 def read_trace(source: PathLike | IO[bytes], origin: str | None = None) -> Trace:

@@ -1,0 +1,93 @@
+"""A recipe: the workloads and events that make up a trace. It is a stored format, so keys are only ever added."""
+
+from dataclasses import dataclass
+
+from mrc.errors import MrcError, unknown_name
+from mrc.synth.conversations import Conversations
+from mrc.synth.events import EVENTS, Event
+from mrc.synth.keys import LONGEST_S, PERIOD, Document, ListOf, Number, OneOf, Table, impossible, key, text
+from mrc.synth.objects import Objects
+from mrc.synth.workload import Scale, Workload
+from mrc.trace import Trace
+
+RECIPE_VERSION = 1
+KINDS: dict[str, type[Workload]] = {
+    "conversations": Conversations,
+    "objects": Objects,
+}
+WORKLOAD = OneOf(KINDS, default="conversations")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    version: int = key(Number(1, RECIPE_VERSION, whole=True), "the recipe format", 1)
+    summary: str | None = key(text, "what this traffic is", None)
+    seed: int = key(Number(0, 2**63 - 1, whole=True), "the same seed gives the same trace", 0)
+    duration_s: float | None = key(PERIOD, "length of the trace in time", None)
+    requests: int | None = key(Number(1, 10**12, whole=True), "length of the trace in rows, in place of time", None)
+    hash_block_tokens: int | None = key(
+        Number(1, 2**20, whole=True), "mimic a log that shows sharing only at this block size", None
+    )
+    scale: Scale = key(Table(Scale), "multipliers for all workloads", Scale())
+    workloads: tuple[Workload, ...] = key(ListOf(WORKLOAD), "add a [[workload]] table", name="workload")
+    events: tuple[Event, ...] = key(ListOf(OneOf(EVENTS)), "things that happen to the traffic", (), name="event")
+
+    def check(self, where: str) -> None:
+        if (self.duration_s is None) == (self.requests is None):
+            raise MrcError('give exactly one of duration (such as "4h") and requests.')
+        names = [workload.name for workload in self.workloads]
+        if not names:
+            raise MrcError("workload is empty: add a [[workload]] table.")
+        for number, workload in enumerate(self.workloads, 1):
+            if workload.name in names[: number - 1]:
+                raise impossible(f"workload[{number}].name", workload.name, "unique", f"{workload.name}-{number}")
+            if workload.trace_type is not self.trace_type:
+                raise MrcError(f"workload[{number}].kind: one trace cannot hold both requests and objects.")
+        if len({getattr(workload, "size_bytes", None) is None for workload in self.workloads}) > 1:
+            raise MrcError("size_bytes must be given in every workload or in none.")
+        if self.hash_block_tokens and self.trace_type.kind != "prefix":
+            raise MrcError("hash_block_tokens is for conversations: objects have no blocks.")
+        for number, event in enumerate(self.events, 1):
+            self._check_event(event, f"event[{number}]", names)
+
+    def _check_event(self, event: Event, where: str, names: list[str]) -> None:
+        if event.workload is not None and event.workload not in names:
+            raise MrcError(f"{where}.workload: {unknown_name('workload', event.workload, names)}")
+        tenants = [name for workload in self.workloads for name in getattr(workload, "tenants", ())]
+        if event.tenant is not None and event.tenant not in tenants:
+            raise MrcError(f"{where}.tenant: {unknown_name('tenant', event.tenant, tenants[:50])}")
+        if not any(event in self.events_of(workload) for workload in self.workloads):
+            raise MrcError(
+                f"{where} touches no workload. Events need conversations, an index switch needs documents, "
+                "and a tenant must belong to the workload named."
+            )
+
+    def events_of(self, workload: Workload) -> tuple[Event, ...]:
+        return tuple(
+            event for event in self.events if event.workload in (None, workload.name) and workload.can_feel(event)
+        )
+
+    @property
+    def end_s(self) -> float:
+        return self.duration_s or LONGEST_S
+
+    @property
+    def trace_type(self) -> type[Trace]:
+        return self.workloads[0].trace_type
+
+    @property
+    def rows_per_s(self) -> float:
+        """The mean rate in the long run, without flash crowds and workloads that end."""
+        return self.scale.users * sum(each.arrivals.lasting_rate * each.rows_per_arrival for each in self.workloads)
+
+
+def parse_recipe(document: Document, origin: str) -> Recipe:
+    """Check a document whose presets are already filled in. `origin` is what messages call it."""
+    version = document.get("version")
+    if isinstance(version, int) and version > RECIPE_VERSION:
+        raise MrcError(f"{origin}: version = {version}, and this mrc reads up to {RECIPE_VERSION}. Upgrade mrc.")
+    try:
+        recipe: Recipe = Table(Recipe)(document, "")
+    except MrcError as error:
+        raise MrcError(f"{origin}: {error}") from error
+    return recipe
