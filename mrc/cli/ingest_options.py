@@ -22,6 +22,7 @@ _OPTIONS = (
     click.option("--date-order", metavar="dmy|mdy", help="How to read dates such as 01/02/2026."),
     click.option("--decimal", metavar=".|,", help="The decimal mark, for numbers such as 1,234."),
     click.option("--skip-bad", is_flag=True, help="Skip and count broken records, where one would stop the run."),
+    click.option("--lengths-only", is_flag=True, help="Read times and token counts alone, where prompts are cut."),
     click.option("--max-unpacked", metavar="SIZE", help="Let a compressed input unpack to this much, such as 2TiB."),
     click.option("--isolate", metavar="tenant|conversation", help="Share no cache entries between these."),
     click.option(

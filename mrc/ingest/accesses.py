@@ -14,12 +14,12 @@ _ROUNDED = r"^\d[.,]\d+E\+\d\d$"
 _WHOLE_FIELDS = ("step", "layer", "head", "position")
 
 
-def access_columns(batch: Batch) -> dict[str, pa.Array]:
+def access_columns(batch: Batch, *, with_size: bool = True) -> dict[str, pa.Array]:
     """The columns of an object trace that `batch` has, row for row."""
     columns = {"key": _keys(batch)}
     if batch.seconds is not None:
         columns["time_s"] = pa.array(batch.seconds)
-    if batch.has("size"):
+    if with_size and batch.has("size"):
         columns["size_bytes"] = whole_column(batch.counts("size", is_required=True))
     for field in filter(batch.has, _WHOLE_FIELDS):
         columns[field] = whole_column(batch.numbers(field, is_whole=True, is_required=field == "step"))

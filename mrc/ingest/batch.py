@@ -1,6 +1,6 @@
 """A run of records from one file, read a field at a time. JSON, CSV and Parquet all look the same from here."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -77,6 +77,10 @@ class Batch:
 
     def has(self, field: str) -> bool:
         return bool(self.locate(field))
+
+    def has_column(self, name: str) -> bool:
+        """Whether a column has this very name, even if that is also the name of a field."""
+        return bool(self._locate_name(name))
 
     def child(self, name: str) -> "Batch":
         """The objects under `name`, row for row. Rejecting one rejects its row."""
@@ -215,20 +219,6 @@ class Batch:
             cause = TOO_DEEP if isinstance(error, RecursionError) else str(error)
             self.file.report.reject(self.file.source, int(self.lines[row]), cause)
             self.ok[row] = False
-
-
-def batched(file: FileState, records: Iterable[tuple[int, Record]], size: int = 4096) -> Iterator[Batch]:
-    """Batches of the (line, record) pairs that a reader put together itself."""
-    lines: list[int] = []
-    rows: list[Record] = []
-    for line, record in records:
-        if len(rows) == size:
-            yield Batch(file, lines, rows)
-            lines, rows = [], []
-        lines.append(line)
-        rows.append(record)
-    if rows:
-        yield Batch(file, lines, rows)
 
 
 def typed_numbers(column: pa.Array | list[Any]) -> Array | None:

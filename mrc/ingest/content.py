@@ -97,12 +97,21 @@ class Content:
         """Enough of the first records to tell the format. For CSV it holds the column names alone."""
         if self.json_layout or self.is_table:
             return next(self._stream, None) or Batch(self.file, [], [])
-        names = self.dialect.names if self.dialect else []
+        if self.dialect is None:
+            return Batch(self.file, [], [])
+        names = self.dialect.names
         return Batch(self.file, [], pa.table([pa.nulls(0, pa.string())] * len(names), names))
 
+    def name_columns(self, **names: str) -> None:
+        """Say what a format calls some fields. Names that the file lacks, or that the user has given, are left."""
+        for field, name in names.items():
+            if self.sample.has_column(name) or (name.isdecimal() and int(name) <= len(self.sample.names)):
+                self.file.columns.setdefault(field, name)
+
     def batches(self) -> Iterator[Batch]:
-        for field, name in self.file.columns.items():
-            if not self.sample.has(field):
+        for field, name in self.file.options.columns().items():
+            # In JSON the name may be that of a field deeper down, which the format brings to the top.
+            if not self.sample.has(field) and not (self.json_layout and name.rpartition(".")[2].encode() in self.head):
                 known = ", ".join(self.sample.names[:30])
                 raise MrcError(f"{self.name}: --column {field}={name}: there is no such column. It has: {known}.")
         return (batch for batch in chain([self.sample], self._stream) if len(batch))

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from mrc.ingest.batch import Batch
+from mrc.ingest.json_records import loads
 from mrc.ingest.report import shown
 from mrc.jit import helper, kernel
 from mrc.jit.arrays import Array
@@ -25,14 +26,11 @@ _PRIME = 2**59 - 55
 def parse_hashes(batch: Batch, field: str) -> tuple[Array, Array]:
     """(symbols, offsets) of each row's list. A row whose list is missing or malformed is rejected, and left empty."""
     cells = batch.cells(field)
-    texts = cells if set(map(type, cells)) == {msgspec.Raw} else [_as_text(cell) for cell in cells]
+    texts = cells if set(map(type, cells)) == {msgspec.Raw} else list(map(list_text, cells))
     symbols, offsets, faults = parse_lists(texts)
-    for row in np.flatnonzero(faults >= 0).tolist():
-        # The whole list may stand in a JSON string.
-        if bytes(texts[row])[:1] == b'"':
-            texts = [_as_text(msgspec.json.decode(text)) if bytes(text)[:1] == b'"' else text for text in texts]
-            symbols, offsets, faults = parse_lists(texts)
-            break
+    if (faults == 0).any():
+        texts = list(map(list_text, cells))
+        symbols, offsets, faults = parse_lists(texts)
 
     def cause(row: int) -> str:
         name, rest = batch.name_of(field), bytes(texts[row])[faults[row] :]
@@ -55,12 +53,13 @@ def parse_lists(texts: list[Any]) -> tuple[Array, Array, Array]:
     return symbols[: offsets[-1]], offsets, faults
 
 
-def _as_text(cell: Any) -> Any:
-    if isinstance(cell, msgspec.Raw):
-        return cell
+def list_text(cell: Any) -> bytes:
+    """A list as `parse_lists` takes it, from raw JSON, a Python list, or a string with or without brackets."""
+    if isinstance(cell, msgspec.Raw | bytes):
+        return list_text(loads(cell)) if bytes(cell)[:1] == b'"' else bytes(cell)
     if isinstance(cell, str):
         text = cell.strip()
-        return (text if text.startswith("[") else f"[{text}]").encode(errors="replace")
+        return (text if text.startswith("[") else f"[{text}]" if text else "null").encode(errors="replace")
     return json.dumps(cell, default=lambda value: f"0x{value.hex()}" if isinstance(value, bytes) else None).encode()
 
 

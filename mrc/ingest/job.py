@@ -12,6 +12,7 @@ from mrc.ingest.report import Report
 from mrc.trace import Trace
 
 if TYPE_CHECKING:
+    from mrc.ingest.calls import CallLog
     from mrc.ingest.requests import RequestLog
 
 
@@ -29,6 +30,16 @@ class Job:
         from mrc.ingest.requests import RequestLog
 
         return RequestLog(self.report)
+
+    @cached_property
+    def calls(self) -> "CallLog":
+        from mrc.ingest.calls import CallLog
+
+        return CallLog(self.requests, self.options)
+
+    def finish(self) -> None:
+        if "calls" in vars(self):
+            self.calls.finish()
 
     @property
     def has_requests(self) -> bool:

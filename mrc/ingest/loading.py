@@ -1,5 +1,6 @@
 """From inputs to one trace."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -19,11 +20,19 @@ from mrc.ingest.sources import DamagedFileError, open_sources
 from mrc.trace import ObjectTrace, PrefixTrace, Provenance, Trace
 from mrc.units import parse_bytes
 
+_KV_EVENTS = re.compile(
+    rb'("type"\s*:|\[)\s*"Block(Stored|Removed)"|"Block(Stored|Removed)"\s*:|^[^"\']*Block(Stored|Removed)\('
+)
+
 
 def load(inputs: Any, options: ReadOptions | None = None) -> Trace:
     """Read `inputs` as one trace: paths, patterns, `-` for standard input, traces, Arrow tables or Polars frames."""
     options = options or ReadOptions()
-    trace = _Loading(options).run(as_inputs(inputs))
+    return reshape(_Loading(options).run(as_inputs(inputs)), options)
+
+
+def reshape(trace: Trace, options: ReadOptions) -> Trace:
+    """Apply the options that change a trace once it is read."""
     if options.concurrency or options.isolate:
         from mrc.trace import transform
 
@@ -56,6 +65,7 @@ class _Loading:
                 self._read(Content.of_table(_as_table(item), _name_of(item), index, self.job.options, self.job.report))
         for reader in self.readers.values():
             reader.finish()
+        self.job.finish()
         return self._assemble()
 
     def _expanded(self, inputs: list[Any]) -> list[Any]:
@@ -161,6 +171,12 @@ def _format_named(name: str) -> Format:
 
 
 def _detect(content: Content) -> Format:
+    if _KV_EVENTS.search(content.head[:4096]) or (content.is_binary and b"BlockStored" in content.source.head[:4096]):
+        raise MrcError(
+            f"{content.name}: these are KV cache events. An engine sends one when it stores or removes a block and none "
+            "when it hits, so they cannot give a hit rate. Log the requests instead: in vLLM with "
+            "--enable-log-requests and VLLM_LOGGING_LEVEL=DEBUG, in SGLang with --log-requests --log-requests-level 3."
+        )
     # Naming the key column says that the rows are accesses, whatever else they hold.
     if "key" in content.file.columns and not content.is_binary:
         return FORMATS["table"]

@@ -25,6 +25,8 @@ class ReadOptions:
     #: `.` or `,`, for numbers such as 1,234.
     decimal: str | None = None
     skip_bad: bool = False
+    #: Read times and token counts alone, from a log whose prompts are missing or cut.
+    lengths_only: bool = False
     #: The most that one compressed input may unpack to, in place of the default limit.
     max_unpacked: str | int | None = None
     #: A column, such as `tenant`, whose values share no cache entries with one another.

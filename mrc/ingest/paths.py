@@ -25,7 +25,13 @@ def is_path(item: object) -> bool:
 
 def input_paths(inputs: Any) -> list[Path]:
     """Every file that reading `inputs` opens: paths, the matches of patterns, and the contents of folders."""
-    return [path for item in as_inputs(inputs) if is_path(item) and item != STDIN for path in expand(item)]
+    named = [path for item in as_inputs(inputs) if is_path(item) and item != STDIN for path in expand(item)]
+    return list(dict.fromkeys([*named, *(side for path in named for side in side_files(path))]))
+
+
+def side_files(path: Path) -> list[Path]:
+    """The files beside a RAGPulse trace that hold the lengths of its chunks."""
+    return sorted(path.parent.glob("[1-5]_*.json*")) if path.name.startswith("0_trace") else []
 
 
 def expand(item: str | os.PathLike[str]) -> list[Path]:

@@ -28,9 +28,31 @@ FORMATS = {
     entry.name: entry
     for entry in (
         Format("mrc", "either", "native.Native", "mrc's own Parquet traces"),
+        Format("lcs", "object", "libcachesim.Lcs", "libCacheSim's lcs binary traces, versions 1 to 8"),
+        Format("oracleGeneral", "object", "libcachesim.OracleGeneral", "libCacheSim's oracleGeneral binary traces"),
         Format("cache2k", "object", "cache2k.Cache2k", "cache2k benchmark traces: big-endian 32-bit keys"),
+        # Server logs come before the formats that are told by their records, since a log may quote any JSON.
+        Format("vllm", "prefix", "vllm.Vllm", "vLLM server logs with --enable-log-requests, old and new"),
+        Format("sglang", "prefix", "sglang.Sglang", "SGLang server logs with --log-requests, JSON or text"),
         Format("weka", "prefix", "weka.Weka", "WEKA kv-cache-tester conversations: a file, a folder or an archive"),
+        Format("dynamo", "prefix", "dynamo.Dynamo", "NVIDIA Dynamo request traces"),
+        Format("ragpulse", "prefix", "ragpulse.RagPulse", "RAGPulse traces, with their files of chunk lengths"),
+        Format("bailian", "prefix", "bailian.Bailian", "Qwen-Bailian usage traces"),
+        Format("lmcache", "prefix", "lmcache.LmCache", "LMCache lookup hash logs"),
         Format("mooncake", "prefix", "mooncake.Mooncake", "Mooncake JSONL, and any rows of lengths and block hashes"),
+        Format("otel", "prefix", "otel.Otel", "OpenTelemetry GenAI spans: OTLP JSON, Tempo, Jaeger or SDK exports"),
+        Format("litellm", "prefix", "litellm.LiteLlm", "LiteLLM logging payloads and spend logs"),
+        Format("sharegpt", "prefix", "sharegpt.ShareGpt", "ShareGPT: whole conversations, one request a turn"),
+        Format("anthropic", "prefix", "api.Anthropic", "Anthropic Messages requests, responses and batches"),
+        Format("openai", "prefix", "api.OpenAi", "OpenAI chat, completion and Responses calls, and batch files"),
+        Format("tokens", "prefix", "rows.TokenRows", "rows with a list of token ids"),
+        Format("prompts", "prefix", "rows.PromptRows", "rows with the text of a prompt"),
+        Format("azure", "prefix", "lengths.Azure", "Azure LLM inference traces: lengths only"),
+        Format("burstgpt", "prefix", "lengths.BurstGpt", "BurstGPT: lengths, and sessions in later releases"),
+        Format("lengths", "prefix", "lengths.Lengths", "any rows of input and output token counts"),
+        Format("routes", "object", "routes.Routes", "BigMoeOnEdge route traces: the experts that each token chose"),
+        Format("twitter", "object", "key_value.Twitter", "Twitter's cache traces in their original CSV"),
+        Format("meta", "object", "key_value.Meta", "Meta's CacheLib key-value and CDN traces"),
         Format(
             "table", "object", "table.KeyTable", "CSV, Parquet or JSON rows with a key column, or --column key=NAME"
         ),

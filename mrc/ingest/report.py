@@ -32,6 +32,11 @@ class Report:
         else:
             raise MrcError(f"{problem}. Mend it, or skip broken records with --skip-bad.")
 
+    def warn_of_unended_row(self, source: Source) -> None:
+        """A row of a table can be cut inside its last cell and still look whole."""
+        place = source.place(source.unended_line or 0)
+        self.warn(f"{place}: the last row has no line end. It was read as whole, but may be cut off.")
+
     def reject_file(self, problem: str) -> None:
         if not self._skip_bad:
             raise MrcError(problem)

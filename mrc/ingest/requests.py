@@ -1,5 +1,6 @@
 """The requests of every log in a run, gathered into one prefix trace."""
 
+import re
 from collections.abc import Hashable
 from typing import Any, ClassVar, TypeVar
 
@@ -20,6 +21,7 @@ from mrc.trace.types import Array
 
 Store = TypeVar("Store", bound="PromptStore")
 
+_PRIORITY = re.compile(r"-?[0-9]{1,9}")
 _TOKEN_FIELDS = ("input_tokens", "output_tokens", "cached_tokens")
 _LABEL_FIELDS = ("tenant", "model", "class", "node", "status")
 
@@ -45,6 +47,23 @@ class PromptStore:
         roots = np.array([self.root((scope, space)) for space in spaces.tolist()], np.int64)
         self.log["end"][rows] = self.tree.insert(symbols, offsets, roots[codes])
         self.log["store"][rows] = self.number
+
+    def insert_in_parts(self, rows: Array, systems: list[Array], rests: list[Array], scope: Hashable = None) -> None:
+        """Give `rows` their prompts, and note the nodes at which the system prompt and the whole prompt end."""
+        self.insert(rows, *self._joined(systems), scope)
+        self.log["system_end"][rows] = self.log["end"][rows]
+        self.extend(rows, rests)
+        self.log["prompt_end"][rows] = self.log["end"][rows]
+
+    def extend(self, rows: Array, sequences: list[Array]) -> None:
+        self.log["end"][rows] = self.tree.insert(*self._joined(sequences), self.log["end"][rows])
+
+    def _joined(self, sequences: list[Array]) -> tuple[Array, Array]:
+        return np.concatenate([np.empty(0, self.dtype), *sequences]), np.cumsum([0, *map(len, sequences)])
+
+    def depths_at(self, column: str, rows: Array, depths: Array) -> Array:
+        """The depth of the node that `column` holds for each of `rows`."""
+        return np.asarray(depths[self.log[column][rows].astype(np.int64)])
 
     def paths(self, rows: Array) -> Entries:
         """The paths of `rows`, in tokens. This may also complete their other columns."""
@@ -84,6 +103,12 @@ class RequestLog:
         codes = self._codes.setdefault(column, {})
         return np.nan if value is None else codes.setdefault(value, len(codes))
 
+    def drop(self, rows: Array, why: str) -> None:
+        rows = rows[np.isnan(self["dropped"][rows])]
+        if len(rows):
+            self["dropped"][rows] = 1
+            self.report.tally(why, self.place(rows[0]), len(rows))
+
     def place(self, row: int) -> str:
         _, name, unit = list(self._codes["source"])[int(self["source"][row])]
         return f"{name}, {unit} {int(self['line'][row])}"
@@ -97,10 +122,15 @@ class RequestLog:
         }
         if batch.seconds is not None:
             columns["time_s"] = batch.seconds
-        if batch.has("ttft_s"):
-            columns["ttft_s"] = batch.numbers("ttft_s")
+        for field, per_s in (("ttft_ms", 1000), ("ttft_s", 1)):
+            if batch.has(field):
+                columns["ttft_s"] = batch.numbers(field) / per_s
         if batch.has("priority"):
-            columns["priority"] = np.clip(batch.numbers("priority", is_whole=True), -(2**31), 2**31 - 1)
+            # Some gateways name priorities, and names have no order.
+            codes, names = batch.labels("priority")
+            columns["priority"] = np.array(
+                [name if _PRIORITY.fullmatch(name or "") else "nan" for name in names], float
+            )[codes]
         for field in filter(batch.has, ("conversation", *_LABEL_FIELDS)):
             codes, names = batch.labels(field)
             keys = [name and (scope, name) for name in names] if field == "conversation" else names
@@ -118,17 +148,17 @@ class RequestLog:
             spaces = [(*spaces[space], (field, names[at])) if names[at] else spaces[space] for space, at in parts]
         return np.array([self.code("space", space) for space in spaces], np.float64)[codes]
 
-    def add(self, batch: Batch, columns: dict[str, Array]) -> Array:
-        """Add a row for each record of `batch` that was not rejected, and return their numbers."""
-        source = batch.file.source
-        rows = np.arange(self._size, self._size + np.count_nonzero(batch.ok))
+    def add(self, batch: Batch, columns: dict[str, Array], chosen: Array | None = None) -> Array:
+        """Add a row for each chosen record of `batch`, by default all that are sound, and return their numbers."""
+        source, chosen = batch.file.source, batch.ok if chosen is None else chosen
+        rows = np.arange(self._size, self._size + np.count_nonzero(chosen))
         self._size += len(rows)
         if self._size > self._capacity:
             self._capacity = self._size * 3 // 2
             for name, column in self._columns.items():
                 self._columns[name] = np.append(column, np.full(self._capacity - len(column), np.nan))
         for name, values in {**columns, "line": batch.lines}.items():
-            self[name][rows] = values[batch.ok]
+            self[name][rows] = values[chosen]
         self["source"][rows] = self.code("source", (source.order, source.name, source.unit))
         return rows
 
@@ -137,7 +167,10 @@ class RequestLog:
         ranks = np.argsort([code for _, code in sorted(self._codes["source"].items())])
         rows = np.argsort(ranks[self["source"].astype(np.int64)], kind="stable")
         rows = rows[np.isnan(self["dropped"][rows])]
+        if not len(rows):
+            return pa.table({})
         self._complete_times(rows)
+        self._warn_of_key_spaces(rows)
         paths = self._paths(rows)
         columns = {"path": paths.column(len(rows))}
         for field in PREFIX_SCHEMA:
@@ -145,6 +178,16 @@ class RequestLog:
                 values = self[field.name][rows]
                 columns[field.name] = self._arrow_column(field, values, np.isnan(values))
         return pa.table(columns)
+
+    def _warn_of_key_spaces(self, rows: Array) -> None:
+        """A column that only sounds like part of the key would otherwise cost hits in silence."""
+        known = list(self._codes["space"])
+        spaces = [dict(known[int(code)]) for code in np.unique(self["space"][rows])]
+        fields = [field for field in KEY_SPACE_FIELDS if len({space.get(field) for space in spaces}) > 1]
+        if fields not in ([], ["model"]):
+            self.report.warn(
+                f"The requests fall in {len(spaces):,} key spaces, by {' and '.join(fields)}, which share nothing."
+            )
 
     def _arrow_column(self, field: pa.Field, values: Array, is_missing: Array) -> pa.Array:
         values = np.where(is_missing, -1, values)

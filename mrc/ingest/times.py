@@ -46,6 +46,22 @@ def temporal_seconds(column: pa.Array) -> Array:
     return np.where(column.is_null().to_numpy(zero_copy_only=False), np.nan, whole_s + rest / ticks_per_s)
 
 
+def across_new_year(time_s: Array) -> Array:
+    """Times that were read as in `ASSUMED_YEAR`, mended for a log that spans New Year or a February of 28 days."""
+    leap_day_s, day_s = datetime(ASSUMED_YEAR, 2, 29, tzinfo=UTC).timestamp(), 86400
+    known = np.unique(time_s[~np.isnan(time_s)])
+    has_leap_day = bool(((known >= leap_day_s) & (known < leap_day_s + day_s)).any())
+    # The log starts after the longest gap in the year.
+    gaps = np.diff(known, prepend=known[-1] - 366 * day_s)
+    is_next_year = time_s < known[gaps.argmax()]
+    shifts = 366 * is_next_year.astype(int)
+    if not has_leap_day:
+        is_after_leap_day = time_s >= leap_day_s
+        start_is_before = known[gaps.argmax()] < leap_day_s
+        shifts -= is_after_leap_day & (is_next_year | start_is_before)
+    return np.asarray(time_s + shifts * day_s)
+
+
 class Dates:
     """A column of dates. Only its distinct days are parsed one by one."""
 

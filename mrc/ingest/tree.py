@@ -5,6 +5,7 @@ own prefix, so ids that hash one block's content get chained here, and ids that 
 Memory follows the distinct prefixes, since a run of symbols is stored once however many prompts pass through it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,32 +48,29 @@ class PrefixTree:
         )
         return ends
 
-    def extend(self, node: int, symbols: Array) -> int:
-        return int(self.insert(symbols, np.array([0, len(symbols)]), np.array([node]))[0])
-
     def _reserve(self, nodes: int, symbols: int) -> None:
-        self._symbols = _with_room(self._symbols, self._symbol_count, symbols)
-        self._nodes = _with_room(self._nodes, self._node_count, nodes)
+        _make_room(self._symbols, self._symbol_count + symbols)
+        _make_room(self._nodes, self._node_count + nodes)
         if len(self._slots) < 2 * (self._node_count + nodes):
             self._slots = np.full(1 << (4 * (self._node_count + nodes)).bit_length(), _NO_NODE, np.int64)
             _index(self._nodes, self._symbols, self._slots, self._node_count)
 
     @property
     def parents(self) -> Array:
-        return np.ascontiguousarray(self._nodes[: self._node_count, _PARENT])
+        return self._nodes[: self._node_count, _PARENT].copy()
 
     @property
     def depths(self) -> Array:
         """The symbols from the root to the end of each node."""
-        return np.ascontiguousarray(self._nodes[: self._node_count, _DEPTH])
+        return self._nodes[: self._node_count, _DEPTH].copy()
 
     def top_down(self) -> Array:
         """The nodes, each after its parent."""
         return np.argsort(self.depths, kind="stable")
 
-    def weighted_depths(self, mask: int) -> Array:
-        """Depths in which each symbol counts as much as its bits under `mask` say."""
-        before = np.append(0, np.cumsum((self._symbols[: self._symbol_count] & mask).astype(np.int64)))
+    def weighted_depths(self, weigh: Callable[[Array], Array]) -> Array:
+        """Depths in which symbols count as much as `weigh` says."""
+        before = np.append(0, np.cumsum(weigh(self._symbols[: self._symbol_count])))
         parents, depths, starts = self.parents, self.depths, self._nodes[: self._node_count, _START]
         totals = before[starts + np.where(parents < 0, 0, depths - depths[parents])] - before[starts]
         # Each round doubles the number of ancestors that a node has summed.
@@ -100,12 +98,10 @@ class PrefixTree:
         return rows[order], chains[order], lengths[order]
 
 
-def _with_room(array: Array, used: int, more: int) -> Array:
-    if used + more <= len(array):
-        return array
-    grown = np.empty((2 * (used + more), *array.shape[1:]), array.dtype)
-    grown[:used] = array[:used]
-    return grown
+def _make_room(array: Array, length: int) -> None:
+    # Resizing in place lets the allocator move pages, where a new array would copy them.
+    if length > len(array):
+        array.resize((length + length // 8, *array.shape[1:]), refcheck=False)
 
 
 @helper

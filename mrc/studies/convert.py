@@ -1,16 +1,29 @@
 """`mrc convert`: any supported logs as one trace file."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from mrc.errors import MrcError
-from mrc.files import PathLike, check_output
+from mrc.errors import MrcError, unknown_name
+from mrc.files import PathLike, atomic_output, check_output
 from mrc.ingest import ReadOptions, input_paths, load
+from mrc.ingest.loading import reshape
 from mrc.ingest.paths import as_inputs
-from mrc.trace import PrefixTrace, Trace, write_trace
+from mrc.trace import PrefixTrace, Trace, export, transform, write_trace
+from mrc.trace.types import Array
+from mrc.units import as_list, parse_duration_s, require_positive, split_quantity
+
+# What each output format is called, and the part of a file name that stands for it.
+_OUTPUTS = {"parquet": ".parquet", "mooncake": ".jsonl", "oracleGeneral": ".oraclegeneral"}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+_MOONCAKE_BLOCK_TOKENS = 512
+_LINEAGE_BLOCK_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -39,15 +52,113 @@ class Conversion:
         return {"output": str(self.output), "trace": facts, "warnings": list(self.warnings)}
 
 
-def convert(inputs: Any, output: PathLike, *, block_size: int | None = None, **read_options: Any) -> Conversion:
-    """Read `inputs` as one trace and write it to `output`. `read_options` are those of `mrc.ingest.ReadOptions`."""
+def convert(
+    inputs: Any,
+    output: PathLike,
+    *,
+    to: str | None = None,
+    export_block_size: int | None = None,
+    start: str | float | None = None,
+    end: str | float | None = None,
+    tenant: str | Iterable[str] = (),
+    model: str | Iterable[str] = (),
+    sample: str | float | None = None,
+    scale: float | None = None,
+    seed: int = 0,
+    block_size: int | None = None,
+    **read_options: Any,
+) -> Conversion:
+    """Read `inputs` as one trace, transform it and write it. `read_options` are those of `mrc.ingest.ReadOptions`.
+
+    The transforms run in this order: tenant, model, sample, scale, concurrency, isolate, start and end.
+    """
     if block_size is not None:
         if read_options.get("source_block_size") not in (None, block_size):
             raise MrcError("--block-size and --source-block-size name the same thing here, and they differ.")
         read_options["source_block_size"] = block_size
-    inputs = as_inputs(inputs)
+    options, inputs = ReadOptions(**read_options), as_inputs(inputs)
     paths = input_paths(inputs)
     destination = check_output(output, paths)
-    trace = load(inputs, ReadOptions(**read_options))
-    write_trace(trace, destination, paths)
+    to = _output_format(to, destination, export_block_size)
+    factors = [] if sample is None else [_share(sample)]
+    factors += [] if scale is None else [require_positive(scale, "--scale")]
+    edges = _edge(start, "--start", -math.inf), _edge(end, "--end", math.inf)
+    if seed < 0:
+        raise MrcError(f"--seed must not be negative, not {seed}.")
+
+    trace = load(inputs, replace(options, concurrency=None, isolate=None, public_prefix=None))
+    for column, wanted in (("tenant", tenant), ("model", model)):
+        if wanted:
+            trace = transform.keep_labels(trace, column, [str(name) for name in as_list(wanted)])
+    for factor in factors:
+        if not isinstance(trace, PrefixTrace):
+            raise MrcError(f"{trace.origin}: --sample and --scale work on conversations, and this trace has keys.")
+        trace = transform.scale(trace, _conversations(trace), factor, seed)
+    trace = reshape(trace, options)
+    if start is not None or end is not None:
+        if not trace.has("time_s"):
+            raise MrcError(f"{trace.origin}: --start and --end need times, and this trace has none.")
+        first_s = trace.table["time_s"][0].as_py()
+        trace = transform.keep_window(trace, *(edge_s + first_s * is_relative for edge_s, is_relative in edges))
+
+    if to == "parquet":
+        write_trace(trace, destination, paths)
+    else:
+        _export(trace, to, export_block_size, destination, paths)
     return Conversion(trace, destination)
+
+
+def _output_format(to: str | None, output: Path, export_block_size: int | None) -> str:
+    by_name = (name for name, mark in _OUTPUTS.items() if mark in map(str.lower, output.suffixes))
+    wanted = to or next(by_name, "parquet")
+    found = next((name for name in _OUTPUTS if name.lower() == wanted.lower()), None)
+    if found is None:
+        raise unknown_name("output format", wanted, _OUTPUTS)
+    if export_block_size is not None and (found == "parquet" or not 0 < export_block_size < 2**31):
+        raise MrcError("--export-block-size must be above zero, and goes with --to mooncake or --to oracleGeneral.")
+    return found
+
+
+def _export(trace: Trace, to: str, block_tokens: int | None, output: Path, inputs: list[Path]) -> None:
+    hashed_at = trace.hash_block_tokens if isinstance(trace, PrefixTrace) else None
+    write = export.mooncake_lines if to == "mooncake" else export.oracle_general_records
+    with atomic_output(output, inputs) as scratch, pa.output_stream(scratch, _CODECS.get(output.suffix)) as stream:
+        for data in write(trace, block_tokens or hashed_at or _MOONCAKE_BLOCK_TOKENS):
+            stream.write(data)
+
+
+def _share(sample: str | float) -> float:
+    amount, unit = split_quantity(sample) or (0, "")
+    share = float(amount) / (100 if unit == "%" else 1)
+    if unit not in ("", "%") or not 0 < share <= 1:
+        raise MrcError(f"--sample {sample!r} is not a share of the conversations, such as 10% or 0.1.")
+    return share
+
+
+def _edge(edge: str | float | None, flag: str, default_s: float) -> tuple[float, bool]:
+    """(seconds, whether they count from the first request)."""
+    if edge is None:
+        return default_s, False
+    if split_quantity(edge):
+        return parse_duration_s(edge, flag, allow_zero=True), True
+    try:
+        moment = datetime.fromisoformat(str(edge))
+    except ValueError:
+        raise MrcError(
+            f"{flag} {edge!r} is neither a duration, such as 10m, nor a time, such as 2026-03-04T10:00."
+        ) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), False
+
+
+def _conversations(trace: PrefixTrace) -> Array:
+    """Each request's conversation, numbered from 0: as logged, or else as the prompts show."""
+    from mrc.curves.lineage import trace_lineage
+    from mrc.curves.runs import find_runs
+    from mrc.trace.blocks import cut_into_blocks
+
+    logged = np.full(len(trace), -1, np.int32)
+    if trace.has("conversation"):
+        is_logged = trace.table["conversation"].is_valid().to_numpy()
+        logged[is_logged] = np.unique(trace.numbers("conversation", np.int64)[is_logged], return_inverse=True)[1]
+    runs = find_runs(cut_into_blocks(trace, trace.hash_block_tokens or _LINEAGE_BLOCK_TOKENS))
+    return trace_lineage(runs, logged).conversations.astype(np.int64)

@@ -45,6 +45,7 @@ OBJECT_SCHEMA = pa.schema(
         ("head", pa.int32()),
         ("position", pa.int64()),
         ("score", pa.float64()),
+        ("phase", LABEL),
     ]
 )
 

@@ -8,20 +8,84 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mrc.errors import MrcError
-from mrc.trace.caveats import NO_COMMON_CLOCK
+from mrc.errors import MrcError, unknown_name
+from mrc.trace.caveats import NO_COMMON_CLOCK, ONE_AT_A_TIME
 from mrc.trace.entries import Entries, first_seen_ids
-from mrc.trace.types import Array, ObjectTrace, PrefixTrace, Trace
+from mrc.trace.types import Array, ObjectTrace, PrefixTrace, Trace, dense_ids
 
 AnyTrace = TypeVar("AnyTrace", bound=Trace)
+
+# What the engine saw no longer holds once the traffic is other than it was.
+_OBSERVED_COLUMNS = ("cached_tokens", "ttft_s", "node")
+# A prefix stays common to all copies if this share of the conversations, and at least two, have it.
+_COMMON_SHARE = 0.01
+_LONGEST_DELAY_S = 60
+_MOST_REQUESTS = 2**31 - 1
+
+
+def keep_labels(trace: AnyTrace, column: str, wanted: list[str]) -> AnyTrace:
+    """The rows whose `column` is one of `wanted`."""
+    codes, names = trace.labels(column)
+    for name in wanted:
+        if name not in names:
+            raise unknown_name(f"{column} in {trace.origin}:", name, [known for known in names[:30] if known])
+    return _keep(trace, np.isin(codes, [names.index(name) for name in wanted]), f"--{column}")
+
+
+def keep_window(trace: AnyTrace, start_s: float, end_s: float) -> AnyTrace:
+    """The rows from `start_s` up to but not including `end_s`, on the trace's own clock."""
+    # Whole microseconds, so that a row exactly on an edge falls on the stated side of it.
+    time_us = np.round(trace.numbers("time_s", np.float64) * 1e6)
+    return _keep(trace, (time_us >= np.round(start_s * 1e6)) & (time_us < np.round(end_s * 1e6)), "the time window")
+
+
+def scale(trace: PrefixTrace, conversations: Array, factor: float, seed: int) -> PrefixTrace:
+    """About `factor` times the traffic, in whole conversations. Under 1 it is a sample; above, it has copies.
+
+    A copy shares only common prefixes, such as system prompts, with its original, and starts a little later.
+    """
+    random = np.random.default_rng(seed)
+    count = int(conversations.max()) + 1
+    copies = np.full(count, int(factor))
+    copies[random.permutation(count)[: round(count * (factor % 1))]] += 1
+    if factor <= 1:
+        return _keep(trace, copies[conversations] > 0, "the sample")
+    if factor * len(trace) > _MOST_REQUESTS:
+        raise MrcError(f"--scale {factor:g} would make more than {_MOST_REQUESTS:,} requests.")
+    rows = np.repeat(np.arange(len(trace)), copies[conversations])
+    copy = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    clones = (np.cumsum(copies) - copies)[conversations[rows]] + copy
+    common_tokens = _common_tokens(Entries.of(trace), conversations, max(2, round(_COMMON_SHARE * count)))
+    scaled = replace(trace, table=_as_modelled(trace.table).take(rows))
+    paths = Entries.of(scaled).privatised(common_tokens[rows], copy)
+    table = _with_column(_with_column(scaled.table, "path", paths.column(len(rows))), "conversation", clones)
+    if trace.has("time_s"):
+        time_s = trace.numbers("time_s", np.float64)
+        delays_s = random.uniform(0, min(_LONGEST_DELAY_S, (time_s[-1] - time_s[0]) / 100), copies.sum())
+        table = _with_column(table, "time_s", time_s[rows] + delays_s[clones] * (copy > 0))
+    return PrefixTrace.build(table, trace.provenance, trace.origin)
+
+
+def _common_tokens(paths: Entries, conversations: Array, least_conversations: int) -> Array:
+    """How much of each row's path at least that many conversations have."""
+    chains = first_seen_ids(paths.chains)
+    visits = first_seen_ids(chains, conversations[paths.rows])
+    visit_chains, reach = np.zeros((2, visits.max(initial=-1) + 1), np.int64)
+    visit_chains[visits] = chains
+    np.maximum.at(reach, visits, paths.tokens)
+    order = np.lexsort((-reach, visit_chains))
+    ranks = np.arange(len(order)) - np.searchsorted(visit_chains[order], visit_chains[order])
+    deciding = order[ranks == least_conversations - 1]
+    common = np.zeros(len(chains), np.int64)
+    common[visit_chains[deciding]] = reach[deciding]
+    return np.bincount(paths.rows, np.minimum(paths.tokens, common[chains]), len(conversations)).astype(np.int64)
 
 
 def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
     """Start the conversations in turn, each when one of the `concurrency` running makes its last request."""
     if not isinstance(trace, PrefixTrace) or not trace.has("conversation"):
         raise MrcError(f"{trace.origin}: --concurrency needs conversations, and this trace names none.")
-    numbers = _group_codes(trace, "conversation")
-    conversations = np.unique(numbers, return_inverse=True)[1]
+    conversations = np.unique(_group_codes(trace, "conversation"), return_inverse=True)[1]
     order = np.argsort(conversations, kind="stable")
     firsts = np.flatnonzero(np.diff(conversations[order], prepend=-1))
     # Without times, conversations take turns.
@@ -31,8 +95,8 @@ def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
     lengths = (ends - starts + (not trace.has("time_s"))).tolist()
     moved = np.array([heapq.heapreplace(free_at, free_at[0] + length) for length in lengths])
     clock = clock - starts[conversations] + moved[conversations]
-    table = _with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table
-    warnings = tuple(warning for warning in trace.provenance.warnings if warning != NO_COMMON_CLOCK)
+    table = _as_modelled(_with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table)
+    warnings = tuple(text for text in trace.provenance.warnings if text not in (NO_COMMON_CLOCK, ONE_AT_A_TIME))
     provenance = msgspec.structs.replace(trace.provenance, warnings=warnings)
     return PrefixTrace(table.take(np.lexsort((conversations, clock))), provenance, trace.origin)
 
@@ -48,7 +112,7 @@ def isolate(trace: Trace, column: str, public_prefix: str | int | None = None) -
     if isinstance(trace, ObjectTrace):
         if public_prefix is not None:
             raise MrcError(f"{trace.origin}: --public-prefix needs prompts, and this trace has keys.")
-        keys = first_seen_ids(trace.table["key"].combine_chunks().dictionary_encode().indices.to_numpy(), owners)
+        keys = first_seen_ids(dense_ids(trace.table["key"])[0], owners)
         return replace(trace, table=_with_column(trace.table, "key", keys))
     if public_prefix != "system":
         depths = np.full(len(trace), min(int(public_prefix or 0), 2**31))
@@ -62,12 +126,22 @@ def isolate(trace: Trace, column: str, public_prefix: str | int | None = None) -
     return replace(trace, table=_with_column(trace.table, "path", paths.column(len(trace))))
 
 
+def _keep(trace: AnyTrace, is_kept: Array, what: str) -> AnyTrace:
+    if not is_kept.any():
+        raise MrcError(f"{trace.origin}: {what} leaves no requests.")
+    return type(trace).build(trace.table.filter(pa.array(is_kept)), trace.provenance, trace.origin)  # type: ignore[return-value]
+
+
 def _group_codes(trace: Trace, column: str) -> Array:
     """Rows with no tenant are one tenant. A row with no conversation is a conversation by itself."""
     if column != "conversation":
         return trace.labels(column)[0].astype(np.int64)
     numbers = np.unique(trace.numbers(column, np.int64), return_inverse=True)[1]
     return np.where(trace.table[column].is_null().to_numpy(), len(trace) + np.arange(len(trace)), numbers)
+
+
+def _as_modelled(table: pa.Table) -> pa.Table:
+    return table.drop_columns([name for name in _OBSERVED_COLUMNS if name in table.column_names])
 
 
 def _with_column(table: pa.Table, name: str, values: Array | pa.Array) -> pa.Table:

@@ -1,27 +1,38 @@
 """Mooncake's traces: milliseconds, lengths, and chained ids per 512 tokens that include the partial block."""
 
+from typing import ClassVar
+
+from mrc.ingest.batch import Batch
 from mrc.ingest.clock import with_times
 from mrc.ingest.content import Content
 from mrc.ingest.job import Job, Reader
+from mrc.trace.types import Array
 
 
 class Mooncake(Reader):
+    time_unit: ClassVar[str] = "ms"
+    usual_block_tokens: ClassVar[int] = 512
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._numbered_from_zero: list[str] = []
 
     @staticmethod
     def matches(content: Content) -> bool:
-        return not content.is_binary and content.sample.has("hashes")
+        return content.sample.has("hashes")
 
     def read(self, content: Content) -> None:
         from mrc.ingest.hashed import HashedPrompts
 
-        prompts = self.job.requests.store(HashedPrompts)
-        for index, batch in enumerate(with_times(content.batches(), "ms")):
-            _, ids = prompts.add(batch, "mooncake", scope=self.job.id_scope(content), usual_block_tokens=512)
+        prompts, scope = self.job.requests.store(HashedPrompts), self.job.id_scope(content)
+        for index, batch in enumerate(with_times(content.batches(), self.time_unit)):
+            rows, ids = prompts.add(batch, type(self).__name__, scope=scope, usual_block_tokens=self.usual_block_tokens)
+            self.added(batch, rows, scope)
             if index == 0 and ids[:3].tolist() == [0, 1, 2]:
                 self._numbered_from_zero.append(content.name)
+
+    def added(self, batch: Batch, rows: Array, scope: object) -> None:
+        """Lets a related format read more from the sound records of `batch`, which became `rows`."""
 
     def finish(self) -> None:
         if len(self._numbered_from_zero) > 1 and self.job.options.ids is None:

@@ -15,7 +15,7 @@ from mrc.ingest.job import Reader
 class KeyTable(Reader):
     @staticmethod
     def matches(content: Content) -> bool:
-        return not content.is_binary and (content.sample.has("key") or _id_column(content) is not None)
+        return content.sample.has("key") or _id_column(content) is not None
 
     def read(self, content: Content) -> None:
         if not content.sample.has("key") and (name := _id_column(content)):
@@ -26,17 +26,14 @@ class KeyTable(Reader):
             raise MrcError(f"{content.name}: no column is named key. Name one with --column key=NAME. It has: {known}.")
         previous = None
         for batch in with_times(batches):
-            table = self.accesses(batch)
+            table = pa.table(access_columns(batch)).filter(batch.ok)
             if len(batch) and batch.lines[0] == content.source.unended_line and table.num_rows:
                 table = self._unless_cut(table, previous, batch)
             self.job.add_accesses(content, table)
             previous = table
 
-    def accesses(self, batch: Batch) -> pa.Table:
-        return pa.table(access_columns(batch)).filter(batch.ok)
-
     def _unless_cut(self, last: pa.Table, previous: pa.Table | None, batch: Batch) -> pa.Table:
-        """A last row with no line end may be cut inside its last cell and still look whole."""
+        """A size that is the start of its key's earlier size shows that the last row was cut."""
         if previous is not None and batch.locate("size")[:1] == batch.names[-1:]:
             key, size = str(last["key"][0].as_py()), str(last["size_bytes"][0].as_py())
             earlier = previous["size_bytes"].filter(pc.equal(previous["key"].cast(pa.string()), key))
@@ -46,9 +43,7 @@ class KeyTable(Reader):
             if any(whole.startswith(size) for whole in sizes):
                 batch.reject(batch.ok, lambda _: "the size is cut short")
                 return last.slice(0, 0)
-        self.job.report.warn(
-            f"{batch.place(0)}: the last row has no line end. It was read as whole, but may be cut off."
-        )
+        self.job.report.warn_of_unended_row(batch.file.source)
         return last
 
 
@@ -68,6 +63,6 @@ class KeyList(KeyTable):
 
 
 def _id_column(content: Content) -> str | None:
-    """`id` is the key only where nothing else is unknown, since most tables have an id that never repeats."""
+    """A vague name is the key only where nothing else is unknown, since most tables have an id that never repeats."""
     unknown = [name for name in content.sample.names if field_named(name) is None]
-    return unknown[0] if list(map(plain, unknown)) == ["id"] else None
+    return unknown[0] if len(unknown) == 1 and plain(unknown[0]) in ("id", "obj", "object", "item") else None

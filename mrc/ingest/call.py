@@ -1,0 +1,103 @@
+"""What one record of a log with text or token ids says about a request."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mrc.errors import MrcError
+from mrc.ingest.batch import Batch
+from mrc.ingest.chat import Chat, Message
+from mrc.ingest.clock import with_times
+from mrc.ingest.content import Content
+from mrc.ingest.fields import ALIASES
+from mrc.ingest.json_records import Record, embedded
+from mrc.ingest.report import BadRecordError, shown
+from mrc.trace.types import Array
+
+_CALLS_PER_BATCH = 256
+
+
+@dataclass
+class Call:
+    line: int
+    #: Time, counts and labels, under any of their names in `ALIASES`.
+    fields: Record = field(default_factory=dict)
+    #: Token ids, text or a chat.
+    prompt: Array | str | Chat | None = None
+    reply: str | Message | None = None
+    reply_ids: Array | None = None
+    #: Joins a request's two records, where a log has one for its arrival and one for its end.
+    request_id: str | None = None
+    is_end: bool = False
+    #: No model served it, unless the log counts its input tokens.
+    has_failed: bool = False
+
+
+def known(**values: Any) -> Record:
+    """Fields under the names that take precedence over whatever else a record holds."""
+    return {name if name == "time" else ALIASES[name][0]: value for name, value in values.items() if value is not None}
+
+
+def call_batches(content: Content, calls: Iterable[Call]) -> Iterator[tuple[Batch, list[Call]]]:
+    """The calls in groups, each with the batch of their fields."""
+    groups: deque[list[Call]] = deque()
+    remaining = iter(calls)
+
+    def batches() -> Iterator[Batch]:
+        while group := list(islice(remaining, _CALLS_PER_BATCH)):
+            groups.append(group)
+            yield Batch(content.file, [call.line for call in group], [call.fields for call in group])
+
+    for batch in with_times(batches(), may_lack=True):
+        yield batch, groups.popleft()
+
+
+def token_ids(value: Any) -> Array | None:
+    """Token ids from a list, its text, or raw JSON."""
+    if isinstance(value, msgspec.Raw | bytes | str):
+        from mrc.ingest.hashes import list_text, parse_lists
+
+        text = list_text(value)
+        if text == b"null":
+            return None
+        ids, _, faults = parse_lists([text])
+        is_sound = faults[0] < 0
+    elif value is None:
+        return None
+    else:
+        try:
+            ids = np.array(value)
+            ids = ids.astype(np.int64) if ids.dtype.kind == "U" or not ids.size else ids
+            is_sound = ids.ndim == 1 and (ids.dtype.kind in "iu" or (ids.dtype.kind == "f" and not (ids % 1).any()))
+        except (ValueError, OverflowError):
+            is_sound = False
+    # Some engines mark the places of images with negative ids.
+    if not is_sound or (len(ids) and np.abs(ids.astype(np.int64)).max() >= 2**32):
+        raise BadRecordError(
+            f"{shown(bytes(value) if isinstance(value, msgspec.Raw) else value)} is not a list of token ids"
+        )
+    return ids.astype(np.int64).astype(np.uint32)
+
+
+def prompts_in(value: Any) -> list[Array | str | None]:
+    """The prompts in a completion request: text, token ids, or a list of either."""
+    if isinstance(value, list) and value and all(isinstance(item, str | list | np.ndarray) for item in value):
+        return [item if isinstance(item, str) else token_ids(item) for item in value]
+    return [value if isinstance(value, str) else token_ids(value)]
+
+
+def mapping(value: Any) -> Record:
+    """`value` if it is an object, or a string that holds one. Anything else has no fields."""
+    value = embedded(value)
+    return value if isinstance(value, dict) else {}
+
+
+def no_true_curve(place: str, problem: str, remedy: str, *, has_counts: bool = False) -> MrcError:
+    """The refusal of a log whose prompts are missing or cut. Skipping such requests would bias every figure."""
+    fallback = " To read just its times and token counts, give --lengths-only." if has_counts else ""
+    return MrcError(f"{place}: {problem}, so the log cannot give a true hit rate. {remedy}{fallback}")

@@ -1,0 +1,179 @@
+"""Calls to the OpenAI and Anthropic APIs: bare requests, request and response pairs, and batch files."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mrc.ingest.call import Call, known, mapping, prompts_in, token_ids
+from mrc.ingest.chat import Chat, Message, read_chat, read_messages, read_reply
+from mrc.ingest.content import Content
+from mrc.ingest.fields import plain
+from mrc.ingest.job import Job, Reader
+from mrc.ingest.json_records import Record, embedded
+from mrc.ingest.report import BadRecordError
+
+# Where logs keep the body of a request, and that of a response.
+_REQUEST_HOMES = ("body", "request", "request_body", "params", "kwargs")
+_RESPONSE_HOMES = ("response", "response_body", "result", "message", "body")
+_PROMPT_NAMES = ("messages", "input", "prompt")
+_RESPONSE_NAMES = ("choices", "usage", "output", "stop_reason")
+_CANONICAL = {
+    plain(name): name for name in (*_REQUEST_HOMES, *_RESPONSE_HOMES, *_PROMPT_NAMES, "usage", "system", "tools")
+}
+
+
+class RecordReader(Reader):
+    """A format in which each JSON record or table row gives some calls."""
+
+    def read(self, content: Content) -> None:
+        self.job.calls.add_all(content, self.all_calls(content))
+
+    def all_calls(self, content: Content) -> Iterator[Call]:
+        for batch in content.batches():
+            stated = {
+                field: batch.values(field) for field in ("messages", "prompt", "reply") if field in batch.file.columns
+            }
+            for row, record in batch.records():
+                record = {_CANONICAL.get(plain(name), name): value for name, value in record.items()}
+                record |= {"response" if field == "reply" else field: values[row] for field, values in stated.items()}
+                with batch.guard(row):
+                    yield from list(self.calls(record, int(batch.lines[row]), batch.place(row)))
+
+    def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
+        raise NotImplementedError
+
+
+class OpenAi(RecordReader):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        # By response id: the conversation that the server keeps for `previous_response_id`.
+        self._histories: dict[str, tuple[Message, ...]] = {}
+        self._messages: dict[Message, Message] = {}
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        sample = content.sample
+        if any(map(sample.has, ("messages", "custom_id", "choices", "usage.prompt_tokens", "usage.input_tokens"))):
+            return True
+        is_responses_call = sample.has("input") and any(map(sample.has, ("instructions", "previous_response_id")))
+        is_responses_call |= sample.has("input") and sample.has("model") and bool(content.json_layout)
+        nested = [f"{home}.{name}" for home in _REQUEST_HOMES for name in (*_PROMPT_NAMES, "body")]
+        return is_responses_call or any(map(sample.has, (*nested, "response.usage", "response.choices")))
+
+    def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
+        request = _find(record, _REQUEST_HOMES, _PROMPT_NAMES) or {}
+        response = _find(record, _RESPONSE_HOMES, _RESPONSE_NAMES) or {}
+        counts = usage_fields(mapping(response.get("usage")) or mapping(record.get("usage")) or record)
+        custom_id = record.get("custom_id")
+        if not request and not counts and custom_id is None:
+            raise BadRecordError("the record has no messages, input or prompt, and no token counts")
+        if str(record.get("url")).endswith("/embeddings"):
+            self.job.report.tally("Embedding requests, which use no prefix cache, left out", place)
+            return
+        layers = (response, mapping(record.get("metadata")), mapping(request.get("metadata")), request, record)
+        fields = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        call = Call(line, fields | counts, has_failed=_has_failed(record))
+        if custom_id is not None and not (request and response):
+            call.request_id, call.is_end = str(custom_id), not request
+        call.reply, call.reply_ids = _reply(response, record.get("response"))
+        if request.get("messages") is not None or request.get("input") is not None:
+            call.prompt = self._chat(request, response, call, place)
+            yield call
+            return
+        prompts = prompts_in(request.get("prompt"))
+        if len(prompts) > 1:
+            # Usage is summed over the prompts of a call.
+            yield from (Call(line, fields, prompt) for prompt in prompts)
+            return
+        call.prompt = prompts[0]
+        yield call
+
+    def _chat(self, request: Record, response: Record, call: Call, place: str) -> Chat:
+        items = embedded(request["messages"]) if request.get("messages") is not None else request["input"]
+        if request.get("messages") is not None and not isinstance(items, list):
+            raise BadRecordError("messages is not a list")
+        system = request.get("system") or request.get("instructions")
+        chat = read_chat([], system, request.get("tools") or request.get("functions"))
+        messages = tuple(read_messages(items))
+        if previous := request.get("previous_response_id"):
+            if str(previous) not in self._histories:
+                self.job.report.tally("Requests that continue a response which is not earlier in the log", place)
+            messages = self._histories.get(str(previous), ()) + messages
+        if not messages:
+            raise BadRecordError("the request has no messages")
+        if call.reply is None and not response and len(messages) > 1 and messages[-1].role == "assistant":
+            messages, call.reply = messages[:-1], messages[-1]
+            self.job.report.tally(
+                "Records that end in an assistant message, read as one request and its reply "
+                "(if each is a whole conversation, give --format sharegpt)",
+                place,
+            )
+        if "input" in request and response.get("id") and request.get("store") is not False:
+            history = (*messages, call.reply) if isinstance(call.reply, Message) else messages
+            self._histories[str(response["id"])] = tuple(self._messages.setdefault(kept, kept) for kept in history)
+        if isinstance(call.reply, str):
+            call.reply = Message("assistant", call.reply)
+        return Chat(chat.messages + messages, chat.tools)
+
+
+class Anthropic(OpenAi):
+    """Read like OpenAI's calls, from which a minimal request cannot be told."""
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        sample = content.sample
+        marks = ("request.system", "params.messages", "result.message", "stop_reason", "response.stop_reason")
+        cached = (f"{home}cache_read_input_tokens" for home in ("", "usage.", "response.usage."))
+        return (sample.has("messages") and sample.has("system")) or any(map(sample.has, (*marks, *cached)))
+
+
+def usage_fields(usage: Record) -> Record:
+    """Token counts from a usage object of either API. Anthropic's `input_tokens` leaves out what was cached."""
+    details = mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    cached = (details.get("cached_tokens"), usage.get("cache_read_input_tokens"), usage.get("prompt_cache_hit_tokens"))
+    input_tokens = usage.get("prompt_tokens")
+    if input_tokens is None:
+        input_tokens = usage.get("input_tokens")
+        parts = [usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")]
+        if input_tokens is not None and any(parts):
+            try:
+                input_tokens = sum(float(part or 0) for part in (input_tokens, *parts))
+            except (TypeError, ValueError) as error:
+                raise BadRecordError(f"a token count is not a number: {error}") from error
+    return known(
+        input_tokens=input_tokens,
+        output_tokens=usage.get("completion_tokens", usage.get("output_tokens")),
+        cached_tokens=next((count for count in cached if count is not None), None),
+    )
+
+
+def _find(record: Record, homes: tuple[str, ...], names: tuple[str, ...]) -> Record | None:
+    """The innermost object that has one of `names`."""
+    for home in homes:
+        if (inner := mapping(record.get(home))) and (found := _find(inner, homes, names)):
+            return found
+    return record if any(record.get(name) is not None for name in names) else None
+
+
+def _has_failed(record: Record) -> bool:
+    code = mapping(record.get("response")).get("status_code") or record.get("status_code") or record.get("status")
+    is_refused = str(code)[:1] in ("4", "5") or code in ("failure", "failed", "error")
+    return (
+        is_refused
+        or bool(record.get("error"))
+        or mapping(record.get("result")).get("type") in ("errored", "canceled", "expired")
+    )
+
+
+def _reply(response: Record, bare: Any) -> tuple[Message | str | None, Any]:
+    """The first choice, and its token ids if the server returned them."""
+    choices = response.get("choices")
+    if isinstance(choices, list) and choices and isinstance(choice := choices[0], dict):
+        message, text = choice.get("message"), choice.get("text")
+        reply = read_reply({"role": "assistant"} | message) if isinstance(message, dict) else text
+        return reply if isinstance(reply, Message | str) else None, token_ids(choice.get("token_ids"))
+    if isinstance(response.get("output"), list | str):
+        return read_reply(response["output"]), None
+    for message in (response, mapping(bare)):
+        if message.get("content") is not None:
+            return read_reply({"role": "assistant", "content": message["content"]}), None
+    return bare if isinstance(bare, str) and bare and not mapping(bare) else None, None

@@ -1,0 +1,90 @@
+"""Twitter's and Meta's cache traces, which log a miss with no value size."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mrc.ingest.accesses import access_columns, unify_keys, whole_column
+from mrc.ingest.clock import with_times
+from mrc.ingest.content import Content
+from mrc.ingest.job import Job, Reader
+from mrc.trace.types import Array, dense_ids
+
+_TWITTER_COLUMNS = {"time": "1", "key": "2", "key_size": "3", "size": "4", "operation": "6"}
+_TWITTER_OPERATIONS = {"get", "gets", "set", "add", "replace", "cas", "append", "prepend", "delete", "incr", "decr"}
+_MOST_REPEATS = 1_000_000
+
+
+class Meta(Reader):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        # (the file's order, its name, its rows with the size of the value alone, the sizes of their keys).
+        self._parts: list[tuple[Any, str, pa.Table, Array]] = []
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        has = content.sample.has
+        return (has("key") and has("op_count")) or (has("cacheKey") and has("objectSize") and has("responseSize"))
+
+    def read(self, content: Content) -> None:
+        content.name_columns(tenant="usecase")
+        for batch in with_times(content.batches(), "s"):
+            columns = access_columns(batch, with_size=False)
+            # The CDN traces write -1 for a size that is not known.
+            columns["size_bytes"] = whole_column(np.maximum(batch.numbers("size", is_whole=True, is_required=True), 0))
+            key_bytes = np.nan_to_num(batch.counts("key_size"))
+            repeats = np.nan_to_num(batch.counts("repeats", _MOST_REPEATS), nan=1)
+            codes, operations = batch.labels("operation")
+            is_write = (
+                np.array([not (name or "get").lower().startswith("get") for name in operations])[codes] & batch.ok
+            )
+            if is_write.any():
+                first, count = batch.place(int(is_write.argmax())), int(repeats[is_write].sum())
+                self.job.report.tally("Writes and deletes, which count as accesses like reads", first, count)
+            rows = np.repeat(np.flatnonzero(batch.ok), repeats[batch.ok].astype(np.int64))
+            if len(rows):
+                part = pa.table(columns).take(rows), key_bytes[rows].astype(np.int64)
+                self._parts.append((content.source.order, content.name, *part))
+
+    def finish(self) -> None:
+        if not self._parts:
+            return
+        self._parts.sort(key=lambda part: part[0])
+        tables = [table for _, _, table, _ in self._parts]
+        keys, _ = dense_ids(unify_keys([table["key"] for table in tables], self.job.report))
+        value_bytes = fill_unknown_sizes(keys, np.concatenate([table["size_bytes"].to_numpy() for table in tables]))
+        pieces = np.split(value_bytes, np.cumsum([len(table) for table in tables])[:-1])
+        for (order, name, table, key_bytes), piece in zip(self._parts, pieces, strict=True):
+            self.job.accesses.append(
+                (order, name, table.drop_columns("size_bytes").append_column("size_bytes", pa.array(piece + key_bytes)))
+            )
+
+
+class Twitter(Meta):
+    @staticmethod
+    def matches(content: Content) -> bool:
+        if content.sample.has("key_size") and content.sample.has("value_size"):
+            return True
+        rows = content.dialect.sample[:20] if content.dialect else []
+        return bool(rows) and 2 * sum(
+            len(cells) == 7 and cells[5].lower() in _TWITTER_OPERATIONS for cells in rows
+        ) > len(rows)
+
+    def read(self, content: Content) -> None:
+        content.name_columns(**_TWITTER_COLUMNS if not content.sample.has("key") else {})
+        super().read(content)
+
+
+def fill_unknown_sizes(keys: Array, sizes: Array) -> Array:
+    """Replace each 0 by the key's next size, which is what the miss went on to store, or else by its last."""
+    order = np.argsort(keys, kind="stable")
+    keys, filled, positions = keys[order], sizes[order], np.arange(len(keys))
+    is_known = filled > 0
+    following = np.minimum.accumulate(np.where(is_known, positions, len(keys) - 1)[::-1])[::-1]
+    preceding = np.maximum.accumulate(np.where(is_known, positions, 0))
+    has_following = (keys[following] == keys) & is_known[following]
+    filled = np.where(has_following, filled[following], np.where(keys[preceding] == keys, filled[preceding], 0))
+    restored = np.empty_like(filled)
+    restored[order] = filled
+    return restored

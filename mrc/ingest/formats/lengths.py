@@ -1,0 +1,37 @@
+"""Logs of token counts, with no prompts."""
+
+from typing import ClassVar
+
+from mrc.ingest.clock import with_times
+from mrc.ingest.content import Content
+from mrc.ingest.job import Reader
+
+
+class Lengths(Reader):
+    time_unit: ClassVar[str | None] = None
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return content.sample.has("input_tokens")
+
+    def read(self, content: Content) -> None:
+        content.name_columns(**{"class": "log_type"})
+        log = self.job.requests
+        for batch in with_times(content.batches(), self.time_unit):
+            log.add(batch, log.read_fields(batch, needs_length=True))
+            if batch.lines[0] == content.source.unended_line and batch.ok.all():
+                self.job.report.warn_of_unended_row(content.source)
+
+
+class Azure(Lengths):
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return content.sample.has("ContextTokens")
+
+
+class BurstGpt(Lengths):
+    time_unit = "s"
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return content.sample.has("Request tokens")

@@ -1,0 +1,73 @@
+"""LiteLLM's standard logging payload, and the rows of its spend log table."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from mrc.ingest.call import Call, known, mapping, no_true_curve
+from mrc.ingest.chat import Chat
+from mrc.ingest.content import Content
+from mrc.ingest.formats.api import OpenAi, usage_fields
+from mrc.ingest.json_records import Record, embedded
+
+_CUT = re.compile(
+    r"litellm_truncated skipped \d+ chars|\.\.\. ?\(litellm_truncated"
+    r"|\.\.\.truncated by litellm|\.\.\. \(truncated \d+ chars\)"
+)
+_REDACTED = "redacted-by-litellm"
+_REMEDY = "Raise MAX_STRING_LENGTH_PROMPT_IN_DB above your longest message, or log through a callback such as s3_v2."
+_TENANT_NAMES = ("user_api_key_team_id", "user_api_key_user_id", "user_api_key_hash")
+
+
+class LiteLlm(OpenAi):
+    @staticmethod
+    def matches(content: Content) -> bool:
+        sample = content.sample
+        marks = ("call_type", "response_cost", "completionStartTime", "model_parameters", "cache_hit")
+        return sample.has("startTime") and sample.has("prompt_tokens") and any(map(sample.has, marks))
+
+    def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
+        if str(record.get("cache_hit")).lower() == "true":
+            self.job.report.tally("Requests answered from LiteLLM's own response cache, left out", place)
+            return
+        if re.search("embedding|rerank|moderation|image|speech|transcription|mcp", str(record.get("call_type"))):
+            self.job.report.tally("Calls that generate no text, left out", place)
+            return
+        metadata = mapping(record.get("metadata"))
+        request = mapping(record.get("model_parameters")) | mapping(record.get("proxy_server_request"))
+        if messages := embedded(record.get("messages")):
+            request["messages"] = messages if isinstance(messages, list) else [messages]
+        usage = mapping(metadata.get("usage_object")) or mapping(mapping(record.get("response")).get("usage"))
+        # The payload's own counts include cached tokens for every provider.
+        counts = known(input_tokens=record.get("prompt_tokens"), output_tokens=record.get("completion_tokens"))
+        tenants = (record.get("team_id"), *map(metadata.get, _TENANT_NAMES), record.get("end_user"))
+        labels = known(tenant=next(filter(None, tenants), None), node=record.get("api_base"), ttft_s=_ttft_s(record))
+        unwrapped = record | {"messages": None, "request": request, "usage": {"prompt_tokens": 0}}
+        for call in super().calls(unwrapped, line, place):
+            call.fields |= usage_fields(usage) | counts | labels
+            self._check_prompt(call, place)
+            yield call
+
+    def _check_prompt(self, call: Call, place: str) -> None:
+        texts = [message.text for message in call.prompt.messages] if isinstance(call.prompt, Chat) else []
+        if _REDACTED in texts:
+            self.job.report.warn("LiteLLM redacted prompts. To log them, switch turn_off_message_logging off.")
+            call.prompt = call.reply = None
+        elif any(map(_CUT.search, texts)) and not self.job.options.lengths_only:
+            raise no_true_curve(place, "LiteLLM cut a long message short", _REMEDY, has_counts=True)
+
+
+def _ttft_s(record: Record) -> float | None:
+    """Without streaming, the completion starts when it ends, which says nothing of the first token."""
+    start, first, end = map(record.get, ("startTime", "completionStartTime", "endTime"))
+    try:
+        return None if first == end else round(_seconds(first) - _seconds(start), 6)
+    except (TypeError, ValueError):
+        return None
+
+
+def _seconds(time: Any) -> float:
+    if isinstance(time, str) and ":" in time:
+        time = datetime.fromisoformat(time)
+    return time.timestamp() if isinstance(time, datetime) else float(time)

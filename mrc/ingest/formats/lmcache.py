@@ -1,0 +1,16 @@
+"""LMCache's lookup log: Unix seconds, and hex hashes of full chunks only."""
+
+from mrc.ingest.content import Content
+from mrc.ingest.formats.mooncake import Mooncake
+
+
+class LmCache(Mooncake):
+    time_unit, usual_block_tokens = "s", 256
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return content.sample.has("chunk_hashes")
+
+    def read(self, content: Content) -> None:
+        content.name_columns(quantization="dtypes", sharding="shapes")
+        super().read(content)

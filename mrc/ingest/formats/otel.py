@@ -1,0 +1,199 @@
+"""OpenTelemetry spans with the GenAI attributes, in their current spelling and in the older, indexed one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mrc.ingest.call import Call, known, mapping
+from mrc.ingest.chat import Chat, Message, read_chat, read_reply
+from mrc.ingest.content import Content
+from mrc.ingest.formats.api import RecordReader
+from mrc.ingest.job import Job
+from mrc.ingest.json_records import Record, embedded
+
+_GROUPS = (
+    "resourceSpans",
+    "resource_spans",
+    "batches",
+    "scopeSpans",
+    "scope_spans",
+    "instrumentationLibrarySpans",
+    "spans",
+)
+_NOT_INFERENCE = {
+    "invoke_agent",
+    "create_agent",
+    "invoke_workflow",
+    "execute_tool",
+    "embeddings",
+    "embedding",
+    "retrieval",
+}
+_SOURCES = {
+    "input_tokens": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
+    "output_tokens": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
+    "cached_tokens": (
+        "gen_ai.usage.cache_read.input_tokens",
+        "gen_ai.usage.cache_read_input_tokens",
+        "gen_ai.usage.cached_tokens",
+    ),
+    "ttft_s": ("gen_ai.latency.time_to_first_token", "gen_ai.response.time_to_first_chunk"),
+    "model": ("gen_ai.request.model", "gen_ai.response.model"),
+    "conversation": ("gen_ai.conversation.id", "session.id"),
+    "tenant": ("tenant.id", "user.id", "enduser.id"),
+    "node": ("server.address", "k8s.pod.name", "host.name"),
+}
+
+
+class Otel(RecordReader):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        # Spans are named by (trace id, span id).
+        self._parents: dict[tuple[str, str], tuple[str, str]] = {}
+        self._rows: dict[tuple[str, str], int] = {}
+        self._spans: list[tuple[str, str] | None] = []
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        sample = content.sample
+        is_span = any(map(sample.has, ("attributes", "tags", "spans"))) and b'"gen_ai.' in content.head
+        return is_span or any(map(sample.has, ("resourceSpans", "batches", "scopeSpans")))
+
+    def read(self, content: Content) -> None:
+        self._spans = []
+        rows = self.job.calls.add_all(content, self.all_calls(content))
+        self._rows |= {span: row for span, row in zip(self._spans, rows.tolist(), strict=True) if span and row >= 0}
+
+    def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
+        found = []
+        for span, resource in _spans(record, {}):
+            name, parent = _names(span)
+            if name in self._parents:
+                continue
+            if name:
+                self._parents[name] = (name[0], parent)
+            if call := _call(span, resource, line):
+                found.append((name, call))
+        self._spans += [name for name, _ in found]
+        return (call for _, call in found)
+
+    def finish(self) -> None:
+        """Frameworks wrap a model call in spans that repeat its usage. Each call must count once."""
+        log, repeats = self.job.requests, set()
+        has_prompt, input_tokens = ~np.isnan(log["store"]), log["input_tokens"]
+        for span, row in self._rows.items():
+            seen = {span}
+            while (span := self._parents.get(span, span)) not in seen:
+                seen.add(span)
+                if (outer := self._rows.get(span)) is not None:
+                    outer_says_more = (
+                        has_prompt[outer] > has_prompt[row] and not input_tokens[outer] > input_tokens[row]
+                    )
+                    repeats.add(row if outer_says_more else outer)
+        log.drop(
+            np.array(sorted(repeats), np.int64),
+            "Spans that repeat the model call of a span around or inside them, left out",
+        )
+        if len(log) and not has_prompt.any() and not self.job.options.lengths_only:
+            self.job.report.warn(
+                "The spans hold no messages. Most instrumentations record them under "
+                "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT."
+            )
+
+
+def _spans(node: Record, resource: Record) -> Iterator[tuple[Record, Record]]:
+    resource = _attributes(mapping(node.get("resource"))) or resource
+    groups = [node[name] for name in _GROUPS if isinstance(node.get(name), list)]
+    if not groups:
+        yield node, resource
+    for child in (child for group in groups for child in group):
+        yield from _spans(mapping(child), resource)
+
+
+def _names(span: Record) -> tuple[tuple[str, str] | None, str]:
+    """The span's own name, and its parent's span id."""
+    context = mapping(span.get("context")) or span
+    trace_id, span_id = (
+        _first(context, "traceId", "trace_id", "traceID"),
+        _first(context, "spanId", "span_id", "spanID"),
+    )
+    references = span.get("references")
+    parent = mapping(references[0] if isinstance(references, list) and references else span.get("parent"))
+    parent_id = _first(span, "parentSpanId", "parent_span_id", "parent_id") or _first(parent, "span_id", "spanID")
+    return (str(trace_id), str(span_id)) if span_id else None, str(parent_id)
+
+
+def _call(span: Record, resource: Record, line: int) -> Call | None:
+    attributes = resource | _attributes(span)
+    events = [mapping(event) for event in span["events"]] if isinstance(span.get("events"), list) else []
+    for event in events:
+        attributes = _attributes(event) | attributes
+    if str(_first(attributes, "gen_ai.operation.name", "llm.request.type")) in _NOT_INFERENCE:
+        return None
+    fields = known(**{field: _first(attributes, *names) for field, names in _SOURCES.items()})
+    prompt = _prompt(attributes, events)
+    if prompt is None and _first(attributes, *_SOURCES["input_tokens"]) is None:
+        return None
+    time = _first(span, "startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")
+    stamp = {"time_ns" if "startTimeUnixNano" in span else "time": time}
+    has_failed = str(_first(mapping(span.get("status")), "code", "status_code")).upper() in (
+        "2",
+        "ERROR",
+        "STATUS_CODE_ERROR",
+    )
+    return Call(line, attributes | fields | stamp, prompt, _reply(attributes), has_failed=has_failed)
+
+
+def _prompt(attributes: Record, events: list[Record]) -> Chat | None:
+    messages = embedded(_first(attributes, "gen_ai.input.messages", "gen_ai.prompt")) or _indexed(
+        attributes, "gen_ai.prompt."
+    )
+    named = ((str(event.get("name")).split("."), event) for event in events)
+    messages = messages or [
+        {"role": name[1]} | _attributes(event) for name, event in named if name[::2] == ["gen_ai", "message"]
+    ]
+    if not messages:
+        return None
+    if isinstance(messages, list):
+        messages = [{"role": "user"} | message if isinstance(message, dict) else message for message in messages]
+    tools = attributes.get("gen_ai.tool.definitions") or _indexed(attributes, "llm.request.functions.")
+    return read_chat(messages, embedded(attributes.get("gen_ai.system_instructions")), tools)
+
+
+def _reply(attributes: Record) -> Message | None:
+    messages = embedded(_first(attributes, "gen_ai.output.messages", "gen_ai.completion"))
+    messages = messages or [{"role": "assistant"} | choice for choice in _indexed(attributes, "gen_ai.completion.")]
+    return read_reply(messages[:1] if isinstance(messages, list) else messages)
+
+
+def _indexed(attributes: Record, prefix: str) -> list[Record]:
+    """The list that attributes such as `gen_ai.prompt.0.role` and `gen_ai.prompt.2.tool_calls.0.name` spell out."""
+    items: dict[int, Record] = {}
+    for name, value in attributes.items():
+        if name.startswith(prefix):
+            index, _, field = name[len(prefix) :].partition(".")
+            if index.isdecimal():
+                items.setdefault(int(index), {})[field] = value
+    return [item | {"tool_calls": _indexed(item, "tool_calls.")} for _, item in sorted(items.items())]
+
+
+def _attributes(holder: Record) -> Record:
+    listed = embedded(_first(holder, "attributes", "tags"))
+    if isinstance(listed, list):
+        return {str(pair.get("key")): _value(pair.get("value")) for pair in map(mapping, listed)}
+    return mapping(listed)
+
+
+def _value(value: Any) -> Any:
+    """OTLP wraps each value in an object that names its type."""
+    if not isinstance(value, dict):
+        return value
+    kind, inner = next(iter(value.items()), ("", None))
+    if kind.startswith("array"):
+        return [_value(item) for item in mapping(inner).get("values") or ()]
+    return _attributes({"attributes": mapping(inner).get("values")}) if kind.startswith("kvlist") else inner
+
+
+def _first(fields: Record, *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)

@@ -1,0 +1,153 @@
+"""SGLang's request log, as JSON or as text. A request has a record when it is received and one when it is finished."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mrc.ingest.batch import Batch
+from mrc.ingest.call import Call, call_batches, known, mapping, no_true_curve, prompts_in, token_ids
+from mrc.ingest.content import Content
+from mrc.ingest.job import Job, Reader
+from mrc.ingest.json_records import Record, loads
+from mrc.ingest.report import BadRecordError
+from mrc.ingest.reprs import ELIDED, read_repr
+from mrc.ingest.server_log import DATE, logged_calls, mentions, node_in
+
+_EVENT = re.compile(rb'"event"\s*:\s*"request\.(?:received|finished)')
+_WRAPPED_EVENT = re.compile(rb'\{\s*\\?"timestamp\\?"\s*:[^,]*,\s*\\?"event\\?"\s*:\s*\\?"request\.')
+_TEXT = re.compile(rb"(Receive|Finish): obj=")
+_SIGNS = re.compile(rb"(?:Receive|Finish): obj=\w+\(|server_args=ServerArgs\(|Prefill batch[.,] #new-seq")
+_REMEDY = "Start SGLang with --log-requests --log-requests-level 3."
+# At its default level SGLang keeps this many items from each end of a longer string or list.
+_KEPT = 1024
+_ZONE_STEP_S = 900
+
+
+class Sglang(Reader):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._name = ""
+        self._has_requests = False
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        has_events = b"request." in content.head and (_EVENT.search(content.head) or mentions(content, _WRAPPED_EVENT))
+        return bool(has_events) or mentions(content, _SIGNS)
+
+    def read(self, content: Content) -> None:
+        self._name = content.name
+        is_document = content.json_layout == "document"
+        calls = self._document_calls(content) if is_document else logged_calls(content, self._read_line)
+        for batch, group in call_batches(content, calls):
+            _move_to_arrival(batch)
+            self.job.calls.add(batch, group)
+
+    def _document_calls(self, content: Content) -> Iterator[Call]:
+        for batch in content.batches():
+            for row, record in batch.records():
+                with batch.guard(row):
+                    yield from list(self._calls(int(batch.lines[row]), record, b""))
+
+    def _read_line(self, line: int, text: bytes) -> Iterator[Call]:
+        start = text.find(b"{")
+        if (match := _TEXT.search(text)) and not 0 <= start < match.start():
+            obj, at = read_repr(text, match.end())
+            record = {"event": "request.received", "obj": obj}
+            if match[1] == b"Finish":
+                record |= {"event": "request.finished", "out": _trailing_fields(text, at).get("out")}
+            yield from self._calls(line, record, text[: match.start()])
+        elif start >= 0 and (_EVENT.search(text) or text.startswith(b'{"timestamp"', start)):
+            yield from self._calls(line, mapping(loads(text[start:])), text[:start])
+
+    def _calls(self, line: int, record: Record, prefix: bytes) -> Iterator[Call]:
+        is_end = record.get("event") == "request.finished"
+        if not is_end and record.get("event") != "request.received":
+            return
+        obj, out = mapping(record.get("obj")), mapping(record.get("out"))
+        if not obj or (is_end and not out):
+            raise BadRecordError(f"the record has no {'out' if obj else 'obj'}")
+        meta = mapping(out.get("meta_info"))
+        rids = record.get("rid") or obj.get("rid") or meta.get("id")
+        # Without an id the two records cannot be joined, and the second says it all.
+        if str(rids).startswith("HEALTH_CHECK") or (rids is None and not is_end):
+            return
+        self._has_requests = True
+        logged_time = record.get("timestamp") or ((date := DATE.search(prefix)) and b" ".join(date.groups()).decode())
+        prompts = [None] if self.job.options.lengths_only else self._prompts(line, obj)
+        for at, prompt in enumerate(prompts):
+            own = {
+                name: _item(obj.get(name), at)
+                for name in ("lora_id", "lora_path", "cache_salt", "extra_key", "priority")
+            }
+            rank = meta.get("dp_rank")
+            fields = known(
+                time=logged_time,
+                input_tokens=meta.get("prompt_tokens"),
+                output_tokens=meta.get("completion_tokens"),
+                cached_tokens=meta.get("cached_tokens"),
+                ttft_s=meta.get("first_token_latency"),
+                conversation=obj.get("session_id") or obj.get("conversation_id"),
+                adapter=own["lora_path"] or own["lora_id"],
+                salt=f"{own['cache_salt']} {own['extra_key']}" if own["cache_salt"] or own["extra_key"] else None,
+                priority=own["priority"],
+                node=node_in(prefix) or rank,
+            )
+            fields |= {name: meta.get(name) for name in ("e2e_latency", "request_received_ts")}
+            rid = _item(rids, at)
+            call = Call(line, record | fields, prompt, request_id=None if rid is None else str(rid), is_end=is_end)
+            if not _is_elided(out.get("output_ids")):
+                call.reply_ids = token_ids(out.get("output_ids"))
+            if isinstance(out.get("text"), str) and not _is_elided(out["text"]):
+                call.reply = out["text"]
+            yield call
+
+    def _prompts(self, line: int, obj: Record) -> list[Any]:
+        ids, text = obj.get("input_ids"), obj.get("text")
+        place = f"{self._name}, line {line}"
+        if ids is None and text is None:
+            if "input_embeds" in obj:
+                return [None]
+            raise no_true_curve(place, "SGLang logged no prompt, as at levels 0 and 1", _REMEDY, has_counts=True)
+        prompt = text if ids is None else ids
+        if _is_elided(prompt):
+            problem = "SGLang left out the middle of a long prompt, as at its default level 2"
+            raise no_true_curve(place, problem, _REMEDY, has_counts=True)
+        is_batch = ids is None or (isinstance(ids, list) and ids and isinstance(ids[0], list | np.ndarray))
+        return prompts_in(prompt) if is_batch else [token_ids(ids)]
+
+    def finish(self) -> None:
+        if not self._has_requests:
+            raise no_true_curve(self._name, "SGLang logged no requests", _REMEDY)
+
+
+def _trailing_fields(text: bytes, at: int) -> Record:
+    fields = {}
+    while label := re.compile(rb", (\w+)=").match(text, at):
+        fields[label[1].decode()], at = read_repr(text, label.end())
+    return fields
+
+
+def _item(value: Any, at: int) -> Any:
+    """A batch has a list where a single request has a value."""
+    return (value[at] if at < len(value) else None) if isinstance(value, list) else value
+
+
+def _is_elided(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) == 2 * _KEPT + 3 and value.startswith("...", _KEPT)
+    if isinstance(value, list) and value:
+        return any(map(_is_elided, value)) if not isinstance(value[0], int) else "..." in value
+    return value is ELIDED
+
+
+def _move_to_arrival(batch: Batch) -> None:
+    """A record is stamped in local time when it is written. Its exact arrival, where given, is in Unix time."""
+    arrival_s = batch.numbers("request_received_ts")
+    if batch.seconds is None:
+        batch.seconds = arrival_s
+        return
+    local_s = batch.seconds - np.nan_to_num(batch.numbers("e2e_latency"))
+    zone_s = np.round((local_s - arrival_s) / _ZONE_STEP_S) * _ZONE_STEP_S
+    batch.seconds = np.where(np.isnan(zone_s), local_s, arrival_s + zone_s)

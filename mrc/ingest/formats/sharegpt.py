@@ -1,0 +1,43 @@
+"""Whole conversations, as in ShareGPT. Each turn of the user or a tool is a request with all that came before it."""
+
+from collections.abc import Iterator
+
+from mrc.ingest.call import Call, known
+from mrc.ingest.chat import Chat, read_chat
+from mrc.ingest.content import Content
+from mrc.ingest.formats.api import RecordReader
+from mrc.ingest.job import Job
+from mrc.ingest.json_records import Record, embedded
+from mrc.ingest.report import BadRecordError
+from mrc.trace.caveats import ONE_AT_A_TIME
+
+_NAMES = ("conversations", "conversation", "messages")
+
+
+class ShareGpt(RecordReader):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._conversations = 0
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        sample = content.sample
+        return sample.has("conversations") or any(
+            isinstance(turns, list) for turns in sample.values("conversation")[:1]
+        )
+
+    def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
+        lists = (embedded(value) for name, value in record.items() if name.strip().lower() in _NAMES)
+        turns = next((turns for turns in lists if isinstance(turns, list)), None)
+        if turns is None:
+            raise BadRecordError("the record has no list of conversations")
+        chat = read_chat(turns, record.get("system"), record.get("tools"))
+        self._conversations += 1
+        fields = record | known(conversation=f"sharegpt {self._conversations}")
+        for count, (message, following) in enumerate(zip(chat.messages, (*chat.messages[1:], None), strict=False), 1):
+            if message.role not in ("assistant", "system") and (following is None or following.role == "assistant"):
+                yield Call(line, fields, Chat(chat.messages[:count], chat.tools), following)
+
+    def finish(self) -> None:
+        if self._conversations > 1:
+            self.job.report.warn(ONE_AT_A_TIME)

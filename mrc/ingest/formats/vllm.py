@@ -1,0 +1,184 @@
+"""vLLM's request log.
+
+Older releases write a request on one INFO line. Newer ones write its prompt at DEBUG, and the rest on an INFO line
+after it. A reply, where logged, is split in the same way.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from mrc.ingest.call import Call, known, mapping, no_true_curve, token_ids
+from mrc.ingest.content import Content
+from mrc.ingest.job import Job, Reader
+from mrc.ingest.report import BadRecordError
+from mrc.ingest.reprs import read_repr
+from mrc.ingest.server_log import DATE, logged_calls, mentions, node_in
+from mrc.ingest.times import ASSUMED_YEAR, across_new_year
+from mrc.trace.types import Array
+
+_SIGNS = re.compile(
+    rb"Re(?:ceived request \S+: p|quest \S+ details: prompt)|vLLM (?:API )?server version|Avg prompt throughput: "
+)
+_MESSAGE = re.compile(
+    rb"Received request (?P<received>\S+): |Request (?P<detailed>\S+) details: |Request (?P<posted>\S+) JSON body: "
+    rb"|Generated response (?P<answered>\S+?)(?: \(streaming (?P<stream>\w+)\))?(?: details)?: "
+    rb"|(?P<started>LLM engine \S+ with config: )|(?P<arguments>args: )"
+)
+_CLOCK = re.compile(rb"\b(\d\d-\d\d) (\d\d:\d\d:\d\d(?:\.\d+)?)")
+_IDS = re.compile(rb"prompt[_ ]token[_ ]ids: ")
+_ADAPTER = re.compile(rb"lora_request: (None|LoRARequest\(.*?\))[,.]")
+_MOST_LOGGED = re.compile(rb"max_log_len(?:=|': )(\d+)")
+_KEY_SETTINGS = re.compile(rb"\b(?:model|revision|quantization|kv_cache_dtype|tensor_parallel_size)=[^,]*")
+_API_DECORATION = re.compile(r"^(chat)?cmpl-|[-_]\d+$")
+_REMEDY = "Start vLLM with --enable-log-requests and --log-level DEBUG (or VLLM_LOGGING_LEVEL=DEBUG), and without --max-log-len."
+
+
+class Vllm(Reader):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        # A DEBUG line waits here for its INFO line, by (request id, whether it is the reply).
+        self._detailed: dict[tuple[str, bool], Call] = {}
+        self._salts: dict[str, Any] = {}
+        self._first_settings: bytes | None = None
+        self._version: str | None = None
+        self._most_logged: int | None = None
+        self._lengths: Counter[tuple[int, int]] = Counter()
+        self._first_without_prompt: str | None = None
+        self._has_yearless_times = False
+        self._yearless_rows: list[Array] = []
+        self._name = ""
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return mentions(content, _SIGNS)
+
+    def read(self, content: Content) -> None:
+        self._name, self._has_yearless_times = content.name, False
+        rows = self.job.calls.add_all(content, self._calls(content))
+        if self._has_yearless_times:
+            self._yearless_rows.append(rows[rows >= 0])
+
+    def _calls(self, content: Content) -> Iterator[Call]:
+        yield from logged_calls(content, self._read_line)
+        yield from self._detailed.values()
+        self._detailed = {}
+
+    def _read_line(self, line: int, text: bytes) -> Iterator[Call]:
+        if not (match := _MESSAGE.search(text)):
+            return
+        prefix, rest = text[: match.start()], text[match.end() :].rstrip()
+        if match["arguments"]:
+            self._most_logged = int(limit[1]) if (limit := _MOST_LOGGED.search(rest)) else self._most_logged
+        elif match["started"]:
+            # The first settings get no label, so that they share with files of the same log that show none.
+            settings = b" ".join(_KEY_SETTINGS.findall(rest))
+            self._first_settings = self._first_settings or settings
+            self._version = None if settings == self._first_settings else settings.decode()
+        elif match["posted"]:
+            if b'"cache_salt"' in rest:
+                self._salts[match["posted"].decode()] = mapping(rest.decode()).get("cache_salt")
+        elif match["answered"]:
+            if match["stream"] != b"delta":
+                yield from self._reply(line, match["answered"].decode(), rest)
+        else:
+            request_id = (match["received"] or match["detailed"]).decode()
+            yield from self._request(line, request_id, prefix, rest, is_whole=bool(match["received"]))
+
+    def _request(self, line: int, request_id: str, prefix: bytes, rest: bytes, *, is_whole: bool) -> Iterator[Call]:
+        if not rest.startswith((b"prompt: ", b"params: ")) and rest.endswith(b"."):
+            return
+        call = self._detailed.pop((request_id, False), None) or Call(line, request_id=_joined(request_id))
+        at = 0
+        if rest.startswith(b"prompt: "):
+            text, at = read_repr(rest, len(b"prompt: "))
+            ids = None
+            if (label := _IDS.search(rest, at)) and not rest.startswith(b"None", label.end()):
+                ids, at = read_repr(rest, label.end())
+            call.prompt = self._prompt(line, text if isinstance(text, str) else None, token_ids(ids))
+        if not rest.endswith(b"."):
+            raise BadRecordError("the line is cut short")
+        adapter = found[1].decode() if (found := _ADAPTER.search(rest, at)) and found[1] != b"None" else None
+        salt = self._salts.pop(request_id, None) or self._salts.get(_API_DECORATION.sub("", request_id))
+        labels = known(adapter=adapter, salt=salt, version=self._version, node=node_in(prefix))
+        call.fields = {"time_s": self._seconds(prefix)} | labels | call.fields
+        if not is_whole:
+            self._detailed[request_id, False] = call
+            return
+        if call.prompt is not None:
+            yield call
+            return
+        self._first_without_prompt = self._first_without_prompt or f"{self._name}, line {line}"
+        self.job.report.tally("Requests logged with no prompt, left out", f"{self._name}, line {line}")
+
+    def _prompt(self, line: int, text: str | None, ids: Array | None) -> Array | str | None:
+        prompt = text if ids is None else ids
+        if prompt is not None:
+            if len(prompt) == self._most_logged:
+                raise no_true_curve(
+                    f"{self._name}, line {line}", f"--max-log-len {len(prompt)} cut the prompt", _REMEDY
+                )
+            self._lengths[len(prompt), -1 if text is None or ids is None else len(text)] += 1
+        return prompt
+
+    def _reply(self, line: int, request_id: str, rest: bytes) -> Iterator[Call]:
+        call = self._detailed.pop((request_id, True), None) or Call(line, request_id=_joined(request_id), is_end=True)
+        at = 0
+        if rest.startswith(b"output: "):
+            reply, at = read_repr(rest, len(b"output: "))
+            call.reply = reply if isinstance(reply, str) else None
+        if (label := rest.find(b"output_token_ids: ", at)) >= 0:
+            call.reply_ids = token_ids(read_repr(rest, label + len(b"output_token_ids: "))[0])
+        if at:
+            yield call
+        else:
+            self._detailed[request_id, True] = call
+
+    def _seconds(self, prefix: bytes) -> float | None:
+        if dated := DATE.search(prefix):
+            text = f"{dated[1].decode()}T{dated[2].decode()}"
+        elif clock := _CLOCK.search(prefix):
+            text, self._has_yearless_times = f"{ASSUMED_YEAR}-{clock[1].decode()}T{clock[2].decode()}", True
+        else:
+            return None
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError as error:
+            raise BadRecordError(f"the time is impossible: {error}") from error
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+    def finish(self) -> None:
+        if not self._lengths:
+            problem = (
+                "vLLM logged requests without their prompts, as at INFO"
+                if self._first_without_prompt
+                else "vLLM logged no requests"
+            )
+            raise no_true_curve(self._first_without_prompt or self._name, problem, _REMEDY)
+        self._check_for_cut_prompts()
+        if self._yearless_rows:
+            rows = np.unique(np.concatenate(self._yearless_rows))
+            self.job.requests["time_s"][rows] = across_new_year(self.job.requests["time_s"][rows])
+
+    def _check_for_cut_prompts(self) -> None:
+        """--max-log-len leaves no mark on a prompt, but many prompts then have the greatest length."""
+        longest = max(length for length, _ in self._lengths)
+        # Text and ids are cut to the same length, which uncut prompts have only if each character is a token.
+        is_character_a_token = any(length == characters < longest for length, characters in self._lengths)
+        if self._lengths[longest, longest] > 1 and not is_character_a_token:
+            raise no_true_curve(self._name, f"prompts are cut at {longest}, as by --max-log-len", _REMEDY)
+        at_longest = sum(count for (length, _), count in self._lengths.items() if length == longest)
+        if at_longest >= max(3, 0.3 * self._lengths.total()):
+            self.job.report.warn(
+                f"{at_longest:,} prompts have the same, greatest length of {longest:,}. If --max-log-len cut them, "
+                "the hit rate is wrong."
+            )
+
+
+def _joined(request_id: str) -> str:
+    """A completion's id gains the number of each prompt, but not always in the line of its reply."""
+    return request_id.removesuffix("-0") if re.fullmatch(r"cmpl-.+-0", request_id) else request_id

@@ -1,0 +1,73 @@
+"""Python values as servers print them. Nothing is evaluated."""
+
+import re
+from typing import Any
+
+from mrc.ingest.call import token_ids
+from mrc.ingest.report import BadRecordError, shown
+
+#: Stands for a string or list whose middle the server left out.
+ELIDED = object()
+
+_STRING = re.compile(rb"""b?'(?:[^'\\]++|\\.)*+'|b?"(?:[^"\\]++|\\.)*+\"""")
+_WHOLE_NUMBERS = re.compile(rb"\[-?\d[-\d, ]*+\]")
+_OPENING = re.compile(rb"[\w.]*\(|[\[{]")
+_NAME = re.compile(rb"(\w+)=")
+_WORD = re.compile(rb"(?:<[^<>]*+(?:<[^<>]*+>[^<>]*+)*+>|[^,()\[\]{}:<]|:(?! ))++")
+_CLOSING = {b"(": b")", b"[": b"]", b"{": b"}"}
+_CONSTANTS = {b"None": None, b"True": True, b"False": False}
+
+
+def read_repr(text: bytes, at: int) -> tuple[Any, int]:
+    """The value that starts at `at`, and where it ends.
+
+    A list of whole numbers is an array, `Name(a=1)` is a dict, and a word that is no number stays a string.
+    """
+    value, at = _read_value(text, at)
+    if text.startswith(b" ... ", at):
+        return ELIDED, _read_value(text, at + 5)[1]
+    return value, at
+
+
+def _read_value(text: bytes, at: int) -> tuple[Any, int]:
+    if match := _STRING.match(text, at):
+        try:
+            escaped = match[0].removeprefix(b"b")[1:-1].decode().encode("latin-1", "backslashreplace")
+            return escaped.decode("unicode_escape"), match.end()
+        except UnicodeError as error:
+            raise BadRecordError(f"a string has a broken escape: {error}") from error
+    if match := _WHOLE_NUMBERS.match(text, at):
+        try:
+            return token_ids(match[0]), match.end()
+        except BadRecordError:
+            return match[0].decode(), match.end()
+    if match := _OPENING.match(text, at):
+        return _read_items(text, match.end(), _CLOSING[match[0][-1:]])
+    if text[at : at + 1] in (b"'", b'"') or not (match := _WORD.match(text, at)):
+        raise _broken(text, at)
+    try:
+        return _CONSTANTS[match[0]] if match[0] in _CONSTANTS else float(match[0]), match.end()
+    except ValueError:
+        return match[0].decode(), match.end()
+
+
+def _read_items(text: bytes, at: int, closing: bytes) -> tuple[Any, int]:
+    items, named = [], {}
+    while not text.startswith(closing, at):
+        if name := _NAME.match(text, at):
+            named[name[1].decode()], at = read_repr(text, name.end())
+        else:
+            item, at = read_repr(text, at)
+            if text.startswith(b": ", at):
+                named[str(item)], at = read_repr(text, at + 2)
+            else:
+                items.append(item)
+        if text.startswith(b",", at):
+            at += 2 if text.startswith(b", ", at) else 1
+        elif not text.startswith(closing, at):
+            raise _broken(text, at)
+    return named if named or closing == b"}" else items, at + 1
+
+
+def _broken(text: bytes, at: int) -> BadRecordError:
+    return BadRecordError(f"the line is cut short or garbled at {shown(text[at : at + 60])}")
