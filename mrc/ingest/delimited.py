@@ -21,6 +21,7 @@ from mrc.trace.types import Array
 
 _DELIMITERS = ",;\t| "
 _SNIFFED_LINES = 200
+_ROWS_TO_JUDGE_BY = 100
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 # Splits no line of text, so that the line is one cell.
 _NO_DELIMITER = "\x1f"
@@ -83,7 +84,7 @@ def delimited_tables(
     pieces: Iterator[tuple[int, bytes]], dialect: Dialect, source: Source, report: Report
 ) -> Iterator[tuple[Array, pa.Table]]:
     """Batches of (line numbers, rows)."""
-    held_line, held = 0, b""
+    held_line, held, previous = 0, b"", None
     for line, piece in pieces:
         if line < dialect.first_line:
             parts = piece.split(b"\n", dialect.first_line - line)
@@ -93,14 +94,30 @@ def delimited_tables(
         if not piece:
             continue
         if (table := _read_regular(piece, dialect)) is not None:
-            yield np.arange(line, line + table.num_rows), table
+            lines = np.arange(line, line + table.num_rows)
         else:
             lines, table, held_line, held = _read_irregular(line, piece, dialect, source, report)
+        if len(lines) and not (
+            lines[0] == source.unended_line and previous and _is_cut(table, previous, source, report)
+        ):
             yield lines, table
+            previous = table
         if len(held) > RECORD_BYTES:
             raise too_long(source, held_line)
     if held:
         report.reject(source, held_line, "a quote is opened and never closed")
+
+
+def _is_cut(last_row: pa.Table, previous: pa.Table, source: Source, report: Report) -> bool:
+    """A row with no line end can be cut inside its last cell and still look whole. A short cell gives it away."""
+    length, lengths = (pc.binary_length(table.columns[-1]).to_numpy() for table in (last_row, previous))
+    line = source.unended_line or 0
+    if len(lengths) >= _ROWS_TO_JUDGE_BY and length[0] < lengths.min():
+        report.reject(source, line, "the row is cut short")
+        return True
+    if length[0] < np.median(lengths):
+        report.warn(f"{source.place(line)}: the last row has no line end. It was read as whole, but may be cut off.")
+    return False
 
 
 def _read_regular(piece: bytes, dialect: Dialect) -> pa.Table | None:

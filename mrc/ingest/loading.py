@@ -86,22 +86,25 @@ class _Loading:
     def _read_path(self, path: Any, index: int) -> None:
         options, report = self.job.options, self.job.report
         most_bytes = parse_bytes(options.max_unpacked, "--max-unpacked") if options.max_unpacked else None
-        with self._file_faults(), closing(open_sources(None if path == STDIN else path, index, most_bytes)) as sources:
+        with (
+            self._file_faults(_name_of(path)),
+            closing(open_sources(None if path == STDIN else path, index, most_bytes)) as sources,
+        ):
             for source in sources:
                 self._read(Content(source, options, report))
 
     @contextmanager
-    def _file_faults(self) -> Iterator[None]:
+    def _file_faults(self, name: str) -> Iterator[None]:
         try:
             yield
         except DamagedFileError as error:
-            self.job.report.reject_file(str(error))
+            self.job.report.reject_file(name, error)
 
     def _read(self, content: Content) -> None:
         if content.is_empty:
             self.empty_names.append(content.name)
             return
-        with self._file_faults():
+        with self._file_faults(content.name):
             try:
                 entry = self.stated_format or _detect(content)
                 if entry.name not in self.readers:
@@ -173,9 +176,9 @@ def _format_named(name: str) -> Format:
 def _detect(content: Content) -> Format:
     if _KV_EVENTS.search(content.head[:4096]) or (content.is_binary and b"BlockStored" in content.source.head[:4096]):
         raise MrcError(
-            f"{content.name}: these are KV cache events. An engine sends one when it stores or removes a block and none "
-            "when it hits, so they cannot give a hit rate. Log the requests instead: in vLLM with "
-            "--enable-log-requests and VLLM_LOGGING_LEVEL=DEBUG, in SGLang with --log-requests --log-requests-level 3."
+            f"{content.name}: these are KV cache events. An engine sends one when it stores or removes a block and "
+            "none when it hits, so they cannot give a hit rate. Log the requests instead: in vLLM with "
+            "--enable-log-requests --log-level DEBUG, in SGLang with --log-requests --log-requests-level 3."
         )
     # Naming the key column says that the rows are accesses, whatever else they hold.
     if "key" in content.file.columns and not content.is_binary:

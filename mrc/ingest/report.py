@@ -9,6 +9,8 @@ class BadRecordError(Exception):
 
 
 class Report:
+    """Warnings are stored in the trace, so they name places and never quote a record. Errors may."""
+
     def __init__(self, skip_bad: bool) -> None:
         self._skip_bad = skip_bad
         self._warnings: dict[str, None] = {}
@@ -24,23 +26,17 @@ class Report:
 
     def reject(self, source: Source, line: int, cause: str, count: int = 1) -> None:
         """Stop at a broken record, unless it may be skipped. `count` includes later ones with the same cause."""
-        problem = f"{source.place(line)}: {cause}"
         if line == source.unended_line:
             self.warn(f"{source.place(line)}: the last line is cut off, as in a log still being written, and skipped.")
         elif self._skip_bad:
-            self.tally("Broken records skipped", problem, count)
+            self.tally("Broken records skipped", source.place(line), count)
         else:
-            raise MrcError(f"{problem}. Mend it, or skip broken records with --skip-bad.")
+            raise MrcError(f"{source.place(line)}: {cause}. Mend it, or skip broken records with --skip-bad.")
 
-    def warn_of_unended_row(self, source: Source) -> None:
-        """A row of a table can be cut inside its last cell and still look whole."""
-        place = source.place(source.unended_line or 0)
-        self.warn(f"{place}: the last row has no line end. It was read as whole, but may be cut off.")
-
-    def reject_file(self, problem: str) -> None:
+    def reject_file(self, name: str, error: MrcError) -> None:
         if not self._skip_bad:
-            raise MrcError(problem)
-        self.tally("Unreadable files skipped, in whole or from the fault on", problem.rstrip("."))
+            raise error
+        self.tally("Unknown or damaged files skipped, in whole or from the fault on", name)
 
     def warnings(self) -> tuple[str, ...]:
         tallies = (f"{what}: {count:,} (first: {first})." for what, (count, first) in self._tallies.items())

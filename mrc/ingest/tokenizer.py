@@ -112,7 +112,7 @@ class Tokenizer:
             return self._apply(chat, awaits_reply)
         except BadRecordError:
             self._report.warn(
-                "The chat template refused some roles or their order. Those chats were rewritten as user and assistant turns."
+                "The chat template refused some roles or their order. Those chats were made to alternate."
             )
             return self._apply(_alternating(_with_tools_in_text(chat)), awaits_reply)
 

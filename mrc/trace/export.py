@@ -57,10 +57,8 @@ def oracle_general_records(trace: Trace, block_tokens: int) -> Iterator[bytes]:
             raise MrcError(f"{trace.origin}: oracleGeneral holds sizes under 4 GiB, and this trace has a larger one.")
     else:
         blocks = _prompt_blocks(trace, block_tokens, partial_block=False)
-        if not 0 < blocks.stored_blocks.sum() < 2**31:
-            raise MrcError(
-                f"{trace.origin}: the prompts have {blocks.stored_blocks.sum():,} full blocks of {block_tokens} tokens, and an export takes from 1 to 2**31."
-            )
+        if not 0 < (count := blocks.stored_blocks.sum()) < 2**31:
+            raise MrcError(f"{trace.origin}: the prompts have {count:,} full blocks, and an export takes 1 to 2**31.")
         keys = dense = np.concatenate(
             [_each_reversed(keys, offsets).astype(np.int32) for _, keys, offsets in _block_keys(blocks)]
         )

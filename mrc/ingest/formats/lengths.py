@@ -19,8 +19,6 @@ class Lengths(Reader):
         log = self.job.requests
         for batch in with_times(content.batches(), self.time_unit):
             log.add(batch, log.read_fields(batch, needs_length=True))
-            if batch.lines[0] == content.source.unended_line and batch.ok.all():
-                self.job.report.warn_of_unended_row(content.source)
 
 
 class Azure(Lengths):

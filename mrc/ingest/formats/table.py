@@ -38,12 +38,9 @@ class KeyTable(Reader):
             key, size = str(last["key"][0].as_py()), str(last["size_bytes"][0].as_py())
             earlier = previous["size_bytes"].filter(pc.equal(previous["key"].cast(pa.string()), key))
             sizes = set(map(str, earlier.unique().to_pylist()))
-            if size in sizes:
-                return last
-            if any(whole.startswith(size) for whole in sizes):
+            if size not in sizes and any(whole.startswith(size) for whole in sizes):
                 batch.reject(batch.ok, lambda _: "the size is cut short")
                 return last.slice(0, 0)
-        self.job.report.warn_of_unended_row(batch.file.source)
         return last
 
 

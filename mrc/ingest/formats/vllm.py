@@ -35,7 +35,7 @@ _ADAPTER = re.compile(rb"lora_request: (None|LoRARequest\(.*?\))[,.]")
 _MOST_LOGGED = re.compile(rb"max_log_len(?:=|': )(\d+)")
 _KEY_SETTINGS = re.compile(rb"\b(?:model|revision|quantization|kv_cache_dtype|tensor_parallel_size)=[^,]*")
 _API_DECORATION = re.compile(r"^(chat)?cmpl-|[-_]\d+$")
-_REMEDY = "Start vLLM with --enable-log-requests and --log-level DEBUG (or VLLM_LOGGING_LEVEL=DEBUG), and without --max-log-len."
+_REMEDY = "Start vLLM with --enable-log-requests and --log-level DEBUG (or VLLM_LOGGING_LEVEL=DEBUG), no --max-log-len."
 
 
 class Vllm(Reader):
