@@ -4,6 +4,7 @@ Each command is the function of the same name. They load on first use, so import
 """
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mrc.errors import MrcError
@@ -12,12 +13,16 @@ from mrc.version import __version__
 if TYPE_CHECKING:
     from mrc.studies.analyze import analyze
     from mrc.studies.convert import convert
+    from mrc.studies.cost import cost
+    from mrc.studies.listing import list_names
 
-__all__ = ["MrcError", "__version__", "analyze", "convert"]
+__all__ = ["MrcError", "__version__", "analyze", "convert", "cost", "list_names"]
 
 _HOMES = {
     "analyze": "mrc.studies.analyze",
     "convert": "mrc.studies.convert",
+    "cost": "mrc.studies.cost",
+    "list_names": "mrc.studies.listing",
 }
 
 
@@ -25,3 +30,10 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mrc' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+class _CommandPackage(ModuleType):
+    """Importing `mrc.cost` or `mrc.synth` rebinds a name that is also a command's. So those packages are callable."""
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return __getattr__(self.__name__.removeprefix("mrc."))(*args, **options)

@@ -5,11 +5,14 @@ from typing import Any
 
 import click
 
+from mrc.cli.analyze import analyze
 from mrc.cli.convert import convert
+from mrc.cli.cost import cost
+from mrc.cli.listing import list_names
 from mrc.errors import MrcError
 from mrc.version import __version__
 
-COMMANDS: list[click.Command] = [convert]
+COMMANDS: list[click.Command] = [analyze, cost, list_names, convert]
 
 
 class _BadInput(click.ClickException):

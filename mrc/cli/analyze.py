@@ -12,8 +12,16 @@ from mrc.cli.output import print_warnings, progress_bar
 
 @click.command()
 @click.argument("traces", nargs=-1, required=True)
-@click.option("--policy", multiple=True, metavar="NAMES", help="From `mrc list policies`, or a file.  [default: lru,opt]")
-@click.option("--sizes", metavar="SIZES", help="Such as 6553,1TiB,3Mtok,10%.  [default: round sizes up to the working set]")
+@click.option(
+    "--policy",
+    multiple=True,
+    default=["lru,opt"],
+    metavar="NAMES",
+    help="From `mrc list policies`, or a file.  [default: lru,opt]",
+)
+@click.option(
+    "--sizes", metavar="SIZES", help="Such as 6553,1TiB,3Mtok,10%.  [default: round sizes up to the working set]"
+)
 @json_option
 @html_option
 @rule_options
@@ -22,11 +30,13 @@ from mrc.cli.output import print_warnings, progress_bar
 @click.option("--tier", default="dram", show_default=True, metavar="NAME", help="Where the cache lies.")
 @click.option("--tier-price", type=float, metavar="USD", help="Dollars per GB-month of that tier.")
 @click.option("--backing", metavar="NAME", help="A tier that serves misses.  [default: recompute; nvme for objects]")
-@click.option("--decode-batch", type=int, metavar="N", help="Sequences per decode step.  [default: what fits, up to 64]")
+@click.option(
+    "--decode-batch", type=int, metavar="N", help="Sequences per decode step.  [default: what fits, up to 64]"
+)
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="Sizes to replay at once.  [default: all cores]")
 @click.option("--debug", is_flag=True, help="Run policies uncompiled, for a debugger.")
 @ingest_options
-def analyze(traces: tuple[str, ...], policy: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def analyze(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Show what each cache size would hit and cost.
 
     TRACES are logs or traces in any supported format, and are read as one.
@@ -40,7 +50,7 @@ def analyze(traces: tuple[str, ...], policy: tuple[str, ...], as_json: bool, **o
     from mrc.studies.analyze import analyze
 
     with nullcontext() if options["debug"] else progress_bar("Analyzing") as progress:
-        result = analyze(traces, progress=progress, **options, **({"policy": policy} if policy else {}))
+        result = analyze(traces, progress=progress, **options)
     if as_json:
         click.echo(result.to_json())
     else:

@@ -49,7 +49,9 @@ class Node:
         if gpu_price is not None:
             require_positive(gpu_price, "--gpu-price")
             chosen_gpu = replace(chosen_gpu, usd_per_hour=gpu_price, source=f"price: given; else {chosen_gpu.source}")
-        return cls(chosen_model, chosen_gpu, DEFAULT_GPU_COUNT if gpus is None else int(require_positive(gpus, "--gpus")))
+        return cls(
+            chosen_model, chosen_gpu, DEFAULT_GPU_COUNT if gpus is None else int(require_positive(gpus, "--gpus"))
+        )
 
     @property
     def usd_per_s(self) -> float:

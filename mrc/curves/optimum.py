@@ -23,7 +23,9 @@ class RunOptimum:
     def hit_blocks(self, capacity_blocks: int) -> Array:
         count = len(self._offsets) - 1
         held = np.zeros(count, np.int32)
-        _hold(count, self._offsets, self._runs.step, self._runs.length, None, capacity_blocks, held, BitSet.of_size(count))
+        _hold(
+            count, self._offsets, self._runs.step, self._runs.length, None, capacity_blocks, held, BitSet.of_size(count)
+        )
         return held
 
 

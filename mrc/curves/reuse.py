@@ -113,7 +113,9 @@ class ObjectReuse:
         assert steps.sizes_bytes is not None
         if not np.array_equal(*steps.key_sizes_bytes):
             return np.inf
-        per_step = steps.sizes_bytes if steps.offsets is None else np.add.reduceat(steps.sizes_bytes, steps.offsets[:-1])
+        per_step = (
+            steps.sizes_bytes if steps.offsets is None else np.add.reduceat(steps.sizes_bytes, steps.offsets[:-1])
+        )
         return int(per_step.max())
 
     def lru(self, capacity: int) -> tuple[Array, int]:

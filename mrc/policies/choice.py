@@ -3,18 +3,19 @@
 import inspect
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike
+from mrc.jit.arrays import Array
 from mrc.policies.contract import Policy
 from mrc.policies.registry import blame, find_class
 from mrc.policies.setup import Setup
-from mrc.policies.workload import Workload
-from mrc.units import parse_duration_s
+from mrc.policies.workload import ObjectWorkload, Workload
+from mrc.units import parse_bytes, parse_duration_s
 
 #: The offline bound. It is computed, not replayed, so it has no class.
 OPT = "opt"
@@ -43,10 +44,13 @@ class Choice:
                 raise MrcError(f"{text!r}: opt is a bound, and takes no parameters or parts.")
             return cls(OPT, ())
         layers = tuple(_read_layer(match[1], match[2].split(":")[1:]) for match in matches)
-        for position, layer in enumerate(layers):
-            if ("inner" in layer.cls._fields) != (position > 0):
-                role = "a part, which follows a policy" if position == 0 else "a policy, not a part"
-                raise MrcError(f"{text!r}: {layer.name} is {role}. Write for example lru+second-sight.")
+        if _is_part(layers[0].cls):
+            layers = (_read_layer("lru", []), *layers)
+        for layer in layers[1:]:
+            if not _is_part(layer.cls):
+                raise MrcError(
+                    f"{text!r}: {layer.name} is a policy, and only parts can follow a +. See `mrc list parts`."
+                )
         return cls(text, layers)
 
     @property
@@ -79,19 +83,28 @@ class Choice:
 
     def check(self, workload: Workload) -> None:
         """Refuse a trace that it cannot run on."""
+        if self.reach and not (isinstance(workload, ObjectWorkload) and workload.has_integer_keys):
+            raise self.refusal("it prefetches neighbouring keys, which takes an object trace with integer keys")
         for name, cls, _ in self.layers:
             if workload.kind not in cls.traits.kinds:
-                raise self.refusal(f"{name} needs a trace of kind {cls.traits.kinds[0]}, and this one is {workload.kind}")
+                raise self.refusal(
+                    f"{name} needs a trace of kind {cls.traits.kinds[0]}, and this one is {workload.kind}"
+                )
             if cls.traits.needs_times and workload.time_us is None:
                 raise self.refusal(f"{name} needs times, and the trace has none. Give --rate")
             if cls.traits.overrules and self.is_engine:
                 raise self.refusal(f"{name} overrules evictions, and an engine makes those by its own rules")
+            if (cls.traits.preload or self.reach) and self.is_offline:
+                raise self.refusal("an offline policy knows the next use only of keys that were asked for")
 
     def create(self, setup: Setup) -> Policy:
         made: list[Policy] = []
-        for name, cls, parameters in self.layers:
+        for position, (name, cls, parameters) in enumerate(self.layers, 1):
+            capacity = setup.capacity
+            for _, outer, settings in self.layers[position:]:
+                capacity -= int(capacity * outer.traits.reserve(**settings)) if outer.traits.reserve else 0
             try:
-                made = [cls.create(setup, *made, **parameters)]
+                made = [cls.create(replace(setup, capacity=max(1, capacity)), *made, **parameters)]
             except MrcError as error:
                 raise self.refusal(str(error)) from error
             except Exception as error:
@@ -101,6 +114,11 @@ class Choice:
             if not isinstance(made[0], cls):
                 raise self.refusal(f"the create method of {name} must return a {cls.__name__}")
         return made[0]
+
+    def preloaded(self, setup: Setup) -> tuple[Array, Array] | None:
+        """The keys and sizes to load in place of the warm-up, if a part asks for that."""
+        loads = (cls.traits.preload(setup, **parameters) for _, cls, parameters in self.layers if cls.traits.preload)
+        return next(loads, None)
 
     def refusal(self, reason: str) -> MrcError:
         return MrcError(f"the policy {self.text!r} cannot run: {reason.rstrip('.')}.")
@@ -122,8 +140,12 @@ def parse_policies(policies: PathLike | Iterable[PathLike]) -> list[Choice]:
 
 def parameter_defaults(cls: Any) -> dict[str, Any]:
     """The parameters that a name may carry. Those without a default are None."""
-    listed = list(inspect.signature(cls.create).parameters.values())[2 if "inner" in cls._fields else 1 :]
+    listed = list(inspect.signature(cls.create).parameters.values())[1 + _is_part(cls) :]
     return {item.name: None if item.default is item.empty else item.default for item in listed}
+
+
+def _is_part(cls: Any) -> bool:
+    return "inner" in cls._fields
 
 
 def _read_layer(name: str, settings: list[str]) -> Layer:
@@ -136,7 +158,11 @@ def _read_layer(name: str, settings: list[str]) -> Layer:
             raise unknown_name(f"parameter of {name}", key, defaults)
         if not equals:
             raise MrcError(f"{name}: write {key}=VALUE.")
-        value = parse_duration_s(text, f"{name}:{key}", allow_zero=True) if key.endswith("_s") else text.strip()
+        value: object = text.strip()
+        if key.endswith("_s"):
+            value = parse_duration_s(text, f"{name}:{key}", allow_zero=True)
+        elif key.endswith("_bytes"):
+            value = parse_bytes(text, f"{name}:{key}")
         try:
             parameters[key] = msgspec.convert(value, types.get(key, type(defaults[key])), strict=False)
         except msgspec.ValidationError as error:

@@ -19,11 +19,12 @@ from msgspec import Meta
 
 from mrc.errors import MrcError
 from mrc.jit import struct
+from mrc.jit.arrays import Array
 from mrc.policies.cache import NONE, Cache
 
 Class = TypeVar("Class", bound=type)
 
-# Types for the parameters of `create`. A parameter whose name ends in _s also takes a duration such as 5m.
+# Types for the parameters of `create`. One whose name ends in _s or _bytes also takes 5m or 1MiB.
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
@@ -52,7 +53,7 @@ class _Optional:
         return True
 
     def surplus(self, cache: Cache) -> int:
-        """Forget and return an entry to drop although there is room, or NONE. Asked after `begin` and `insert`."""
+        """Forget and return an entry to drop although there is room, or NONE. Asked after `begin` and each miss."""
         return NONE
 
     def prefetch(self, cache: Cache) -> int:
@@ -104,8 +105,12 @@ class Traits:
     engine: bool = False
     #: A part that overrules its policy's choice of victim, which an engine does not allow.
     overrules: bool = False
-    #: A part that needs keys up to `reach(**parameters)` away from each accessed one to exist.
+    #: It needs keys up to `reach(**parameters)` away from each accessed one to exist.
     reach: Callable[..., int] | None = None
+    #: A part that keeps `reserve(**parameters)` of the capacity from the policy inside it.
+    reserve: Callable[..., float] | None = None
+    #: A part that replaces the warm-up by loading the keys and sizes `preload(setup, **parameters)`.
+    preload: Callable[..., tuple[Array, Array]] | None = None
 
 
 @overload

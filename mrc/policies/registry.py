@@ -30,9 +30,33 @@ POLICIES = {
     "wtinylfu": "classic.wtinylfu:WindowTinyLfu",
     "gdsf": "classic.gdsf:Gdsf",
     "belady": "classic.belady:Belady",
+    "vllm": "engines.vllm:Vllm",
+    "vllm-0.11": "engines.vllm:OlderVllm",
+    "sglang": "engines.sglang:Sglang",
+    "trtllm": "engines.trtllm:TensorRtLlm",
+    "length-aware": "inference.length_aware:LengthAware",
+    "cost-aware": "inference.cost_aware:CostAware",
+    "tail-lru": "inference.tail_lru:TailLru",
+    "workload-aware": "inference.workload_aware:WorkloadAware",
+    "segmented": "inference.segmented:Segmented",
+    "hybrid": "inference.hybrid:Hybrid",
+    "hot-zone": "parts.hot_zone:HotZone",
+    "residency": "inference.residency:Residency",
+    "regret": "inference.regret:Regret",
+    "hazard": "inference.hazard:Hazard",
 }
 
-PARTS: dict[str, str] = {}
+PARTS = {
+    "second-sight": "parts.second_sight:SecondSight",
+    "tinylfu": "parts.tinylfu:TinyLfu",
+    "size": "parts.size:SizeLimit",
+    "bypass": "parts.bypass:Bypass",
+    "retain": "parts.retain:Retain",
+    "leaf-first": "parts.leaf_first:LeafFirst",
+    "warm": "parts.warm:WarmStart",
+    "prefetch": "parts.prefetch:SequentialPrefetch",
+    "hot-zone": POLICIES["hot-zone"],
+}
 
 
 def installed_names() -> list[str]:
@@ -53,7 +77,7 @@ def find_class(name: str) -> Any:
         except Exception as error:
             raise MrcError(f"the policy {name!r} ({point.value}) failed to load: {error!r}") from error
         return found if hasattr(found, "traits") else _only_policy(found, point.value)
-    raise unknown_name("policy", name, ["opt", *POLICIES, *PARTS, *installed_names()])
+    raise unknown_name("policy", name, ["opt", *(POLICIES | PARTS), *installed_names()])
 
 
 def blame(error: BaseException, source: str) -> str:

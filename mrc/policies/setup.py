@@ -43,9 +43,19 @@ class Setup:
             return max(1, int(self.workload.steps.sizes_bytes[0]))
         return 1
 
+    @property
+    def requests(self) -> PrefixWorkload:
+        """The workload of a policy that runs only on prefix traces."""
+        assert isinstance(self.workload, PrefixWorkload)
+        return self.workload
+
+    def turns(self) -> Array:
+        """Per row, how many requests of its conversation came before. Read it with `fact`."""
+        return self.workload.lineage.turns if isinstance(self.workload, PrefixWorkload) else np.zeros(1, np.int32)
+
     def share(self, fraction: float) -> int:
         """That part of the capacity, rounded down."""
-        return int(self.capacity * fraction)
+        return min(int(self.capacity * fraction), 2**62)
 
     def column(self, name: str, dtype: DTypeLike = np.int64, missing: float = 0) -> Array:
         """A numeric column of the trace. An online policy reads it only at `cache.row()`."""

@@ -43,7 +43,9 @@ class PrefixWorkload:
     def lineage(self) -> Lineage:
         logged = self.trace.numbers("conversation", np.int64)
         is_logged = self.trace.table["conversation"].is_valid() if self.trace.has("conversation") else False
-        return trace_lineage(self.runs, np.where(is_logged, dense_ids(logged)[0], np.int32(-1)))
+        return trace_lineage(
+            self.runs, self.steps.stored_blocks, np.where(is_logged, dense_ids(logged)[0], np.int32(-1))
+        )
 
     @cached_property
     def for_engines(self) -> Self:
@@ -71,7 +73,9 @@ class PrefixWorkload:
         makers = np.minimum.accumulate((makers + by_chain)[::-1])[::-1] - by_chain
         classes = self.trace.labels("class")[0]
         costs = np.ones(1)
-        return Facts(depths, parents, makers << 32 | depths, self.lineage.conversations, classes, costs, self.cost_per_depth)
+        return Facts(
+            depths, parents, makers << 32 | depths, self.lineage.conversations, classes, costs, self.cost_per_depth
+        )
 
 
 @dataclass(frozen=True)

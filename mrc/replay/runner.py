@@ -56,8 +56,6 @@ class Runner:
                     f"not {cell.capacity:,}"
                 )
         if isinstance(workload, ObjectWorkload) and choice.reach:
-            if not workload.has_integer_keys:
-                raise choice.refusal("it prefetches neighbouring keys, and these keys are not integers")
             if choice.reach not in self._by_reach:
                 self._by_reach[choice.reach] = workload.with_neighbours(choice.reach)
             workload = self._by_reach[choice.reach]
@@ -70,11 +68,9 @@ class Runner:
             return Outcome(*self.reuse(cell.in_bytes).lru(cell.capacity))
         setup = self.setup(cell)
         replay = Replay(setup, cell.choice.create(setup), self.ttl_us)
-        if self._debug:
-            with uncompiled():
-                return replay.run()
-        with explained(cell.choice):
-            return replay.run()
+        preloaded = cell.choice.preloaded(setup)
+        with uncompiled() if self._debug else explained(cell.choice):
+            return replay.run(preloaded)
 
     def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
         """The outcomes in order. Every refusal comes before any replay."""
@@ -94,7 +90,9 @@ class Runner:
             pool.shutdown(cancel_futures=True)
 
     def _is_one_pass(self, cell: Cell) -> bool:
-        return not cell.choice.layers or (cell.choice.is_plain_lru and self.reuse(cell.in_bytes).is_exact(cell.capacity))
+        return not cell.choice.layers or (
+            cell.choice.is_plain_lru and self.reuse(cell.in_bytes).is_exact(cell.capacity)
+        )
 
 
 def _usable_cores() -> int:

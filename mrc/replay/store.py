@@ -110,23 +110,29 @@ class Store(NamedTuple):
         cache = self.cache
         cache.sizes.store(key, size)
         cache.state[IS_PREFETCHING] = is_prefetch
+        if self._makes_room(key):
+            cache.presence[key] = PREFETCHED if is_prefetch else RESIDENT
+            cache.state[USED] += cache.size(key)
+            self.counts[WRITTEN] += cache.size(key)
+            if is_prefetch:
+                self.counts[FETCHED_AHEAD] += cache.size(key)
+            self.expiry.start(cache, key)
+            self.policy.insert(cache, key)
+        cache.state[IS_PREFETCHING] = False
+        self._shed_surplus()
+
+    def _makes_room(self, key: int) -> bool:
+        cache = self.cache
         if cache.size(key) > cache.capacity or not self.policy.admit(cache, key):
-            return
+            return False
         while cache.used() + cache.size(key) > cache.capacity:
             victim = self.policy.evict(cache, key)
             if victim == NONE or victim == key:
-                return
+                return False
             self._evict(victim)
             if cache.is_pinned(victim):
                 raise BrokenPolicyError("its evict hook returned a pinned key")
-        cache.presence[key] = PREFETCHED if is_prefetch else RESIDENT
-        cache.state[USED] += cache.size(key)
-        self.counts[WRITTEN] += cache.size(key)
-        if is_prefetch:
-            self.counts[FETCHED_AHEAD] += cache.size(key)
-        self.expiry.start(cache, key)
-        self.policy.insert(cache, key)
-        self._shed_surplus()
+        return True
 
     def prefetch(self, unknown_size: int) -> None:
         """Fetch what the policy asks for. A key that was never seen is given `unknown_size`."""

@@ -104,7 +104,10 @@ def _headlines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     found = [("Hit ratio at best", percent(summary["ceiling_hit_ratio"]))]
     found += [("LRU size for 90% of that", size["size"]) for size in summary["sizes_reaching"] if size["share"] == 0.9]
     if (best := summary["cheapest"]) and best["usd_saved"] > 0:
-        found += [("Cheapest size", best["size"]), ("Saving over no cache", percent(best["usd_saved"] / summary["no_cache"]["usd"]))]
+        found += [
+            ("Cheapest size", best["size"]),
+            ("Saving over no cache", percent(best["usd_saved"] / summary["no_cache"]["usd"])),
+        ]
     return found
 
 
@@ -112,7 +115,11 @@ def _basis(assumptions: dict[str, Any]) -> str:
     price = usd(assumptions["tier_details"]["usd_per_gb_month"])
     misses = "recomputed" if assumptions["backing"] == "recompute" else f"fetched from {assumptions['backing']}"
     cache = f"one cache in {assumptions['tier']} at {price} a GB-month, with misses {misses}"
-    return f"Costs are modelled: {describe_node(assumptions)}; {cache}." if "model" in assumptions else f"Costs are modelled: {cache}."
+    return (
+        f"Costs are modelled: {describe_node(assumptions)}; {cache}."
+        if "model" in assumptions
+        else f"Costs are modelled: {cache}."
+    )
 
 
 def _curve_table(result: Result) -> Table:

@@ -26,7 +26,9 @@ def draw_all(result: Result) -> list[Figure]:
 def _series(result: Result) -> dict[str, list[Row]]:
     """The rows of each policy that share the first row's unit, and so an axis."""
     rows = [row for row in result["curves"] if row["capacity_unit"] == result["curves"][0]["capacity_unit"]]
-    return {name: [row for row in rows if row["policy"] == name] for name in dict.fromkeys(row["policy"] for row in rows)}
+    return {
+        name: [row for row in rows if row["policy"] == name] for name in dict.fromkeys(row["policy"] for row in rows)
+    }
 
 
 def _against_size(axes: Axes, result: Result, field: str, dense_lru: list[Row]) -> None:
@@ -59,10 +61,16 @@ def _curve(result: Result) -> Iterator[Figure]:
 
 def _dollars(result: Result) -> Iterator[Figure]:
     no_cache = result["summary"]["no_cache"]
-    field, label = ("usd", "Cost of the trace") if no_cache["usd_per_mtok"] is None else ("usd_per_mtok", "Cost per million tokens")
+    field, label = (
+        ("usd", "Cost of the trace")
+        if no_cache["usd_per_mtok"] is None
+        else ("usd_per_mtok", "Cost per million tokens")
+    )
     if no_cache[field] is None:
         return
-    caption = "Modelled cost. It falls while hits save more than the cache's rent, then rises; buy near the lowest point."
+    caption = (
+        "Modelled cost. It falls while hits save more than the cache's rent, then rises; buy near the lowest point."
+    )
     with drawing("Dollars against cache size", caption) as made:
         _against_size(made.axes, result, field, [])
         made.axes.axhline(no_cache[field], color=MUTED, linestyle=":", label="no cache")
@@ -124,8 +132,20 @@ def _windows(result: Result) -> Iterator[Figure]:
 
 def _working_sets(result: Result) -> Iterator[Figure]:
     views = [
-        ("window", "window_s", format_duration, "Window length", "What a cache must hold to keep all data for that long, on average."),
-        ("context", "context_tokens", count, "Context length (tokens)", "The distinct data in the whole trace, up to that depth of each prompt."),
+        (
+            "window",
+            "window_s",
+            format_duration,
+            "Window length",
+            "What a cache must hold to keep all data for that long, on average.",
+        ),
+        (
+            "context",
+            "context_tokens",
+            count,
+            "Context length (tokens)",
+            "The distinct data in the whole trace, up to that depth of each prompt.",
+        ),
     ]
     for name, field, show, label, caption in views:
         rows = [row for row in result["over_time"][f"working_set_by_{name}"] if row["working_set"]]

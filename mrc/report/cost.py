@@ -17,14 +17,18 @@ def describe(result: Result) -> Page:
         ("Fetch time", "fetch_s", format_duration),
         ("$/GB-month", "usd_per_gb_month", usd),
         ("$/Mtok-hour", "usd_per_mtok_hour", usd),
-        ("Worth keeping for", "break_even_s", lambda duration_s: format_duration(duration_s) if duration_s else "never"),
+        (
+            "Worth keeping for",
+            "break_even_s",
+            lambda duration_s: format_duration(duration_s) if duration_s else "never",
+        ),
     ]
     return Page(
         title="Cost of a token",
         subject=f"{result.model}: {spoken(result.parameters)} parameters, {spoken(result.active_parameters)} active",
         answers=[
             f"{state}.",
-            f"Weights: {format_bytes(result.weight_bytes)}, which leaves GPU memory for {result.hbm_kv_tokens:,} tokens.",
+            f"Weights: {format_bytes(result.weight_bytes)}, leaving GPU memory for {result.hbm_kv_tokens:,} tokens.",
             f"At {result.context_tokens:,} tokens of context, prefill takes {format_duration(result.prefill_s)} and "
             f"costs {usd(result.prefill_usd_per_mtok)} per million tokens; decode costs "
             f"{usd(result.decode_usd_per_mtok)}.",

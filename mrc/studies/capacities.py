@@ -53,7 +53,7 @@ class Scale:
             unit = self.entry_unit
         elif size.unit == "share":
             working_set = self.working_set_bytes if unit == "bytes" else self.distinct_entries
-            amount = min(max(1, amount * (working_set or 0)), 2**61)
+            amount = Fraction(min(max(1, int(amount * (working_set or 0))), 2**61))
         elif size.unit == "tokens":
             if self.block_tokens is None:
                 raise MrcError(f"the size {size.text!r} is in tokens, which an object trace does not have.")

@@ -35,7 +35,9 @@ def cost(
         fetch_s, usd_per_s = read_time_s(tier, prompt), rent_usd(tier, prompt.read_bytes, 1)
         saved_usd = (prefill_s - fetch_s) * node.usd_per_s - fees_usd(tier, prompt)
         price = {"usd_per_gb_month": tier.usd_per_gb_month, "usd_per_mtok_hour": usd_per_s * 3600 * 1e6 / context}
-        tiers.append({"name": tier.name, "fetch_s": fetch_s, **price, "break_even_s": ratio(max(0, saved_usd), usd_per_s)})
+        tiers.append(
+            {"name": tier.name, "fetch_s": fetch_s, **price, "break_even_s": ratio(max(0, saved_usd), usd_per_s)}
+        )
     return Result(
         {
             "model": geometry.name,

@@ -24,11 +24,13 @@ def _policies(*, parts: bool) -> list[Row]:
     from mrc.policies.registry import PARTS, POLICIES, find_class, installed_names
 
     bound = "The most hits that any policy can have without prefetching. It reads the future."
-    rows: list[Row] = [{"name": OPT, "summary": bound, "kinds": ["prefix", "object"], "offline": True, "parameters": {}}]
+    rows: list[Row] = [
+        {"name": OPT, "summary": bound, "kinds": ["prefix", "object"], "offline": True, "parameters": {}}
+    ]
     rows = [] if parts else rows
     for name in [*(PARTS if parts else POLICIES), *installed_names()]:
         cls = find_class(name)
-        if ("inner" in cls._fields) == parts:
+        if ("inner" in cls._fields) == parts or name in POLICIES:
             summary = " ".join((inspect.getdoc(cls) or "").partition("\n\n")[0].split())
             traits = {"kinds": list(cls.traits.kinds), "offline": cls.traits.offline}
             rows.append({"name": name, "summary": summary} | traits | {"parameters": parameter_defaults(cls)})

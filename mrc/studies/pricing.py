@@ -47,7 +47,12 @@ class Hardware:
             cache = msgspec.structs.replace(cache, usd_per_gb_month=price, source=f"price: given; else {cache.source}")
         if decode_batch is not None:
             require_positive(decode_batch, "--decode-batch")
-        return cls(node, cache, None if backing in (None, RECOMPUTE) else node.attach(catalog.tier(backing or "")), decode_batch)
+        return cls(
+            node,
+            cache,
+            None if backing in (None, RECOMPUTE) else node.attach(catalog.tier(backing or "")),
+            decode_batch,
+        )
 
     def for_objects(self, catalog: Catalog, backing: str | None) -> "Hardware":
         if backing == RECOMPUTE:
@@ -78,7 +83,11 @@ class PrefixPricing:
         self._work = GpuWork.of_requests(
             hardware.node, self._blocks.input_tokens[self._scored], outputs, hardware.decode_batch
         )
-        self._new_blocks = int((self._blocks.stored_blocks - workload.lineage.known_blocks)[self._scored].sum()) if hardware.backing else 0
+        self._new_blocks = (
+            int((self._blocks.stored_blocks - workload.lineage.known_blocks)[self._scored].sum())
+            if hardware.backing
+            else 0
+        )
         keys, block_bytes = self._blocks.key_count, self._block_bytes(hardware.tier)
         self.scale = Scale("blocks", keys, keys * block_bytes, block_bytes, self._blocks.block_tokens)
 
@@ -131,7 +140,7 @@ class PrefixPricing:
             written_bytes=written_blocks * self._block_bytes(tier),
             reads=tokens / self._blocks.block_tokens,
             writes=written_blocks,
-            fetches=np.count_nonzero(read_tokens),
+            fetches=int(np.count_nonzero(read_tokens)),
         )
 
 
@@ -181,15 +190,19 @@ class ObjectPricing:
         stored_bytes = self.scale.working_set_bytes or 0
         rented_bytes = capacity.size_bytes or capacity.amount * stored_bytes / self.scale.distinct_entries
         held = [Held(self._hardware.tier, rented_bytes, served), Held(backing, stored_bytes, fetched)]
-        return _row(capacity, hits, self.total, held, make_bill(held, self._duration_s, 0)) | logged | {
-            "hit_bytes": hit_bytes,
-            "total_bytes": total_bytes,
-            "byte_miss_ratio": ratio(total_bytes - hit_bytes, total_bytes),
-            "miss_bytes": miss_bytes,
-            "miss_time_s": read_time_s(backing, fetched),
-            "prefetched_bytes": round(outcome.prefetched * to_bytes),
-            "prefetched_unused_bytes": round(outcome.prefetched_unused * to_bytes),
-        }
+        return (
+            _row(capacity, hits, self.total, held, make_bill(held, self._duration_s, 0))
+            | logged
+            | {
+                "hit_bytes": hit_bytes,
+                "total_bytes": total_bytes,
+                "byte_miss_ratio": ratio(total_bytes - hit_bytes, total_bytes),
+                "miss_bytes": miss_bytes,
+                "miss_time_s": read_time_s(backing, fetched),
+                "prefetched_bytes": round(outcome.prefetched * to_bytes),
+                "prefetched_unused_bytes": round(outcome.prefetched_unused * to_bytes),
+            }
+        )
 
 
 Pricing = PrefixPricing | ObjectPricing

@@ -114,13 +114,12 @@ class Rules:
             if self.rate is not None:
                 raise MrcError(f"--rate is for a trace without times, and {trace.origin} has them.")
             # Each time is rounded by itself, so that a gap of exactly the TTL stays exact.
-            time_us = np.rint(time_s * 1e6).astype(np.int64)
-            return time_us - time_us[0]
+            return _rounded(time_s * 1e6) - round(float(time_s[0]) * 1e6)
         if self.rate is None:
             return None
         if len(time_s) / self.rate > _LONGEST_S:
             raise MrcError(f"--rate {self.rate} is too low: the trace would last for millennia.")
-        return np.rint(np.arange(len(time_s)) * (1e6 / self.rate)).astype(np.int64)
+        return _rounded(np.arange(len(time_s)) * (1e6 / self.rate))
 
     def _warmup_steps(self, step_count: int, time_us: Array | None) -> int:
         if self.warmup is None:
@@ -137,7 +136,9 @@ class Rules:
             steps = int(np.searchsorted(time_us, _microseconds(duration_s))) if duration_s else 0
         if steps >= step_count:
             lasting = f" over {format_duration(time_us[-1] / 1e6)}" if time_us is not None else ""
-            raise MrcError(f"--warmup {self.warmup} leaves nothing to score: the trace has {step_count:,} steps{lasting}.")
+            raise MrcError(
+                f"--warmup {self.warmup} leaves nothing to score: the trace has {step_count:,} steps{lasting}."
+            )
         return steps
 
 
@@ -151,6 +152,10 @@ def first_scored_row(workload: Workload) -> int:
     if isinstance(workload, ObjectWorkload):
         return workload.steps.first_access(workload.first_scored)
     return workload.first_scored
+
+
+def _rounded(values: Array) -> Array:
+    return np.asarray(np.rint(values), np.int64)
 
 
 def _microseconds(duration_s: float) -> int:

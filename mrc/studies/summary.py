@@ -27,17 +27,21 @@ def describe_trace(workload: Workload, scale: Scale) -> dict[str, Any]:
         column: int(trace.numbers(column, np.int64).sum()) if is_prefix and trace.has(column) else None
         for column in ("input_tokens", "output_tokens")
     }
-    return {"kind": trace.kind, "requests": len(trace)} | tokens | {
-        "name": trace.origin,
-        "format": trace.provenance.format,
-        "estimated": trace.provenance.estimated,
-        "steps": len(workload.steps),
-        "duration_s": None if workload.time_us is None else int(workload.time_us[-1]) / 1e6,
-        "scored_duration_s": scored_duration_s(workload),
-        "working_set": scale.distinct_entries,
-        "working_set_unit": scale.entry_unit,
-        "working_set_bytes": scale.working_set_bytes,
-    }
+    return (
+        {"kind": trace.kind, "requests": len(trace)}
+        | tokens
+        | {
+            "name": trace.origin,
+            "format": trace.provenance.format,
+            "estimated": trace.provenance.estimated,
+            "steps": len(workload.steps),
+            "duration_s": None if workload.time_us is None else int(workload.time_us[-1]) / 1e6,
+            "scored_duration_s": scored_duration_s(workload),
+            "working_set": scale.distinct_entries,
+            "working_set_unit": scale.entry_unit,
+            "working_set_bytes": scale.working_set_bytes,
+        }
+    )
 
 
 def describe_ceiling(reuse: Reuse, scale: Scale, unit: str, total: int) -> dict[str, Any]:
@@ -46,7 +50,9 @@ def describe_ceiling(reuse: Reuse, scale: Scale, unit: str, total: int) -> dict[
     reaching = []
     for percent in _CEILING_PERCENTS if curve.ceiling else ():
         amount = max(1, curve.capacity_for(-(-curve.ceiling * percent // 100)))
-        reaching.append({"share": percent / 100, **size_fields(scale.of(amount, unit)), "exact": reuse.is_exact(amount)})
+        reaching.append(
+            {"share": percent / 100, **size_fields(scale.of(amount, unit)), "exact": reuse.is_exact(amount)}
+        )
     return {"ceiling_hits": curve.ceiling, "ceiling_hit_ratio": ratio(curve.ceiling, total), "sizes_reaching": reaching}
 
 
@@ -75,7 +81,10 @@ def compare_with_engine(workload: Workload, seen_before: Array) -> Row | None:
     logged = reporting_rows(workload)
     total, cached = workload.steps.input_tokens[logged].sum(), workload.trace.numbers("cached_tokens", np.int64)[logged]
     counts = {"requests": len(logged), "total": int(total), "cached_tokens": int(cached.sum())}
-    return counts | {"hit_ratio": ratio(counts["cached_tokens"], counts["total"]), "unbounded_hits": int(seen_before[logged].sum())}
+    return counts | {
+        "hit_ratio": ratio(counts["cached_tokens"], counts["total"]),
+        "unbounded_hits": int(seen_before[logged].sum()),
+    }
 
 
 def reporting_rows(workload: Workload) -> Array:

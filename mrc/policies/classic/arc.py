@@ -23,10 +23,11 @@ class Arc(NamedTuple):
     recent_target: Array
     #: The ghost list in which the newcomer was found, or NONE.
     found_in: Array
+    capacity: int
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
-        return cls(setup.queues(4), np.zeros(1), np.full(1, NONE))
+        return cls(setup.queues(4), np.zeros(1), np.full(1, NONE), setup.capacity)
 
     def hit(self, cache: Cache, key: int) -> None:
         self.lists.push(cache, key, _FREQUENT)
@@ -40,7 +41,7 @@ class Arc(NamedTuple):
             else:
                 change = -max(recent / max(frequent, 1), 1.0)
             target = self.recent_target[0] + change * cache.size(key)
-            self.recent_target[0] = min(max(target, 0.0), float(cache.capacity))
+            self.recent_target[0] = min(max(target, 0.0), float(self.capacity))
             self.lists.remove(key)
         return True
 
@@ -48,10 +49,10 @@ class Arc(NamedTuple):
         lists = self.lists
         recent = lists.total(_RECENT)
         if self.found_in[0] == NONE:
-            ghost_room = cache.capacity - recent - cache.size(key)
+            ghost_room = self.capacity - recent - cache.size(key)
             if lists.total(_RECENT_GHOST) <= ghost_room:
                 others = recent + lists.total(_FREQUENT) + lists.total(_RECENT_GHOST) + cache.size(key)
-                lists.trim(_FREQUENT_GHOST, 2 * cache.capacity - others)
+                lists.trim(_FREQUENT_GHOST, 2 * self.capacity - others)
             elif lists.total(_RECENT_GHOST) > 0:
                 lists.trim(_RECENT_GHOST, ghost_room)
             else:

@@ -34,7 +34,9 @@ class Random(NamedTuple):
         while self.state[_PARKED] < self.state[_END]:
             parked = as_int(self.state[_PARKED])
             self.state[_DRAWS] += 1
-            place = parked + (as_int(mix(self.state[_DRAWS]) >> np.uint64(33)) * (as_int(self.state[_END]) - parked) >> 31)
+            place = parked + (
+                as_int(mix(self.state[_DRAWS]) >> np.uint64(33)) * (as_int(self.state[_END]) - parked) >> 31
+            )
             drawn = as_int(self.members[place])
             if not cache.is_pinned(drawn):
                 self._fill(place)

@@ -27,6 +27,7 @@ class S3Fifo(NamedTuple):
     uses: Array
     flags: Array
     small_limit: int
+    main_limit: int
     ghost_limit: int
     promote_at: int
 
@@ -35,7 +36,8 @@ class S3Fifo(NamedTuple):
         if promote > _MOST_USES:
             raise MrcError(f"promote can be at most {_MOST_USES}, where the counter stops")
         state = setup.queues(3), setup.per_key(np.uint8), np.zeros(2, np.bool_)
-        return cls(*state, max(1, setup.share(small)), setup.share(ghost), promote)
+        small_limit = max(1, setup.share(small))
+        return cls(*state, small_limit, setup.capacity - small_limit, setup.share(ghost), promote)
 
     def hit(self, cache: Cache, key: int) -> None:
         self.uses[key] = min(self.uses[key] + 1, _MOST_USES)
@@ -48,7 +50,7 @@ class S3Fifo(NamedTuple):
     def evict(self, cache: Cache, key: int) -> int:
         queues = self.queues
         self.flags[_HAS_EVICTED] = True
-        if queues.total(_MAIN) <= cache.capacity - self.small_limit or queues.victim(cache, _MAIN) == NONE:
+        if queues.total(_MAIN) <= self.main_limit or queues.victim(cache, _MAIN) == NONE:
             while queues.victim(cache, _SMALL) != NONE:
                 victim = queues.victim(cache, _SMALL)
                 if self.uses[victim] < self.promote_at:

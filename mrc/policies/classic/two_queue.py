@@ -22,11 +22,13 @@ class TwoQueue(NamedTuple):
     queues: Queues
     has_returned: Array
     entry_limit: int
+    main_limit: int
     ghost_limit: int
 
     @classmethod
     def create(cls, setup: Setup, entry: Share = 0.25, ghost: Amount = 0.5) -> Self:
-        return cls(setup.queues(3), np.zeros(1, np.bool_), setup.share(entry), setup.share(ghost))
+        limits = setup.share(entry), setup.capacity - setup.share(entry), setup.share(ghost)
+        return cls(setup.queues(3), np.zeros(1, np.bool_), *limits)
 
     def hit(self, cache: Cache, key: int) -> None:
         if self.queues.home(key) == _MAIN:
@@ -51,7 +53,7 @@ class TwoQueue(NamedTuple):
         self.queues.push(cache, key, _MAIN if self.has_returned[0] else _ENTRY)
 
     def surplus(self, cache: Cache) -> int:
-        if self.queues.total(_MAIN) > cache.capacity - self.entry_limit:
+        if self.queues.total(_MAIN) > self.main_limit:
             return self.queues.pop(cache, _MAIN, _MAIN)
         return NONE
 
