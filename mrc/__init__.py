@@ -15,14 +15,16 @@ if TYPE_CHECKING:
     from mrc.studies.convert import convert
     from mrc.studies.cost import cost
     from mrc.studies.listing import list_names
+    from mrc.studies.synth import synth
 
-__all__ = ["MrcError", "__version__", "analyze", "convert", "cost", "list_names"]
+__all__ = ["MrcError", "__version__", "analyze", "convert", "cost", "list_names", "synth"]
 
 _HOMES = {
     "analyze": "mrc.studies.analyze",
     "convert": "mrc.studies.convert",
     "cost": "mrc.studies.cost",
     "list_names": "mrc.studies.listing",
+    "synth": "mrc.studies.synth",
 }
 
 

@@ -9,10 +9,11 @@ from mrc.cli.analyze import analyze
 from mrc.cli.convert import convert
 from mrc.cli.cost import cost
 from mrc.cli.listing import list_names
+from mrc.cli.synth import synth
 from mrc.errors import MrcError
 from mrc.version import __version__
 
-COMMANDS: list[click.Command] = [analyze, cost, list_names, convert]
+COMMANDS: list[click.Command] = [analyze, cost, list_names, convert, synth]
 
 
 class _BadInput(click.ClickException):
