@@ -111,7 +111,7 @@ class Choice:
                 if cls.__module__.startswith("mrc."):
                     raise
                 raise MrcError(blame(error, inspect.getfile(cls))) from error
-            if not isinstance(made[0], cls):
+            if not hasattr(made[0], "traits"):
                 raise self.refusal(f"the create method of {name} must return a {cls.__name__}")
         return made[0]
 

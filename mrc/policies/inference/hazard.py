@@ -1,12 +1,13 @@
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
 from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
+from mrc.policies.contract import Policy, policy
 from mrc.policies.inference.life_table import LifeTable, bucket_of
+from mrc.policies.parts.leaf_first import LeafFirst
 from mrc.policies.setup import Setup
 from mrc.policies.structures.queues import Queues
 from mrc.policies.workload import PrefixWorkload
@@ -65,8 +66,8 @@ class Hazard(NamedTuple):
     class is its turn, the size of its new suffix, its reply's length and the pause before it. Objects, and blocks that
     conversations share, are classed by their number of uses and last gap. Evicted keys are followed too. The promise
     is the best ratio of hits to holding time over all horizons, as in LHD (Beckmann et al., NSDI 2018); `value=dollars`
-    weighs it by the cost of a miss. Each class offers its oldest and its youngest run, and a run goes deepest block
-    first. Ties evict the older. While a shadow LRU cache has been hitting more, it evicts as LRU.
+    weighs it by the cost of a miss. Each class offers its oldest and its youngest run, and only blocks without
+    children go. Ties evict the older. While a shadow LRU cache has been hitting more, it evicts as LRU.
     """
 
     by_class: Queues
@@ -84,10 +85,10 @@ class Hazard(NamedTuple):
     size_levels: int
 
     @classmethod
-    def create(cls, setup: Setup, value: Literal["hits", "dollars"] = "hits") -> Self:
+    def create(cls, setup: Setup, value: Literal["hits", "dollars"] = "hits") -> Policy:
         is_prefix = isinstance(setup.workload, PrefixWorkload)
         levels = _feature_levels(is_prefix, setup.in_bytes)
-        return cls(
+        hazard = cls(
             by_class=setup.queues(levels.shape[1]),
             table=LifeTable.empty(levels),
             history=setup.per_key(_HISTORY),
@@ -102,6 +103,7 @@ class Hazard(NamedTuple):
             typical_size=setup.typical_size,
             size_levels=_SIZE_LEVELS if setup.in_bytes else 1,
         )
+        return cast(Policy, LeafFirst.create(setup, cast(Policy, hazard)) if is_prefix else hazard)
 
     def begin(self, cache: Cache) -> None:
         self.shadow.trim(0, self.capacity)
