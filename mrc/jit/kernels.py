@@ -61,7 +61,9 @@ def _declare_method(cls: type, name: str, method: Callable[..., Any]) -> None:
     # Numba sees all NamedTuples as one family with one method per name, so each method is declared under an alias.
     alias = _method_aliases[cls, name] = f"{name}_{len(_method_aliases)}"
     choose = functools.wraps(method)(lambda *args, **kwargs: method)
-    overload_method(numba.types.BaseNamedTuple, alias, jit_options=_INLINED, strict=False)(choose)
+    # A wrong index in a user's policy should be an error, not a crash.
+    options = _INLINED if method.__module__.startswith("mrc.") else _INLINED | {"boundscheck": True}
+    overload_method(numba.types.BaseNamedTuple, alias, jit_options=options, strict=False)(choose)
 
 
 @infer_getattr

@@ -199,7 +199,7 @@ class Hazard(NamedTuple):
                 youngest = self.by_class.rings.older(youngest)
             for candidate in (oldest, youngest):
                 past = self.history[candidate]
-                promise = self.table.promise[kind, bucket_of(self._now(cache) - past["time"])] * past["worth"]
+                promise = self.table.promise(kind, self._now(cache) - past["time"]) * past["worth"]
                 rank = 0.0 if follows_lru else promise, past["time"]
                 if rank < lowest:
                     victim, lowest = candidate, rank

@@ -13,7 +13,7 @@ BUCKETS = 88
 # Imagined reuses that pull a sparse level toward the others, and a sparse age toward its level's mean.
 _LEVEL_PRIOR, _AGE_PRIOR = 10.0, 40.0
 # How much of the next bucket's evidence counts for this one.
-_NEIGHBOUR_SHARE = 0.6
+_NEIGHBOUR_SHARE, _NEIGHBOURS = 0.6, 3
 _MOST_CHANCE = 0.98
 
 
@@ -41,14 +41,30 @@ class LifeTable(NamedTuple):
     #: The weight of the waits still open at that age; then, during a fit, the weight of all that reached it.
     waiting: Array
     chances: Array
-    #: The most hits per unit of time that holding an entry of that age can yield.
-    promise: Array
-    #: By bucket: what was seen, and what was expected, for one level.
-    scratch: Array
+    #: What `promise` has worked out since the last fit, or NaN.
+    promises: Array
+    #: By level and bucket, for one feature: the reuses seen, those expected so far, and the factor between them.
+    seen: Array
+    expected: Array
+    factors: Array
 
     @classmethod
     def empty(cls, levels: Array) -> "LifeTable":
-        return cls(levels, *np.zeros((4, levels.shape[1], BUCKETS)), np.zeros((2, BUCKETS)))
+        return cls(levels, *np.zeros((4, levels.shape[1], BUCKETS)), *np.zeros((3, levels.max() + 1, BUCKETS)))
+
+    def promise(self, kind: int, age: int) -> float:
+        """The most hits per unit of time that holding an entry can yield, over all lengths of holding it."""
+        start = bucket_of(age)
+        if np.isnan(self.promises[kind, start]):
+            unused, hits, held, best = 1.0, 0.0, 0.0, 0.0
+            for bucket in range(start, BUCKETS):
+                chance = min(self.chances[kind, bucket], _MOST_CHANCE)
+                hits += unused * chance
+                held += unused * (1 - chance / 2) * (bucket_start(bucket + 1) - bucket_start(bucket))
+                unused *= 1 - chance
+                best = max(best, hits / held)
+            self.promises[kind, start] = best
+        return float(self.promises[kind, start])
 
     def add_open_wait(self, kind: int, age: int, weight: float) -> None:
         """Before a fit. The wait has passed all earlier buckets and part of its own."""
@@ -59,59 +75,52 @@ class LifeTable(NamedTuple):
             self.waiting[kind, bucket - 1] += weight * (1 - passed)
 
     def fit(self, kept_share: float) -> None:
-        """Renew `promise`, forget the open waits, and fade the reuses seen so far."""
-        classes = len(self.reuses)
-        for kind in range(classes):
+        """Renew the chances, forget the open waits, and fade the reuses seen so far."""
+        first, end = BUCKETS, 0
+        for kind in range(len(self.reuses)):
             reached = 0.0
             for bucket in range(BUCKETS - 1, -1, -1):
                 reached += self.waiting[kind, bucket] + self.reuses[kind, bucket]
                 self.waiting[kind, bucket] = reached
-                self.chances[kind, bucket] = 1.0
+                if self.reuses[kind, bucket] > 0:
+                    first, end = min(first, bucket), max(end, bucket + 1)
+        # Outside these buckets nothing was ever reused, so every chance is zero.
+        self.chances[:] = 0.0
+        self.chances[:, first:end] = 1.0
         for feature in range(len(self.levels)):
-            highest = 0
-            for kind in range(classes):
-                highest = max(highest, self.levels[feature, kind])
-            for level in range(highest + 1):
-                self._fit_level(feature, level)
-        for kind in range(classes):
-            self._value(kind)
-            for bucket in range(BUCKETS):
-                self.waiting[kind, bucket] = 0.0
-                self.reuses[kind, bucket] *= kept_share
-
-    def _fit_level(self, feature: int, level: int) -> None:
-        all_seen = all_expected = _LEVEL_PRIOR
-        for bucket in range(BUCKETS):
-            self.scratch[0, bucket] = self.scratch[1, bucket] = 0.0
+            self._fit_feature(feature, first, end)
         for kind in range(len(self.reuses)):
-            if self.levels[feature, kind] == level:
-                for bucket in range(BUCKETS):
-                    expected = self.waiting[kind, bucket] * self.chances[kind, bucket]
-                    self.scratch[0, bucket] += self.reuses[kind, bucket]
-                    self.scratch[1, bucket] += expected
-                    all_seen += self.reuses[kind, bucket]
-                    all_expected += expected
-        for bucket in range(BUCKETS):
-            # The first feature sets the curves that the others scale.
-            factor = self.scratch[0, bucket] / (self.scratch[1, bucket] + 1.0)
-            if feature > 0:
-                seen, expected = _AGE_PRIOR * all_seen / all_expected, _AGE_PRIOR
-                for near in range(max(0, bucket - 3), min(BUCKETS, bucket + 4)):
-                    share = _NEIGHBOUR_SHARE ** abs(near - bucket)
-                    seen += share * self.scratch[0, near]
-                    expected += share * self.scratch[1, near]
-                factor = seen / expected
-            for kind in range(len(self.reuses)):
-                if self.levels[feature, kind] == level:
-                    self.chances[kind, bucket] *= factor
+            for bucket in range(first, end):
+                self.reuses[kind, bucket] *= kept_share
+        self.waiting[:] = 0.0
+        self.promises[:] = np.nan
 
-    def _value(self, kind: int) -> None:
-        for start in range(BUCKETS):
-            unused, hits, held, best = 1.0, 0.0, 0.0, 0.0
-            for bucket in range(start, BUCKETS):
-                chance = min(self.chances[kind, bucket], _MOST_CHANCE)
-                hits += unused * chance
-                held += unused * (1 - chance / 2) * (bucket_start(bucket + 1) - bucket_start(bucket))
-                unused *= 1 - chance
-                best = max(best, hits / held)
-            self.promise[kind, start] = best
+    def _fit_feature(self, feature: int, first: int, end: int) -> None:
+        self.seen[:] = 0.0
+        self.expected[:] = 0.0
+        level_count = 0
+        for kind, level in enumerate(self.levels[feature]):
+            level_count = max(level_count, level + 1)
+            if level >= 0 and self.waiting[kind, 0] > 0:
+                for bucket in range(first, end):
+                    self.seen[level, bucket] += self.reuses[kind, bucket]
+                    self.expected[level, bucket] += self.waiting[kind, bucket] * self.chances[kind, bucket]
+        for level in range(level_count):
+            all_seen = all_expected = _LEVEL_PRIOR
+            for bucket in range(first, end):
+                all_seen += self.seen[level, bucket]
+                all_expected += self.expected[level, bucket]
+            for bucket in range(first, end):
+                # The first feature sets the curves, which the others scale smoothly.
+                seen, expected = self.seen[level, bucket], self.expected[level, bucket] + 1.0
+                if feature > 0:
+                    seen, expected = _AGE_PRIOR * all_seen / all_expected, _AGE_PRIOR
+                    for near in range(max(first, bucket - _NEIGHBOURS), min(end, bucket + _NEIGHBOURS + 1)):
+                        share = _NEIGHBOUR_SHARE ** abs(near - bucket)
+                        seen += share * self.seen[level, near]
+                        expected += share * self.expected[level, near]
+                self.factors[level, bucket] = seen / expected
+        for kind, level in enumerate(self.levels[feature]):
+            if level >= 0:
+                for bucket in range(first, end):
+                    self.chances[kind, bucket] *= self.factors[level, bucket]

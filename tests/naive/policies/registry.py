@@ -1,0 +1,56 @@
+"""The twin of every registered policy and part."""
+
+from tests.naive.cache import Cache
+from tests.naive.policies import classic, engines, hazard, inference, parts
+from tests.naive.policies.base import Twin
+
+TWINS = {
+    "lru": classic.Lru,
+    "fifo": Twin,
+    "random": classic.Random,
+    "clock": classic.Clock,
+    "sieve": classic.Sieve,
+    "lfu": classic.Lfu,
+    "slru": classic.Slru,
+    "2q": classic.TwoQueue,
+    "arc": classic.Arc,
+    "lirs": classic.Lirs,
+    "s3fifo": classic.S3Fifo,
+    "wtinylfu": classic.WindowTinyLfu,
+    "gdsf": classic.Gdsf,
+    "belady": classic.Belady,
+    "trtllm": engines.TensorRtLlm,
+    "length-aware": inference.LengthAware,
+    "cost-aware": inference.CostAware,
+    "tail-lru": inference.TailLru,
+    "workload-aware": inference.WorkloadAware,
+    "segmented": inference.Segmented,
+    "hybrid": inference.Hybrid,
+    "residency": inference.Residency,
+    "regret": inference.Regret,
+    "hazard": hazard.create,
+    "hot-zone": parts.HotZone,
+    "second-sight": parts.SecondSight,
+    "tinylfu": parts.TinyLfu,
+    "size": parts.SizeLimit,
+    "bypass": parts.Bypass,
+    "retain": parts.Retain,
+    "leaf-first": parts.LeafFirst,
+    "warm": parts.WarmStart,
+    "prefetch": parts.SequentialPrefetch,
+}
+
+ENGINE_TWINS = {
+    "vllm": lambda *args, ttl_us: engines.vllm(*args, wastes_partial=False, ttl_us=ttl_us),
+    "vllm-0.11": lambda *args, ttl_us: engines.vllm(*args, wastes_partial=True, ttl_us=ttl_us),
+    "sglang": lambda *args, ttl_us: engines.sglang(*args),
+}
+
+
+def replay(layers, steps, capacity, ttl_us=None, first_scored=0, **settings):
+    """The cache after the twins of `layers` have served `steps`, each row's hits, and its stranded worth."""
+    cache, made = Cache(steps, capacity, **settings), []
+    for position, (name, _, parameters) in enumerate(layers, 1):
+        zones = [own.get("share", 0.1) for outer, _, own in layers[position:] if outer == "hot-zone"]
+        made = [TWINS[name](cache, max(1, capacity - int(capacity * sum(zones))), *made, **parameters)]
+    return cache, *cache.run(made[0], ttl_us, first_scored)

@@ -1,0 +1,83 @@
+"""Small random traces in each of the shapes that the replay loop is compiled for."""
+
+from dataclasses import dataclass, replace
+
+from mrc.policies.choice import Choice
+from mrc.replay.runner import Cell, Runner
+from mrc.replay.single import Replay
+from mrc.studies.scoring import Rules
+from tests.naive import steps as naive
+
+BLOCK_TOKENS = 2
+COST_PER_TOKEN = 0.125
+SHAPES = ["requests", "short blocks", "accesses", "groups", "bytes", "groups in bytes"]
+#: Parameters that make a policy's mechanism act on traces this small.
+SMALL = {
+    "trtllm": ":head_tokens=4:reply=20:duration_s=9",
+    "length-aware": ":scale_tokens=8",
+    "tail-lru": ":target_tokens=9:next_tokens=3",
+    "workload-aware": ":horizon_s=3",
+    "segmented": ":residency_s=3",
+    "hybrid": ":recency=0.25:extent=4",
+    "hot-zone": ":share=0.3",
+    "size": ":max_bytes=4:max_tokens=9",
+    "retain": ":for_s=4",
+    "second-sight": ":remember=1",
+    "tinylfu": ":period=3",
+    "prefetch": ":depth=2:window=3",
+}
+
+
+def small_choice(*names):
+    return Choice.parse("+".join(name + SMALL.get(name, "") for name in names))
+
+
+@dataclass
+class Case:
+    shape: str
+    rows: list
+    rules: Rules
+
+    @classmethod
+    def random(cls, shape, seed, scale=1, **rules):
+        if shape in SHAPES[:2]:
+            rules |= {"block_size": BLOCK_TOKENS, "partial_block": shape == "short blocks"}
+            return cls(shape, naive.random_requests(seed, 50 * scale), Rules(**rules))
+        sizes = "changing" if seed % 2 else "fixed"
+        return cls(shape, naive.random_accesses(seed, 200 * scale, "groups" in shape, sizes), Rules(**rules))
+
+    @property
+    def kind(self):
+        return "prefix" if self.shape in SHAPES[:2] else "object"
+
+    @property
+    def in_bytes(self):
+        return "bytes" in self.shape
+
+    def suits(self, choice):
+        kinds_fit = all(self.kind in layer.cls.traits.kinds for layer in choice.layers)
+        return (
+            kinds_fit
+            and not (choice.is_engine and self.rules.partial_block)
+            and not (choice.reach and self.kind == "prefix")
+        )
+
+    def first_half(self):
+        middle = len(self.rows) // 2
+        while self.kind == "object" and self.rows[middle]["step"] == self.rows[middle - 1]["step"]:
+            middle += 1
+        return replace(self, rows=self.rows[:middle])
+
+    def runner(self, seed=0):
+        trace = naive.prefix_trace(self.rows) if self.kind == "prefix" else naive.object_trace(self.rows)
+        return Runner(self.rules.prepare(trace, COST_PER_TOKEN)[0], self.rules.ttl_us, seed)
+
+    def naive_steps(self, engine=False):
+        if self.kind == "prefix":
+            return naive.request_steps(self.rows, BLOCK_TOKENS, self.rules.partial_block, engine)
+        return naive.access_steps(self.rows, self.in_bytes)
+
+    def replay(self, runner, choice, capacity):
+        """Through the replay loop, even where one pass would do."""
+        setup = runner.setup(Cell(choice, capacity, self.in_bytes))
+        return Replay(setup, choice.create(setup), runner.ttl_us).run(choice.preloaded(setup))

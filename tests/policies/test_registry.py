@@ -1,0 +1,152 @@
+"""What must hold for every registered policy and part.
+
+Each is compiled for one shape of trace, and runs uncompiled, with every index checked, on the rest. Compiling all
+shapes takes several minutes more: set MRC_TEST_COMPILE_ALL=1.
+"""
+
+import os
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from mrc import MrcError
+from mrc.jit import uncompiled
+from mrc.policies.choice import Choice
+from mrc.policies.registry import PARTS, POLICIES, find_class
+from mrc.replay.runner import Cell
+from mrc.replay.single import Replay
+from mrc.studies.scoring import first_scored_row
+from tests.naive.policies.registry import ENGINE_TWINS, TWINS, replay
+from tests.policies.cases import BLOCK_TOKENS, COST_PER_TOKEN, SHAPES, Case, small_choice
+
+NAMES = list(POLICIES | PARTS)
+ONLINE = [name for name in NAMES if not find_class(name).traits.offline]
+COMBINED = [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("hybrid:fetch=true:extent=3",)]
+
+
+def cases_for(choice, seeds, **rules):
+    needs_warmup = any(layer.name == "warm" for layer in choice.layers)
+    made = (
+        Case.random(shape, seed, warmup=10 if needs_warmup or seed % 3 == 2 else None, **rules)
+        for shape in SHAPES
+        for seed in seeds
+    )
+    return [case for case in made if case.suits(choice)]
+
+
+def capacities(runner, choice, *wanted):
+    least = runner.least_capacity([choice])
+    return [least - 1 + capacity for capacity in wanted]
+
+
+def assert_equals_twin(case, choice, wanted):
+    with uncompiled():
+        runner = case.runner(seed=3)
+        sizes = capacities(runner, choice, *wanted)
+    first_scored, steps = runner.workload.first_scored, case.naive_steps(choice.is_engine)
+    for capacity in sizes:
+        outcome = case.replay(runner, choice, capacity)
+        if choice.is_engine:
+            expected = ENGINE_TWINS[choice.text](steps, capacity, BLOCK_TOKENS, ttl_us=runner.ttl_us)
+        else:
+            settings = {"block_tokens": BLOCK_TOKENS, "cost_per_depth": COST_PER_TOKEN * BLOCK_TOKENS}
+            settings = settings if case.kind == "prefix" else {}
+            cache, expected, stranded = replay(
+                choice.layers, steps, capacity, runner.ttl_us, first_scored, seed=3, **settings
+            )
+            assert (outcome.written, outcome.prefetched) == (cache.written, cache.prefetched), (case.shape, capacity)
+            assert outcome.stranded is None or outcome.stranded.tolist() == stranded
+        assert outcome.hits.tolist() == expected, (case.shape, capacity)
+
+
+def test_every_name_has_a_twin():
+    assert set(NAMES) == {*TWINS, *ENGINE_TWINS}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_compiled_equals_twin(name):
+    choice = small_choice(name)
+    cases = cases_for(choice, range(8))
+    for case in cases:
+        if case.shape == cases[0].shape or os.environ.get("MRC_TEST_COMPILE_ALL"):
+            assert_equals_twin(case, choice, [1, 2, 5, 12, 30])
+
+
+@pytest.mark.parametrize("names", [(name,) for name in NAMES] + COMBINED, ids="+".join)
+def test_equals_twin_on_every_shape(names):
+    choice = small_choice(*names)
+    # SGLang has no TTL, so its twin has none.
+    expiring = [] if names == ("sglang",) else cases_for(choice, [11], ttl="6s")
+    with uncompiled():
+        for case in cases_for(choice, [8]) + expiring:
+            assert_equals_twin(case, choice, [1, 9, 20])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_stays_within_capacity_and_opt(name):
+    choice = small_choice(name)
+    with uncompiled():
+        for case in cases_for(choice, [13], ttl="20s"):
+            runner = case.runner()
+            for capacity in capacities(runner, choice, 1, 11):
+                setup = runner.setup(Cell(choice, capacity, case.in_bytes))
+                run = Replay(setup, choice.create(setup), runner.ttl_us)
+                cache = run.store.cache
+                for _ in run.steps():
+                    assert sum(map(cache.size, np.flatnonzero(cache.presence))) == cache.used() <= capacity
+                if not choice.reach and not case.rules.partial_block:
+                    scored = slice(first_scored_row(runner.workload), None)
+                    bound = runner.run(Cell(Choice.parse("opt"), capacity, case.in_bytes))
+                    assert run.stream.hits[scored].sum() <= bound.hits.sum()
+
+
+@pytest.mark.parametrize("name", ONLINE)
+def test_sees_no_future_and_repeats(name):
+    choice = small_choice(name)
+    cases = cases_for(choice, [4])
+    for case in {case.kind: case for case in cases if case.shape in ("requests", "bytes", cases[0].shape)}.values():
+        with nullcontext() if case.shape == cases[0].shape else uncompiled():
+            runner = case.runner(seed=5)
+            (capacity,) = capacities(runner, choice, 15)
+            whole, again = (case.replay(runner, choice, capacity).hits.tolist() for _ in range(2))
+            half = case.replay(case.first_half().runner(seed=5), choice, capacity).hits.tolist()
+        assert whole == again
+        assert whole[: len(half)] == half
+        assert any(half)
+
+
+def test_the_seed_changes_the_draws():
+    case, choice = Case.random("requests", 1), Choice.parse("random")
+    assert len({tuple(case.replay(case.runner(seed), choice, 20).hits) for seed in range(4)}) > 1
+
+
+@pytest.mark.parametrize("name", list(ENGINE_TWINS))
+def test_an_engine_refuses_a_cache_below_the_largest_request(name):
+    case, choice = Case.random("requests", 0), Choice.parse(name)
+    runner = case.runner()
+    largest = max(-(-step.stored_tokens // BLOCK_TOKENS) for step in case.naive_steps(engine=True))
+    with pytest.raises(MrcError, match=f"largest request: {largest} blocks"):
+        runner.run(Cell(choice, largest - 1))
+
+
+@pytest.mark.parametrize("name", [name for name in POLICIES if name != "hot-zone"])
+def test_every_part_combines_with_every_policy(name):
+    with uncompiled():
+        for part in PARTS:
+            choice = small_choice(name, part)
+            traits = choice.layers[-1].cls.traits
+            is_refused = (traits.overrules and choice.is_engine) or (
+                choice.is_offline and (traits.reach or traits.preload)
+            )
+            for case in cases_for(choice, [2], ttl="20s"):
+                if case.shape not in ("requests", "groups in bytes"):
+                    continue
+                if is_refused:
+                    with pytest.raises(MrcError, match="cannot run"):
+                        case.replay(case.runner(), choice, 100)
+                elif choice.is_engine:
+                    outcome, bound = (case.runner().run(Cell(one, 30)) for one in (choice, Choice.parse("opt")))
+                    assert 0 < outcome.hits[10:].sum() <= bound.hits.sum()
+                else:
+                    assert_equals_twin(case.first_half(), choice, [10])
