@@ -60,7 +60,8 @@ class Batch:
         """The columns that may hold `field`, best first."""
         stated = self.file.columns.get(field)
         if stated is None:
-            found = [name for alias in ALIASES.get(field, ()) for name in self._by_plain_name.get(alias, ())]
+            aliases = filter(self._by_plain_name.__contains__, ALIASES.get(field, ()))
+            found = [name for alias in aliases for name in self._by_plain_name[alias]]
             found = [name for name in found if plain(name) not in map(plain, self.file.columns.values())]
             return found if field in ALIASES else self._locate_name(field)
         if stated.isdecimal() and stated not in self.names and not isinstance(self.rows, list):
@@ -112,12 +113,12 @@ class Batch:
     def values(self, field: str) -> list[Any]:
         """Each row's decoded value, or None."""
         cells = self.cells(field)
-        if msgspec.Raw not in map(type, cells):
-            return cells
-        try:
-            return list(msgspec.json.decode(msgspec.json.encode(cells)))
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return [_decoded(cell) for cell in cells]
+        if msgspec.Raw in map(type, cells):
+            try:
+                cells = msgspec.json.decode(msgspec.json.encode(cells))
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                cells = [_decoded(cell) for cell in cells]
+        return cells
 
     def column(self, field: str) -> pa.Array | list[Any]:
         """The values in whichever form they already have."""

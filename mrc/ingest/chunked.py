@@ -11,7 +11,7 @@ from mrc.trace.types import Array
 class ChunkedPrompts(PromptStore):
     """Lengths may arrive before or after the prompts, so the tree counts chunks until the end."""
 
-    dtype = np.uint64
+    dtype = np.uint32
 
     def __init__(self, log: RequestLog, number: int) -> None:
         super().__init__(log, number)

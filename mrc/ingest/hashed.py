@@ -19,7 +19,7 @@ _ROWS_CHECKED_ALONE = 20
 class HashedPrompts(PromptStore):
     """The tree counts blocks, since their size is known only once every row has been seen."""
 
-    dtype = np.uint64
+    dtype = np.uint32
 
     def __init__(self, log: RequestLog, number: int) -> None:
         super().__init__(log, number)

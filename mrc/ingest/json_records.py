@@ -15,7 +15,7 @@ from mrc.errors import MrcError
 from mrc.ingest.limits import RECORD_BYTES
 from mrc.ingest.report import BadRecordError, Report, shown
 from mrc.ingest.sources import DamagedFileError, Source
-from mrc.ingest.text import as_utf8, text_pieces, too_long, utf8_blocks
+from mrc.ingest.text import as_utf8, count_line_ends, text_pieces, too_long, utf8_blocks
 
 Layout = Literal["lines", "log", "document"]
 Record = dict[str, Any]
@@ -26,6 +26,7 @@ _LOGGED_OBJECT = re.compile(rb'^([^\n{"]*)\{ ?"[^",\n][^\n]*', re.MULTILINE)
 # What APIs call the list of records in their answer.
 _ENVELOPES = frozenset({"data", "records", "rows", "items", "results", "logs", "entries", "spans"})
 _shallow = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_shallow_lines = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
 _shallow_list = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
 
 
@@ -66,12 +67,14 @@ def _line_records(
 ) -> Iterator[tuple[list[int], list[Record]]]:
     has_begun = False
     for first_line, piece in text_pieces(source, encoding, report):
-        texts = piece.removesuffix(b"\n").split(b"\n")
+        lines = list(range(first_line, first_line + count_line_ends(piece) + (not piece.endswith(b"\n"))))
         try:
-            lines, records = list(range(first_line, first_line + len(texts))), list(map(_shallow, texts))
+            records = _shallow_lines(piece)
         except (msgspec.DecodeError, RecursionError):
+            records = []
+        if len(records) != len(lines):
             kept = []
-            for line, text in enumerate(texts, first_line):
+            for line, text in enumerate(piece.split(b"\n"), first_line):
                 text = text.strip()
                 if start := _OBJECT_START.search(text):
                     kept.append((line, text[start.start() :].removesuffix(b",")))

@@ -12,6 +12,8 @@ from mrc.ingest.limits import RECORD_BYTES
 from mrc.ingest.report import BadRecordError
 from mrc.ingest.text import too_long
 
+# Both servers announce themselves within this much. Searching more would slow down folders of many files.
+_SEARCHED_BYTES = 1 << 18
 # Kubernetes keeps a long line as several parts, all but the last marked P.
 _CRI = re.compile(rb"(\d{4}-\S+) (stdout|stderr) ([PF]) ?")
 # `kubectl logs --prefix`, and `docker compose logs`.
@@ -31,12 +33,13 @@ class _Wrapper(msgspec.Struct):
 _decode_wrapper = msgspec.json.Decoder(_Wrapper).decode
 
 
-def mentions(content: Content, pattern: re.Pattern[bytes]) -> bool:
-    """Whether an early line says `pattern` itself, rather than inside a quoted prompt."""
-    if not pattern.search(content.head):
+def mentions(content: Content, signs: tuple[bytes, ...]) -> bool:
+    """Whether an early line has one of `signs` itself, rather than inside a quoted prompt."""
+    head = content.head[:_SEARCHED_BYTES]
+    if not (found := [sign for sign in signs if sign in head]):
         return False
-    lines = _unwrapped(enumerate(content.head.split(b"\n")), content)
-    return any((match := pattern.search(text)) and b'"' not in text[: match.start()] for _, text in lines)
+    lines = _unwrapped(enumerate(head.split(b"\n")), content)
+    return any(sign in text and b'"' not in text[: text.index(sign)] for _, text in lines for sign in found)
 
 
 def logged_calls(content: Content, read_line: Callable[[int, bytes], Iterable[Call]]) -> Iterator[Call]:

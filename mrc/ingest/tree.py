@@ -25,6 +25,7 @@ class PrefixTree:
     """A radix tree. A node's number stands for the position at its end, and keeps that meaning when it is split."""
 
     def __init__(self, dtype: DTypeLike) -> None:
+        """Symbols are stored as `dtype` until one needs more bits."""
         self._symbols: Array = np.empty(0, dtype)
         self._nodes: Array = np.empty((0, 3), np.int64)
         # Finds a node from its parent and first symbol, by linear probing.
@@ -40,6 +41,8 @@ class PrefixTree:
 
     def insert(self, symbols: Array, offsets: Array, starts: Array) -> Array:
         """Add each sequence `symbols[offsets[i]:offsets[i + 1]]` after its node in `starts`. Returns their ends."""
+        if symbols.itemsize > self._symbols.itemsize and symbols.max(initial=0) > np.iinfo(self._symbols.dtype).max:
+            self._symbols = self._symbols[: self._symbol_count].astype(symbols.dtype)
         self._reserve(2 * len(starts), len(symbols))
         ends = starts.astype(np.int64)
         symbols = np.require(symbols, self._symbols.dtype, ["C", "W"])

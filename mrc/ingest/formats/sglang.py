@@ -16,9 +16,8 @@ from mrc.ingest.reprs import ELIDED, read_repr
 from mrc.ingest.server_log import DATE, logged_calls, mentions, node_in
 
 _EVENT = re.compile(rb'"event"\s*:\s*"request\.(?:received|finished)')
-_WRAPPED_EVENT = re.compile(rb'\{\s*\\?"timestamp\\?"\s*:[^,]*,\s*\\?"event\\?"\s*:\s*\\?"request\.')
 _TEXT = re.compile(rb"(Receive|Finish): obj=")
-_SIGNS = re.compile(rb"(?:Receive|Finish): obj=\w+\(|server_args=ServerArgs\(|Prefill batch[.,] #new-seq")
+_SIGNS = (b"Receive: obj=", b"Finish: obj=", b"server_args=ServerArgs(", b"#new-seq: ")
 _REMEDY = "Start SGLang with --log-requests --log-requests-level 3."
 # At its default level SGLang keeps this many items from each end of a longer string or list.
 _KEPT = 1024
@@ -33,8 +32,7 @@ class Sglang(Reader):
 
     @staticmethod
     def matches(content: Content) -> bool:
-        has_events = b"request." in content.head and (_EVENT.search(content.head) or mentions(content, _WRAPPED_EVENT))
-        return bool(has_events) or mentions(content, _SIGNS)
+        return _is_json_log(content) or mentions(content, _SIGNS)
 
     def read(self, content: Content) -> None:
         self._name = content.name
@@ -120,6 +118,12 @@ class Sglang(Reader):
     def finish(self) -> None:
         if not self._has_requests:
             raise no_true_curve(self._name, "SGLang logged no requests", _REMEDY)
+
+
+def _is_json_log(content: Content) -> bool:
+    # A container runtime escapes the quotes of the lines that it wraps.
+    head = content.head.replace(b'\\"', b'"') if content.head.startswith(b'{"log"') else content.head
+    return b'"request.' in head and bool(_EVENT.search(head))
 
 
 def _trailing_fields(text: bytes, at: int) -> Record:
