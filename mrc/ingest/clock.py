@@ -53,7 +53,7 @@ class _Clock:
         if not isinstance(column, list) and pa.types.is_temporal(column.type):
             batch.seconds = temporal_seconds(column)
             return None
-        if typed_numbers(column[:64]) is None:
+        if typed_numbers(column) is None:
             texts = _time_texts(batch)
             sample = texts.slice(0, 64)
             if matches(sample.filter(~is_missing(sample)), _NUMBER).sum() * 2 < (~is_missing(sample)).sum():

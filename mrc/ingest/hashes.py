@@ -5,6 +5,7 @@ bits, or any other word, is hashed down to 64 bits.
 """
 
 import json
+import string
 from typing import Any
 
 import msgspec
@@ -17,10 +18,11 @@ from mrc.jit import helper, kernel
 from mrc.jit.arrays import Array
 from mrc.jit.bits import mix
 
-_ZERO, _MINUS, _DOT, _QUOTE, _APOSTROPHE, _LOWER_A, _LOWER_X, _OPEN, _CLOSE = b"0-.\"'ax[]"
+_ZERO, _MINUS, _DOT, _QUOTE, _APOSTROPHE, _LOWER_X, _OPEN, _CLOSE = b"0-.\"'x[]"
 _COMMA, _SEMICOLON, _SPACE, _TO_LOWER = b",; \x20"
-# Small enough that a residue times 16 still fits in 64 bits.
-_PRIME = 2**59 - 55
+# A wide value is told by its low 64 bits and its residue modulo 2**47 - 1, which has room for four more hex digits.
+_RESIDUE_BITS = 47
+_DIGITS = np.array([int(chr(byte), 16) if chr(byte) in string.hexdigits else 255 for byte in range(256)], np.uint8)
 
 
 def parse_hashes(batch: Batch, field: str) -> tuple[Array, Array]:
@@ -76,27 +78,31 @@ def _word(data: Array, start: int, stop: int) -> tuple[np.uint64, bool]:
     base = np.uint64(10)
     if stop - at > 2 and data[at] == _ZERO and data[at + 1] | _TO_LOWER == _LOWER_X:
         base, at = np.uint64(16), at + 2
-    low = residue = np.uint64(0)
-    most = ~np.uint64(0) >> np.uint64(4) if base == np.uint64(16) else ~np.uint64(0) // np.uint64(10)
-    is_number, is_wide, is_fraction = at < stop, False, False
-    for index in range(at, stop):
-        byte = np.int64(data[index])
-        digit = np.uint64(byte - _ZERO if byte < _ZERO + 10 else (byte | _TO_LOWER) - _LOWER_A + 10)
-        if byte == _DOT and index > at and not is_fraction:
-            is_fraction = True
-        elif digit >= base or byte == _ZERO + 16 or (is_fraction and digit != 0):
-            is_number = False
-        elif not is_fraction:
-            is_wide = is_wide or bool(low > most or low * base + digit < digit)
-            low, residue = low * base + digit, (residue * base + digit) % np.uint64(_PRIME)
-    if not is_number:
-        low = np.uint64(0)
+    end = stop
+    while end > at and data[end - 1] == _ZERO:
+        end -= 1
+    # A program that writes every number as a float adds a point and zeros.
+    end = end - 1 if end > at and data[end - 1] == _DOT else stop
+    bits, modulus = np.uint64(_RESIDUE_BITS), np.uint64(2**_RESIDUE_BITS - 1)
+    low = residue = largest = np.uint64(0)
+    fourth_power = base * base * base * base
+    # Four digits at a time, as if the number had leading zeros to fill the first group.
+    for group in range(end - (end - at + 3) // 4 * 4, end, 4):
+        value = np.uint64(0)
+        for index in range(4):
+            digit = np.uint64(_DIGITS[data[np.uint64(group + index)]] if group + index >= at else 0)
+            value, largest = value * base + digit, max(largest, digit)
+        low, residue = low * fourth_power + value, residue * fourth_power + value
+        residue = (residue & modulus) + (residue >> bits)
+    if at == end or largest >= base:
         for index in range(start, stop):
-            low = mix(low ^ np.uint64(data[index]))
+            low = (low ^ np.uint64(data[np.uint64(index)])) * np.uint64(0x9E3779B97F4A7C15)
+            low ^= low >> np.uint64(32)
         return low, False
+    is_wide = bool(residue % modulus != low % modulus)
     is_wide = is_wide or bool(is_negative and low > np.uint64(1) << np.uint64(63))
     low = np.uint64(0) - low if is_negative else low
-    return low ^ mix(residue) if is_wide else low, True
+    return low ^ mix(residue % modulus) if is_wide else low, True
 
 
 @kernel
@@ -133,6 +139,7 @@ def _parse_unsigned(data: Array, stops: Array, symbols: Array, offsets: Array) -
 @kernel
 def _parse_any(data: Array, stops: Array, symbols: Array, offsets: Array, faults: Array) -> None:
     count = first = 0
+    width = 1
     for row in range(len(stops)):
         close = stops[row] - 1
         at = first + 1
@@ -144,9 +151,17 @@ def _parse_any(data: Array, stops: Array, symbols: Array, offsets: Array, faults
             if _is_separator(quote):
                 continue
             is_quoted = (quote == _QUOTE) | (quote == _APOSTROPHE)
-            while at < close and (data[at] != quote if is_quoted else not _is_separator(data[at])):
-                at += 1
-            symbols[count], is_number = _word(data, start + is_quoted, at)
+            # Quoted hashes are mostly of one width, and a word that proves to be all digits needs no search for its end.
+            is_guess = is_quoted and start + width < close and data[start + width] == quote
+            while True:
+                at = start + width if is_guess else start + 1
+                while at < close and (data[at] != quote if is_quoted else not _is_separator(data[at])):
+                    at += 1
+                symbols[count], is_number = _word(data, start + is_quoted, at)
+                if is_number or not is_guess:
+                    break
+                is_guess = False
+            width = at - start if is_number else 1
             if not (start + 1 < at < close if is_quoted else is_number):
                 faults[row], count = start - first, offsets[row]
                 break

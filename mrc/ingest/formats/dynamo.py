@@ -10,10 +10,35 @@ from mrc.ingest.batch import Batch
 from mrc.ingest.call import no_true_curve
 from mrc.ingest.content import Content
 from mrc.ingest.job import Job, Reader
-from mrc.ingest.json_records import Record, as_object
+from mrc.ingest.json_records import Record
+from mrc.ingest.report import BadRecordError
 
-_REQUEST_END = (msgspec.Raw(b'"request_end"'), "request_end")
-_KEPT = ("model", "input_tokens", "output_tokens", "cached_tokens", "ttft_ms", "request_received_ms", "total_time_ms")
+
+class _Worker(msgspec.Struct):
+    prefill_worker_id: Any = None
+    decode_worker_id: Any = None
+
+
+class _Request(msgspec.Struct):
+    model: Any = None
+    input_tokens: Any = None
+    output_tokens: Any = None
+    cached_tokens: Any = None
+    ttft_ms: Any = None
+    request_received_ms: Any = None
+    total_time_ms: Any = None
+    worker: _Worker | None = None
+    replay: dict[str, msgspec.Raw] | None = None
+
+
+class _Event(msgspec.Struct):
+    event_type: str
+    event_time_unix_ms: Any = None
+    agent_context: dict[str, Any] | None = None
+    request: _Request | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class Dynamo(Reader):
@@ -24,7 +49,8 @@ class Dynamo(Reader):
 
     @staticmethod
     def matches(content: Content) -> bool:
-        return b'"dynamo.' in content.head and any(map(content.sample.has, ("event.event_type", "event_type")))
+        has_events = bool(content.json_layout) and any(map(content.sample.has, ("event", "event_type")))
+        return has_events and b'"dynamo.' in content.head
 
     def read(self, content: Content) -> None:
         from mrc.ingest.hashed import HashedPrompts
@@ -57,23 +83,27 @@ class Dynamo(Reader):
 
 
 def _requests(events: Batch) -> Iterator[tuple[int, Record]]:
-    rows: Any = events.rows if isinstance(events.rows, list) else events.rows.to_pylist()
-    for row, (line, record) in enumerate(zip(events.lines.tolist(), rows, strict=True)):
-        event = as_object(record.get("event")) or record
-        if event.get("event_type") is None:
-            events.reject(np.arange(len(events)) == row, lambda _: "event_type is missing")
-        if event.get("event_type") not in _REQUEST_END:
-            continue
-        request = as_object(event.get("request"))
-        worker, context = as_object(request.get("worker")), as_object(event.get("agent_context"))
-        yield (
-            line,
-            record
-            | {name: request.get(name) for name in _KEPT}
-            | as_object(request.get("replay"))
-            | {
-                "event_time_unix_ms": event.get("event_time_unix_ms"),
-                "conversation": context.get("session_id"),
-                "node": worker.get("prefill_worker_id") or worker.get("decode_worker_id"),
-            },
-        )
+    for row, wrapped in enumerate(events.cells("event")):
+        with events.guard(row):
+            if request := _request(wrapped or events.rows[row]):
+                yield int(events.lines[row]), request
+
+
+def _request(fields: Any) -> Record | None:
+    try:
+        event = _decode_event(fields if isinstance(fields, msgspec.Raw | str) else msgspec.json.encode(fields))
+    except (msgspec.DecodeError, TypeError) as error:
+        raise BadRecordError(f"not a Dynamo event: {error}") from error
+    if event.event_type != "request_end":
+        return None
+    if event.request is None:
+        raise BadRecordError("the request_end event has no request")
+    worker = event.request.worker or _Worker()
+    return {
+        **msgspec.structs.asdict(event.request),
+        **(event.request.replay or {}),
+        "event_time_unix_ms": event.event_time_unix_ms,
+        "conversation": (event.agent_context or {}).get("session_id"),
+        "node": worker.decode_worker_id if worker.prefill_worker_id is None else worker.prefill_worker_id,
+        "worker": None,
+    }

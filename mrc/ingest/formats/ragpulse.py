@@ -31,7 +31,7 @@ class RagPulse(Reader):
     @staticmethod
     def matches(content: Content) -> bool:
         sample = content.sample
-        is_trace = b'"sys_prompt"' in content.head and sample.has("hash_ids.sys_prompt")
+        is_trace = b'"sys_prompt"' in content.head[:4096] and sample.has("hash_ids.sys_prompt")
         return is_trace or (sample.has("token_length") and any(map(sample.has, _PARTS.values())))
 
     def read(self, content: Content) -> None:

@@ -1,0 +1,246 @@
+"""A file as people save it gives the clean file's trace, or a message that names the cause."""
+
+import json
+import random
+
+import pytest
+
+from mrc import MrcError
+from tests.ingest.logs import column, hashed, jsonl, read, reused, warned
+
+RECORDS = [hashed(0, [1, 2, 3]), hashed(1500, [1, 2, 4, 5]), hashed(3000, [1, 6])]
+LINES = jsonl(RECORDS)
+ANY_TEXT = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank lines": lambda text: "\n" + text.replace("\n", "\n \n\n"),
+    "no last line end": str.rstrip,
+    "title": lambda text: "Export of March, by key\n\n" + text,
+    "comments": lambda text: "# made by a script\n" + text + "# end\n",
+    "colours": lambda text: "".join(f"\x1b[1;36m{line}\x1b[0m\n" for line in text.splitlines()),
+}
+JSON_FORMS = {
+    "array": json.dumps(RECORDS),
+    "indented array": json.dumps(RECORDS, indent=2),
+    "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "envelope": json.dumps({"count": 3, "data": RECORDS}),
+    "log prefixes": "started\n" + "".join(f"[2026-03-04 10:15:02] INFO {line}\nidle\n" for line in LINES.splitlines()),
+    "unsorted": jsonl(RECORDS[::-1]),
+    "strings": jsonl({name: str(value) for name, value in record.items()} for record in RECORDS),
+    "quoted ids": jsonl(record | {"hash_ids": [f"{n:04}" for n in record["hash_ids"]]} for record in RECORDS),
+    "floats": LINES.replace("1124", "1.124e3").replace("7,", "7.0,").replace("[1,", "[1.0,"),
+    "other names": LINES.replace("input_length", "Input Length").replace("hash_ids", "hashIds"),
+    "nan in another field": LINES.replace("{", '{"score": NaN, '),
+    "csv": 'timestamp,input_length,output_length,hash_ids\n0,1124,7,"[1, 2, 3]"\n1500,1636,7,1 2 4 5\n3000,612,7,"1,6"\n',
+}
+TABLE = "time,key,size\n0.5,10,1200\n1.25,21,30\n1002,10,1200\n"
+TABLE_FORMS = {
+    "semicolons and decimal commas": TABLE.replace(",", ";").replace(".", ","),
+    "thousands dots": "time;key;size\n0,5;10;1.200\n1,25;21;30\n1.002;10;1.200\n",
+    "thousands commas": TABLE.replace("1200", '"1,200"'),
+    "thousands spaces": TABLE.replace("1200", "1\u202f200"),
+    "tabs": TABLE.replace(",", "\t"),
+    "pipes": TABLE.replace(",", "|"),
+    "aligned": "time   key  size\n0.5    10   1200\n1.25   21     30\n1002   10   1200\n",
+    "padded": TABLE.replace(",", " , "),
+    "quoted": "".join('"' + line.replace(",", '", "') + '"\n' for line in TABLE.splitlines()),
+    "header spelling": TABLE.replace("time,key,size", " Time (s),Object ID,SIZE_BYTES"),
+    "commented header": "# " + TABLE,
+    "padded title and empty rows": "sep=,\nKey report,,\n,,\n" + TABLE + ",,\n",
+    "repeated header": TABLE.replace("1002", "time,key,size\n1002"),
+    "trailing delimiters": TABLE.replace("\n", ",\n"),
+    "index column": ",time,key,size\n0,0.5,10,1200\n1,1.25,21,30\n2,1002,10,1200\n",
+    "zero-padded keys": TABLE.replace(",10,", ",0010,").replace(",21,", ",0021,"),
+    "float keys": TABLE.replace(",10,", ",10.0,").replace(",21,", ",21.0,"),
+    "exponents": TABLE.replace("1200", "1.2e3"),
+    "a note over two lines": 'time,key,size,note\n0.5,10,1200,"a\nb"\n1.25,21,30,5" disk\n1002,10,1200,\n',
+    "windows-1252": "time,key,size,note\n0.5,10,1200,é\n1.25,21,30,\n1002,10,1200,\n".encode("cp1252"),
+    "json": jsonl({"time": t, "key": k, "size": s} for t, k, s in [(0.5, 10, 1200), (1.25, 21, 30), (1002, 10, 1200)]),
+}
+
+
+@pytest.mark.parametrize("data", [*(save(LINES) for save in ANY_TEXT.values()), *JSON_FORMS.values()], ids=[*ANY_TEXT, *JSON_FORMS])
+def test_requests(write, data):
+    trace = read(write(data))
+    assert (column(trace, "time_s"), column(trace, "input_tokens")) == ([0, 1.5, 3], [1124, 1636, 612])
+    assert (reused(trace), column(trace, "output_tokens")) == ([0, 1024, 512], [7] * 3)
+
+
+@pytest.mark.parametrize("data", [*(save(TABLE) for save in ANY_TEXT.values()), *TABLE_FORMS.values()], ids=[*ANY_TEXT, *TABLE_FORMS])
+def test_tables(write, data):
+    expected = {"time_s": [0.5, 1.25, 1002], "key": [10, 21, 10], "size_bytes": [1200, 30, 1200]}
+    assert read(write(data)).table.to_pydict() == expected
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        "2026-03-14T22:15:02.5Z",
+        "2026-03-14 22:15:02.5000000",
+        "2026-03-15T03:45:02.5+05:30",
+        "2026-03-14 14:15:02.5 -0800",
+        "2026-03-14 22:15:02,500",
+        "2026/03/14 22:15:02.5 UTC",
+        "14/03/2026 22:15:02.5",
+        "14.3.26 22:15:02.5",
+        "3/14/2026 10:15:02.5 PM",
+        "14/Mar/2026:22:15:02.5 +0000",
+        "Sat, 14 Mar 2026 22:15:02.5 GMT",
+        "Sat Mar 14 22:15:02.5 2026",
+        "March 14, 2026 10:15:02.5pm",
+        "1773526502.5",
+        "1773526502500",
+        "1773526502500000",
+        "1773526502500000000",
+    ],
+)
+def test_time_spellings(write, spelled):
+    assert column(read(write(f'time,key\n"{spelled}",a\n')), "time_s") == [pytest.approx(1773526502.5, abs=1e-6)]
+
+
+def test_a_date_and_a_time_in_two_columns(write):
+    assert column(read(write("Date,Time,Key\n2026-03-14,22:15:02,a\n")), "time_s") == [1773526502]
+
+
+def test_time_units(write):
+    assert column(read(write("time_ms,key\n1500,a\n")), "time_s") == [1.5]
+    assert column(read(write("time,key\n1500,a\n"), time_unit="us"), "time_s") == [0.0015]
+    assert warned(read(write("time,key\n1500,a\n")), "--time-unit")
+
+
+def test_day_and_month_are_never_guessed(write):
+    text = "time,key\n01/02/2026 00:00,a\n02/02/2026 00:00,a\n"
+    with pytest.raises(MrcError, match=r"line 2: .*01/02/2026.*--date-order"):
+        read(write(text))
+    for order, days in (("dmy", 1), ("mdy", 31)):
+        first, second = column(read(write(text), date_order=order), "time_s")
+        assert second - first == days * 86400
+    # The one date that decides comes batches later.
+    times = column(read(write(text + "03/02/2026 00:00,a\n" * 120_000 + "13/02/2026 00:00,a\n")), "time_s")
+    assert times[-1] - times[0] == 12 * 86400
+
+
+def test_a_decimal_comma_is_never_guessed(write):
+    path = write('time,key\n"1,234",a\n')
+    with pytest.raises(MrcError, match=r"line 2: time '1,234'.*--decimal"):
+        read(path)
+    assert [column(read(path, decimal=mark), "time_s") for mark in ",."] == [[1.234], [1234]]
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"),
+    [
+        ('{"timestamp": 1, "input_le', "not valid JSON"),
+        ("Traceback (most recent call last):", "not valid JSON"),
+        ("[1, 2]", "is not a JSON object"),
+        ({"hash_ids": None}, "hash_ids is missing"),
+        ({"hash_ids": [1, 2.5]}, "must be a list of whole numbers or strings, but has '2.5]'"),
+        ({"input_length": None}, "input_length is missing"),
+        ({"input_length": -3}, "input_length '-3' is negative"),
+        ({"input_length": 6.5}, "is not a whole number"),
+        ({"input_length": 10**400}, "is not a number"),
+        ({"input_length": 2**31}, "is above"),
+        ({"output_length": "many"}, "output_length 'many' is not a number"),
+        ({"output_length": True}, "is not a number"),
+        ({"timestamp": None}, "timestamp is missing"),
+        ({"timestamp": "soon"}, "timestamp 'soon' is not a number"),
+    ],
+)
+def test_a_broken_record_stops_the_run_or_is_counted(write, broken, cause):
+    line = broken if isinstance(broken, str) else json.dumps(hashed(9, [7, 7]) | broken)
+    path = write(f"{jsonl(RECORDS[:2])}\n{line}\n{jsonl(RECORDS[2:])}")
+    with pytest.raises(MrcError) as raised:
+        read(path)
+    assert str(raised.value).startswith(f"{path}, line 4: ")
+    assert cause in str(raised.value)
+    trace = read(path, skip_bad=True)
+    assert reused(trace) == [0, 1024, 512]
+    assert trace.provenance.warnings == (f"Broken records skipped: 1 (first: {path}, line 4).",)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("5,a", "2 cells where 3"),
+        ("5,a,1,2", "4 cells where 3"),
+        ("5,,1", "key is missing"),
+        ("5,a,", "size is missing"),
+        ("5,a,big", "size 'big' is not a number"),
+        ("5,1.23457E+18,1", "rounded by a spreadsheet"),
+        ("inf,a,1", "time 'inf' is not a number"),
+        ('5,"a,1', "a quote is opened and never closed"),
+    ],
+)
+def test_a_broken_row_is_named_by_its_line_in_a_later_batch(write, row, cause):
+    path = write("time,key,size\n\n" + "1,some-long-key-0123456789,1\n" * 40_000 + f"{row}\n6,b,1\n")
+    with pytest.raises(MrcError, match=f"line 40003: .*{cause}"):
+        read(path)
+
+
+def test_excel_clock_times_without_a_date_are_refused(write):
+    with pytest.raises(MrcError, match=r"line 2: TIMESTAMP '15:46.7' is not a date and time"):
+        read(write("TIMESTAMP,ContextTokens,GeneratedTokens\n15:46.7,374,44\n"))
+
+
+def test_a_cut_last_line_is_skipped_but_a_whole_bad_one_is_not(write):
+    trace = read(write(LINES + LINES[:50]))
+    assert len(trace) == 3
+    assert warned(trace, "line 4: the last line is cut off")
+    with pytest.raises(MrcError, match=r"line 4: .* is negative"):
+        read(write(LINES + json.dumps(hashed(9, [1], tokens=-1))))
+
+
+def test_keys_that_are_not_plain_integers(write):
+    assert column(read(write(f"{2**64 - 1}\n1\n")), "key") == [2**64 - 1, 1]
+    assert column(read(write(f"{2**64}\n-1\n")), "key") == [str(2**64), "-1"]
+    assert column(read(write("key\nNA\nnull\n=cmd()\n")), "key") == ["NA", "null", "=cmd()"]
+    assert column(read(write("a b\nc,d\n"), format="keys"), "key") == ["a b", "c,d"]
+    trace = read(write("007\n7\n"))
+    assert column(trace, "key") == ["007", "7"]
+    assert warned(trace, "007 and 7")
+
+
+def test_columns_by_name_position_or_path(write):
+    assert column(read(write("URL,Status\n/a,200\n/b,404\n"), column=["key=url"]), "key") == ["/a", "/b"]
+    assert column(read(write("9,x,5\n"), column="key=2,size=3"), "size_bytes") == [5]
+    assert column(read(write('{"http": {"path": "/a"}, "prompt": "x"}\n'), column="key=http.path"), "key") == ["/a"]
+
+
+# Inputs that a widely used simulator misreads.
+KEYS = random.Random(0).choices(range(8, 400), k=1000)
+ROWS = "".join(f"{at},{key},100\n" for at, key in enumerate(KEYS))
+FAULT_TABLE = {
+    "quoted fields": "time,id,size\n" + "".join(f'"{at}","{key}","100"\n' for at, key in enumerate(KEYS)),
+    "bom before an id": "\ufeff" + "".join(f"{key}\n" for key in KEYS),
+    "undeclared semicolons": ("time,id,size\n" + ROWS).replace(",", ";"),
+    "cut inside the size": "time,id,size\n" + ROWS + "1000,999,1",
+    "cut before the id": "time,id,size\n" + ROWS + "1000,",
+    "100 blank lines": "time,id,size\n" + ROWS.replace("\n", "\n\n", 100),
+    "string ids": "time,id,size\n" + "".join(f"{at},k{key},100\n" for at, key in enumerate(KEYS)),
+    "zero-padded ids": "time,id,size\n" + "".join(f"{at},{key:06},100\n" for at, key in enumerate(KEYS)),
+    "size as 1e2": "time,id,size\n" + ROWS.replace(",100\n", ",1e2\n"),
+}
+
+
+@pytest.mark.parametrize("name", FAULT_TABLE)
+def test_fault_table(write, name):
+    trace = read(write(FAULT_TABLE[name]))
+    assert [int(str(key).lstrip("k")) for key in column(trace, "key")] == KEYS
+    assert name == "bom before an id" or column(trace, "size_bytes") == [100] * 1000
+    assert warned(trace, "cut off") == name.startswith("cut")
+
+
+def test_a_table_without_a_header_needs_its_columns_named(write):
+    with pytest.raises(MrcError, match="--column key=2"):
+        read(write(ROWS))
+    assert column(read(write(ROWS), column="key=2"), "key") == KEYS
+
+
+def test_a_size_cut_to_the_start_of_the_earlier_one(write):
+    trace = read(write("key,size\na,4096\nb,5\na,40"))
+    assert column(trace, "key") == ["a", "b"]
+    assert warned(trace, "line 4: the last line is cut off")
