@@ -36,7 +36,7 @@ def digest(number: int) -> bytes:
 def hashed_requests(
     conversations: int, blocks_per_turn: int, spell: Callable[[int], object], passes: int = 1
 ) -> Iterator[dict]:
-    """Growing conversations in Mooncake's fields. Further passes repeat them, so the file grows and the tree does not."""
+    """Growing conversations in Mooncake's fields. Further passes make the file grow, and not the tree."""
     for repeat in range(passes):
         for conversation in range(conversations):
             first = conversation * TURNS * blocks_per_turn
@@ -48,9 +48,16 @@ def hashed_requests(
 
 
 def as_dynamo(request: dict) -> dict:
-    replay = {"trace_block_size": 16, "input_length": request["input_length"], "input_sequence_hashes": request["hash_ids"]}
+    replay = {
+        "trace_block_size": 16,
+        "input_length": request["input_length"],
+        "input_sequence_hashes": request["hash_ids"],
+    }
     fields = {"request_id": "r", "request_received_ms": request["timestamp"], "output_tokens": 9, "replay": replay}
-    return {"timestamp": 0, "event": {"schema": "dynamo.request.trace.v1", "event_type": "request_end", "request": fields}}
+    return {
+        "timestamp": 0,
+        "event": {"schema": "dynamo.request.trace.v1", "event_type": "request_end", "request": fields},
+    }
 
 
 def chat_requests(conversations: int, turns: int) -> Iterator[dict]:
@@ -115,7 +122,12 @@ def against_json_loads(folder: Path) -> None:
 
 def at_ten_times(folder: Path) -> None:
     print("\n| Size | MB | Reading, s | Whole process, s | Peak MiB |\n|---|--:|--:|--:|--:|")
-    sizes = {"one conversation": (1, 1), "1x": (1000, 1), "10x, same tree": (1000, 10), "10x, 10x the tree": (10_000, 1)}
+    sizes = {
+        "one conversation": (1, 1),
+        "1x": (1000, 1),
+        "10x, same tree": (1000, 10),
+        "10x, 10x the tree": (10_000, 1),
+    }
     for name, (conversations, passes) in sizes.items():
         path = write(folder / "log.jsonl", hashed_requests(conversations, 100, SPELLINGS["small ids"], passes))
         reading_s = cpu_s(lambda path=path: load(path))
@@ -151,7 +163,9 @@ def main() -> None:
         against_json_loads(folder)
         at_ten_times(folder)
         if arguments.weka:
-            print("\nWEKA set, whole process: {:.1f} s, peak {:.0f} MiB".format(*convert_process(arguments.weka, folder)))
+            print(
+                "\nWEKA set, whole process: {:.1f} s, peak {:.0f} MiB".format(*convert_process(arguments.weka, folder))
+            )
         if arguments.tokenizer:
             against_whole_tokenising(folder, arguments.tokenizer)
 

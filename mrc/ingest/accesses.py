@@ -26,8 +26,12 @@ def access_columns(batch: Batch, *, with_size: bool = True) -> dict[str, pa.Arra
     for field in filter(batch.has, ("cost", "score")):
         numbers = batch.numbers(field)
         columns[field] = pa.array(numbers, mask=np.isnan(numbers))
-    for field in filter(batch.has, ("tenant", "class")):
-        columns[field] = pc.utf8_trim_whitespace(batch.texts(field)).dictionary_encode()
+    if batch.has("cacheable"):
+        flags = batch.flags("cacheable")
+        columns["cacheable"] = pa.array(flags == 1, mask=np.isnan(flags))
+    for field in filter(batch.has, ("tenant", "class", "phase")):
+        codes, names = batch.labels(field)
+        columns[field] = pa.array(names, pa.string()).dictionary_encode().take(codes)
     return columns
 
 

@@ -19,6 +19,7 @@ from mrc.ingest.sources import Source
 from mrc.trace.types import Array
 
 _NULL = msgspec.Raw(b"null")
+_FLAGS = {"true": 1.0, "yes": 1.0, "1": 1.0, "false": 0.0, "no": 0.0, "0": 0.0}
 _LARGEST_EXACT = 2**53
 
 
@@ -174,9 +175,23 @@ class Batch:
         coded = pc.utf8_trim_whitespace(self.texts(field)).fill_null("").dictionary_encode()
         return coded.indices.to_numpy(), [name or None for name in coded.dictionary.to_pylist()]
 
+    def flags(self, field: str) -> Array:
+        """1 for true, 0 for false and NaN where a value is missing."""
+        codes, names = self.labels(field)
+        flags = np.array([_FLAGS.get(name.lower(), np.inf) if name else np.nan for name in names])[codes]
+        self.reject_values(np.isinf(flags), field, "is neither true nor false")
+        return np.asarray(flags)
+
+    def stated(self) -> list[Record]:
+        """Each row's values in the columns that the user named, for a reader that builds records of its own."""
+        columns = {name: self.values(field) for field, name in self.file.options.columns().items()}
+        return [{name: values[row] for name, values in columns.items()} for row in range(len(self))]
+
     def records(self) -> Iterator[tuple[int, Record]]:
         """(row, its fields fully decoded), for the rows that were not rejected."""
-        rows = self.rows if isinstance(self.rows, list) else self.rows.to_pylist()
+        rows = self.rows
+        if not isinstance(rows, list):
+            rows = [{name: None if cell == "" else cell for name, cell in row.items()} for row in rows.to_pylist()]
         for row in np.flatnonzero(self.ok).tolist():
             with self.guard(row):
                 record = {name: _decoded(value) for name, value in rows[row].items()}

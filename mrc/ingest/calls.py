@@ -48,6 +48,10 @@ class CallLog:
         """`batch` holds the fields of `calls`, row for row."""
         columns = self._log.read_fields(batch, needs_length=False)
         prompts = self._encode_prompts(batch, calls)
+        if self._options.lengths_only:
+            counted = [len(call.prompt) if isinstance(call.prompt, np.ndarray) else np.nan for call in calls]
+            logged = columns.get("input_tokens", np.nan)
+            columns["input_tokens"] = np.where(np.isnan(logged), counted, logged)
         columns["is_call"] = np.ones(len(calls))
         columns["has_failed"] = np.array([1 if call.has_failed else np.nan for call in calls])
         columns["is_chat"] = np.array([1 if isinstance(call.prompt, Chat) else np.nan for call in calls])

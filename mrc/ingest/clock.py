@@ -88,6 +88,8 @@ class _Clock:
             name = batch.name_of("time")
             stated = batch.file.options.time_unit or TIME_UNITS.get(plain(name))
             self._unit = stated or epoch_unit(float(known[0])) or self._format_unit
+            if not stated and self._unit == "s" and self._format_unit == "ms":
+                batch.file.report.warn(f"{name!r} looks like Unix seconds. If it is milliseconds, give --time-unit ms.")
             if self._unit is None:
                 batch.file.report.warn(f"The unit of {name!r} is taken to be seconds. If not, give --time-unit.")
                 self._unit = "s"

@@ -21,6 +21,8 @@ from mrc.ingest.text import text_encoding, text_head, text_pieces
 if TYPE_CHECKING:
     from mrc.ingest.delimited import Dialect
 
+_SAMPLED_ROWS = 5
+
 
 class Content:
     """`head`, `schema`, `dialect` and `sample` may be looked at freely. The rest can be read once, in one way."""
@@ -94,13 +96,15 @@ class Content:
 
     @cached_property
     def sample(self) -> Batch:
-        """Enough of the first records to tell the format. For CSV it holds the column names alone."""
+        """Enough of the first records to tell the format."""
         if self.json_layout or self.is_table:
             return next(self._stream, None) or Batch(self.file, [], [])
         if self.dialect is None:
             return Batch(self.file, [], [])
         names = self.dialect.names
-        return Batch(self.file, [], pa.table([pa.nulls(0, pa.string())] * len(names), names))
+        rows = [dict(zip(names, cells, strict=False)) for cells in self.dialect.sample[:_SAMPLED_ROWS]]
+        lines = range(self.dialect.first_line, self.dialect.first_line + len(rows))
+        return Batch(self.file, lines, pa.Table.from_pylist(rows, pa.schema([(name, pa.string()) for name in names])))
 
     def name_columns(self, **names: str) -> None:
         """Say what a format calls some fields. Names that the file lacks, or that the user has given, are left."""
@@ -114,7 +118,8 @@ class Content:
             if not self.sample.has(field) and not (self.json_layout and name.rpartition(".")[2].encode() in self.head):
                 known = ", ".join(self.sample.names[:30])
                 raise MrcError(f"{self.name}: --column {field}={name}: there is no such column. It has: {known}.")
-        return (batch for batch in chain([self.sample], self._stream) if len(batch))
+        # The sample of a delimited file is a copy of its first rows. Any other was taken from the stream.
+        return filter(len, self._stream if self.dialect else chain([self.sample], self._stream))
 
     @cached_property
     def _stream(self) -> Iterator[Batch]:

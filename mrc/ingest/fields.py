@@ -49,6 +49,7 @@ _SPELLINGS = {
     "node": "node node_id worker worker_id instance pod",
     "status": "status",
     "priority": "priority",
+    "cacheable": "cacheable",
     "key": "key obj_id object_id cache_key",
     "size": "size_bytes obj_size object_size size bytes value_size",
     "key_size": "key_size",
@@ -60,6 +61,7 @@ _SPELLINGS = {
     "head": "head",
     "position": "position",
     "score": "score",
+    "phase": "phase",
 }
 
 

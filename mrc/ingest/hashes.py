@@ -151,7 +151,7 @@ def _parse_any(data: Array, stops: Array, symbols: Array, offsets: Array, faults
             if _is_separator(quote):
                 continue
             is_quoted = (quote == _QUOTE) | (quote == _APOSTROPHE)
-            # Quoted hashes are mostly of one width, and a word that proves to be all digits needs no search for its end.
+            # Quoted hashes are mostly of one width. A guess at the end is right if all before it proves to be digits.
             is_guess = is_quoted and start + width < close and data[start + width] == quote
             while True:
                 at = start + width if is_guess else start + 1

@@ -38,8 +38,10 @@ def json_layout(head: bytes) -> Layout | None:
         first, second = (*head.lstrip().split(b"\n", 2), b"")[:2]
         is_indented = re.match(rb'\s*"', second) and not first.rstrip().endswith(b"}")
         return "document" if is_indented else "lines"
-    # Skipping a line that may be cut keeps the answer from depending on where the head ends.
+    if b"{" not in head:
+        return None
     prefixes = [match[1].strip() for match in _LOGGED_OBJECT.finditer(head) if match[0].rstrip().endswith(b"}")]
+    # The first object may be longer than the head.
     if not prefixes and not ((match := _LOGGED_OBJECT.search(head)) and match.end() == len(head)):
         return None
     return "lines" if prefixes and not any(prefixes) else "log"

@@ -14,6 +14,7 @@ from mrc.ingest.content import Content
 from mrc.ingest.job import Job, Reader
 from mrc.ingest.options import ReadOptions
 from mrc.ingest.paths import STDIN, as_inputs, expand, is_path
+from mrc.ingest.progress import Progress
 from mrc.ingest.registry import FORMATS, Format
 from mrc.ingest.report import BadRecordError, shown
 from mrc.ingest.sources import DamagedFileError, open_sources
@@ -48,6 +49,7 @@ class _Loading:
         self.job = Job(options)
         self.stated_format = _format_named(options.format) if options.format else None
         self.readers: dict[str, Reader] = {}
+        self.progress = Progress()
         self.input_names: list[str] = []
         self.file_names: list[str] = []
         self.empty_names: list[str] = []
@@ -55,6 +57,10 @@ class _Loading:
     def run(self, inputs: list[Any]) -> Trace:
         if not inputs:
             raise MrcError("no input was given.")
+        with self.progress:
+            return self._run(inputs)
+
+    def _run(self, inputs: list[Any]) -> Trace:
         for index, item in enumerate(self._expanded(inputs)):
             self.input_names.append(_name_of(item))
             if isinstance(item, PrefixTrace | ObjectTrace):
@@ -91,6 +97,7 @@ class _Loading:
             closing(open_sources(None if path == STDIN else path, index, most_bytes)) as sources,
         ):
             for source in sources:
+                self.progress.follow(source)
                 self._read(Content(source, options, report))
 
     @contextmanager
@@ -194,12 +201,15 @@ def _detect(content: Content) -> Format:
         first = shown(content.head.strip().partition(b"\n")[0])
         raise DamagedFileError(
             f"{content.name}, line 1: unknown format, starting {first}. If it is a table, say which column is which, "
-            f"by name or position, such as --column key=url or --column key=2 --column size=3. {advice}."
+            f"by name or position, such as --column key=url or --column key=2 --column size=3. "
+            f"If each line is a key, give --format keys. {advice}."
         )
+    if not content.sample.names:
+        raise DamagedFileError(f"{content.name}: no requests or accesses were found.")
+    header_line = content.dialect.first_line - 1 if content.dialect else content.sample.lines[0]
     raise DamagedFileError(
-        f"{content.source.place(int(content.sample.lines[0]) if len(content.sample) else 1)}: unknown format, with the "
-        f"fields {', '.join(content.sample.names[:20]) or '(none)'}. Say which is which, such as --column key=NAME, "
-        f"--column prompt=NAME or --column input_tokens=NAME. {advice}."
+        f"{content.source.place(header_line)}: unknown format, with the fields {', '.join(content.sample.names[:20])}. "
+        f"Say which is which, such as --column key=NAME, --column prompt=NAME or --column input_tokens=NAME. {advice}."
     )
 
 

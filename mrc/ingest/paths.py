@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -51,12 +51,14 @@ def expand(item: str | os.PathLike[str]) -> list[Path]:
     return sorted(set(found), key=reading_order)
 
 
-def _files_in(folder: Path) -> Iterable[Path]:
+def _files_in(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if folder.resolve() in ancestors:
+        return
     for path in folder.iterdir():
         if is_clutter(PurePath(path.name)):
             continue
-        if path.is_dir() and not path.is_symlink():
-            yield from _files_in(path)
+        if path.is_dir():
+            yield from _files_in(path, ancestors | {folder.resolve()})
         elif path.is_file():
             yield path
 

@@ -125,6 +125,8 @@ class RequestLog:
         for field, per_s in (("ttft_ms", 1000), ("ttft_s", 1)):
             if batch.has(field):
                 columns["ttft_s"] = batch.numbers(field) / per_s
+        if batch.has("cacheable"):
+            columns["cacheable"] = batch.flags("cacheable")
         if batch.has("priority"):
             # Some gateways name priorities, and names have no order.
             codes, names = batch.labels("priority")

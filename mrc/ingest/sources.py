@@ -147,6 +147,8 @@ def _unpack(source: Source, budget: _Budget, depth: int) -> Iterator[Source]:
 
 def _zip_members(source: Source) -> Iterator[tuple[str, Any]]:
     with _archive_faults(source), zipfile.ZipFile(source.path or io.BytesIO(source.read())) as archive:
+        if "xl/workbook.xml" in archive.namelist() or "content.xml" in archive.namelist():
+            raise DamagedFileError(f"{source.name}: this is a spreadsheet. Save the sheet as CSV, in any dialect.")
         for member in archive.infolist():
             if member.flag_bits & 1:
                 raise MrcError(f"{source.name}: the archive is encrypted. Unpack it first.")

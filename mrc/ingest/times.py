@@ -114,7 +114,7 @@ def _day_seconds(text: str, order: str | None) -> float:
             year = int(match[4]) + (2000 if len(match[4]) == 2 else 0)
             return datetime(year, int(month), int(day), tzinfo=UTC).timestamp()
         # What the text leaves out comes from the default, so two defaults show whether it names a whole day.
-        one, other = (parser.parse(text, datetime(ASSUMED_YEAR, at, at), ignoretz=True) for at in (1, 3))
+        one, other = (parser.parse(text, default=datetime(ASSUMED_YEAR, at, at), ignoretz=True) for at in (1, 3))
         return one.replace(tzinfo=UTC).timestamp() if one == other else np.inf
     except (ValueError, OverflowError, ArithmeticError):
         return np.inf

@@ -160,5 +160,5 @@ def _conversations(trace: PrefixTrace) -> Array:
     if trace.has("conversation"):
         is_logged = trace.table["conversation"].is_valid().to_numpy()
         logged[is_logged] = np.unique(trace.numbers("conversation", np.int64)[is_logged], return_inverse=True)[1]
-    runs = find_runs(cut_into_blocks(trace, trace.hash_block_tokens or _LINEAGE_BLOCK_TOKENS))
-    return trace_lineage(runs, logged).conversations.astype(np.int64)
+    blocks = cut_into_blocks(trace, trace.hash_block_tokens or _LINEAGE_BLOCK_TOKENS)
+    return trace_lineage(find_runs(blocks), blocks.stored_blocks, logged).conversations.astype(np.int64)

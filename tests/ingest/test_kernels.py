@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import random
@@ -50,7 +51,7 @@ def test_paths_share_exactly_the_common_prefixes(seed):
     for row, chain, length in zip(rows, chains, lengths, strict=True):
         spelled[row] += [(chain, index) for index in range(length)]
     assert list(map(len, spelled)) == list(map(len, sequences))
-    for one, other in ((one, other) for one in range(len(sequences)) for other in range(one)):
+    for one, other in itertools.combinations(range(len(sequences)), 2):
         common = naive.common_prefix(sequences[one], sequences[other]) * ((one % 3 == 0) == (other % 3 == 0))
         assert spelled[one][:common] == spelled[other][:common]
         assert len(set(spelled[one]) & set(spelled[other])) == common

@@ -35,7 +35,7 @@ JSON_FORMS = {
     "floats": LINES.replace("1124", "1.124e3").replace("7,", "7.0,").replace("[1,", "[1.0,"),
     "other names": LINES.replace("input_length", "Input Length").replace("hash_ids", "hashIds"),
     "nan in another field": LINES.replace("{", '{"score": NaN, '),
-    "csv": 'timestamp,input_length,output_length,hash_ids\n0,1124,7,"[1, 2, 3]"\n1500,1636,7,1 2 4 5\n3000,612,7,"1,6"\n',
+    "csv": 'time,input_length,output_length,hash_ids\n0,1124,7,"[1, 2, 3]"\n1500,1636,7,1 2 4 5\n3000,612,7,"1,6"\n',
 }
 TABLE = "time,key,size\n0.5,10,1200\n1.25,21,30\n1002,10,1200\n"
 TABLE_FORMS = {
@@ -63,14 +63,18 @@ TABLE_FORMS = {
 }
 
 
-@pytest.mark.parametrize("data", [*(save(LINES) for save in ANY_TEXT.values()), *JSON_FORMS.values()], ids=[*ANY_TEXT, *JSON_FORMS])
+@pytest.mark.parametrize(
+    "data", [*(save(LINES) for save in ANY_TEXT.values()), *JSON_FORMS.values()], ids=[*ANY_TEXT, *JSON_FORMS]
+)
 def test_requests(write, data):
     trace = read(write(data))
     assert (column(trace, "time_s"), column(trace, "input_tokens")) == ([0, 1.5, 3], [1124, 1636, 612])
     assert (reused(trace), column(trace, "output_tokens")) == ([0, 1024, 512], [7] * 3)
 
 
-@pytest.mark.parametrize("data", [*(save(TABLE) for save in ANY_TEXT.values()), *TABLE_FORMS.values()], ids=[*ANY_TEXT, *TABLE_FORMS])
+@pytest.mark.parametrize(
+    "data", [*(save(TABLE) for save in ANY_TEXT.values()), *TABLE_FORMS.values()], ids=[*ANY_TEXT, *TABLE_FORMS]
+)
 def test_tables(write, data):
     expected = {"time_s": [0.5, 1.25, 1002], "key": [10, 21, 10], "size_bytes": [1200, 30, 1200]}
     assert read(write(data)).table.to_pydict() == expected

@@ -58,7 +58,12 @@ def test_compression_is_told_by_content_and_may_have_several_members(write, pack
 
 @pytest.mark.parametrize("archive", [tar, zipped, lambda files: zstd.compress(tar(files))])
 def test_archives_are_read_without_touching_the_disk(write, tmp_path, archive):
-    files = {"../a.jsonl.gz": gzip.compress(EARLY.encode()), "b": LATE.encode(), "LICENSE": b"Some text", "x/._b": b"\0"}
+    files = {
+        "../a.jsonl.gz": gzip.compress(EARLY.encode()),
+        "b": LATE.encode(),
+        "LICENSE": b"Some text",
+        "x/._b": b"\0",
+    }
     path = write(archive(files), "in/all")
     assert reused(read(path)) == [0, 1024, 512]
     assert sorted(tmp_path.rglob("*")) == [path.parent, path]
@@ -75,7 +80,12 @@ def test_folders_patterns_and_lists_give_one_trace_in_time_order(write, tmp_path
 
 
 def test_rotated_logs_without_times_are_read_oldest_first(write, tmp_path):
-    files = {"keys.log": b"7\n8\n", "keys.log.10.gz": gzip.compress(b"1\n2\n"), "keys.log.1": b"5\n6\n", "keys.log.2": b"3\n4\n"}
+    files = {
+        "keys.log": b"7\n8\n",
+        "keys.log.10.gz": gzip.compress(b"1\n2\n"),
+        "keys.log.1": b"5\n6\n",
+        "keys.log.2": b"3\n4\n",
+    }
     for name, data in files.items():
         write(data, f"logs/{name}")
     assert column(read(tmp_path / "logs"), "key") == column(read(write(tar(files))), "key") == list(range(1, 9))
@@ -201,7 +211,11 @@ def test_limits_on_unpacked_size_nesting_and_line_length(write, monkeypatch):
 
 
 def test_missing_inputs_and_unknown_options(tmp_path, write):
-    for inputs, message in ((tmp_path / "x", "no such file"), (f"{tmp_path}/*.x", "no file matches"), (tmp_path, "no logs")):
+    for inputs, message in (
+        (tmp_path / "x", "no such file"),
+        (f"{tmp_path}/*.x", "no file matches"),
+        (tmp_path, "no logs"),
+    ):
         with pytest.raises(MrcError, match=message):
             read(inputs)
     for options, message in (
@@ -217,7 +231,7 @@ def test_missing_inputs_and_unknown_options(tmp_path, write):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("data", [b"one two\nthree four five\n\"\n", b'{"a": [1]}\n', bytes(range(1, 256))])
+@pytest.mark.parametrize("data", [b'one two\nthree four five\n"\n', b'{"a": [1]}\n', bytes(range(1, 256))])
 def test_a_wrongly_stated_format_is_an_error_not_a_crash(write, name, data):
     with pytest.raises(MrcError):
         read(write(data), format=name)
@@ -226,10 +240,14 @@ def test_a_wrongly_stated_format_is_an_error_not_a_crash(write, name, data):
 def test_reading_a_converted_trace_loads_no_compiler(write, tmp_path):
     output = mrc.convert(write(EARLY), tmp_path / "t.parquet").output
     script = "import sys, mrc.ingest; mrc.ingest.load(sys.argv[1]); print({'numba', 'polars'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", script, output], capture_output=True, cwd=ROOT).stdout.strip() == b"set()"
+    assert (
+        subprocess.run([sys.executable, "-c", script, output], capture_output=True, cwd=ROOT).stdout.strip() == b"set()"
+    )
 
 
 def test_key_tables_in_parquet(tmp_path):
-    table = pa.table({"Timestamp": pa.array([2000, 1000], pa.timestamp("ms")), "obj_id": [2**63 - 1, -4], "Size": [7.0, 8.0]})
+    table = pa.table(
+        {"Timestamp": pa.array([2000, 1000], pa.timestamp("ms")), "obj_id": [2**63 - 1, -4], "Size": [7.0, 8.0]}
+    )
     pq.write_table(table, tmp_path / "t")
     assert read(tmp_path / "t").table.to_pydict() == {"time_s": [1, 2], "key": [-4, 2**63 - 1], "size_bytes": [8, 7]}

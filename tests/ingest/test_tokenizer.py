@@ -31,7 +31,9 @@ def train(folder, template=TEMPLATE, splits_words=True):
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     model.pre_tokenizer = byte_level(add_prefix_space=False, use_regex=splits_words)
     specials = ["<s>", "<|start|>", "<|end|>"]
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, special_tokens=specials, initial_alphabet=byte_level.alphabet(), show_progress=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400, special_tokens=specials, initial_alphabet=byte_level.alphabet(), show_progress=False
+    )
     model.train_from_iterator([prose(random.Random(0), 2000)], trainer)
     model.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     transformers.PreTrainedTokenizerFast(tokenizer_object=model, chat_template=template).save_pretrained(folder)
@@ -70,11 +72,15 @@ def test_token_ids_messages_and_hashes_give_the_same_curve(write, request, which
     name = request.getfixturevalue(which)
     model = transformers.AutoTokenizer.from_pretrained(name)
     prompts = [
-        model.encode(model.apply_chat_template(messages, add_generation_prompt=True, tokenize=False), add_special_tokens=False)
+        model.encode(
+            model.apply_chat_template(messages, add_generation_prompt=True, tokenize=False), add_special_tokens=False
+        )
         for messages in conversations()
     ]
     blocks = {}
-    hashes = [[blocks.setdefault(tuple(ids[:end]), len(blocks)) for end in range(16, len(ids) + 16, 16)] for ids in prompts]
+    hashes = [
+        [blocks.setdefault(tuple(ids[:end]), len(blocks)) for end in range(16, len(ids) + 16, 16)] for ids in prompts
+    ]
     traces = [
         read(write(jsonl({"prompt_token_ids": ids} for ids in prompts))),
         read(write(jsonl({"messages": messages} for messages in conversations())), tokenizer=name),
@@ -128,7 +134,10 @@ def test_a_tokenizer_that_disagrees_with_the_log_is_reported(write, small):
     ("template", "warning"),
     [
         (None, "has no chat template"),
-        ("{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + TEMPLATE, "refused"),
+        (
+            "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + TEMPLATE,
+            "refused",
+        ),
     ],
 )
 def test_missing_and_strict_templates(write, tmp_path, template, warning):

@@ -47,7 +47,9 @@ def token_depths(parents, depths, pinned, tokens_per_byte):
         parent = parents[node]
         if parent < 0:
             return 0
-        pins = [(depths[pin], pinned[pin]) for pin in range(len(parents)) if pinned[pin] < math.inf and is_under(pin, node)]
+        pins = [
+            (depths[pin], pinned[pin]) for pin in range(len(parents)) if pinned[pin] < math.inf and is_under(pin, node)
+        ]
         start, length = tokens(parent), depths[node] - depths[parent]
         if not pins:
             return start + tokens_per_byte * length

@@ -118,7 +118,12 @@ def test_mooncake_export_replays_the_same(convert):
     records = [record | {"input_ids": record["input_ids"][:-5], "output_ids": [7] * 40} for record in chats()]
     exported = convert(records, "out.jsonl.gz", export_block_size=16)
     first = json.loads(gzip.decompress(exported.read_bytes()).splitlines()[0])
-    assert first | {"hash_ids": len(first["hash_ids"])} == {"timestamp": 0, "input_length": 59, "output_length": 40, "hash_ids": 4}
+    assert first | {"hash_ids": len(first["hash_ids"])} == {
+        "timestamp": 0,
+        "input_length": 59,
+        "output_length": 40,
+        "hash_ids": 4,
+    }
     again, original = read(exported), convert(records)
     assert reused(again) == [tokens // 16 * 16 for tokens in reused(original)]
     assert column(again, "time_s") == [time_s - START_S for time_s in column(original, "time_s")]

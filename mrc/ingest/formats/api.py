@@ -16,8 +16,15 @@ _REQUEST_HOMES = ("body", "request", "request_body", "params", "kwargs")
 _RESPONSE_HOMES = ("response", "response_body", "result", "message", "body")
 _PROMPT_NAMES = ("messages", "input", "prompt")
 _RESPONSE_NAMES = ("choices", "usage", "output", "stop_reason")
+# Top-level names that a spreadsheet or an export may have written in another case.
+_OTHER_NAMES = (
+    "system tools instructions previous_response_id custom_id url error status metadata prompt_tokens input_tokens "
+    "completion_tokens output_tokens cache_read_input_tokens cache_creation_input_tokens call_type cache_hit team_id "
+    "api_base model_parameters proxy_server_request startTime completionStartTime endTime attributes"
+)
 _CANONICAL = {
-    plain(name): name for name in (*_REQUEST_HOMES, *_RESPONSE_HOMES, *_PROMPT_NAMES, "usage", "system", "tools")
+    plain(name): name
+    for name in (*_REQUEST_HOMES, *_RESPONSE_HOMES, *_PROMPT_NAMES, *_RESPONSE_NAMES, *_OTHER_NAMES.split())
 }
 
 
@@ -75,6 +82,10 @@ class OpenAi(RecordReader):
         if custom_id is not None and not (request and response):
             call.request_id, call.is_end = str(custom_id), not request
         call.reply, call.reply_ids = _reply(response, record.get("response"))
+        if logged_ids := fields.get("prompt_token_ids") or fields.get("input_ids"):
+            call.prompt = token_ids(logged_ids)
+            yield call
+            return
         if request.get("messages") is not None or request.get("input") is not None:
             call.prompt = self._chat(request, response, call, place)
             yield call

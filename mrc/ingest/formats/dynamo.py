@@ -83,10 +83,10 @@ class Dynamo(Reader):
 
 
 def _requests(events: Batch) -> Iterator[tuple[int, Record]]:
-    for row, wrapped in enumerate(events.cells("event")):
+    for row, (wrapped, stated) in enumerate(zip(events.cells("event"), events.stated(), strict=True)):
         with events.guard(row):
             if request := _request(wrapped or events.rows[row]):
-                yield int(events.lines[row]), request
+                yield int(events.lines[row]), request | stated
 
 
 def _request(fields: Any) -> Record | None:

@@ -18,7 +18,8 @@ from mrc.trace.types import Array
 class PromptRows(Reader):
     @staticmethod
     def matches(content: Content) -> bool:
-        return content.sample.has("prompt")
+        sample = content.sample
+        return sample.has("prompt") and not (sample.has("key") and plain(sample.name_of("prompt")) == "text")
 
     def read(self, content: Content) -> None:
         for batch in with_times(content.batches()):

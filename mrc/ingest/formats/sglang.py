@@ -1,5 +1,6 @@
 """SGLang's request log, as JSON or as text. A request has a record when it is received and one when it is finished."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -79,7 +80,7 @@ class Sglang(Reader):
                 name: _item(obj.get(name), at)
                 for name in ("lora_id", "lora_path", "cache_salt", "extra_key", "priority")
             }
-            rank = meta.get("dp_rank")
+            salts = [own["cache_salt"], own["extra_key"], self._media_digest(obj)]
             fields = known(
                 time=logged_time,
                 input_tokens=meta.get("prompt_tokens"),
@@ -88,9 +89,9 @@ class Sglang(Reader):
                 ttft_s=meta.get("first_token_latency"),
                 conversation=obj.get("session_id") or obj.get("conversation_id"),
                 adapter=own["lora_path"] or own["lora_id"],
-                salt=f"{own['cache_salt']} {own['extra_key']}" if own["cache_salt"] or own["extra_key"] else None,
+                salt=str(salts) if any(salts) else None,
                 priority=own["priority"],
-                node=node_in(prefix) or rank,
+                node=node_in(prefix) or meta.get("dp_rank"),
             )
             fields |= {name: meta.get(name) for name in ("e2e_latency", "request_received_ts")}
             rid = _item(rids, at)
@@ -100,6 +101,14 @@ class Sglang(Reader):
             if isinstance(out.get("text"), str) and not _is_elided(out["text"]):
                 call.reply = out["text"]
             yield call
+
+    def _media_digest(self, obj: Record) -> str | None:
+        """Every image has the same placeholder tokens, so prompts with different ones would seem to match."""
+        media = [obj.get(name) for name in ("image_data", "video_data", "audio_data")]
+        if all(str(item) in ("None", "[]") for item in media):
+            return None
+        self.job.report.warn("Requests with images, video or audio share only with those that have the same media.")
+        return hashlib.sha256(str(media).encode(errors="replace")).hexdigest()
 
     def _prompts(self, line: int, obj: Record) -> list[Any]:
         ids, text = obj.get("input_ids"), obj.get("text")

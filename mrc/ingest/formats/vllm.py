@@ -33,6 +33,7 @@ _ADAPTER = re.compile(rb"lora_request: (None|LoRARequest\(.*?\))[,.]")
 _MOST_LOGGED = re.compile(rb"max_log_len(?:=|': )(\d+)")
 _KEY_SETTINGS = re.compile(rb"\b(?:model|revision|quantization|kv_cache_dtype|tensor_parallel_size)=[^,]*")
 _API_DECORATION = re.compile(r"^(chat)?cmpl-|[-_]\d+$")
+_IMAGE_MARKS = ("<|image_pad|>", "<|video_pad|>", "<|image|>", "<start_of_image>", "<image>")
 _REMEDY = "Start vLLM with --enable-log-requests and --log-level DEBUG (or VLLM_LOGGING_LEVEL=DEBUG), no --max-log-len."
 
 
@@ -114,6 +115,8 @@ class Vllm(Reader):
         self.job.report.tally("Requests logged with no prompt, left out", f"{self._name}, line {line}")
 
     def _prompt(self, line: int, text: str | None, ids: Array | None) -> Array | str | None:
+        if text and any(mark in text for mark in _IMAGE_MARKS):
+            self.job.report.warn("vLLM logs every image as the same placeholder, so sharing after one is overstated.")
         prompt = text if ids is None else ids
         if prompt is not None:
             if len(prompt) == self._most_logged:

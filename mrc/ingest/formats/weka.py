@@ -45,9 +45,10 @@ class Weka(Reader):
         prompts = self.job.requests.store(HashedPrompts)
         for documents in content.batches():
             columns = documents.cells("requests"), documents.values("block_size"), documents.values("hash_id_scope")
+            stated = documents.stated()
             for row, (entries, block_size, id_scope) in enumerate(zip(*columns, strict=True)):
                 self._conversations += 1
-                common = {"conversation": self._conversations, "block_size": block_size}
+                common = {"conversation": self._conversations, "block_size": block_size} | stated[row]
                 requests = []
                 with documents.guard(row):
                     requests = [common | request for request in _requests(_entries(entries), 0)]

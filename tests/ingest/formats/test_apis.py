@@ -38,8 +38,18 @@ def openai_pair(turn):
 
 
 def openai_batch():
-    requests = [{"custom_id": f"r{turn}", "url": "/v1/chat/completions", "body": openai_pair(turn)["request"]} for turn in (0, 1)]
-    results = [{"custom_id": f"r{turn}", "response": {"status_code": 200, "body": openai_pair(turn)["response"]}, "error": None} for turn in (1, 0)]
+    requests = [
+        {"custom_id": f"r{turn}", "url": "/v1/chat/completions", "body": openai_pair(turn)["request"]}
+        for turn in (0, 1)
+    ]
+    results = [
+        {
+            "custom_id": f"r{turn}",
+            "response": {"status_code": 200, "body": openai_pair(turn)["response"]},
+            "error": None,
+        }
+        for turn in (1, 0)
+    ]
     return results + requests
 
 
@@ -48,30 +58,54 @@ def responses(turn, is_stateful=False):
     items = [{"role": "user", "content": [{"type": "input_text", "text": QUESTION}]}, call]
     items += [{"type": "function_call_output", "call_id": "c1", "output": RESULT}]
     items += [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": ANSWER}]}]
-    request = {"model": "m", "instructions": SYSTEM, "tools": [{"type": "function"} | TOOLS[0]["function"]], "input": items[: 1 + 2 * turn]}
+    request = {
+        "model": "m",
+        "instructions": SYSTEM,
+        "tools": [{"type": "function"} | TOOLS[0]["function"]],
+        "input": items[: 1 + 2 * turn],
+    }
     if is_stateful and turn:
         request |= {"input": items[2:3], "previous_response_id": "resp0"}
-    usage = {"input_tokens": INPUT_TOKENS[turn], "output_tokens": OUTPUT_TOKENS[turn], "input_tokens_details": {"cached_tokens": CACHED_TOKENS[turn]}}
-    return {"request": request, "response": {"id": f"resp{turn}", "created_at": TIMES[turn], "output": [items[1 + 2 * turn]], "usage": usage}}
+    usage = {
+        "input_tokens": INPUT_TOKENS[turn],
+        "output_tokens": OUTPUT_TOKENS[turn],
+        "input_tokens_details": {"cached_tokens": CACHED_TOKENS[turn]},
+    }
+    return {
+        "request": request,
+        "response": {"id": f"resp{turn}", "created_at": TIMES[turn], "output": [items[1 + 2 * turn]], "usage": usage},
+    }
 
 
 def anthropic(turn):
     marker = {"cache_control": {"type": "ephemeral"}}
     turns = [
         {"role": "user", "content": [{"type": "text", "text": QUESTION} | ({} if turn else marker)]},
-        {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Oslo"}}]},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Oslo"}}],
+        },
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": RESULT} | marker]},
         {"role": "assistant", "content": [{"type": "text", "text": ANSWER}]},
     ]
     tools = [{"name": "weather", "description": "Look it up", "input_schema": SCHEMA} | marker]
-    request = {"model": "m", "system": [{"type": "text", "text": SYSTEM}], "tools": tools, "messages": turns[: 1 + 2 * turn]}
+    request = {
+        "model": "m",
+        "system": [{"type": "text", "text": SYSTEM}],
+        "tools": tools,
+        "messages": turns[: 1 + 2 * turn],
+    }
     usage = {
         "input_tokens": 10,
         "cache_read_input_tokens": CACHED_TOKENS[turn],
         "cache_creation_input_tokens": INPUT_TOKENS[turn] - CACHED_TOKENS[turn] - 10,
         "output_tokens": OUTPUT_TOKENS[turn],
     }
-    return {"timestamp": TIMES[turn], "request": request, "response": turns[1 + 2 * turn] | {"stop_reason": "end_turn", "usage": usage}}
+    return {
+        "timestamp": TIMES[turn],
+        "request": request,
+        "response": turns[1 + 2 * turn] | {"stop_reason": "end_turn", "usage": usage},
+    }
 
 
 def litellm(turn, **fields):
@@ -80,14 +114,23 @@ def litellm(turn, **fields):
     counts = {"prompt_tokens": INPUT_TOKENS[turn], "completion_tokens": OUTPUT_TOKENS[turn]}
     metadata = {"user_api_key_team_id": "red", "usage_object": response["usage"]}
     payload = {"call_type": "acompletion", "model": "m", "status": "success", "cache_hit": False, "metadata": metadata}
-    return payload | times | counts | {"messages": request["messages"], "response": response, "model_parameters": {"tools": TOOLS}} | fields
+    return (
+        payload
+        | times
+        | counts
+        | {"messages": request["messages"], "response": response, "model_parameters": {"tools": TOOLS}}
+        | fields
+    )
 
 
 def as_csv(records):
     text = io.StringIO()
     writer = csv.DictWriter(text, records[0])
     writer.writeheader()
-    writer.writerows({name: json.dumps(cell) if isinstance(cell, list | dict) else cell for name, cell in record.items()} for record in records)
+    writer.writerows(
+        {name: json.dumps(cell) if isinstance(cell, list | dict) else cell for name, cell in record.items()}
+        for record in records
+    )
     return text.getvalue()
 
 
@@ -99,23 +142,45 @@ def span(turn, is_indexed=False, **fields):
         "gen_ai.usage.cache_read.input_tokens": CACHED_TOKENS[turn],
     }
     if is_indexed:
-        call = {"role": "assistant", "tool_calls.0.id": "c1"} | {f"tool_calls.0.{name}": value for name, value in CALL["function"].items()}
+        call = {"role": "assistant", "tool_calls.0.id": "c1"} | {
+            f"tool_calls.0.{name}": value for name, value in CALL["function"].items()
+        }
         turns = [*TURNS[:2], call, *TURNS[3:]]
         lists = {"gen_ai.prompt": turns[: 2 + 2 * turn], "gen_ai.completion": [turns[2 + 2 * turn]]}
         lists["llm.request.functions"] = [TOOLS[0]["function"] | {"parameters": json.dumps(SCHEMA)}]
-        attributes |= {f"{name}.{at}.{key}": value for name, items in lists.items() for at, item in enumerate(items) for key, value in item.items()}
+        attributes |= {
+            f"{name}.{at}.{key}": value
+            for name, items in lists.items()
+            for at, item in enumerate(items)
+            for key, value in item.items()
+        }
     else:
         turns = [
             {"role": "user", "parts": [{"type": "text", "content": QUESTION}]},
-            {"role": "assistant", "parts": [{"type": "tool_call", "id": "c1", "name": "weather", "arguments": {"city": "Oslo"}}]},
+            {
+                "role": "assistant",
+                "parts": [{"type": "tool_call", "id": "c1", "name": "weather", "arguments": {"city": "Oslo"}}],
+            },
             {"role": "tool", "parts": [{"type": "tool_call_response", "id": "c1", "response": RESULT}]},
             {"role": "assistant", "parts": [{"type": "text", "content": ANSWER}]},
         ]
-        lists = {"input.messages": turns[: 1 + 2 * turn], "output.messages": [turns[1 + 2 * turn]], "tool.definitions": TOOLS}
+        lists = {
+            "input.messages": turns[: 1 + 2 * turn],
+            "output.messages": [turns[1 + 2 * turn]],
+            "tool.definitions": TOOLS,
+        }
         lists["system_instructions"] = [{"type": "text", "content": SYSTEM}]
         attributes |= {f"gen_ai.{name}": json.dumps(items) for name, items in lists.items()}
-    pairs = [{"key": name, "value": {"intValue" if isinstance(value, int) else "stringValue": str(value)}} for name, value in attributes.items()]
-    return {"traceId": "t", "spanId": f"s{turn}", "startTimeUnixNano": f"{TIMES[turn]}000000000", "attributes": pairs} | fields
+    pairs = [
+        {"key": name, "value": {"intValue" if isinstance(value, int) else "stringValue": str(value)}}
+        for name, value in attributes.items()
+    ]
+    return {
+        "traceId": "t",
+        "spanId": f"s{turn}",
+        "startTimeUnixNano": f"{TIMES[turn]}000000000",
+        "attributes": pairs,
+    } | fields
 
 
 def otlp(*spans):
@@ -154,7 +219,10 @@ def test_logs_of_different_apis_share_when_read_together(write):
 
 def test_a_trace_holds_no_text_and_no_token_ids(write, tmp_path):
     broken = json.dumps({"messages": ["ok", {"secret": SYSTEM}]}) + "\n"
-    inputs = [write(EXCHANGES["openai chat"] + broken, "a"), write(jsonl([{"time": TIMES[0], "input_ids": [987654] * 9}]), "b")]
+    inputs = [
+        write(EXCHANGES["openai chat"] + broken, "a"),
+        write(jsonl([{"time": TIMES[0], "input_ids": [987654] * 9}]), "b"),
+    ]
     trace = read(mrc.convert(inputs, tmp_path / "t.parquet", skip_bad=True).output)
     assert warned(trace, "Broken records skipped: 1")
     assert not any(word in f"{trace.table.to_pylist()} {trace.provenance}" for word in ("secret", "Oslo", "987654"))
@@ -168,7 +236,13 @@ def test_tools_attachments_and_salts_break_sharing(write):
     def image(url):
         return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": SYSTEM}]
 
-    records = [chat(image("a")), chat(image("b")), chat(image("a"), tools=TOOLS), chat(image("a"), cache_salt="s"), chat(image("a"))]
+    records = [
+        chat(image("a")),
+        chat(image("b")),
+        chat(image("a"), tools=TOOLS),
+        chat(image("a"), cache_salt="s"),
+        chat(image("a")),
+    ]
     trace = read(write(jsonl(records)))
     assert max(reused(trace)[:4]) < 10
     assert reused(trace)[4] == column(trace, "input_tokens")[4] > 100
@@ -183,7 +257,12 @@ def test_a_last_assistant_message_is_the_reply(write):
 
 def test_sharegpt_is_one_request_a_turn(write):
     def conversation(topic):
-        return {"id": topic, "conversations": [{"from": who, "value": f"{topic} {at} " * 20} for at, who in enumerate(["human", "gpt"] * 2)]}
+        return {
+            "id": topic,
+            "conversations": [
+                {"from": who, "value": f"{topic} {at} " * 20} for at, who in enumerate(["human", "gpt"] * 2)
+            ],
+        }
 
     path = write(json.dumps([conversation("a"), conversation("b"), conversation("c")], indent=1))
     trace = read(path)
@@ -197,7 +276,11 @@ def test_sharegpt_is_one_request_a_turn(write):
 
 def test_completions_may_hold_several_prompts_or_token_ids(write):
     bodies = [{"prompt": [[1, 2, 3], [1, 2, 4]]}, {"prompt": [1, 2, 3, 5]}]
-    assert reused(read(write(jsonl({"custom_id": str(at), "body": body} for at, body in enumerate(bodies))))) == [0, 2, 3]
+    assert reused(read(write(jsonl({"custom_id": str(at), "body": body} for at, body in enumerate(bodies))))) == [
+        0,
+        2,
+        3,
+    ]
 
 
 def test_responses_alone_are_lengths(write):
@@ -223,7 +306,11 @@ def test_broken_calls(write, record, cause):
 
 
 def test_litellm_leaves_out_what_no_model_served(write):
-    unserved = [litellm(0, cache_hit=True), litellm(0, status="failure", prompt_tokens=0), litellm(0, call_type="aembedding")]
+    unserved = [
+        litellm(0, cache_hit=True),
+        litellm(0, status="failure", prompt_tokens=0),
+        litellm(0, call_type="aembedding"),
+    ]
     trace = read(write(jsonl([*unserved, litellm(1)])))
     assert (reused(trace), column(trace, "tenant"), column(trace, "ttft_s")) == ([0], ["red"], [0.25])
     assert sum("left out: 1" in warning for warning in trace.provenance.warnings) == 3
@@ -251,7 +338,10 @@ def test_otel_counts_a_wrapped_or_resent_call_once(write):
 
 
 def test_rows_of_token_ids_or_prompts(write):
-    rows = [{"prompt_token_ids": [1, 2], "output_token_ids": [3]}, {"prompt_token_ids": [1, 2, 3, 4], "output_token_ids": []}]
+    rows = [
+        {"prompt_token_ids": [1, 2], "output_token_ids": [3]},
+        {"prompt_token_ids": [1, 2, 3, 4], "output_token_ids": []},
+    ]
     for inputs in (write(jsonl(rows), "a"), write(as_csv(rows), "b"), pa.Table.from_pylist(rows)):
         trace = read(inputs)
         assert (reused(trace), column(trace, "output_tokens"), trace.provenance.estimated) == ([0, 3], [1, 0], False)

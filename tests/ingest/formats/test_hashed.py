@@ -16,7 +16,9 @@ def of_block_size(size, count=40, has_partial=True):
 def test_the_block_size_is_detected_and_a_wrong_one_refused(write, size, has_partial):
     path = write(jsonl(of_block_size(size, has_partial=has_partial)))
     assert read(path).hash_block_tokens == read(path, source_block_size=size).hash_block_tokens == size
-    with pytest.raises(MrcError, match=rf"line 1: .* contradicts the stated block size of {2 * size}.* show {size} tokens"):
+    with pytest.raises(
+        MrcError, match=rf"line 1: .* contradicts the stated block size of {2 * size}.* show {size} tokens"
+    ):
         read(path, source_block_size=2 * size)
 
 
@@ -54,7 +56,11 @@ def test_content_ids_and_chained_ids_give_the_same_sharing(write):
 
 
 def test_a_block_used_in_part_is_the_same_block(write):
-    assert reused(read(write(jsonl([hashed(0, [1, 2], 1024), hashed(1, [1, 2], 700), hashed(2, [], 0)])))) == [0, 700, 0]
+    assert reused(read(write(jsonl([hashed(0, [1, 2], 1024), hashed(1, [1, 2], 700), hashed(2, [], 0)])))) == [
+        0,
+        700,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("field", ["model", "model_version", "quantization", "tp_size", "lora_id", "cache_salt"])
@@ -69,7 +75,12 @@ def weka(scope="local"):
         return {"t": t, "type": "n", "model": model, "in": 64 * len(ids) + 9, "out": 5, "hash_ids": ids}
 
     agent = {"t": 10, "type": "subagent", "requests": [request(0, [1, 2], "small"), request(3, [1, 9])]}
-    return {"id": "x", "block_size": 64, "hash_id_scope": scope, "requests": [request(0, [1, 2]), agent, request(12, [1, 2, 3])]}
+    return {
+        "id": "x",
+        "block_size": 64,
+        "hash_id_scope": scope,
+        "requests": [request(0, [1, 2]), agent, request(12, [1, 2, 3])],
+    }
 
 
 def test_weka_offsets_sub_agents_and_keeps_files_apart(write, tmp_path):
@@ -95,7 +106,10 @@ def test_weka_global_ids_are_shared_and_its_block_size_is_checked(write):
 
 def test_bailian_turns_lead_back_to_one_conversation(write):
     turns = [(7, 5, [1, 2, 3]), (3, -1, [1]), (5, 3, [1, 2]), (4, -1, [2, 1]), (9, 8, [6])]
-    records = (hashed(chat / 2, ids, 16 * len(ids), chat_id=chat, parent_chat_id=parent, type="text") for chat, parent, ids in turns)
+    records = (
+        hashed(chat / 2, ids, 16 * len(ids), chat_id=chat, parent_chat_id=parent, type="text")
+        for chat, parent, ids in turns
+    )
     trace = read(write(jsonl(records)))
     assert (trace.provenance.format, column(trace, "time_s")) == ("bailian", [1.5, 2, 2.5, 3.5, 4.5])
     assert (column(trace, "conversation"), reused(trace)) == ([0, 1, 0, 0, 2], [0, 0, 16, 32, 0])
@@ -106,14 +120,25 @@ def test_lmcache_has_full_chunks_and_a_key_space_per_dtype(write):
     wide = ["0x" + digit + "0" * 63 for digit in "123"]
     lookups = [("bfloat16", wide[:2]), ("bfloat16", wide[::2]), ("float8", wide[:2])]
     common = {"timestamp": 1772619302.5, "request_id": "r", "model_name": "m", "chunk_size": 256, "seq_len": 600}
-    trace = read(write(jsonl(common | {"dtypes": [dtype], "shapes": [[2, 32]], "chunk_hashes": ids} for dtype, ids in lookups)))
-    assert (trace.provenance.format, reused(trace), column(trace, "time_s")[0]) == ("lmcache", [0, 256, 0], 1772619302.5)
+    trace = read(
+        write(jsonl(common | {"dtypes": [dtype], "shapes": [[2, 32]], "chunk_hashes": ids} for dtype, ids in lookups))
+    )
+    assert (trace.provenance.format, reused(trace), column(trace, "time_s")[0]) == (
+        "lmcache",
+        [0, 256, 0],
+        1772619302.5,
+    )
 
 
 def dynamo(received_ms, hashes, **fields):
     replay = {"trace_block_size": 64, "input_length": 100, "input_sequence_hashes": hashes}
     request = {"request_id": "r", "request_received_ms": received_ms, "output_tokens": 7, "replay": replay} | fields
-    return {"schema": "dynamo.request.trace.v1", "event_type": "request_end", "event_time_unix_ms": 9000, "request": request}
+    return {
+        "schema": "dynamo.request.trace.v1",
+        "event_type": "request_end",
+        "event_time_unix_ms": 9000,
+        "request": request,
+    }
 
 
 def test_dynamo_uses_arrival_times_and_skips_other_events(write):

@@ -64,9 +64,13 @@ def test_twitter_sizes_a_miss_by_the_value_stored_after_it(write):
 def test_meta_rows_stand_for_op_count_accesses(write):
     old = read(write("key,op,size,op_count,key_size\n8,GET,0,1,20\n8,SET,100,1,20\n9,GET,50,3,10\n"))
     assert old.table.to_pydict() == {"key": [8, 8, 9, 9, 9], "size_bytes": [120, 120, 60, 60, 60]}
-    new = read(write("op_time,key,key_size,op,op_count,size,cache_hits,ttl,usecase,sub_usecase\n7,ab,2,GET,2,9,1,0,3,4\n"))
+    new = read(
+        write("op_time,key,key_size,op,op_count,size,cache_hits,ttl,usecase,sub_usecase\n7,ab,2,GET,2,9,1,0,3,4\n")
+    )
     assert new.table.to_pydict() == {"time_s": [7, 7], "key": ["ab"] * 2, "size_bytes": [11, 11], "tenant": ["3"] * 2}
-    cdn = read(write("timestamp,cacheKey,OpType,objectSize,responseSize\n1678863599000,k,1,-1,5\n1678863600000,k,1,900,5\n"))
+    cdn = read(
+        write("timestamp,cacheKey,OpType,objectSize,responseSize\n1678863599000,k,1,-1,5\n1678863600000,k,1,900,5\n")
+    )
     assert cdn.table.to_pydict() == {"time_s": [1678863599, 1678863600], "key": ["k"] * 2, "size_bytes": [900, 900]}
 
 
@@ -84,15 +88,31 @@ def test_routes_have_a_step_per_layer_of_a_prefill_or_of_a_decoded_token(write):
 
 def test_azure_shows_no_sharing_and_says_so(write):
     trace = read(write("TIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 18:15:46.6805900,374,44\r\n"))
-    assert trace.table.to_pydict() == {"time_s": [1700158546.68059], "input_tokens": [374], "output_tokens": [44], "path": [[]]}
+    assert trace.table.to_pydict() == {
+        "time_s": [1700158546.68059],
+        "input_tokens": [374],
+        "output_tokens": [44],
+        "path": [[]],
+    }
     assert warned(trace, "no hit rate can be known")
     assert warned(trace, "mrc synth")
 
 
 def test_burstgpt_sessions_imply_sharing(write):
-    turns = [("a", "x", 100, 20), ("b", "x", 500, 1), ("a", "x", 130, 50), ("a", "x", 140, 5), ("a", "x", 60, 5), ("a", "y", 900, 5), ("", "x", 900, 5)]
+    turns = [
+        ("a", "x", 100, 20),
+        ("b", "x", 500, 1),
+        ("a", "x", 130, 50),
+        ("a", "x", 140, 5),
+        ("a", "x", 60, 5),
+        ("a", "y", 900, 5),
+        ("", "x", 900, 5),
+    ]
     header = "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
-    rows = (f"{at},{session},1,{model},{prompt},{reply},0,API log\n" for at, (session, model, prompt, reply) in enumerate(turns))
+    rows = (
+        f"{at},{session},1,{model},{prompt},{reply},0,API log\n"
+        for at, (session, model, prompt, reply) in enumerate(turns)
+    )
     trace = read(write(header + "".join(rows)))
     assert (trace.provenance.format, trace.provenance.estimated) == ("burstgpt", True)
     assert reused(trace) == [0, 0, 120, 130, 0, 0, 0]

@@ -25,12 +25,18 @@ def new_vllm(level, message, time="03-04 10:15:02"):
 
 def received(request_id, ids, time="03-04 10:15:02", lora=None):
     details = f"Request {request_id} details: prompt: 'Hi', prompt_token_ids: {ids}, prompt_embeds shape: None."
-    return new_vllm("DEBUG", details, time) + new_vllm("INFO", f"Received request {request_id}: params: {PARAMS}, lora_request: {lora}.", time)
+    return new_vllm("DEBUG", details, time) + new_vllm(
+        "INFO", f"Received request {request_id}: params: {PARAMS}, lora_request: {lora}.", time
+    )
 
 
 def answered(request_id, ids, note=""):
-    details = new_vllm("DEBUG", f"Generated response {request_id}{note} details: output_token_ids: {ids}", "03-04 10:15:09")
-    return details + new_vllm("INFO", f"Generated response {request_id}{note}: output: 'ok', finish_reason: stop", "03-04 10:15:09")
+    details = new_vllm(
+        "DEBUG", f"Generated response {request_id}{note} details: output_token_ids: {ids}", "03-04 10:15:09"
+    )
+    return details + new_vllm(
+        "INFO", f"Generated response {request_id}{note}: output: 'ok', finish_reason: stop", "03-04 10:15:09"
+    )
 
 
 NEW_LOG = (
@@ -44,7 +50,11 @@ NEW_LOG = (
 
 def in_parts(text, wrap):
     """As a container runtime stores it: in parts of 100 characters, with whether each ends its line."""
-    return "".join(wrap(line[at : at + 100], at + 100 >= len(line)) for line in text.splitlines() for at in range(0, len(line), 100))
+    return "".join(
+        wrap(line[at : at + 100], at + 100 >= len(line))
+        for line in text.splitlines()
+        for at in range(0, len(line), 100)
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,20 +62,38 @@ def in_parts(text, wrap):
     [
         NEW_LOG,
         NEW_LOG.replace("\n", "\r\n").encode("utf-16"),
-        in_parts(NEW_LOG.replace("\x1b[0;36m", "").replace("\x1b[0;0m", ""), lambda part, ends: f"2026-03-04T10:15:02Z stdout {'PF'[ends]} {part}\n"),
-        in_parts(NEW_LOG, lambda part, ends: json.dumps({"log": part + "\n" * ends, "stream": "stdout", "time": "2026-03-04T10:15:02Z"}) + "\n"),
-        "".join(json.dumps({"asctime": "03-04 10:15:02", "message": line.partition("56] ")[2]}) + "\n" for line in NEW_LOG.splitlines()),
+        in_parts(
+            NEW_LOG.replace("\x1b[0;36m", "").replace("\x1b[0;0m", ""),
+            lambda part, ends: f"2026-03-04T10:15:02Z stdout {'PF'[ends]} {part}\n",
+        ),
+        in_parts(
+            NEW_LOG,
+            lambda part, ends: (
+                json.dumps({"log": part + "\n" * ends, "stream": "stdout", "time": "2026-03-04T10:15:02Z"}) + "\n"
+            ),
+        ),
+        "".join(
+            json.dumps({"asctime": "03-04 10:15:02", "message": line.partition("56] ")[2]}) + "\n"
+            for line in NEW_LOG.splitlines()
+        ),
     ],
     ids=["plain", "utf-16", "kubernetes", "docker", "json logger"],
 )
 def test_vllm_joins_a_request_with_its_reply(write, text):
     trace = read(write(text))
     assert (trace.provenance.format, trace.provenance.estimated, trace.provenance.warnings) == ("vllm", False, ())
-    assert (column(trace, "input_tokens"), column(trace, "output_tokens"), reused(trace)) == ([20, 25], [3, None], [0, 23])
+    assert (column(trace, "input_tokens"), column(trace, "output_tokens"), reused(trace)) == (
+        [20, 25],
+        [3, None],
+        [0, 23],
+    )
 
 
 def test_vllm_joins_across_rotated_files_in_any_order(write):
-    paths = [write(received("a", FIRST), "1"), write(answered("a", REPLY) + received("b", SECOND, "03-04 10:15:10"), "2")]
+    paths = [
+        write(received("a", FIRST), "1"),
+        write(answered("a", REPLY) + received("b", SECOND, "03-04 10:15:10"), "2"),
+    ]
     for inputs in (paths, paths[::-1]):
         trace = read(inputs)
         first_s, second_s = column(trace, "time_s")
@@ -82,9 +110,13 @@ def test_vllm_prompts_are_python_strings_and_never_run(write):
 
 def test_vllm_adapters_salts_and_rollouts_separate_keys(write):
     def start(model):
-        return f"INFO 03-04 10:15:02 [core.py:1] Initializing a V1 LLM engine (v0.11.0) with config: model={model!r}, seed=0\n"
+        return new_vllm("INFO", f"Initializing a V1 LLM engine (v0.11.0) with config: model={model!r}, seed=0")
 
-    text = start("one") + old_vllm("a", None, FIRST) + old_vllm("b", None, FIRST, lora="LoRARequest(lora_name='x', lora_int_id=1)")
+    text = (
+        start("one")
+        + old_vllm("a", None, FIRST)
+        + old_vllm("b", None, FIRST, lora="LoRARequest(lora_name='x', lora_int_id=1)")
+    )
     text += new_vllm("DEBUG", 'Request c JSON body: {"cache_salt":"s"}') + received("chatcmpl-c", FIRST)
     text += start("one") + old_vllm("d", None, SECOND) + start("two") + old_vllm("e", None, SECOND)
     assert reused(read(write(text))) == [0, 0, 0, 20, 0]
@@ -115,7 +147,10 @@ def test_vllm_nodes_come_from_the_prefix_of_kubectl_or_compose(write):
     [
         (new_vllm("INFO", f"Received request a: params: {PARAMS}, lora_request: None."), "line 1: .*as at INFO.*DEBUG"),
         (new_vllm("INFO", "vLLM API server version 0.35.0"), "no requests.*--enable-log-requests"),
-        (new_vllm("INFO", "non-default args: {'max_log_len': 20}") + old_vllm("a", None, FIRST), "line 2: --max-log-len 20"),
+        (
+            new_vllm("INFO", "non-default args: {'max_log_len': 20}") + old_vllm("a", None, FIRST),
+            "line 2: --max-log-len 20",
+        ),
         (old_vllm("a", "x" * 20, FIRST) + old_vllm("b", "y" * 20, FIRST), "cut at 20"),
         (old_vllm("a", "xyz")[:80] + "\n" + old_vllm("b", "x"), "line 1: the line is cut short"),
     ],
@@ -134,13 +169,20 @@ def test_vllm_cut_last_line(write, kept):
 
 
 def sglang_json(second, event, obj, out=None):
-    record = {"timestamp": f"2026-03-04T10:15:{second:02}", "event": f"request.{event}", "rid": obj.get("rid"), "obj": obj}
+    record = {
+        "timestamp": f"2026-03-04T10:15:{second:02}",
+        "event": f"request.{event}",
+        "rid": obj.get("rid"),
+        "obj": obj,
+    }
     return f"[2026-03-04 10:15:{second:02}] {json.dumps(record | ({'out': out} if out else {}))}\n"
 
 
 def sglang_text(second, event, obj, out=None):
     fields = ", ".join(f"{name}={value!r}" for name, value in obj.items())
-    described = f"obj=GenerateReqInput({fields}, sampling_params={{'stop': [')'], 'top_p': 1.0}}, hook=<function f at 0x7f>)"
+    described = (
+        f"obj=GenerateReqInput({fields}, sampling_params={{'stop': [')'], 'top_p': 1.0}}, hook=<function f at 0x7f>)"
+    )
     if event == "received.openai":
         return f"[2026-03-04 10:15:{second:02}] Receive OpenAI: obj={obj}\n"
     message = f"Finish: {described}, headers={{'a': 'b'}}, out={out}" if out else f"Receive: {described}"
@@ -148,15 +190,29 @@ def sglang_text(second, event, obj, out=None):
 
 
 def finished(prompt_tokens, **meta):
-    return {"text": "ok", "output_ids": REPLY, "meta_info": {"prompt_tokens": prompt_tokens, "completion_tokens": 3} | meta}
+    return {
+        "text": "ok",
+        "output_ids": REPLY,
+        "meta_info": {"prompt_tokens": prompt_tokens, "completion_tokens": 3} | meta,
+    }
 
 
 @pytest.mark.parametrize("line", [sglang_json, sglang_text])
 def test_sglang_joins_received_and_finished(write, line):
-    one, two, three = ({"rid": rid, "text": None, "input_ids": ids} for rid, ids in zip("abc", (FIRST, SECOND, SECOND), strict=True))
-    text = line(0, "received.openai", {"messages": []}) + line(1, "received", one) + "[2026-03-04 10:15:01] Prefill batch. #new-seq: 1\n"
-    text += line(4, "finished", one, finished(20, cached_tokens=0, e2e_latency=2.5, first_token_latency=0.25, dp_rank=0))
-    text += line(5, "received", {"rid": "HEALTH_CHECK_1", "input_ids": [0]}) + line(7, "received", three | {"lora_path": "x"})
+    one, two, three = (
+        {"rid": rid, "text": None, "input_ids": ids} for rid, ids in zip("abc", (FIRST, SECOND, SECOND), strict=True)
+    )
+    text = (
+        line(0, "received.openai", {"messages": []})
+        + line(1, "received", one)
+        + "[2026-03-04 10:15:01] Prefill batch. #new-seq: 1\n"
+    )
+    text += line(
+        4, "finished", one, finished(20, cached_tokens=0, e2e_latency=2.5, first_token_latency=0.25, dp_rank=0)
+    )
+    text += line(5, "received", {"rid": "HEALTH_CHECK_1", "input_ids": [0]}) + line(
+        7, "received", three | {"lora_path": "x"}
+    )
     text += line(9, "finished", two, finished(25, cached_tokens=22, e2e_latency=3.0))
     trace = read(write(text))
     assert trace.provenance.format == "sglang"
@@ -167,7 +223,9 @@ def test_sglang_joins_received_and_finished(write, line):
 
 def test_sglang_exact_arrival_stays_on_the_local_clock(write):
     two_hours_before = 1772619300 - 7200
-    text = sglang_json(9, "finished", {"rid": "a", "input_ids": FIRST}, finished(20, request_received_ts=two_hours_before + 2.25))
+    text = sglang_json(
+        9, "finished", {"rid": "a", "input_ids": FIRST}, finished(20, request_received_ts=two_hours_before + 2.25)
+    )
     assert column(read(write(text)), "time_s") == [1772619302.25]
 
 
