@@ -1,6 +1,7 @@
 """`mrc synth`."""
 
 import json
+import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -37,6 +38,8 @@ def synth(as_json: bool, like: tuple[str, ...], **options: Any) -> None:
     """
     from mrc.studies.synth import Written, synth
 
+    if like and sys.stderr.isatty():
+        click.echo("Fitting a twin ...", err=True)
     written = synth(like=list(like) or None, **options)
     assert isinstance(written, Written)
     for warning in written.warnings:

@@ -19,6 +19,8 @@ from mrc.synth.sources import RecipeSource, load_document, recipe_file
 from mrc.trace import PrefixTrace, Provenance, Trace
 from mrc.trace.parquet import write_pieces
 
+_OTHER_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".yaml", ".yml", ".gz", ".zst")
+
 
 @dataclass(frozen=True)
 class Written:
@@ -97,7 +99,10 @@ def synth(
     outputs = [check_output(path, inputs).resolve() for path in (output, save_recipe) if path is not None]
     if len(outputs) == 2 and outputs[0] == outputs[1]:
         raise MrcError(f"{output}: -o and --save-recipe name the same file.")
-    wants_trace = output is None or Path(output).suffix.lower() != ".toml"
+    suffix = Path(output or "").suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise MrcError(f"{output}: synth writes a trace as .parquet or a recipe as .toml, not {suffix}.")
+    wants_trace = suffix != ".toml"
     overrides = Overrides(seed, requests, duration, users, rate, context, arrivals, read_settings(set))
     if like is not None:
         draft = _imitate(like, recipe, overrides, needs_recipe=not wants_trace or save_recipe is not None)

@@ -182,14 +182,15 @@ class Clock:
         dice, shape = self._dice.named("gaps"), _weibull_shape(self._arrivals.cv)
         drawn, last_point, points = 0, 0.0, np.empty(0)
         for edges_s, areas in self._windows():
-            while last_point < areas[-1] or (len(points) and points[0] < areas[-1]):
+            last_area = np.interp(self._end_s, edges_s, areas)
+            while last_point < last_area or (len(points) and points[0] < last_area):
                 if not len(points):
                     numbers = np.arange(drawn, drawn + most_at_once)
                     gaps = dice.numbered(numbers).exponential("gap") ** (1 / shape) / math.gamma(1 + 1 / shape)
                     gaps[0] += last_point
                     points = np.cumsum(gaps)
                     drawn, last_point = drawn + len(numbers), float(points[-1])
-                if inside := int(np.searchsorted(points, areas[-1])):
+                if inside := int(np.searchsorted(points, last_area)):
                     numbers = drawn - len(points) + np.arange(inside)
                     time_s = np.interp(points[:inside], areas, edges_s)
                     points = points[inside:]
@@ -203,8 +204,8 @@ class Clock:
         span_s = min((cycle.period_s * max(1, 4096 // len(cycle.levels)) for cycle in self._cycles), default=LONGEST_S)
         area = 0.0
         for window in count():
-            start_s, end_s = first_s + window * span_s, min(first_s + (window + 1) * span_s, self._end_s)
-            if start_s >= end_s:
+            start_s, end_s = first_s + window * span_s, min(first_s + (window + 1) * span_s, arrivals.end_s)
+            if start_s >= self._end_s:
                 return
             steps = [cycle.edges_s(start_s, end_s) for cycle in self._cycles]
             steps += [crowd.edges_s() for crowd in arrivals.crowds]

@@ -24,6 +24,7 @@ from mrc.synth.workload import BATCH_ROWS, Batch, Setting, Workload
 from mrc.trace import PrefixTrace
 
 MOST_TENANTS = 100_000
+_MOST_ROWS_PER_CONVERSATION = 1_000_000
 # What stands before the history is cut here, so that a message and a reply always fit.
 _HEAD_SHARE = 0.9
 
@@ -68,6 +69,11 @@ class Conversations(Dialogue, Workload):
         if self.context_limit_tokens < (least := round(head_tokens / _HEAD_SHARE)):
             rule = "large enough that the system prompt and documents fill at most 90% of it"
             raise impossible(f"{where}.context_limit_tokens", self.context_limit_tokens, rule, least)
+        if self.subagents and self.rows_per_arrival > _MOST_ROWS_PER_CONVERSATION:
+            raise MrcError(
+                f"{where}.subagents: a conversation would have {self.rows_per_arrival:,.0f} requests on average, and "
+                f"the most is {_MOST_ROWS_PER_CONVERSATION:,}. Lower their share, count or turns."
+            )
 
     @property
     def rows_per_arrival(self) -> float:

@@ -79,12 +79,14 @@ class Table:
     """Reads a table into the dataclass `section`, then calls its `check(where)` if it has one."""
 
     section: type
+    #: Keys that were dealt with before, and that a misspelt one may be near to.
+    also: tuple[str, ...] = ()
 
     def __call__(self, value: Any, where: str) -> Any:
         given, known = as_table(value, where), keys_of(self.section)
         for name in given:
             if name not in known:
-                raise MrcError(f"{where or 'top level'}: {unknown_name('key', str(name), known)}")
+                raise MrcError(f"{where or 'top level'}: {unknown_name('key', str(name), [*known, *self.also])}")
         values = {}
         for name, item in known.items():
             if name in given:
@@ -103,6 +105,7 @@ class OneOf:
 
     sections: Mapping[str, type]
     default: str | None = None
+    also: tuple[str, ...] = ()
 
     def section(self, table: Document, where: str) -> type:
         kind = table.get("kind", self.default)
@@ -114,7 +117,8 @@ class OneOf:
 
     def __call__(self, value: Any, where: str) -> Any:
         table = as_table(value, where)
-        return Table(self.section(table, where))({name: table[name] for name in table if name != "kind"}, where)
+        read = Table(self.section(table, where), ("kind", *self.also))
+        return read({name: table[name] for name in table if name != "kind"}, where)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from mrc.synth.events import rewrite
 from mrc.synth.generate import setting_of
 from mrc.synth.recipe import Recipe
 from mrc.synth.requests import Labels, Paths, Requests, cut, length
+from mrc.synth.threads import latest
 from mrc.trace import PrefixTrace
 
 #: A row chooses among this many waiting conversations, which bounds the work per row.
@@ -90,19 +91,24 @@ def overlay(trace: PrefixTrace, recipe: Recipe) -> pa.Table:
         wanted_tokens=input_tokens - workload.message_tokens.draw_whole(dice, "message"),
         turns=workload.turns.draw_whole(dice, "turns"),
         due_s=time_s + gap_s,
-        # In thin traffic a follow-up must be able to wait for the next few rows.
-        overdue_s=time_s + 2 * gap_s + 4 * time_s[-1] / len(time_s),
+        # In thin traffic a follow-up must be able to wait for a row that fits.
+        overdue_s=time_s + 2 * gap_s + WAITING_ROOM * time_s[-1] / len(time_s),
     )
     opener = openers(rows)
+    refresh = workload.documents.refresh if workload.documents else 0
+    starts_afresh = (opener == numbers) | dice.chance("refresh", refresh) | dice.chance("restart", workload.restart)
+    # The row that began the history which each row extends.
+    base, order = np.empty_like(opener), np.argsort(opener, kind="stable")
+    base[order] = order[latest(starts_afresh[order])]
 
     population = Population(workload, setting)
     tenant, prompt = population.tenants(dice[opener])
-    head = population.head(prompt, dice[opener], time_s[opener])
+    head = population.head(prompt, dice[base], time_s[base])
     # A first prompt keeps at least one token of its own, however long the system prompt was meant to be.
-    cut(head, np.maximum(input_tokens[opener] - 1, 0))
+    cut(head, np.maximum(input_tokens[base] - 1, 0))
     own_tokens = input_tokens - length(head)
     cached_reply_tokens = output_tokens * workload.cache_replies
-    lasting_chains = population.chains_used + opener
+    lasting_chains = population.chains_used + base
     if workload.reasoning:
         own = [(lasting_chains, own_tokens), (population.chains_used + len(trace) + numbers, cached_reply_tokens)]
     else:

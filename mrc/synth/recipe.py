@@ -11,11 +11,12 @@ from mrc.synth.workload import Scale, Workload
 from mrc.trace import Trace
 
 RECIPE_VERSION = 1
+_MOST_ROWS, _MOST_UNRECORDED_ROWS = 10**11, 10**9
 KINDS: dict[str, type[Workload]] = {
     "conversations": Conversations,
     "objects": Objects,
 }
-WORKLOAD = OneOf(KINDS, default="conversations")
+WORKLOAD = OneOf(KINDS, default="conversations", also=("preset",))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class Recipe:
     summary: str | None = key(text, "what this traffic is", None)
     seed: int = key(Number(0, 2**63 - 1, whole=True), "the same seed gives the same trace", 0)
     duration_s: float | None = key(PERIOD, "length of the trace in time", None)
-    requests: int | None = key(Number(1, 10**12, whole=True), "length of the trace in rows, in place of time", None)
+    requests: int | None = key(Number(1, _MOST_ROWS, whole=True), "length of the trace in rows, in place of time", None)
     hash_block_tokens: int | None = key(
         Number(1, 2**20, whole=True), "mimic a log that shows sharing only at this block size", None
     )
@@ -49,6 +50,21 @@ class Recipe:
             raise MrcError("hash_block_tokens is for conversations: objects have no blocks.")
         for number, event in enumerate(self.events, 1):
             self._check_event(event, f"event[{number}]", names)
+        self._check_size()
+
+    def _check_size(self) -> None:
+        """Refuse what would run for hours, since a slip in a rate is the likelier cause."""
+        total_rows = 0.0
+        for number, workload in enumerate(self.workloads, 1):
+            arrivals = workload.arrivals
+            rows_per_s = self.scale.users * arrivals.rate * workload.rows_per_arrival
+            total_rows += rows_per_s * max(0, min(self.end_s, arrivals.end_s) - arrivals.start_s)
+            if not arrivals.start_s and rows_per_s * arrivals.lead_in_s > _MOST_UNRECORDED_ROWS:
+                where, rule = f"workload[{number}].arrivals.lead_in", f"under {_MOST_UNRECORDED_ROWS:,} requests long"
+                raise impossible(where, f"{arrivals.lead_in_s:g}s", rule, f"{_MOST_UNRECORDED_ROWS // rows_per_s:g}s")
+        if self.duration_s and total_rows > _MOST_ROWS:
+            rule = f"under {_MOST_ROWS:,} rows long at this rate"
+            raise impossible("duration", f"{self.end_s:g}s", rule, f"{self.end_s * _MOST_ROWS / total_rows:.3g}s")
 
     def _check_event(self, event: Event, where: str, names: list[str]) -> None:
         if event.workload is not None and event.workload not in names:

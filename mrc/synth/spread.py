@@ -3,20 +3,21 @@
 import math
 import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
-from mrc.errors import MrcError, unknown_name
+from mrc.errors import MrcError
 from mrc.synth.dice import Dice, Floats, Ints
 from mrc.synth.keys import LONGEST_S, Duration, Number, Reader, impossible
 from mrc.units import parse_bytes
 
 _PERCENTILE = re.compile(r"p([1-9]\d?|999|9999)", re.ASCII)
 _USUAL_KEYS = ("min", "p10", "p25", "p50", "p75", "p90", "p99", "p999", "max")
-_NEAREST = {"median": "p50", "mean": "p50", "minimum": "min", "maximum": "max"}
+_NEAREST = {"median": "p50", "mean": "p50", "p0": "min", "p100": "max"}
 # No uniform draw has a normal score beyond this.
 _FARTHEST_SCORE = 9.0
 
@@ -75,8 +76,9 @@ class SpreadOf:
             return Spread.fixed(self.value(given, where))
         for name in given:
             if name not in ("min", "max") and not _PERCENTILE.fullmatch(name):
-                hint = f"Did you mean {_NEAREST[name]!r}?" if name in _NEAREST else "Any of p1 to p99 will do."
-                raise MrcError(f"{where}: {unknown_name('key', name, _USUAL_KEYS)} {hint}")
+                nearest = _NEAREST.get(name) or get_close_matches(name.lower(), _USUAL_KEYS, cutoff=0)[0]
+                known = "min, p1 to p99, p999, p9999, max"
+                raise MrcError(f"{where}: unknown key {name!r}. Did you mean {nearest!r}? Known: {known}.")
         values = {name: self.value(value, f"{where}.{name}") for name, value in given.items()}
         percentiles = sorted(values.keys() - {"min", "max"}, key=share_below)
         if len(percentiles) < 2:
@@ -85,8 +87,8 @@ class SpreadOf:
             if values[upper] < values[lower]:
                 raise impossible(f"{where}.{upper}", given[upper], f"at least {lower}", given[lower])
         if values[percentiles[0]] == 0:
-            first = f"{where}.{percentiles[0]}"
-            raise MrcError(f"{first} must be above zero, since percentiles are joined on a log scale. Try 1.")
+            rule = "above zero, since percentiles are joined on a log scale"
+            raise impossible(f"{where}.{percentiles[0]}", given[percentiles[0]], rule, 0.001)
         scores = [float(ndtri(share_below(name))) for name in percentiles]
         logs = [math.log(values[name]) for name in percentiles]
         slopes = np.diff(logs) / np.diff(scores)

@@ -5,13 +5,13 @@ from typing import Any
 import tomlkit
 
 from mrc.synth.keys import Document, ListOf, OneOf, Table, keys_of
-from mrc.synth.recipe import Recipe
+from mrc.synth.recipe import RECIPE_VERSION, Recipe
 
 
 def recipe_toml(document: Document) -> str:
     """The text of a valid document."""
     written = tomlkit.document()
-    _fill(written, document, Recipe)
+    _fill(written, {"version": RECIPE_VERSION} | document, Recipe)
     return tomlkit.dumps(written)
 
 

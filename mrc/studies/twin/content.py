@@ -1,5 +1,7 @@
 """Estimates of what prompts hold: system prompts, first messages, follow-ups and replies."""
 
+from bisect import bisect_left
+
 import numpy as np
 from scipy.optimize import minimize_scalar
 
@@ -11,13 +13,13 @@ from mrc.synth.dice import Flags, Ints
 from mrc.synth.keys import Document
 
 _SHAPE = "p10 p50 p90 p99 max"
-_RARE_SHARE = 0.005
+_RARE_SHARE, _NEARLY_ALL = 0.005, 0.95
 
 
 def sharing(reuse: Reuse, matches: Matches, opens: Flags) -> Document:
     """The preamble and system prompts, from what first requests found in the cache."""
     shared_tokens = matches.blocks[opens] * reuse.blocks.block_tokens
-    common_tokens = int(np.quantile(shared_tokens, 0.05, method="lower"))
+    common_tokens = _common_blocks(reuse, matches, np.flatnonzero(opens)) * reuse.blocks.block_tokens
     keys: Document = {"common_tokens": common_tokens} if common_tokens else {}
     has_more = shared_tokens > common_tokens
     if has_more.mean() < _RARE_SHARE or has_more.sum() < 2:
@@ -32,6 +34,16 @@ def sharing(reuse: Reuse, matches: Matches, opens: Flags) -> Document:
         "system_share": min((len(prompt) + len(uses)) / len(has_more), 1),
         "system_tokens": percentiles(system_tokens, "p10 p50 p90 max", 1),
     }
+
+
+def _common_blocks(reuse: Reuse, matches: Matches, rows: Ints) -> int:
+    """The length of the longest prefix that nearly all the rows found in the cache."""
+
+    def is_rare(depth: int) -> bool:
+        keys = reuse.keys_at(rows[matches.blocks[rows] > depth], depth)
+        return bool(np.unique(keys, return_counts=True)[1].max(initial=0) < _NEARLY_ALL * len(rows))
+
+    return bisect_left(range(matches.blocks[rows].max()), True, key=is_rare)
 
 
 def _zipf_exponent(uses: Ints) -> float:

@@ -34,11 +34,8 @@ class Matches:
         key, source = np.full((2, len(steps)), -1)
         is_deepest = runs.depth + runs.length == blocks[runs.step]
         source[runs.step[is_deepest]] = runs.previous_step[is_deepest]
-        before = np.append(0, np.cumsum(steps.span_blocks, dtype=np.int64))
         matched = np.flatnonzero(blocks)
-        position = before[steps.span_offsets[matched]] + blocks[matched] - 1
-        span = np.searchsorted(before, position, "right") - 1
-        key[matched] = steps.chain_offsets[steps.span_chains[span]] + position - before[span]
+        key[matched] = reuse.keys_at(matched, blocks[matched] - 1)
         return cls(blocks, key, source)
 
 

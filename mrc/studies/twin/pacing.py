@@ -103,11 +103,15 @@ class Pacing:
 
     def _without_stragglers(self, starts_s: Floats) -> Floats:
         """Drop as many early starts as there should be follow-ups to requests from before the trace."""
-        is_early = self._time_s < self._settled_s
-        follow_up_share = np.mean(~self._lineage.opens[~is_early])
-        expected = np.cumsum(follow_up_share * (1 - self._gaps_within(self._time_s)))[self._lineage.opens]
-        # A trace that begins with no conversations under way has no more early starts than late ones to spare.
-        late_rate = np.count_nonzero(starts_s >= self._settled_s) / (self.duration_s - self._settled_s)
-        spare = max(0, np.count_nonzero(starts_s < self._settled_s) - late_rate * self._settled_s)
-        dropped = np.floor(expected * min(1, spare / max(expected[-1], 1)))
-        return np.compress(np.diff(dropped, prepend=0) == 0, starts_s)
+        time_s, opens = self._time_s, self._lineage.opens
+        is_early = time_s < self._settled_s
+        stragglers = np.mean(~opens[~is_early]) * (1 - self._gaps_within(time_s))
+
+        def early_excess(counts: Floats) -> float:
+            late_rate = counts[~is_early].sum() / (self.duration_s - self._settled_s)
+            return float(counts[is_early].sum() - late_rate * self._settled_s)
+
+        # A trace that begins with no conversations under way shows no excess of early starts, and loses none.
+        shown = np.clip(early_excess(opens.astype(np.float64)) / max(early_excess(stragglers), 1), 0, 1)
+        dropped = np.floor(np.cumsum(shown * stragglers)[opens])
+        return np.compress(np.diff(dropped, prepend=dropped[0]) == 0, starts_s)

@@ -10,7 +10,7 @@ from mrc.synth.keys import Document
 
 _DAY_S = 86400.0
 _DAILY_STEPS = 12
-_MOST_STEPS = 7
+_MOST_STEPS, _MOST_CUTS = 7, 5000
 # The gain in log-likelihood that each further level must bring. Poisson noise seldom brings half as much.
 _GAIN_PER_LEVEL = 10
 _ARRIVALS_PER_WINDOW = 30
@@ -34,7 +34,9 @@ def rate_shape(starts_s: Floats, duration_s: float) -> Document:
     levels = counts / exposures_s * duration_s / len(starts_s)
     shape: Document = {}
     if len(levels) > 1:
-        step = _DAY_S / _DAILY_STEPS if len(steps) > len(levels) else np.maximum(np.diff(edges_s), 0.001).tolist()
+        # The last step runs over, so that rounding cannot bring the first one back within the trace.
+        steps_s = np.maximum(np.diff(edges_s[:-1], append=1.01 * duration_s), 0.001)
+        step = _DAY_S / _DAILY_STEPS if len(steps) > len(levels) else steps_s.tolist()
         shape["profile"] = {"step": step, "levels": levels.tolist()}
     # Over windows of many arrivals, a renewal process's counts have a variance of cv^2 times their mean.
     evened = np.interp(starts_s, edges_s, np.append(0, np.cumsum(levels[steps] * np.diff(edges_s))))
@@ -50,11 +52,9 @@ def _likelihood(counts: Floats, exposures_s: Floats) -> Floats:
 
 def _change_points(starts_s: Floats, duration_s: float) -> Floats:
     """Split the trace, again and again, where that explains the most."""
-    cuts_s = np.concatenate([np.linspace(0, duration_s, 200), np.quantile(starts_s, np.linspace(0, 1, 50))])
     # Logs with coarse clocks put many arrivals at one instant, which must not become a step of its own.
-    grid_s = duration_s / 5000
-    cuts_s = np.unique(np.ceil(cuts_s / grid_s)) * grid_s
-    cuts_s = np.append(cuts_s[cuts_s < duration_s - grid_s], duration_s)
+    tick_s = np.median(np.diff(np.unique(np.append(starts_s, [0, duration_s]))))
+    cuts_s = np.linspace(0, duration_s, 2 + min(_MOST_CUTS, int(duration_s / (4 * tick_s))))
     before = np.searchsorted(starts_s, cuts_s).astype(np.float64)
 
     def between(first: Ints, last: Ints) -> Floats:

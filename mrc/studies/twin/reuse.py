@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from mrc.curves.lru import Curve
 from mrc.curves.runs import find_runs
-from mrc.synth.dice import Floats
+from mrc.synth.dice import Floats, Ints
 from mrc.trace import PrefixTrace
 from mrc.trace.blocks import cut_into_blocks
 
@@ -18,6 +18,14 @@ class Reuse:
         self.blocks = cut_into_blocks(trace, trace.hash_block_tokens or _DEFAULT_BLOCK_TOKENS)
         self.runs = find_runs(self.blocks).in_prompts(self.blocks.lookup_blocks)
         self.total_tokens = max(1, int(self.blocks.input_tokens.sum()))
+
+    def keys_at(self, rows: Ints, depth_blocks: Ints | int) -> Ints:
+        """The block that each row has at a depth, which must lie within it."""
+        steps = self.blocks
+        before = np.append(0, np.cumsum(steps.span_blocks, dtype=np.int64))
+        position = before[steps.span_offsets[rows]] + depth_blocks
+        span = np.searchsorted(before, position, "right") - 1
+        return np.asarray(steps.chain_offsets[steps.span_chains[span]] + position - before[span])
 
     def hit_ratios(self, capacity_blocks: ArrayLike) -> Floats:
         return np.asarray(Curve.of_runs(self.runs, self.blocks).hits_at(capacity_blocks) / self.total_tokens)
