@@ -85,9 +85,8 @@ def main() -> int:
         found = measure(case, arguments.data)
         is_broken |= found.lru_points > case.limit_points or max(found.ttl_points) > TTL_LIMIT_POINTS
         ttls = " / ".join(f"{points:.1f}" for points in found.ttl_points)
-        print(
-            f"| {name} | {found.lru_points:.1f} | {case.limit_points} | {ttls} | {found.numbers} | {found.fit_cpu_s:.0f} |"
-        )
+        cells = [name, f"{found.lru_points:.1f}", case.limit_points, ttls, found.numbers, f"{found.fit_cpu_s:.0f}"]
+        print(f"| {' | '.join(map(str, cells))} |")
     return int(is_broken)
 
 

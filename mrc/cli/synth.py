@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -45,7 +44,7 @@ def synth(as_json: bool, like: tuple[str, ...], **options: Any) -> None:
     for warning in written.warnings:
         click.echo(f"Warning: {warning}", err=True)
     if as_json:
-        click.echo(json.dumps(asdict(written), indent=2))
+        click.echo(json.dumps(written.to_dict(), indent=2))
         return
     if totals := written.trace:
         rows = f"{totals['requests']:,} {'requests' if totals['kind'] == 'prefix' else 'accesses'}"
@@ -55,5 +54,7 @@ def synth(as_json: bool, like: tuple[str, ...], **options: Any) -> None:
     if fit := written.fit:
         click.echo(
             f"The twin's LRU hit ratio is within {fit['lru_mean_points']:.1f} points of the real one on average "
-            f"({fit['lru_worst_points']:.1f} at worst), and within {fit['ttl_worst_points']:.1f} at every TTL tried."
+            f"({fit['lru_worst_points']:.1f} at worst), and within {fit['ttl_worst_points']:.1f} at every TTL tried. "
+            f"Unscaled, it has {fit['requests_ratio']:.0%} of the requests and {fit['input_tokens_ratio']:.0%} of the "
+            "input tokens."
         )

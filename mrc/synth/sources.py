@@ -13,6 +13,8 @@ from mrc.synth.keys import Document, Table, keys_of, text
 from mrc.synth.recipe import WORKLOAD
 
 _LARGEST_RECIPE_BYTES = 1 << 22
+# How tomllib complains of a value that lacks its quotes.
+_UNQUOTED = ("Expected newline", "Invalid value", "Unclosed inline table")
 
 RecipeSource = PathLike | Mapping[str, Any]
 
@@ -64,8 +66,9 @@ def _read_toml(path: Path) -> Document:
         line = content.count(b"\n", 0, error.start) + 1
         raise MrcError(f"{path}, line {line}: not UTF-8 text, so not a TOML recipe. {advice}") from error
     except (ValueError, RecursionError) as error:
-        hint = 'Durations and sizes go in quotes, as in "5m".' if path.suffix == ".toml" else advice
-        raise MrcError(f"{path}: not a TOML recipe: {error}. {hint}") from error
+        quoting = 'Text, durations and sizes go in quotes, as in "5m".' * str(error).startswith(_UNQUOTED)
+        hint = quoting if path.suffix == ".toml" else advice
+        raise MrcError(f"{path}: not a TOML recipe: {error}. {hint}".strip()) from error
     if not document:
         raise MrcError(f"{path}: the recipe is empty.")
     return document

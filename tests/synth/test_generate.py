@@ -23,7 +23,7 @@ def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset):
 
 @pytest.mark.parametrize("preset", presets())
 def test_a_trace_does_not_depend_on_its_batches_or_on_where_it_stops(preset, monkeypatch):
-    settings = {"arrivals.lead_in": "20m"}
+    settings = {"arrivals.lead_in": "20m", "arrivals.rate": 0.3}
     whole = columns(mrc.synth(preset, requests=6000, set=settings))
     for module in ("conversations", "objects"):
         monkeypatch.setattr(f"mrc.synth.{module}.BATCH_ROWS", 500)

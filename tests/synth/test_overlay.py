@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 
 import mrc
+from mrc.ingest import load
 from mrc.synth.overlay import Rows, openers
 from mrc.trace import PrefixTrace, Provenance, path_column
 from tests.naive import overlay as naive
@@ -63,3 +64,10 @@ def test_models_share_nothing():
 def test_objects_have_no_sharing_to_lend():
     with pytest.raises(mrc.MrcError, match="only come from a recipe of conversations"):
         mrc.synth("zipf", like=lengths_only(mrc.synth("chat", requests=100)))
+
+
+def test_the_azure_log_keeps_its_rows(shared):
+    log = shared / "data/azure/AzureLLMInferenceTrace_conv.csv"
+    twin, kept = mrc.synth(like=log), ["time_s", "input_tokens", "output_tokens"]
+    assert twin.table.select(kept).equals(load(log).table.select(kept))
+    assert frame(twin)["turn"].max() > 2

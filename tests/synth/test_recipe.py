@@ -97,7 +97,7 @@ def test_a_bad_recipe_is_refused_with_the_key_and_the_nearest_valid_one(document
     ("content", "message"),
     [
         (b"", "the recipe is empty"),
-        (b"version = 1\nduration = 5m\n", "line 2"),
+        (b"version = 1\nduration = 5m\n", "line 2.*go in quotes"),
         (b"version = 1\nsummary = 'caf\xe9'\n", "line 2: not UTF-8"),
         (b"a = " + b"[" * 5000, "not a TOML recipe"),
         (b"#" * 2**23, "too large"),

@@ -76,11 +76,11 @@ def _target(trace: PrefixTrace, reuse: Reuse, conversation: Ints) -> Target:
 
 def _readable(value: Any, name: str = "") -> Any:
     """Three significant digits, and durations with a unit."""
+    if isinstance(value, dict) and "max" in value:
+        percentiles = {key: _readable(item, name) for key, item in value.items()}
+        return percentiles if len(set(percentiles.values())) > 1 else percentiles["max"]
     if isinstance(value, dict):
-        return {
-            key: _readable(item, name if name in _DURATIONS or name.endswith("_tokens") else key)
-            for key, item in value.items()
-        }
+        return {key: _readable(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [_readable(item, name) for item in value]
     if name in _DURATIONS:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
-import pyarrow.compute as pc
 
 from mrc.errors import MrcError
 from mrc.studies.twin.fit import Fit, fit
@@ -38,7 +37,7 @@ def has_times(trace: Trace) -> bool:
 
 
 def has_paths(trace: PrefixTrace) -> bool:
-    return bool(pc.max(pc.list_value_length(trace.table["path"])).as_py())
+    return bool(trace.paths()[2].any())
 
 
 def with_sharing(trace: PrefixTrace, donor: Recipe, donor_origin: str) -> PrefixTrace:
@@ -47,6 +46,7 @@ def with_sharing(trace: PrefixTrace, donor: Recipe, donor_origin: str) -> Prefix
         f"Times and lengths are those of {trace.origin}, but the sharing is assumed: it comes from {source}. "
         "Hit rates follow from that assumption, not from the log."
     )
+    assumed += " The log's own sharing is set aside; to imitate it, name no recipe." * has_paths(trace)
     provenance = Provenance(format="synth", estimated=True, warnings=(assumed,))
     return PrefixTrace(overlay(trace, donor), provenance, trace.origin)
 
@@ -57,7 +57,8 @@ def twin_of(trace: PrefixTrace) -> tuple[Fit, list[str]]:
     name = PurePath(trace.origin).name.encode(errors="replace").decode()
     duration = format_duration(float(np.ptp(trace.numbers("time_s", np.float64))))
     fitted.document["summary"] = f"A twin of {name}: {len(trace):,} requests over {duration}"
-    warnings = list(trace.provenance.warnings)
+    fitted.document["summary"] += ", whose sharing was estimated or assumed" * trace.provenance.estimated
+    warnings = [f"In the trace that the twin imitates: {warning}" for warning in trace.provenance.warnings]
     if len(trace) < _FEW_REQUESTS:
         warnings.append(f"The twin is fitted to only {len(trace):,} requests, so its numbers are rough.")
     errors = fitted.errors

@@ -113,5 +113,5 @@ class Pacing:
 
         # A trace that begins with no conversations under way shows no excess of early starts, and loses none.
         shown = np.clip(early_excess(opens.astype(np.float64)) / max(early_excess(stragglers), 1), 0, 1)
-        dropped = np.floor(np.cumsum(shown * stragglers)[opens])
-        return np.compress(np.diff(dropped, prepend=dropped[0]) == 0, starts_s)
+        truly_new = np.maximum.accumulate(np.floor(np.cumsum(opens - shown * stragglers)[opens]))
+        return np.compress(np.diff(truly_new, prepend=-np.inf) > 0, starts_s)

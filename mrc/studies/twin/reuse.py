@@ -5,17 +5,16 @@ from numpy.typing import ArrayLike
 
 from mrc.curves.lru import Curve
 from mrc.curves.runs import find_runs
+from mrc.studies.scoring import DEFAULT_BLOCK_TOKENS
 from mrc.synth.dice import Floats, Ints
 from mrc.trace import PrefixTrace
 from mrc.trace.blocks import cut_into_blocks
-
-_DEFAULT_BLOCK_TOKENS = 64
 
 
 class Reuse:
     def __init__(self, trace: PrefixTrace) -> None:
         self.time_s: Floats = trace.numbers("time_s", np.float64)
-        self.blocks = cut_into_blocks(trace, trace.hash_block_tokens or _DEFAULT_BLOCK_TOKENS)
+        self.blocks = cut_into_blocks(trace, trace.hash_block_tokens or DEFAULT_BLOCK_TOKENS)
         self.runs = find_runs(self.blocks).in_prompts(self.blocks.lookup_blocks)
         self.total_tokens = max(1, int(self.blocks.input_tokens.sum()))
 

@@ -59,11 +59,14 @@ def test_the_twin_and_its_saved_recipe_agree_and_can_be_scaled(run, tmp_path, ha
     assert "fitted to only" in result.stderr
 
 
-def test_a_poor_likeness_is_called_one(tmp_path, hasty):
+def test_a_poor_likeness_is_called_one(run, tmp_path, hasty):
     # All prompts change at once every minute, which no twin expresses.
     events = [{"kind": "timestamp", "depth_tokens": 0, "every": "1m"}]
     real = mrc.synth(recipe("20m", events, turns=9, think=20, tenants=50, tenant_zipf=0, system_tokens=6400))
-    assert "poor likeness" in " ".join(mrc.synth(like=real, output=tmp_path / "twin.toml").warnings)
+    write_trace(real, tmp_path / "real.parquet")
+    result = run("synth", "--like", tmp_path / "real.parquet", "-o", tmp_path / "twin.toml")
+    assert "poor likeness" in result.stderr
+    assert float(re.search(r"within ([\d.]+) at every TTL", result.stdout)[1]) > 5
 
 
 def test_lengths_alone_give_a_recipe_with_the_sharing_of_chat(tmp_path, hasty):
