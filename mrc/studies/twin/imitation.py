@@ -22,7 +22,10 @@ def imitable(trace: Trace, rate: float | None) -> PrefixTrace:
     if not isinstance(trace, PrefixTrace):
         raise MrcError(f"{trace.origin}: --like needs LLM requests, and this trace holds accesses to objects.")
     if len(trace) < _FEWEST_REQUESTS:
-        raise MrcError(f"{trace.origin}: {len(trace)} requests are too few to imitate. Give {_FEW_REQUESTS:,} or more.")
+        raise MrcError(
+            f"{trace.origin}: {len(trace)} requests are too few to imitate. It takes {_FEWEST_REQUESTS}, and "
+            f"{_FEW_REQUESTS:,} or more for a good likeness."
+        )
     if has_times(trace):
         return trace
     if rate is None:

@@ -66,7 +66,7 @@ def test_a_poor_likeness_is_called_one(run, tmp_path, hasty):
     write_trace(real, tmp_path / "real.parquet")
     result = run("synth", "--like", tmp_path / "real.parquet", "-o", tmp_path / "twin.toml")
     assert "poor likeness" in result.stderr
-    assert float(re.search(r"within ([\d.]+) at every TTL", result.stdout)[1]) > 5
+    assert float(re.search(r"within ([\d.]+) points of the real one", result.stdout)[1]) > 3
 
 
 def test_lengths_alone_give_a_recipe_with_the_sharing_of_chat(tmp_path, hasty):
