@@ -10,7 +10,7 @@ import mrc
 from mrc.studies.twin.reuse import Reuse
 from mrc.trace import read_trace, write_trace
 from scripts.twin_accuracy import CASES, measure
-from tests.synth.made import recipe
+from tests.synth.made import PLAIN, recipe
 from tests.synth.test_overlay import lengths_only
 
 
@@ -36,7 +36,7 @@ def test_a_twin_of_traffic_that_it_cannot_express_has_its_curve(tmp_path, monkey
     mix = {"duration": "90m", "hash_block_tokens": 16, "workload": [{"preset": "chat"}, {"preset": "rag"}]}
     made = mrc.synth(mix)
     real = replace(made, table=made.table.drop_columns("conversation"))
-    mrc.synth(like=real, output=tmp_path / "twin.toml")
+    assert mrc.synth(like=real, output=tmp_path / "twin.toml").warnings == ()
     written = (tmp_path / "twin.toml").read_text()
     assert len(re.findall(r"[ \[\"]\d", re.sub(r"#.*|summary.*", "", written))) < 72
     twin = mrc.synth(tmp_path / "twin.toml", seed=3)
@@ -60,9 +60,10 @@ def test_the_twin_and_its_saved_recipe_agree_and_can_be_scaled(run, tmp_path, ha
 
 
 def test_a_poor_likeness_is_called_one(run, tmp_path, hasty):
-    # All prompts change at once every minute, which no twin expresses.
-    events = [{"kind": "timestamp", "depth_tokens": 0, "every": "1m"}]
-    real = mrc.synth(recipe("20m", events, turns=9, think=20, tenants=50, tenant_zipf=0, system_tokens=6400))
+    # Two rigid rhythms, of short and of long prompts, which one workload cannot express.
+    quick = PLAIN | {"name": "quick", "arrivals": {"rate": 0.1}, "turns": 200, "think": 1, "regenerate": 1}
+    slow = PLAIN | {"name": "slow", "arrivals": {"rate": 0.05}, "turns": 5, "think": 200, "message_tokens": 3000}
+    real = mrc.synth({"duration": "20m", "workload": [quick, slow]})
     write_trace(real, tmp_path / "real.parquet")
     result = run("synth", "--like", tmp_path / "real.parquet", "-o", tmp_path / "twin.toml")
     assert "poor likeness" in result.stderr
