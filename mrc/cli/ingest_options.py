@@ -18,7 +18,7 @@ _OPTIONS = (
     ),
     click.option("--source-block-size", type=int, metavar="N", help="Tokens per hash in the log.  [default: detected]"),
     click.option("--ids", metavar="shared|local", help="Whether equal ids in different files are the same block."),
-    click.option("--time-unit", metavar="s|ms|us|ns", help="The unit of times that are plain numbers."),
+    click.option("--time-unit", metavar="s|ms|us|ns|d", help="The unit of times that are plain numbers."),
     click.option("--date-order", metavar="dmy|mdy", help="How to read dates such as 01/02/2026."),
     click.option("--decimal", metavar=".|,", help="The decimal mark, for numbers such as 1,234."),
     click.option("--skip-bad", is_flag=True, help="Skip and count broken records, where one would stop the run."),

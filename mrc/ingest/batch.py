@@ -209,7 +209,8 @@ class Batch:
 
     def name_of(self, field: str) -> str:
         """What the file calls `field`, or would."""
-        return next(iter(self.locate(field)), self.file.columns.get(field, field))
+        name = next(iter(self.locate(field)), self.file.columns.get(field, field))
+        return f"column {name}" if name.isdecimal() else name
 
     def describe(self, field: str, row: int) -> str:
         return f"{self.name_of(field)} {shown(_decoded(self.cells(field)[row]))}"

@@ -14,7 +14,7 @@ from mrc.ingest.batch import Batch
 from mrc.ingest.chat import Chat, Message
 from mrc.ingest.clock import with_times
 from mrc.ingest.content import Content
-from mrc.ingest.fields import ALIASES
+from mrc.ingest.fields import FOREMOST_NAMES
 from mrc.ingest.json_records import Record, embedded
 from mrc.ingest.report import BadRecordError, shown
 from mrc.trace.types import Array
@@ -40,7 +40,7 @@ class Call:
 
 def known(**values: Any) -> Record:
     """Fields under the names that take precedence over whatever else a record holds."""
-    return {name if name == "time" else ALIASES[name][0]: value for name, value in values.items() if value is not None}
+    return {FOREMOST_NAMES[name]: value for name, value in values.items() if value is not None}
 
 
 def call_batches(content: Content, calls: Iterable[Call]) -> Iterator[tuple[Batch, list[Call]]]:

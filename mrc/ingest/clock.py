@@ -65,8 +65,9 @@ class _Clock:
                 self.order = self.order or batch.file.options.date_order or (None if shown == "any" else shown)
                 return dates
         numbers = batch.numbers("time")
+        unit_s = SECONDS_PER_UNIT[self._unit_of(batch, numbers)]
         # Dividing by a whole number keeps whole milliseconds as exact as a float can.
-        batch.seconds = numbers / round(1 / SECONDS_PER_UNIT[self._unit_of(batch, numbers)])
+        batch.seconds = numbers / round(1 / unit_s) if unit_s < 1 else numbers * unit_s
         return None
 
     def finish(self, batch: Batch, dates: Dates | None) -> Batch:
@@ -91,7 +92,9 @@ class _Clock:
             if not stated and self._unit == "s" and self._format_unit == "ms":
                 batch.file.report.warn(f"{name!r} looks like Unix seconds. If it is milliseconds, give --time-unit ms.")
             if self._unit is None:
-                batch.file.report.warn(f"The unit of {name!r} is taken to be seconds. If not, give --time-unit.")
+                batch.file.report.warn(
+                    f"The unit of {name!r} is taken to be seconds. If not, give --time-unit (d for spreadsheet days)."
+                )
                 self._unit = "s"
         return self._unit or "s"
 

@@ -54,7 +54,9 @@ def _dialect(lines: list[str], delimiter: str, stated: set[str]) -> tuple[tuple[
             return 0
         return len({field_named(cell) for cell in cells} - {None}) + 2 * len(stated & set(map(plain, cells)))
 
-    reader = csv.reader((line.replace("\r", " ") for line in lines), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(
+        (line.replace("\r", " ").strip(" ") for line in lines), delimiter=delimiter, skipinitialspace=True
+    )
     rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
     data = [(line, cells) for line, cells in rows if not cells[0].startswith("#")]
     widths = Counter(len(cells) for _, cells in reversed(data))
@@ -71,7 +73,8 @@ def _dialect(lines: list[str], delimiter: str, stated: set[str]) -> tuple[tuple[
         sample = [cells for at, cells in data if at > line]
         dialect = Dialect(delimiter, names, True, line + 1, sample)
     else:
-        first_line = next((line for line, cells in data if len(cells) == width), 1)
+        # A spreadsheet pads a title with empty cells.
+        first_line = next((line for line, cells in data if len(cells) == width and (width < 3 or any(cells[1:]))), 1)
         sample = [cells for line, cells in data if line >= first_line]
         dialect = Dialect(delimiter, [str(at + 1) for at in range(width)], False, first_line, sample)
     is_regular = width > 1 and regular >= 0.8 * len(dialect.sample)
@@ -147,7 +150,8 @@ def _read_irregular(
     """Read row by row. Also returns the line and text of a last row whose quoted cell runs on past the piece."""
     texts = io.StringIO(piece.decode(), newline="\n").readlines()
     # An open quote swallows the extra line, which is how it shows.
-    reader = csv.reader([*texts, "\n"], delimiter=dialect.delimiter, skipinitialspace=True)
+    stripped = [text.strip(" \n") + "\n" for text in texts] if dialect.delimiter == " " else texts
+    reader = csv.reader([*stripped, "\n"], delimiter=dialect.delimiter, skipinitialspace=True)
     width = len(dialect.names)
     lines, rows, start = [], [], 0
     while reader.line_num < len(texts):
@@ -160,7 +164,7 @@ def _read_irregular(
         if reader.line_num > len(texts):
             break
         is_blank = not "".join(cells).strip()
-        is_comment = texts[start].startswith("# ") or (texts[start].startswith("#") and len(cells) != width)
+        is_comment = texts[start].startswith("# ") or (texts[start].startswith(("#", "```")) and len(cells) != width)
         if is_blank or is_comment or (width > 1 and [cell.strip() for cell in cells] == dialect.names):
             continue
         if len(cells) == width - 1 and dialect.names[-1] == str(width) and dialect.has_header:

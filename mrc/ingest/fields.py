@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "d": 86400.0}
 _UNIT_WORDS = {
     "s": "s sec secs seconds",
     "ms": "ms millis milliseconds",
@@ -23,9 +23,9 @@ TIME_UNITS = {
 # Earlier names win.
 _SPELLINGS = {
     "time": f"{' '.join(TIME_UNITS)} {_TIME_WORDS} timestamp_utc time_utc request_time created date",
-    "input_tokens": "input_length input_tokens prompt_tokens context_tokens request_tokens input_len prompt_len "
+    "input_tokens": "input_tokens input_length prompt_tokens context_tokens request_tokens input_len prompt_len "
     "num_prefill_tokens seq_len isl",
-    "output_tokens": "output_length output_tokens completion_tokens generated_tokens response_tokens output_len "
+    "output_tokens": "output_tokens output_length completion_tokens generated_tokens response_tokens output_len "
     "num_decode_tokens osl",
     "cached_tokens": "cached_tokens num_cached_tokens",
     "ttft_s": "ttft_s",
@@ -72,6 +72,8 @@ def plain(name: str) -> str:
 
 
 ALIASES = {field: tuple(map(plain, spellings.split())) for field, spellings in _SPELLINGS.items()}
+#: Under these names a field wins over its other names in the same record.
+FOREMOST_NAMES = {field: spellings.split()[0] for field, spellings in _SPELLINGS.items()}
 _FIELDS = {alias: field for field, aliases in ALIASES.items() for alias in (plain(field), *aliases)}
 
 #: Requests that differ in any of these can share no block.

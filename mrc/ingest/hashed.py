@@ -31,13 +31,17 @@ class HashedPrompts(PromptStore):
     ) -> tuple[Array, Array]:
         """Add the requests of `batch`, whose ids mean the same block throughout `scope`. Returns (rows, symbols)."""
         columns = self.log.read_fields(batch, needs_length=True, scope=scope)
-        logged_sizes = np.nan_to_num(batch.counts("block_size", 2**31 - 1)) if batch.has("block_size") else None
+        logged_sizes = (
+            np.nan_to_num(batch.counts("block_size", 2**31 - 1)) if batch.has("block_size") else np.zeros(len(batch))
+        )
+        # A row that lacks the size has that of its neighbours.
+        logged_sizes[logged_sizes == 0] = logged_sizes[batch.ok].max(initial=0)
         symbols, offsets = parse_hashes(batch, "hashes")
         counts = columns["hash_count"] = np.diff(offsets)
         if not batch.ok.all():
             symbols, offsets = symbols[np.repeat(batch.ok, counts)], np.append(0, np.cumsum(counts[batch.ok]))
         stated = batch.file.options.source_block_size
-        sizes, codes = np.unique(np.zeros(len(batch)) if logged_sizes is None else logged_sizes, return_inverse=True)
+        sizes, codes = np.unique(logged_sizes, return_inverse=True)
         keys = [(format_name, stated or int(size) or None, usual_block_tokens) for size in np.clip(sizes, 0, 2**31)]
         columns["group"] = np.array([self._groups.setdefault(key, len(self._groups)) for key in keys])[codes]
         rows = self.log.add(batch, columns)

@@ -23,6 +23,8 @@ Record = dict[str, Any]
 TOO_DEEP = "the record is nested deeper than the limit of about 1,000 levels"
 _OBJECT_START = re.compile(rb'\{\s*"[^",]')
 _LOGGED_OBJECT = re.compile(rb'^([^\n{"]*)\{ ?"[^",\n][^\n]*', re.MULTILINE)
+_TITLE = re.compile(rb'(?:[^\n{["]{0,200}\n){1,10}?(?=[{[])')
+_COMMENT_MARKS = (b"#", b"//", b"```")
 # What APIs call the list of records in their answer.
 _ENVELOPES = frozenset({"data", "records", "rows", "items", "results", "logs", "entries", "spans"})
 _shallow = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -32,19 +34,28 @@ _shallow_list = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
 
 def json_layout(head: bytes) -> Layout | None:
     """How a file that starts with `head` holds JSON objects, or None if it does not."""
-    if re.match(rb'\s*\[\s*(\{\s*"|\]\s*$)|\s*\{[ \t]*\n', head):
+    if b"{" not in head:
+        return "document" if re.fullmatch(rb"\s*\[\s*\]\s*", head) else None
+    has_title = _title_bytes(head) > 0
+    head = head[_title_bytes(head) :]
+    if re.match(rb'\s*\[\s*\{\s*"|\s*\{[ \t]*\n', head):
         return "document"
     if re.match(rb"\s*\{", head):
         first, second = (*head.lstrip().split(b"\n", 2), b"")[:2]
         is_indented = re.match(rb'\s*"', second) and not first.rstrip().endswith(b"}")
-        return "document" if is_indented else "lines"
-    if b"{" not in head:
-        return None
+        if is_indented or not has_title:
+            return "document" if is_indented else "lines"
     prefixes = [match[1].strip() for match in _LOGGED_OBJECT.finditer(head) if match[0].rstrip().endswith(b"}")]
     # The first object may be longer than the head.
     if not prefixes and not ((match := _LOGGED_OBJECT.search(head)) and match.end() == len(head)):
         return None
     return "lines" if prefixes and not any(prefixes) else "log"
+
+
+def _title_bytes(head: bytes) -> int:
+    """The length of a few lines of title or comment, if JSON starts on the line after them."""
+    title = _TITLE.match(head)
+    return title.end() if title and title[0].strip() else 0
 
 
 def json_records(
@@ -81,7 +92,9 @@ def _line_records(
                 if start := _OBJECT_START.search(text):
                     kept.append((line, text[start.start() :].removesuffix(b",")))
                     has_begun = True
-                elif text.startswith(b"{") or (has_begun and layout == "lines" and text and text[:1] != b"#"):
+                elif text.startswith(b"{") or (
+                    has_begun and layout == "lines" and text and not text.startswith(_COMMENT_MARKS)
+                ):
                     kept.append((line, text))
             lines, records = _decoded(kept, source, report)
         if records:
@@ -97,13 +110,18 @@ def _document_texts(source: Source, encoding: str, report: Report) -> Iterator[l
     held: list[bytes] = []
     start_line = 0
     for index, block in enumerate(utf8_blocks(source, encoding)):
-        block = block if index else block.removeprefix(codecs.BOM_UTF8)
+        if index == 0:
+            block = block.removeprefix(codecs.BOM_UTF8)
+            title_bytes = _title_bytes(block)
+            block = b"\n" * block.count(b"\n", 0, title_bytes) + block[title_bytes:]
         texts, start = [], 0
         for offset, line in scanner.scan(block):
             if start_line:
                 texts.append((start_line, as_utf8(b"".join([*held, block[start:offset]]), source, report)))
             held, start, start_line = [], offset, 0 if start_line else line
         yield texts
+        if scanner.stray is not None and block[scanner.stray :].strip() == b"```":
+            break
         if scanner.stray is not None:
             found = shown(block[scanner.stray :].partition(b"\n")[0])
             raise DamagedFileError(f"{source.place(scanner.line)}: expected a JSON object, but found {found}.")

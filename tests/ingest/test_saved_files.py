@@ -26,6 +26,7 @@ ANY_TEXT = {
 JSON_FORMS = {
     "array": json.dumps(RECORDS),
     "indented array": json.dumps(RECORDS, indent=2),
+    "fenced array": f"// exported today\n```json\n{json.dumps(RECORDS, indent=2)}\n```\n",
     "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "envelope": json.dumps({"count": 3, "data": RECORDS}),
     "log prefixes": "started\n" + "".join(f"[2026-03-04 10:15:02] INFO {line}\nidle\n" for line in LINES.splitlines()),
@@ -53,6 +54,7 @@ TABLE_FORMS = {
     "padded title and empty rows": "sep=,\nKey report,,\n,,\n" + TABLE + ",,\n",
     "repeated header": TABLE.replace("1002", "time,key,size\n1002"),
     "trailing delimiters": TABLE.replace("\n", ",\n"),
+    "id and a remark": TABLE.replace("key", "id").replace("\n", ",remark\n"),
     "index column": ",time,key,size\n0,0.5,10,1200\n1,1.25,21,30\n2,1002,10,1200\n",
     "zero-padded keys": TABLE.replace(",10,", ",0010,").replace(",21,", ",0021,"),
     "float keys": TABLE.replace(",10,", ",10.0,").replace(",21,", ",21.0,"),
@@ -113,6 +115,7 @@ def test_a_date_and_a_time_in_two_columns(write):
 def test_time_units(write):
     assert column(read(write("time_ms,key\n1500,a\n")), "time_s") == [1.5]
     assert column(read(write("time,key\n1500,a\n"), time_unit="us"), "time_s") == [0.0015]
+    assert column(read(write("time,key\n46000.5,a\n"), time_unit="d"), "time_s") == [46000.5 * 86400]
     assert warned(read(write("time,key\n1500,a\n")), "--time-unit")
 
 
@@ -203,6 +206,7 @@ def test_keys_that_are_not_plain_integers(write):
     assert column(read(write(f"{2**64}\n-1\n")), "key") == [str(2**64), "-1"]
     assert column(read(write("key\nNA\nnull\n=cmd()\n")), "key") == ["NA", "null", "=cmd()"]
     assert column(read(write("a b\nc,d\n"), format="keys"), "key") == ["a b", "c,d"]
+    assert column(read(write("5 \n6 \n")), "key") == [5, 6]
     trace = read(write("007\n7\n"))
     assert column(trace, "key") == ["007", "7"]
     assert warned(trace, "007 and 7")

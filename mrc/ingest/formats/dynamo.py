@@ -102,6 +102,7 @@ def _request(fields: Any) -> Record | None:
     return {
         **msgspec.structs.asdict(event.request),
         **(event.request.replay or {}),
+        "input_tokens": (event.request.replay or {}).get("input_length") or event.request.input_tokens,
         "event_time_unix_ms": event.event_time_unix_ms,
         "conversation": (event.agent_context or {}).get("session_id"),
         "node": worker.decode_worker_id if worker.prefill_worker_id is None else worker.prefill_worker_id,

@@ -68,7 +68,7 @@ class Twitter(Meta):
             return True
         rows = content.dialect.sample[:20] if content.dialect else []
         return bool(rows) and 2 * sum(
-            len(cells) == 7 and cells[5].lower() in _TWITTER_OPERATIONS for cells in rows
+            len(cells) >= 7 and cells[5].lower() in _TWITTER_OPERATIONS for cells in rows
         ) > len(rows)
 
     def read(self, content: Content) -> None:

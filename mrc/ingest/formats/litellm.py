@@ -8,8 +8,11 @@ from typing import Any
 from mrc.ingest.call import Call, known, mapping, no_true_curve
 from mrc.ingest.chat import Chat
 from mrc.ingest.content import Content
+from mrc.ingest.fields import SECONDS_PER_UNIT
 from mrc.ingest.formats.api import OpenAi, usage_fields
 from mrc.ingest.json_records import Record, embedded
+from mrc.ingest.report import BadRecordError
+from mrc.ingest.times import epoch_unit
 
 _CUT = re.compile(
     r"litellm_truncated skipped \d+ chars|\.\.\. ?\(litellm_truncated"
@@ -28,6 +31,8 @@ class LiteLlm(OpenAi):
         return sample.has("startTime") and sample.has("prompt_tokens") and any(map(sample.has, marks))
 
     def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
+        if record.get("startTime") is None:
+            raise BadRecordError("startTime is missing")
         if str(record.get("cache_hit")).lower() == "true":
             self.job.report.tally("Requests answered from LiteLLM's own response cache, left out", place)
             return
@@ -62,7 +67,7 @@ def _ttft_s(record: Record) -> float | None:
     """Without streaming, the completion starts when it ends, which says nothing of the first token."""
     start, first, end = map(record.get, ("startTime", "completionStartTime", "endTime"))
     try:
-        return None if first == end else round(_seconds(first) - _seconds(start), 6)
+        return None if first == end else round(_seconds(first) - _seconds(start), 4)
     except (TypeError, ValueError):
         return None
 
@@ -70,4 +75,6 @@ def _ttft_s(record: Record) -> float | None:
 def _seconds(time: Any) -> float:
     if isinstance(time, str) and ":" in time:
         time = datetime.fromisoformat(time)
-    return time.timestamp() if isinstance(time, datetime) else float(time)
+    if isinstance(time, datetime):
+        return time.timestamp()
+    return float(time) * SECONDS_PER_UNIT[epoch_unit(float(time)) or "s"]

@@ -82,7 +82,6 @@ class Sglang(Reader):
             }
             salts = [own["cache_salt"], own["extra_key"], self._media_digest(obj)]
             fields = known(
-                time=logged_time,
                 input_tokens=meta.get("prompt_tokens"),
                 output_tokens=meta.get("completion_tokens"),
                 cached_tokens=meta.get("cached_tokens"),
@@ -93,7 +92,9 @@ class Sglang(Reader):
                 priority=own["priority"],
                 node=node_in(prefix) or meta.get("dp_rank"),
             )
-            fields |= {name: meta.get(name) for name in ("e2e_latency", "request_received_ts")}
+            fields |= {"timestamp": logged_time} | {
+                name: meta.get(name) for name in ("e2e_latency", "request_received_ts")
+            }
             rid = _item(rids, at)
             call = Call(line, record | fields, prompt, request_id=None if rid is None else str(rid), is_end=is_end)
             if not _is_elided(out.get("output_ids")):

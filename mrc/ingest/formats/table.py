@@ -60,6 +60,8 @@ class KeyList(KeyTable):
 
 
 def _id_column(content: Content) -> str | None:
-    """A vague name is the key only where nothing else is unknown, since most tables have an id that never repeats."""
-    unknown = [name for name in content.sample.names if field_named(name) is None]
-    return unknown[0] if len(unknown) == 1 and plain(unknown[0]) in ("id", "obj", "object", "item") else None
+    """A vague name is the key only among the usual columns, since most tables have an id that never repeats."""
+    sample = content.sample
+    unknown = [name for name in sample.names if field_named(name) is None and not name.isdecimal()]
+    vague = [name for name in unknown if plain(name) in ("id", "obj", "object", "item")]
+    return vague[0] if len(vague) == 1 and (len(unknown) == 1 or (sample.has("time") and sample.has("size"))) else None

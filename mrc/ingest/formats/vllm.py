@@ -99,9 +99,10 @@ class Vllm(Reader):
             if (label := _IDS.search(rest, at)) and not rest.startswith(b"None", label.end()):
                 ids, at = read_repr(rest, label.end())
             call.prompt = self._prompt(line, text if isinstance(text, str) else None, token_ids(ids))
-        if not rest.endswith(b"."):
+        found = _ADAPTER.search(rest, at)
+        if not found and not rest.endswith((b"].", b").", b"None.")):
             raise BadRecordError("the line is cut short")
-        adapter = found[1].decode() if (found := _ADAPTER.search(rest, at)) and found[1] != b"None" else None
+        adapter = found[1].decode() if found and found[1] != b"None" else None
         salt = self._salts.pop(request_id, None) or self._salts.get(_API_DECORATION.sub("", request_id))
         labels = known(adapter=adapter, salt=salt, version=self._version, node=node_in(prefix))
         call.fields = {"time_s": self._seconds(prefix)} | labels | call.fields
