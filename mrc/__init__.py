@@ -12,15 +12,17 @@ from mrc.version import __version__
 
 if TYPE_CHECKING:
     from mrc.studies.analyze import analyze
+    from mrc.studies.check_policy import check_policy
     from mrc.studies.convert import convert
     from mrc.studies.cost import cost
     from mrc.studies.listing import list_names
     from mrc.studies.synth import synth
 
-__all__ = ["MrcError", "__version__", "analyze", "convert", "cost", "list_names", "synth"]
+__all__ = ["MrcError", "__version__", "analyze", "check_policy", "convert", "cost", "list_names", "synth"]
 
 _HOMES = {
     "analyze": "mrc.studies.analyze",
+    "check_policy": "mrc.studies.check_policy",
     "convert": "mrc.studies.convert",
     "cost": "mrc.studies.cost",
     "list_names": "mrc.studies.listing",

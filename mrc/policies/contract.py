@@ -39,6 +39,7 @@ class Policy(Protocol):
     def remove(self, cache: Cache, key: int) -> None: ...
     def surplus(self, cache: Cache) -> int: ...
     def prefetch(self, cache: Cache) -> int: ...
+    def expect(self, cache: Cache, key: int) -> None: ...
 
 
 class _Optional:
@@ -59,6 +60,9 @@ class _Optional:
     def prefetch(self, cache: Cache) -> int:
         """Return a key to fetch ahead of demand, or NONE. Asked after each step, until it says NONE."""
         return NONE
+
+    def expect(self, cache: Cache, key: int) -> None:
+        """For speed alone: the key comes soon, so the processor may load its state. Nothing may change."""
 
 
 class _Forwarded:
@@ -89,6 +93,9 @@ class _Forwarded:
 
     def prefetch(self, cache: Cache) -> int:
         return self.inner.prefetch(cache)
+
+    def expect(self, cache: Cache, key: int) -> None:
+        self.inner.expect(cache, key)
 
 
 @dataclass(frozen=True)
@@ -129,5 +136,8 @@ def policy(cls: Any = None, /, **traits: Any) -> Any:
     for name in ("create", *(name for name in vars(_Forwarded) if not name.startswith("_"))):
         if not callable(getattr(cls, name, None)):
             raise MrcError(f"the policy {cls.__name__} needs a method called {name!r}.")
+        wanted = list(inspect.signature(getattr(_Forwarded, name, cls.create)).parameters)
+        if len(inspect.signature(getattr(cls, name)).parameters) != len(wanted):
+            raise MrcError(f"{cls.__name__}.{name} must take ({', '.join(wanted)}).")
     cls.traits = Traits(**traits)
     return struct(cls)

@@ -39,6 +39,10 @@ def _compile_error(report: str, files: list[str]) -> str:
     cause = next((line for line in lines if line and not _WRAPPING.search(line)), "see --debug")
     if cause.startswith("No match"):
         cause = "no such operation in compiled code: " + [line for line in lines if line.startswith(">>>")][-1][4:]
+    if "NRT required" in cause:
+        cause = "a hook cannot make lists or arrays. Make them in `create`"
+    elif re.search(r"\bnone\b", cause):
+        cause += ". Does every path through evict, admit, surplus and prefetch return a value?"
     cause = re.sub(r"(of type \w+)\(.*", r"\1", cause)[:300]
     for match in re.finditer(r'File "(.+?)", line (\d+)', report):
         for file in files:

@@ -94,6 +94,7 @@ def _serve(stream: Stream, store: Store, time_us: Array, start: int, stop: int) 
         cache.state[STEP] = step
         cache.state[ROW] = stream.first_row(step)
         cache.state[NOW_US] = time_us[step] if len(time_us) else step * _UNTIMED_STEP_US
+        stream.look_ahead(cache, store.policy, step)
         store.expire()
         length = stream.open(cache, step)
         cache.state[STEP_LENGTH] = length

@@ -94,7 +94,7 @@ class Store(NamedTuple):
 
     def begin(self) -> None:
         self.policy.begin(self.cache)
-        self._shed_surplus()
+        self.shed_surplus()
 
     def use(self, key: int) -> None:
         """Record a use of a resident key."""
@@ -119,7 +119,7 @@ class Store(NamedTuple):
             self.expiry.start(cache, key)
             self.policy.insert(cache, key)
         cache.state[IS_PREFETCHING] = False
-        self._shed_surplus()
+        self.shed_surplus()
 
     def _makes_room(self, key: int) -> bool:
         cache = self.cache
@@ -129,7 +129,7 @@ class Store(NamedTuple):
             victim = self.policy.evict(cache, key)
             if victim == NONE or victim == key:
                 return False
-            self._evict(victim)
+            self.evict(victim)
             if cache.is_pinned(victim):
                 raise BrokenPolicyError("its evict hook returned a pinned key")
         return True
@@ -145,14 +145,14 @@ class Store(NamedTuple):
             if not self.cache.holds(key):
                 self.offer(key, self.cache.size(key) or unknown_size, True)
 
-    def _shed_surplus(self) -> None:
+    def shed_surplus(self) -> None:
         while True:
             key = self.policy.surplus(self.cache)
             if key == NONE:
                 break
-            self._evict(key)
+            self.evict(key)
 
-    def _evict(self, key: int) -> None:
+    def evict(self, key: int) -> None:
         if not (0 <= key < len(self.cache.presence) and self.cache.holds(key)):
             raise BrokenPolicyError("it evicted a key that is not in the cache")
         self.counts[EVICTIONS] += 1

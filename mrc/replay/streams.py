@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array, item_or
-from mrc.jit.bits import as_int
+from mrc.jit.bits import as_int, load_early
 from mrc.policies.cache import HIT_LENGTH, Cache
+from mrc.policies.contract import Policy
+
+_STEPS_AHEAD = 12
 
 
 @struct
@@ -20,6 +23,11 @@ class Accesses(NamedTuple):
     sizes: Array | None
     #: Filled in: whether each access hit.
     hits: Array
+
+    def look_ahead(self, cache: Cache, policy: Policy, step: int) -> None:
+        coming = as_int(self.keys[min(step + _STEPS_AHEAD, len(self.keys) - 1)])
+        load_early(cache.presence, coming)
+        policy.expect(cache, coming)
 
     def open(self, cache: Cache, step: int) -> int:
         cache.step_keys[0] = self.keys[step]
@@ -44,6 +52,9 @@ class AccessGroups(NamedTuple):
     sizes: Array | None
     hits: Array
     offsets: Array
+
+    def look_ahead(self, cache: Cache, policy: Policy, step: int) -> None:
+        pass
 
     def open(self, cache: Cache, step: int) -> int:
         length = needed = 0
@@ -81,6 +92,9 @@ class Requests(NamedTuple):
     #: Filled in: each request's tokens in leading resident blocks, and in resident blocks behind a gap.
     hits: Array
     stranded: Array
+
+    def look_ahead(self, cache: Cache, policy: Policy, step: int) -> None:
+        pass
 
     def open(self, cache: Cache, step: int) -> int:
         length = 0

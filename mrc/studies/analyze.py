@@ -170,11 +170,11 @@ class _Analysis:
         return _without_hits(document) if self._shows_no_sharing() else document
 
     def _measure(self, no_cache: Row, threads: int | None, progress: Progress | None) -> list[list[Row]]:
-        """The rows of each policy asked for. LRU, and `opt` beside any other policy, are run as baselines too."""
+        """The rows of each policy asked for. LRU, and `opt` in a comparison, are run as baselines too."""
         choices = list(self._choices)
         if not any(choice.is_plain_lru for choice in choices):
             choices.append(Choice.parse("lru"))
-        if all(choice.layers for choice in choices) and len(choices) > 1:
+        if all(choice.layers for choice in choices) and len(self._choices) > 1:
             choices.append(Choice.parse(OPT))
         pairs = [(choice, capacity) for choice in choices for capacity in self._capacities]
         cells = [Cell(choice, capacity.amount, capacity.in_bytes) for choice, capacity in pairs]

@@ -35,7 +35,8 @@ class Cache:
         """Per row: the worth of its leading resident keys, and of those behind a gap."""
         self.policy, hits, stranded = policy, [], []
         preloaded = policy.preloaded(first_scored)
-        for self.index, self.step in enumerate(self.steps):
+        for index, step in enumerate(self.steps):
+            self.index, self.step = index, step
             self.now_us = self.step.time_us
             self.row = self.step.row if self.is_prefix else self.step.uses[0].row
             if self.index == first_scored:

@@ -29,6 +29,9 @@ class Arc(NamedTuple):
     def create(cls, setup: Setup) -> Self:
         return cls(setup.queues(4), np.zeros(1), np.full(1, NONE), setup.capacity)
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.lists.expect(key)
+
     def hit(self, cache: Cache, key: int) -> None:
         self.lists.push(cache, key, _FREQUENT)
 

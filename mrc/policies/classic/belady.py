@@ -70,6 +70,9 @@ class Belady(NamedTuple):
     def begin(self, cache: Cache) -> None:
         self.future.prepare(cache)
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.by_next_use.expect(key)
+
     def hit(self, cache: Cache, key: int) -> None:
         self.insert(cache, key)
 

@@ -3,6 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
+from mrc.jit.bits import load_early
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import policy
 from mrc.policies.setup import Setup
@@ -27,6 +28,10 @@ class Gdsf(NamedTuple):
     @classmethod
     def create(cls, setup: Setup) -> Self:
         return cls(setup.heap(), setup.per_key(np.int32), np.zeros(2))
+
+    def expect(self, cache: Cache, key: int) -> None:
+        self.by_priority.expect(key)
+        load_early(self.uses, key)
 
     def hit(self, cache: Cache, key: int) -> None:
         self.uses[key] += 1

@@ -19,6 +19,9 @@ class Lfu(NamedTuple):
     def create(cls, setup: Setup) -> Self:
         return cls(setup.heap())
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.by_uses.expect(key)
+
     def hit(self, cache: Cache, key: int) -> None:
         self.by_uses.put(key, self.by_uses.score(key) + 1)
 

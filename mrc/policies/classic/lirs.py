@@ -3,6 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
+from mrc.jit.bits import load_early
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import Amount, Share, policy
 from mrc.policies.setup import Setup
@@ -31,6 +32,10 @@ class Lirs(NamedTuple):
     def create(cls, setup: Setup, trial: Share = 0.01, ghost: Amount = 1.0) -> Self:
         proven_limit = setup.capacity - max(1, setup.share(trial))
         return cls(setup.queues(3), setup.per_key(), np.zeros(1, np.int64), proven_limit, setup.share(ghost))
+
+    def expect(self, cache: Cache, key: int) -> None:
+        self.queues.expect(key)
+        load_early(self.last_use, key)
 
     def hit(self, cache: Cache, key: int) -> None:
         self._place(cache, key, self.queues.home(key) == _PROVEN or self._is_in_stack(key))

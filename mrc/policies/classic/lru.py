@@ -19,6 +19,9 @@ class Lru(NamedTuple):
     def create(cls, setup: Setup) -> Self:
         return cls(setup.queue())
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.order.expect(key)
+
     def hit(self, cache: Cache, key: int) -> None:
         self.order.renew(key)
 

@@ -39,6 +39,9 @@ class S3Fifo(NamedTuple):
         small_limit = max(1, setup.share(small))
         return cls(*state, small_limit, setup.capacity - small_limit, setup.share(ghost), promote)
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.queues.expect(key)
+
     def hit(self, cache: Cache, key: int) -> None:
         self.uses[key] = min(self.uses[key] + 1, _MOST_USES)
 

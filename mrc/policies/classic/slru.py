@@ -25,6 +25,9 @@ class Slru(NamedTuple):
     def create(cls, setup: Setup, segments: Annotated[int, Meta(ge=1, le=255)] = 4) -> Self:
         return cls(setup.queues(segments), segments, setup.capacity // segments)
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.segments.expect(key)
+
     def hit(self, cache: Cache, key: int) -> None:
         number = min(self.segments.home(key) + 1, self.segment_count - 1)
         self.segments.push(cache, key, number)

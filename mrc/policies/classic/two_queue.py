@@ -30,6 +30,9 @@ class TwoQueue(NamedTuple):
         limits = setup.share(entry), setup.capacity - setup.share(entry), setup.share(ghost)
         return cls(setup.queues(3), np.zeros(1, np.bool_), *limits)
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.queues.expect(key)
+
     def hit(self, cache: Cache, key: int) -> None:
         if self.queues.home(key) == _MAIN:
             self.queues.push(cache, key, _MAIN)

@@ -36,6 +36,10 @@ class WindowTinyLfu(NamedTuple):
         state = setup.queues(3), Sketch.for_entries(entries, setup.seed), np.zeros(1, np.int64)
         return cls(*state, main_limit, int(main_limit * _PROTECTED_SHARE), min(_HALVING_PERIOD * entries, 2**62))
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.queues.expect(key)
+        self.sketch.expect(cache.identity(key))
+
     def hit(self, cache: Cache, key: int) -> None:
         if self.queues.home(key) == _WINDOW:
             self.queues.push(cache, key, _WINDOW)

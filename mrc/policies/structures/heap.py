@@ -6,7 +6,7 @@ import numpy as np
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.jit.bits import as_int
+from mrc.jit.bits import as_int, load_early
 from mrc.policies.cache import NONE, Cache
 
 _COUNT, _END, _PARKED_EPOCH, _PUTS = range(4)
@@ -17,24 +17,30 @@ _ARITY = 4
 class Heap(NamedTuple):
     """The lowest score comes first, and among equal scores the one that was put longest ago.
 
-    Pinned keys that reach the top are parked behind the heap, from _COUNT up to _END, until a pin is released.
+    A raised score is only noted, and its key sinks when it reaches the top: most keys never get there. Pinned keys that reach the top are parked behind the heap, from _COUNT up to _END, until a pin is released.
     """
 
     #: Score, time of putting and key of each place, side by side. Floats hold the two integers exactly.
     places: Array
     #: 0, or 1 + the key's place.
     positions: Array
+    #: Each key's true score and time of putting. Its place may still show lower ones.
+    ranks: Array
     state: Array
 
     @classmethod
     def empty(cls, key_count: int) -> "Heap":
-        return cls(np.zeros((key_count + 1, 3)), np.zeros(key_count, np.uint32), np.zeros(4, np.int64))
+        return cls(np.zeros((key_count + 1, 3)), np.zeros(key_count, np.uint32), np.zeros((key_count, 2)), np.zeros(4, np.int64))
+
+    def expect(self, key: int) -> None:
+        load_early(self.positions, key)
+        load_early(self.ranks, 2 * key)
 
     def holds(self, key: int) -> bool:
         return bool(self.positions[key] != 0)
 
     def score(self, key: int) -> float:
-        return float(self.places[as_int(self.positions[key]) - 1, 0])
+        return float(self.ranks[key, 0])
 
     def put(self, key: int, score: float) -> None:
         """Add `key`, or give it a new score."""
@@ -44,6 +50,11 @@ class Heap(NamedTuple):
     def put_ranked(self, key: int, score: float, tie_break: int) -> None:
         """Like `put`, but among equal scores the lowest `tie_break` comes first."""
         place = as_int(self.positions[key]) - 1
+        is_raised = score > self.ranks[key, 0] or (score == self.ranks[key, 0] and tie_break >= self.ranks[key, 1])
+        self.ranks[key, 0] = score
+        self.ranks[key, 1] = tie_break
+        if place >= 0 and is_raised:
+            return
         if place < 0:
             place = as_int(self.state[_COUNT])
             if self.state[_END] > place:
@@ -71,10 +82,13 @@ class Heap(NamedTuple):
                 self._settle(place, self.places[place, 0], self.places[place, 1], as_int(self.places[place, 2]))
         while self.state[_COUNT] > 0:
             score, tie_break, key = self.places[0, 0], self.places[0, 1], as_int(self.places[0, 2])
-            if not cache.is_pinned(key):
+            if score != self.ranks[key, 0] or tie_break != self.ranks[key, 1]:
+                self._settle(0, self.ranks[key, 0], self.ranks[key, 1], key)
+            elif cache.is_pinned(key):
+                self._write(self._close(0), score, tie_break, key)
+                self.state[_PARKED_EPOCH] = cache.pin_epoch()
+            else:
                 return key
-            self._write(self._close(0), score, tie_break, key)
-            self.state[_PARKED_EPOCH] = cache.pin_epoch()
         return NONE
 
     def pop(self, cache: Cache) -> int:

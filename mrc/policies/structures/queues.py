@@ -6,7 +6,7 @@ import numpy as np
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.jit.bits import as_int
+from mrc.jit.bits import as_int, load_early
 from mrc.policies.cache import NONE, Cache, Sizes
 
 
@@ -28,6 +28,9 @@ class Queue(NamedTuple):
         links = np.zeros(2 * (key_count + rings), np.uint32)
         links[2 * key_count :] = np.repeat(key_count + np.arange(rings), 2)
         return cls(links, np.full(2 * rings, -1, np.int64), key_count)
+
+    def expect(self, key: int) -> None:
+        load_early(self.links, 2 * key)
 
     def push(self, key: int, number: int = 0) -> None:
         """Add `key` as the newest."""
@@ -106,6 +109,10 @@ class Queues(NamedTuple):
         if not 1 <= count <= 255:
             raise ValueError(f"there can be 1 to 255 queues, not {count}")
         return cls(Queue.empty(key_count, count), np.zeros(key_count, np.uint8), np.zeros(count, np.int64), sizes)
+
+    def expect(self, key: int) -> None:
+        self.rings.expect(key)
+        load_early(self.homes, key)
 
     def home(self, key: int) -> int:
         """The number of the key's queue, or NONE."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.jit.bits import as_int, mix
+from mrc.jit.bits import as_int, load_early, mix
 
 _ROWS = 4
 _LINE = 32
@@ -29,6 +29,9 @@ class Sketch(NamedTuple):
     def for_entries(cls, entries: int, seed: int) -> "Sketch":
         width = min(1 << (max(entries, 64) * _COUNTERS_PER_ENTRY - 1).bit_length(), _MOST_COUNTERS)
         return cls(np.zeros(width, np.uint16), seed << 40)
+
+    def expect(self, identity: int) -> None:
+        load_early(self.counters, as_int(self._slot(self._hash(identity), 0)))
 
     def estimate(self, identity: int) -> int:
         bits = self._hash(identity)

@@ -1,0 +1,44 @@
+"""Run a command in the project's own environment, which is made in .venv on first use.
+
+Usage: python3 scripts/run.py mrc analyze traces/sample.parquet
+       python3 scripts/run.py pytest
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def install(extra):
+    """Install the project, unless this version of pyproject.toml is installed already."""
+    wanted = hashlib.sha256(str(ROOT).encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    stamp = ENVIRONMENT / f"installed{extra}"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing mrc in {ENVIRONMENT}. This takes a minute, once.", file=sys.stderr)
+    if not any(ENVIRONMENT.glob("installed*")):
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", f"{ROOT}{extra}"]
+    if subprocess.call(pip, stdout=sys.stderr):
+        sys.exit("The installation failed; pip's messages are above.")
+    stamp.write_text(wanted)
+
+
+def main(arguments):
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("mrc needs Python 3.11 or later.")
+    if not arguments:
+        sys.exit(__doc__)
+    install("" if arguments[0] == "mrc" else "[dev]")
+    return subprocess.call([PYTHON, "-m", *arguments])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
