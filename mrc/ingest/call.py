@@ -65,19 +65,18 @@ def token_ids(value: Any) -> Array | None:
         text = list_text(value)
         if text == b"null":
             return None
-        ids, _, faults = parse_lists([text])
-        is_sound = faults[0] < 0
+        symbols, _, faults = parse_lists([text])
+        ids, is_sound = symbols.view(np.int64), faults[0] < 0
     elif value is None:
         return None
     else:
         try:
-            ids = np.array(value)
-            ids = ids.astype(np.int64) if ids.dtype.kind == "U" or not ids.size else ids
-            is_sound = ids.ndim == 1 and (ids.dtype.kind in "iu" or (ids.dtype.kind == "f" and not (ids % 1).any()))
-        except (ValueError, OverflowError):
+            ids = np.array(value, np.float64)
+            is_sound = ids.ndim == 1 and bool(np.all(np.floor(ids) == ids))
+        except (TypeError, ValueError, OverflowError):
             is_sound = False
     # Some engines mark the places of images with negative ids.
-    if not is_sound or (len(ids) and np.abs(ids.astype(np.int64)).max() >= 2**32):
+    if not is_sound or not -(2**31) <= ids.min(initial=0) <= ids.max(initial=0) < 2**32:
         raise BadRecordError(
             f"{shown(bytes(value) if isinstance(value, msgspec.Raw) else value)} is not a list of token ids"
         )

@@ -33,13 +33,16 @@ class _Wrapper(msgspec.Struct):
 _decode_wrapper = msgspec.json.Decoder(_Wrapper).decode
 
 
-def mentions(content: Content, signs: tuple[bytes, ...]) -> bool:
-    """Whether an early line has one of `signs` itself, rather than inside a quoted prompt."""
+def mentions(content: Content, signs: dict[bytes, bytes]) -> bool:
+    """Whether an early line has one of `signs` itself, rather than inside a quoted prompt.
+
+    A sign is some text, which is quick to search for, and a pattern for what follows it.
+    """
     head = content.head[:_SEARCHED_BYTES]
-    if not (found := [sign for sign in signs if sign in head]):
+    if not (found := [re.escape(text) + following for text, following in signs.items() if text in head]):
         return False
-    lines = _unwrapped(enumerate(head.split(b"\n")), content)
-    return any(sign in text and b'"' not in text[: text.index(sign)] for _, text in lines for sign in found)
+    unquoted = re.compile(rb'[^"]*?(?:%b)' % b"|".join(found))
+    return any(unquoted.match(text) for _, text in _unwrapped(enumerate(head.split(b"\n")), content))
 
 
 def logged_calls(content: Content, read_line: Callable[[int, bytes], Iterable[Call]]) -> Iterator[Call]:

@@ -50,6 +50,8 @@ def across_new_year(time_s: Array) -> Array:
     """Times that were read as in `ASSUMED_YEAR`, mended for a log that spans New Year or a February of 28 days."""
     leap_day_s, day_s = datetime(ASSUMED_YEAR, 2, 29, tzinfo=UTC).timestamp(), 86400
     known = np.unique(time_s[~np.isnan(time_s)])
+    if not len(known):
+        return time_s
     has_leap_day = bool(((known >= leap_day_s) & (known < leap_day_s + day_s)).any())
     # The log starts after the longest gap in the year.
     gaps = np.diff(known, prepend=known[-1] - 366 * day_s)

@@ -92,7 +92,7 @@ def _requests(events: Batch) -> Iterator[tuple[int, Record]]:
 def _request(fields: Any) -> Record | None:
     try:
         event = _decode_event(fields if isinstance(fields, msgspec.Raw | str) else msgspec.json.encode(fields))
-    except (msgspec.DecodeError, TypeError) as error:
+    except (msgspec.DecodeError, TypeError, UnicodeError) as error:
         raise BadRecordError(f"not a Dynamo event: {error}") from error
     if event.event_type != "request_end":
         return None

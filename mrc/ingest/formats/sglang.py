@@ -18,7 +18,7 @@ from mrc.ingest.server_log import DATE, logged_calls, mentions, node_in
 
 _EVENT = re.compile(rb'"event"\s*:\s*"request\.(?:received|finished)')
 _TEXT = re.compile(rb"(Receive|Finish): obj=")
-_SIGNS = (b"Receive: obj=", b"Finish: obj=", b"server_args=ServerArgs(", b"#new-seq: ")
+_SIGNS = {b": obj=": rb"\w+ReqInput\(", b"server_args=ServerArgs(": b"", b"Prefill batch": b"[.,] #new-seq: "}
 _REMEDY = "Start SGLang with --log-requests --log-requests-level 3."
 # At its default level SGLang keeps this many items from each end of a longer string or list.
 _KEPT = 1024

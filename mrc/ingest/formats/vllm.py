@@ -21,7 +21,12 @@ from mrc.ingest.server_log import DATE, logged_calls, mentions, node_in
 from mrc.ingest.times import ASSUMED_YEAR, across_new_year
 from mrc.trace.types import Array
 
-_SIGNS = (b"Received request ", b" details: prompt: ", b"vLLM API server ", b"vLLM server ", b"Avg prompt throughput: ")
+_SIGNS = {
+    b"Received request ": rb"\S+: (prompt|params): ",
+    b"Request ": rb"\S+ (details: prompt|JSON body): ",
+    b"vLLM ": rb"(API )?server version",
+    b"Avg prompt throughput: ": b"",
+}
 _MESSAGE = re.compile(
     rb"Received request (?P<received>\S+): |Request (?P<detailed>\S+) details: |Request (?P<posted>\S+) JSON body: "
     rb"|Generated response (?P<answered>\S+?)(?: \(streaming (?P<stream>\w+)\))?(?: details)?: "

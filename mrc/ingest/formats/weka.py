@@ -64,7 +64,7 @@ class Weka(Reader):
 def _entries(cell: Any) -> list[_Entry]:
     try:
         return _decode_entries(cell if isinstance(cell, msgspec.Raw) else msgspec.json.encode(cell))
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, TypeError, UnicodeError) as error:
         raise BadRecordError(f"in requests: {error}") from error
 
 
