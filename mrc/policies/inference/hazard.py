@@ -22,10 +22,14 @@ _GAP_LEVELS, _SIZE_LEVELS = 16, 3
 _REQUEST_SHAPE = tuple(len(steps) + 1 for steps in (_TURNS, _NEW_TOKENS, _REPLY_TOKENS, _PAUSES_S))
 _KEY_CLASSES = (len(_USES) + 1) * _GAP_LEVELS
 
-_SEEN, _UNTIL_FIT, _NEXT_IN_RUN, _RUN_TIME = range(4)
+_SEEN, _UNTIL_FIT, _NEXT_IN_RUN, _RUN_TIME, _AT_RISK, _FOLLOWS_LRU = range(6)
+_RECENT_LEAD, _CREDIT = range(2)
 _KEPT_PER_FIT = 0.98
 # In capacities: the uses over which the lead on LRU is remembered, and the deficit at which it is given up.
 _LEAD_MEMORY, _SLACK = 20, 0.02
+# The share of uses that may be staked beyond the lead. An object that only LRU holds is staked as a sure miss, which
+# bounds the loss. Most blocks never come back, and staking them in full would forgo a third of the gain.
+_ALLOWED_LOSS, _BLOCK_RISK = 0.004, 0.25
 _LEAST_USES_PER_FIT, _KEYS_PER_USE = 256, 16
 _HISTORY = np.dtype(
     [("time", "i8"), ("weight", "f4"), ("worth", "f4"), ("conversation", "i4"), ("uses", "u1"), ("kind", "u1")],
@@ -67,7 +71,8 @@ class Hazard(NamedTuple):
     conversations share, are classed by their number of uses and last gap. Evicted keys are followed too. The promise
     is the best ratio of hits to holding time over all horizons, as in LHD (Beckmann et al., NSDI 2018); `value=dollars`
     weighs it by the cost of a miss. Each class offers its oldest and its youngest run, and only blocks without
-    children go. Ties evict the older. While a shadow LRU cache has been hitting more, it evicts as LRU.
+    children go. Ties evict the older. It evicts as LRU while a shadow LRU cache has been hitting more, or holds more
+    that this one has dropped than its lead so far would pay for.
     """
 
     by_class: Queues
@@ -94,8 +99,8 @@ class Hazard(NamedTuple):
             history=setup.per_key(_HISTORY),
             seen_keys=setup.per_key(np.int32),
             shadow=setup.queues(1),
-            lead_over_lru=np.zeros(1),
-            state=np.array([0, _LEAST_USES_PER_FIT, NONE, 0]),
+            lead_over_lru=np.zeros(2),
+            state=np.array([0, _LEAST_USES_PER_FIT, NONE, 0, 0, 0]),
             request_classes=_request_classes(setup.requests) if is_prefix else np.zeros(1, np.int64),
             is_prefix=is_prefix,
             weighs_cost=value == "dollars",
@@ -106,14 +111,7 @@ class Hazard(NamedTuple):
         return cast(Policy, LeafFirst.create(setup, cast(Policy, hazard)) if is_prefix else hazard)
 
     def begin(self, cache: Cache) -> None:
-        self.shadow.trim(0, self.capacity)
-        lead = self.lead_over_lru[0]
-        for position in range(cache.step_length()):
-            key = cache.step_key(position)
-            lead += as_int(cache.holds(key)) - as_int(self.shadow.home(key) != NONE)
-        self.lead_over_lru[0] = lead * max(
-            0.0, 1 - cache.step_length() * self.typical_size / (_LEAD_MEMORY * self.capacity)
-        )
+        self._compare_with_lru(cache)
         if self.state[_UNTIL_FIT] <= 0:
             self._fit(cache)
 
@@ -129,6 +127,7 @@ class Hazard(NamedTuple):
             self.state[_NEXT_IN_RUN] = self.by_class.rings.newer(victim)
             self.state[_RUN_TIME] = self.history[victim]["time"]
             self.by_class.remove(victim)
+            self.state[_AT_RISK] += self._is_at_risk(victim)
         return victim
 
     def insert(self, cache: Cache, key: int) -> None:
@@ -152,6 +151,7 @@ class Hazard(NamedTuple):
             past["kind"] = self.request_classes[cache.row()]
         else:
             past["kind"] = self._key_class(cache.size(key), past["uses"], gap_bucket)
+        self.state[_AT_RISK] -= self._is_at_risk(key)
         self.by_class.push(cache, key, as_int(past["kind"]))
         self.shadow.push(cache, key, 0)
         self.state[_UNTIL_FIT] -= 1
@@ -159,6 +159,25 @@ class Hazard(NamedTuple):
     def remove(self, cache: Cache, key: int) -> None:
         self.by_class.remove(key)
         self.shadow.remove(key)
+
+    def _is_at_risk(self, key: int) -> bool:
+        """Whether only LRU would hit it."""
+        return self.shadow.home(key) != NONE and self.by_class.home(key) == NONE
+
+    def _compare_with_lru(self, cache: Cache) -> None:
+        while self.shadow.total(0) > self.capacity:
+            self.state[_AT_RISK] -= self._is_at_risk(self.shadow.oldest(0))
+            self.shadow.remove(self.shadow.oldest(0))
+        leads, length, gained = self.lead_over_lru, cache.step_length(), 0
+        for position in range(length):
+            key = cache.step_key(position)
+            gained += as_int(cache.holds(key)) - as_int(self.shadow.home(key) != NONE)
+        entries = self.capacity / self.typical_size
+        leads[_RECENT_LEAD] = (leads[_RECENT_LEAD] + gained) * max(0.0, 1 - length / (_LEAD_MEMORY * entries))
+        leads[_CREDIT] += gained + _ALLOWED_LOSS * length
+        is_behind = leads[_RECENT_LEAD] < -_SLACK * entries
+        stake = self.state[_AT_RISK] * (_BLOCK_RISK if self.is_prefix else 1.0)
+        self.state[_FOLLOWS_LRU] = is_behind or stake > leads[_CREDIT]
 
     def _now(self, cache: Cache) -> int:
         """Rows for objects, whose logged times are often coarse. For requests, microseconds made distinct."""
@@ -189,7 +208,6 @@ class Hazard(NamedTuple):
 
     def _least_promising(self, cache: Cache) -> int:
         victim, lowest = NONE, (np.inf, 0)
-        follows_lru = self.lead_over_lru[0] < -_SLACK * self.capacity / self.typical_size
         for kind in range(len(self.by_class.totals)):
             oldest = self.by_class.victim(cache, kind)
             if oldest == NONE:
@@ -200,7 +218,7 @@ class Hazard(NamedTuple):
             for candidate in (oldest, youngest):
                 past = self.history[candidate]
                 promise = self.table.promise(kind, self._now(cache) - past["time"]) * past["worth"]
-                rank = 0.0 if follows_lru else promise, past["time"]
+                rank = 0.0 if self.state[_FOLLOWS_LRU] else promise, past["time"]
                 if rank < lowest:
                     victim, lowest = candidate, rank
         while victim != NONE:

@@ -53,7 +53,7 @@ class Hazard(Twin):
         self.in_bytes = any(use.size != 1 for step in self.cache.steps for use in step.uses)
         self.table = LifeTable.empty(_feature_levels(self.cache.is_prefix, self.in_bytes))
         self.value, self.past, self.shadow = value, {}, Twin(self.cache, 0)
-        self.lead, self.until_fit, self.rest_of_run = 0.0, 256, None
+        self.lead, self.credit, self.follows_lru, self.until_fit, self.rest_of_run = 0.0, 0.0, False, 256, None
 
     @property
     def now(self):
@@ -62,9 +62,12 @@ class Hazard(Twin):
     def begin(self):
         cache = self.cache
         self.shadow.trim(0, self.capacity)
-        for use in cache.uses:
-            self.lead += (use.key in cache.resident) - (use.key in self.shadow.queues[0])
-        self.lead *= max(0.0, 1 - len(cache.uses) * cache.typical_size / (20 * self.capacity))
+        in_lru, entries = self.shadow.queues[0], self.capacity / cache.typical_size
+        gained = sum((use.key in cache.resident) - (use.key in in_lru) for use in cache.uses)
+        self.lead = (self.lead + gained) * max(0.0, 1 - len(cache.uses) / (20 * entries))
+        self.credit += gained + 0.004 * len(cache.uses)
+        stake = sum(self.home(key) is None for key in in_lru) * (0.25 if cache.is_prefix else 1)
+        self.follows_lru = self.lead < -0.02 * entries or stake > self.credit
         if self.until_fit <= 0:
             for past in self.past.values():
                 self.table.add_open_wait(past["kind"], self.now - past["time"], past["weight"])
@@ -104,10 +107,9 @@ class Hazard(Twin):
     hit = insert
 
     def rank(self, key):
-        past, follows_lru = self.past[key], self.lead < -0.02 * self.capacity / self.cache.typical_size
-        return 0 if follows_lru else self.table.promise(past["kind"], self.now - past["time"]) * past["worth"], past[
-            "time"
-        ]
+        past = self.past[key]
+        promised = self.table.promise(past["kind"], self.now - past["time"]) * past["worth"]
+        return 0 if self.follows_lru else promised, past["time"]
 
     def evict(self, key):
         victim, run_time = self.rest_of_run or (None, math.nan)
