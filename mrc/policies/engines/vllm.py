@@ -1,4 +1,4 @@
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,13 +120,15 @@ class Vllm(NamedTuple):
     """
 
     pool: _Pool
+    wastes_partial: bool
 
     @classmethod
-    def create(cls, setup: Setup) -> Self:
-        return cls(_Pool.empty(setup))
+    def create(cls, setup: Setup) -> "Vllm":
+        return cls(_Pool.empty(setup), wastes_partial=False)
 
     def begin(self, cache: Cache) -> None:
-        self.pool.allocate(cache)
+        if self.pool.allocate(cache) and self.wastes_partial:
+            self.pool.fill(NONE)
 
     def hit(self, cache: Cache, key: int) -> None:
         self.pool.release(cache, key)
@@ -145,20 +147,12 @@ class Vllm(NamedTuple):
 
 
 @policy(kinds=("prefix",), engine=True)
-class OlderVllm(NamedTuple):
+class OlderVllm(Vllm):
     """vLLM 0.11's prefix cache: as `vllm`, but the partial block's slot joins the back, where it is wasted.
 
     Source: vllm/v1/core/block_pool.py in 0.11.0.
     """
 
-    pool: _Pool
-
-    hit, evict, insert, surplus, remove = Vllm.hit, Vllm.evict, Vllm.insert, Vllm.surplus, Vllm.remove
-
     @classmethod
-    def create(cls, setup: Setup) -> Self:
-        return cls(_Pool.empty(setup))
-
-    def begin(self, cache: Cache) -> None:
-        if self.pool.allocate(cache):
-            self.pool.fill(NONE)
+    def create(cls, setup: Setup) -> Vllm:
+        return Vllm(_Pool.empty(setup), wastes_partial=True)
