@@ -20,7 +20,10 @@ from mrc.cli.output import print_warnings, progress_bar
     help="From `mrc list policies`, or a file.  [default: lru,opt]",
 )
 @click.option(
-    "--sizes", metavar="SIZES", help="Such as 6553,1TiB,3Mtok,10%.  [default: round sizes up to the working set]"
+    "--sizes",
+    multiple=True,
+    metavar="SIZES",
+    help="Such as 6553,1TiB,3Mtok,10%.  [default: round sizes up to the working set]",
 )
 @json_option
 @html_option
@@ -36,7 +39,7 @@ from mrc.cli.output import print_warnings, progress_bar
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="Sizes to replay at once.  [default: all cores]")
 @click.option("--debug", is_flag=True, help="Run policies uncompiled, for a debugger.")
 @ingest_options
-def analyze(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def analyze(traces: tuple[str, ...], sizes: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Show what each cache size would hit and cost.
 
     TRACES are logs or traces in any supported format, and are read as one.
@@ -50,9 +53,11 @@ def analyze(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
     from mrc.studies.analyze import analyze
 
     with nullcontext() if options["debug"] else progress_bar("Analyzing") as progress:
-        result = analyze(traces, progress=progress, **options)
+        result = analyze(traces, sizes=",".join(sizes) if sizes else None, progress=progress, **options)
     if as_json:
         click.echo(result.to_json())
     else:
         print_page(describe(result), chart(result))
     print_warnings(result["warnings"])
+    if options["html"]:
+        click.echo(f"Wrote {options['html']}.", err=True)

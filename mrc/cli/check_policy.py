@@ -24,5 +24,7 @@ def check_policy(policy: str, as_json: bool) -> None:
         click.echo(result.to_json())
     else:
         for row in result["checks"]:
-            click.echo(f"ok      {row['check']}" if row["passed"] else f"FAILED  {row['check']}\n        {row['problem']}")
+            click.echo(f"{'ok' if row['passed'] else 'FAILED':8}{row['check']}")
+            if row["problem"]:
+                click.echo(f"{'':8}{row['problem']}")
     sys.exit(0 if result["passed"] else 1)

@@ -17,10 +17,16 @@ def ttl_surface(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_uni
     return np.asarray(changes.cumsum(axis=0).cumsum(axis=1))
 
 
-def age_quantiles_us(reuses: Reuses, shares: list[float]) -> list[int]:
-    """For each share, the least age at or below which that share of the reuses' worth lies."""
-    ages_us = np.quantile(reuses.age_us, shares, weights=reuses.worth, method="inverted_cdf")
-    return [int(age_us) for age_us in ages_us]
+def age_percentiles_us(reuses: Reuses, percents: Array, capacities: Array, worth_per_unit: int, hits: Array) -> Array:
+    """By capacity and percent, the least age at or below which that much of LRU's `hits` there lies, or -1.
+
+    As in `ttl_surface`, whose last row `hits` is, the last capacity is for no limit.
+    """
+    wanted = -(-hits[:, None] * percents // 100)
+    ages_us = np.full(wanted.shape, -1, np.int64)
+    limits = np.append(capacities, 2**62)
+    _find_ages(reuses, np.argsort(reuses.age_us), limits, worth_per_unit, wanted, ages_us)
+    return ages_us
 
 
 def prefix_holds(blocks: BlockSteps, runs: Runs, time_us: Array) -> tuple[Array, Array, Array]:
@@ -68,6 +74,22 @@ def _add_reuses(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_uni
             hit = partly
             column += 1
         changes[row, column] += worth - hit
+
+
+@inplace_kernel
+def _find_ages(
+    reuses: Reuses, by_age: Array, capacities: Array, worth_per_unit: int, wanted: Array, ages_us: Array
+) -> None:
+    for reuse in by_age:
+        length, worth = item_or(reuses.length, reuse, 1), item_or(reuses.worth, reuse, 1)
+        for column in range(len(capacities) - 1, -1, -1):
+            held = min(capacities[column] - reuses.distance[reuse], length)
+            if held <= 0:
+                break
+            for share in range(wanted.shape[1]):
+                if wanted[column, share] > 0:
+                    wanted[column, share] -= min(held * worth_per_unit, worth)
+                    ages_us[column, share] = reuses.age_us[reuse]
 
 
 @inplace_kernel

@@ -1,11 +1,12 @@
 """What the report of `mrc analyze` says."""
 
+from dataclasses import replace
 from typing import Any
 
 from mrc.files import PathLike
-from mrc.report.page import Column, Page, Row, Table, count, flatten, listed, percent, spoken, usd
+from mrc.report.page import UNKNOWN, Column, Page, Row, Table, count, flatten, listed, percent, spoken, usd
 from mrc.studies.result import Result
-from mrc.units import format_bytes, format_duration
+from mrc.units import format_bytes, format_duration, parse_duration_s
 
 _GROUPS_SHOWN = 12
 
@@ -17,7 +18,7 @@ def describe(result: Result) -> Page:
         subject=describe_subject(result["trace"], result["rules"]),
         answers=_answers(result),
         tables=[table for table in tables if table.cells],
-        basis=_basis(result["assumptions"]),
+        basis=" ".join([_basis(result["assumptions"]), *_glossary(result["curves"])]),
         warnings=result["warnings"],
         headlines=_headlines(result["summary"]),
     )
@@ -33,17 +34,22 @@ def write_html(result: Result, output: PathLike) -> None:
     from mrc.report.analysis_figures import draw_all
     from mrc.report.html import write_page
 
+    page = describe(result)
+    page = replace(page, tables=[*page.tables, *(table for table in _over_time_tables(result) if table.cells)])
     settings = {"Counting rules": flatten(result["rules"]), "Assumptions": flatten(result["assumptions"])}
-    write_page(describe(result), draw_all(result), settings, output)
+    write_page(page, draw_all(result), settings, output)
 
 
 def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:
     if trace["kind"] == "prefix":
         about = "about " if trace["estimated"] else ""
-        facts = [f"{trace['requests']:,} requests", f"{about}{spoken(trace['input_tokens'])} input tokens"]
+        facts = [
+            _counted(trace["requests"], "request", "requests"),
+            f"{about}{spoken(trace['input_tokens'])} input tokens",
+        ]
         facts.append(f"blocks of {rules['block_size']}")
     else:
-        facts = [f"{trace['requests']:,} accesses", f"{trace['working_set']:,} keys"]
+        facts = [_counted(trace["requests"], "access", "accesses"), _counted(trace["working_set"], "key", "keys")]
     if trace["duration_s"]:
         facts.insert(1, format_duration(trace["duration_s"]))
     if trace["working_set_bytes"] is not None:
@@ -53,6 +59,18 @@ def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:
     if rules["ttl_s"]:
         facts.append(f"TTL {format_duration(rules['ttl_s'])}")
     return f"{trace['name']}: {', '.join(facts)}"
+
+
+def _counted(number: int, one: str, several: str) -> str:
+    return f"{number:,} {one if number == 1 else several}"
+
+
+def _ttl(duration_s: float) -> str:
+    """Rounded up: where a log's clock is coarse, a TTL just short of the right one keeps far less."""
+    shown_s = duration_s
+    while parse_duration_s(format_duration(shown_s).replace(",", ""), "a TTL") < duration_s:
+        shown_s *= 1.001
+    return format_duration(shown_s)
 
 
 def describe_node(assumptions: dict[str, Any]) -> str:
@@ -67,21 +85,30 @@ def _answers(result: Result) -> list[str]:
     summary, counted = result["summary"], result["rules"]["counts"]
     if summary["ceiling_hit_ratio"] is None:
         return ["No hit rate can be known from this trace."]
-    answers = [f"Ceiling: an unbounded cache hits {percent(summary['ceiling_hit_ratio'])} of {counted}."]
+    under_ttl = " under this TTL" if result["rules"]["ttl_s"] else ""
+    answers = [f"Ceiling: an unbounded cache hits {percent(summary['ceiling_hit_ratio'])} of {counted}{under_ttl}."]
     if reaching := summary["sizes_reaching"]:
         steps = [f"{size['share']:.0%} at {'' if size['exact'] else 'about '}{size['size']}" for size in reaching]
         answers.append(f"Of that ceiling, LRU reaches {listed(steps)}.")
     if best := summary["cheapest"]:
         answers.append(_cheapest(best, summary["no_cache"], result["assumptions"]["tier"]))
-    answers += [
-        f"The best policy changes from {change['from']} to {change['to']} between {change['above']} and "
-        f"{change['up_to']}."
-        for change in result["winner_changes"]
-    ]
+    if winners := result["winners"]:
+        changes = [f"{row['to']} from {row['up_to']}" for row in result["winner_changes"]]
+        if changes:
+            answers.append(f"Most hits: {winners[0]['policy']} at {winners[0]['size']}, then {listed(changes)}.")
+        elif len({row["policy"] for row in winners}) == 1:
+            answers.append(f"Most hits: no online policy shown beats {winners[0]['policy']} at any of these sizes.")
     over_time = result["over_time"]
     if over_time["ttl_for_95_s"] is not None:
-        ttl_95, ttl_99 = (format_duration(over_time[f"ttl_for_{share}_s"]) for share in (95, 99))
+        ttl_95, ttl_99 = (_ttl(over_time[f"ttl_for_{share}_s"]) for share in (95, 99))
         answers.append(f"A TTL of {ttl_95} keeps 95% of the possible hits, and one of {ttl_99} keeps 99%.")
+    if len(over_time["window_totals"]) > 1:
+        size, policy = focus_size(result), (summary["cheapest"] or result["curves"][0])["policy"]
+        spread = next(row for row in over_time["windows"] if (row["size"], row["policy"]) == (size, policy))
+        answers.append(
+            f"Over time, {policy} at {size} hits {spread['lowest']:.0%} to {spread['highest']:.0%} in the trace's "
+            f"{len(over_time['window_totals'])} windows."
+        )
     if (engine := summary["engine_reported"]) and engine["total"]:
         answers.append(
             f"The engine reported {engine['cached_tokens']:,} cached tokens ({percent(engine['hit_ratio'])}) on "
@@ -122,6 +149,19 @@ def _basis(assumptions: dict[str, Any]) -> str:
     )
 
 
+def _glossary(rows: list[Row]) -> list[str]:
+    found = ["Saved is over the scored trace, against no cache."] if rows[0]["usd"] is not None else []
+    if any(row["policy"] == "opt" or row["gap_closed"] is not None for row in rows):
+        found.append("opt knows the future: it is a bound, not a policy that can be run.")
+    if _compares_policies(rows):
+        found.append("The gap is from lru up to opt.")
+    return found
+
+
+def _compares_policies(rows: list[Row]) -> bool:
+    return any(row["policy"] not in ("lru", "opt") and row["gap_closed"] is not None for row in rows)
+
+
 def _curve_table(result: Result) -> Table:
     rows = result["curves"]
     columns: list[Column] = [("Policy", "policy", str), ("Size", "size", str), ("Hit ratio", "hit_ratio", percent)]
@@ -139,10 +179,23 @@ def _curve_table(result: Result) -> Table:
         ("Prefetched", "prefetched", count),
         ("Unused", "prefetched_unused", count),
     ]
-    if any(row["policy"] not in ("lru", "opt") for row in rows):
+    if _compares_policies(rows):
         columns.append(("Gap closed", "gap_closed", percent))
     columns += [column for column in optional if any(row.get(column[1]) for row in rows)]
     return Table.of("Each policy and size", rows, columns)
+
+
+def _over_time_tables(result: Result) -> list[Table]:
+    over_time = result["over_time"]
+    ttls: list[Column] = [("Size", "size", str), ("95%", "ttl_for_95_s", _ttl), ("99%", "ttl_for_99_s", _ttl)]
+    spread: list[Column] = [("Policy", "policy", str)]
+    spread += [(name.capitalize(), name, percent) for name in ("lowest", "highest", "deviation")]
+    size, has_windows = focus_size(result), len(over_time["window_totals"]) > 1
+    at_size = [row for row in over_time["windows"] if row["size"] == size and has_windows]
+    return [
+        Table.of(f"Hit ratio between windows at {size}", at_size, spread),
+        Table.of("The shortest TTL that keeps this much of LRU's hits", over_time["ttl_by_size"], ttls),
+    ]
 
 
 def _winner_table(result: Result) -> Table:
@@ -162,6 +215,10 @@ def focus_size(result: Result) -> str:
     return str(best["size"] if (best := result["summary"]["cheapest"]) else sizes[len(sizes) // 2])
 
 
+def _percent_or_unknown(share: float | None) -> str:
+    return UNKNOWN if share is None else percent(share)
+
+
 def _group_tables(result: Result) -> list[Table]:
     size, tables = focus_size(result), []
     for by in dict.fromkeys(row["by"] for row in result["groups"]):
@@ -169,7 +226,7 @@ def _group_tables(result: Result) -> list[Table]:
         at_size = [row for row in rows if row["size"] == size]
         policies = list(dict.fromkeys(row["policy"] for row in at_size))
         totals = {row["name"]: row["total"] for row in at_size}
-        ratios = {(row["name"], row["policy"]): percent(row["hit_ratio"] or 0) for row in at_size}
+        ratios = {(row["name"], row["policy"]): _percent_or_unknown(row["hit_ratio"]) for row in at_size}
         cells = [
             ["(none)" if name is None else name, spoken(total), *(ratios[name, policy] for policy in policies)]
             for name, total in list(totals.items())[:_GROUPS_SHOWN]

@@ -5,7 +5,7 @@ from typing import Any
 
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, MultipleLocator
 
 from mrc.report.analysis import focus_size
 from mrc.report.figures import MUTED, PALETTE, Figure, drawing, line, log_axis, percent_axis, series_styles
@@ -14,6 +14,8 @@ from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration
 
 _SURFACE_COLUMNS = 9
+_TIME_TICKS = 6
+_TICK_STEPS_S = (10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 604800)
 
 
 def draw_all(result: Result) -> list[Figure]:
@@ -35,15 +37,22 @@ def _against_size(axes: Axes, result: Result, field: str, dense_lru: list[Row]) 
     series, first = _series(result), result["curves"][0]
     size = "capacity" if first["capacity_bytes"] is None else "capacity_bytes"
     for name, style in series_styles(series).items():
+        label: str | None = name
         if name == "lru" and dense_lru:
             line(axes, [row[size] for row in dense_lru], [row[field] for row in dense_lru], color=style["color"])
-            style = style | {"linestyle": ""}
-        line(axes, [row[size] for row in series[name]], [row[field] for row in series[name]], name, **style)
+            axes.plot([], [], label=name, **style)
+            label, style = None, style | {"linestyle": ""}
+        line(axes, [row[size] for row in series[name]], [row[field] for row in series[name]], label, **style)
     if size == "capacity":
         log_axis(axes.xaxis, count)
     else:
         log_axis(axes.xaxis, format_bytes, base=2)
     axes.set(xlabel="Cache size" + (f" ({first['capacity_unit']})" if size == "capacity" else ""))
+
+
+def _slant_labels(axes: Axes) -> None:
+    for label in axes.get_xticklabels():
+        label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
 
 
 def _curve(result: Result) -> Iterator[Figure]:
@@ -74,6 +83,11 @@ def _dollars(result: Result) -> Iterator[Figure]:
     with drawing("Dollars against cache size", caption) as made:
         _against_size(made.axes, result, field, [])
         made.axes.axhline(no_cache[field], color=MUTED, linestyle=":", label="no cache")
+        # Rent doubles with each size, and would flatten the dip that the figure is there to show.
+        lowest = min(no_cache[field], *(row[field] for row in result["curves"]))
+        dip, top = no_cache[field] - lowest, made.axes.get_ylim()[1]
+        if dip > 0 and top > no_cache[field] + dip:
+            made.axes.set_ylim(max(0, lowest - dip / 10), no_cache[field] + dip / 2)
         made.axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: usd(value)))
         made.axes.set(ylabel=label)
     yield made.figure
@@ -86,7 +100,7 @@ def _reuse_times(result: Result) -> Iterator[Figure]:
             ages = [row["age"].removeprefix("under ") for row in rows]
             sns.barplot(x=ages, y=[row["share"] for row in rows], color=PALETTE[0], errorbar=None, ax=made.axes)
             made.axes.set(xlabel="Time since the last use, up to")
-            made.axes.tick_params("x", labelrotation=45)
+            _slant_labels(made.axes)
             percent_axis(made.axes, "Share of possible hits")
         yield made.figure
 
@@ -103,7 +117,7 @@ def _ttl_surface(result: Result) -> Iterator[Figure]:
             look: dict[str, Any] = {"cmap": "Blues", "cbar": False, "fmt": ".0f", "annot_kws": {"size": 9}}
             sns.heatmap(grid, annot=True, vmin=0, ax=made.axes, **labels, **look)
             made.axes.set(xlabel="Cache size", ylabel="TTL")
-            made.axes.tick_params("x", labelrotation=45)
+            _slant_labels(made.axes)
             made.axes.tick_params("y", labelrotation=0)
         yield made.figure
 
@@ -125,6 +139,10 @@ def _windows(result: Result) -> Iterator[Figure]:
         line(made.axes, starts, unbounded["hit_ratios"], "unbounded", color=MUTED, linestyle=":")
         made.axes.set(xlabel="Start of the window" + ("" if starts_s else " (step)"))
         show = format_duration if starts_s else spoken
+        if starts_s:
+            wanted_s = (starts_s[-1] - starts_s[0]) / _TIME_TICKS
+            if _TICK_STEPS_S[0] <= wanted_s <= _TICK_STEPS_S[-1]:
+                made.axes.xaxis.set_major_locator(MultipleLocator(min(s for s in _TICK_STEPS_S if s >= wanted_s)))
         made.axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: show(value) if value else "0"))
         percent_axis(made.axes, "Hit ratio")
     yield made.figure

@@ -26,6 +26,8 @@ from mrc.units import as_list, parse_size
 from mrc.version import __version__
 
 Progress = Callable[[int, int], None]
+_NO_HIT_RATE = "no hit rate can be known"
+_GROUPED_BY = ("tenant", "class", "model")
 _KNOWN_WITHOUT_SHARING = ("policy", "size", "capacity", "capacity_unit", "capacity_bytes", "total")
 
 
@@ -89,10 +91,12 @@ def analyze(
     if asked is None:
         capacities = pricing.scale.round_sizes(runner.least_capacity(choices))
     else:
-        capacities = [pricing.scale.resolve(size) for size in asked]
+        capacities = pricing.scale.resolve_all(asked)
 
     document = _Analysis(runner, pricing, rules, choices, capacities).run(threads, progress)
     document["assumptions"] |= {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
+    if model is not None and not isinstance(workload, PrefixWorkload):
+        warnings.append("--model has no effect on an object trace, whose entries have their own sizes.")
     document["warnings"][:0] = warnings
     result = Result(document)
     if html is not None:
@@ -103,7 +107,7 @@ def analyze(
 
 
 def _choose_policies(policy: PathLike | Iterable[PathLike], rules: Rules) -> list[Choice]:
-    choices = parse_policies(policy)
+    choices = list({choice.text: choice for choice in parse_policies(policy)}.values())
     for choice in choices:
         if choice.is_engine and (rules.partial_block or rules.hit_rule != "leading"):
             raise choice.refusal("an engine follows its own rules, which --partial-block and --hit-rule would change")
@@ -121,7 +125,7 @@ class _Analysis:
         self._workload, self._choices, self._capacities = runner.workload, choices, capacities
         self._windows = Windows(self._workload, pricing.demand)
         trace, first_row = self._workload.trace, first_scored_row(self._workload)
-        groups = [Groups(trace, name, first_row, pricing.demand) for name in ("tenant", "class") if trace.has(name)]
+        groups = [Groups(trace, name, first_row, pricing.demand) for name in _GROUPED_BY if trace.has(name)]
         self._groups = [group for group in groups if len(group) > 1]
         self._window_rows: list[Row] = []
         self._group_rows: list[Row] = []
@@ -167,14 +171,14 @@ class _Analysis:
                 "windows": self._window_rows,
             },
         }
-        return _without_hits(document) if self._shows_no_sharing() else document
+        return _without_hits(document, workload.trace.provenance.warnings) if self._shows_no_sharing() else document
 
     def _measure(self, no_cache: Row, threads: int | None, progress: Progress | None) -> list[list[Row]]:
-        """The rows of each policy asked for. LRU, and `opt` in a comparison, are run as baselines too."""
+        """The rows of each policy asked for. LRU, and `opt` if there is any other, are run as baselines too."""
         choices = list(self._choices)
         if not any(choice.is_plain_lru for choice in choices):
             choices.append(Choice.parse("lru"))
-        if all(choice.layers for choice in choices) and len(self._choices) > 1:
+        if all(choice.layers for choice in choices) and len(choices) > 1:
             choices.append(Choice.parse(OPT))
         pairs = [(choice, capacity) for choice in choices for capacity in self._capacities]
         cells = [Cell(choice, capacity.amount, capacity.in_bytes) for choice, capacity in pairs]
@@ -229,12 +233,13 @@ class _Analysis:
         return self._pricing.total > 0 and not np.any(workload.trace.paths()[2])
 
 
-def _without_hits(document: dict[str, Any]) -> dict[str, Any]:
+def _without_hits(document: dict[str, Any], inherited: Iterable[str]) -> dict[str, Any]:
     """A log of lengths alone hits nothing in the model, which says nothing about the real traffic."""
-    document["warnings"].append(
-        "The log has lengths but shows no sharing, so no hit rate can be known. Log prompts or block hashes, or model "
-        "the sharing with `mrc synth --like`."
-    )
+    if not any(_NO_HIT_RATE in warning for warning in inherited):
+        document["warnings"].append(
+            f"The log has lengths but shows no sharing, so {_NO_HIT_RATE}. Log prompts or block hashes, or model the "
+            "sharing with `mrc synth --like`."
+        )
     document["summary"] |= {"ceiling_hits": None, "ceiling_hit_ratio": None, "cheapest": None}
     document["over_time"] |= {"unbounded": None, "windows": []}
     curves = [

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -67,6 +68,15 @@ class Scale:
             block = f"block of {self.block_tokens} tokens ({format_bytes(self.entry_bytes or 0)})"
             raise MrcError(f"the size {size.text!r} is less than one {block if unit == 'blocks' else 'byte'}.")
         return self.of(int(amount), unit, label)
+
+    def resolve_all(self, sizes: list[Size]) -> list[Capacity]:
+        """Reports tell sizes apart by label, so those that would round to the same one show their exact amount."""
+        found = [self.resolve(size) for size in sizes]
+        amounts_by_label = Counter(capacity.label for capacity in set(found))
+        return [
+            size._replace(label=f"{size.amount:,} {size.unit}") if amounts_by_label[size.label] > 1 else size
+            for size in found
+        ]
 
     def round_sizes(self, least: int = 1) -> list[Capacity]:
         """Round sizes of at least `least` entries, from about a thousandth of the working set to all of it."""

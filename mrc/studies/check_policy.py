@@ -68,7 +68,9 @@ def check_policy(policy: PathLike) -> Result:
         problem = next(filter(None, (_problem(check, trial) for trial in trials)), None)
         rows.append({"check": check.__doc__, "passed": problem is None, "problem": problem})
     passed = all(row["passed"] for row in rows)
-    return Result({"policy": choice.text, "passed": passed, "traces": [{"name": trial.name} for trial in trials], "checks": rows})
+    return Result(
+        {"policy": choice.text, "passed": passed, "traces": [{"name": trial.name} for trial in trials], "checks": rows}
+    )
 
 
 def _trials(choice: Choice) -> Iterator[_Trial]:
@@ -116,7 +118,7 @@ def _stays_within_capacity(trial: _Trial) -> None:
         cache = replay.store.cache
         with uncompiled():
             for step in replay.steps():
-                held = sum(map(cache.size, np.flatnonzero(cache.presence)))
+                held = sum(map(cache.size, np.flatnonzero(cache.presence).tolist()))
                 _require(held <= cache.capacity, f"it holds {held} of {cache.capacity} after step {step}")
 
 
@@ -163,7 +165,8 @@ def _sees_no_future(trial: _Trial) -> None:
     """hits the same on the first half without the second, unless it is offline"""
     if not trial.choice.is_offline:
         runner = trial.runner
-        half = replace(trial, trace=replace(trial.trace, table=trial.trace.table.slice(0, len(trial.trace) // 2))).runner
+        first_half = trial.trace.table.slice(0, len(trial.trace) // 2)
+        half = replace(trial, trace=replace(trial.trace, table=first_half)).runner
         whole, first = (one.run(trial.cell(runner)).hits for one in (runner, half))
         advice = "Read columns only at cache.row(), and hash cache.identity(key), not the key"
         _require(np.array_equal(whole[: len(first)], first), f"later rows change earlier hits. {advice}")

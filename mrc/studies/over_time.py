@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mrc.curves.lifetimes import (
-    age_quantiles_us,
+    age_percentiles_us,
     blocks_within_depths,
     mean_working_sets,
     object_holds,
@@ -70,7 +70,7 @@ def describe_lifetimes(
 ) -> dict[str, Any]:
     """Reuse times, the TTL surface and working sets. `capacities` share one unit, that of `reuse`."""
     unit = capacities[0].unit
-    found: dict[str, Any] = {"reuse_times": [], "ttl_surface": [], "working_set_by_window": []}
+    found: dict[str, Any] = {"reuse_times": [], "ttl_surface": [], "ttl_by_size": [], "working_set_by_window": []}
     found |= dict.fromkeys(("median_reuse_s", "ttl_for_95_s", "ttl_for_99_s"))
     found["working_set_by_context"] = _by_context(workload, scale) if isinstance(workload, PrefixWorkload) else []
     if workload.time_us is None or workload.time_us[-1] == 0:
@@ -88,20 +88,27 @@ def describe_lifetimes(
     reuses = reuse.reuses()
     if len(reuses.age_us) == 0:
         return found
-    median_us, *kept_us = age_quantiles_us(reuses, [0.5, 0.95, 0.99])
-    # An entry is gone at exactly its TTL, so the TTL must be above the age. It is rounded up to a millisecond.
-    found["ttl_for_95_s"], found["ttl_for_99_s"] = ((age_us // 1000 + 1) / 1000 for age_us in kept_us)
-    found["median_reuse_s"] = median_us / 1e6
     exact = {size.amount: size for size in sorted(capacities) if reuse.is_exact(size.amount)}
-    surface = ttl_surface(reuses, durations_us, np.array(list(exact), np.int64), scale.block_tokens or 1).tolist()
+    amounts, worth = np.array(list(exact), np.int64), scale.block_tokens or 1
+    surface = ttl_surface(reuses, durations_us, amounts, worth).tolist()
+    ages_us = age_percentiles_us(reuses, np.array([50, 95, 99]), amounts, worth, np.array(surface[-1])).tolist()
+    found |= {"median_reuse_s": ages_us[-1][0] / 1e6} | _shortest_ttls(ages_us[-1])
+    for size, own_ages_us in zip(exact.values(), ages_us, strict=False):
+        found["ttl_by_size"].append({"size": size.label, "capacity": size.amount} | _shortest_ttls(own_ages_us))
     for index, ttl_s in enumerate([*durations_s.tolist(), None]):
         label = f"under {format_duration(ttl_s)}" if ttl_s else "longer"
-        worth = surface[index][-1] - (surface[index - 1][-1] if index else 0)
-        found["reuse_times"].append({"age": label, "below_s": ttl_s, "share": worth / surface[-1][-1]})
+        reused = surface[index][-1] - (surface[index - 1][-1] if index else 0)
+        found["reuse_times"].append({"age": label, "below_s": ttl_s, "share": reused / surface[-1][-1]})
         for size, hits in zip(exact.values(), surface[index], strict=False):
             cell = {"ttl_s": ttl_s, "size": size.label, "capacity": size.amount, "hits": hits}
             found["ttl_surface"].append(cell | {"hit_ratio": hits / total})
     return found
+
+
+def _shortest_ttls(ages_us: list[int]) -> Row:
+    # An entry is gone at exactly its TTL, so the TTL must be above the age. It is rounded up to a millisecond.
+    ttls_s = [None if age_us < 0 else (age_us // 1000 + 1) / 1000 for age_us in ages_us]
+    return {"ttl_for_95_s": ttls_s[1], "ttl_for_99_s": ttls_s[2]}
 
 
 def _by_context(workload: PrefixWorkload, scale: Scale) -> list[Row]:

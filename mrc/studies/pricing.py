@@ -74,6 +74,7 @@ class PrefixPricing:
     def __init__(self, hardware: Hardware, workload: PrefixWorkload, seen_before: Array) -> None:
         self._hardware, self._blocks = hardware, workload.steps
         self._duration_s = scored_duration_s(workload)
+        self._model_count = len(set(workload.trace.labels("model")[1]) - {None})
         self._scored = slice(workload.first_scored, None)
         self._seen_before = seen_before[self._scored]
         outputs = workload.trace.numbers("output_tokens", np.int64)[self._scored]
@@ -98,6 +99,8 @@ class PrefixPricing:
 
     def warnings(self) -> list[str]:
         node, found = self._hardware.node, self._hardware.node.warnings()
+        if self._model_count > 1:
+            found.append(f"The trace names {self._model_count} models. All are sized and priced as {node.model.name}.")
         for tier in filter(None, (self._hardware.tier, self._hardware.backing)):
             if read_time_s(tier, Traffic(node.kv_bytes_per_token(tier))) > self._work.timing.token_s:
                 found.append(f"Reading a token from {tier.name} is slower than computing one early in a prompt.")

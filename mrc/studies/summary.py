@@ -98,7 +98,7 @@ def length_warnings(workload: Workload, windows: Windows, seen_before: Array, tt
     scored = len(workload.steps) - workload.first_scored
     duration_s = 0 if workload.time_us is None else workload.time_us[-1] / 1e6
     if scored < _FEW_STEPS:
-        found.append(f"The trace is too short to plan on: only {scored:,} steps are scored.")
+        found.append(f"The trace is too short to plan on: only {scored:,} of its steps can be scored.")
     elif ttl_for_95_s is not None and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s:
         found.append(
             f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
