@@ -1,5 +1,6 @@
 """A run of records from one file, read a field at a time. JSON, CSV and Parquet all look the same from here."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mrc.errors import MrcError
 from mrc.ingest.fields import ALIASES, plain
@@ -20,6 +20,8 @@ from mrc.trace.types import Array
 
 _NULL = msgspec.Raw(b"null")
 _FLAGS = {"true": 1.0, "yes": 1.0, "1": 1.0, "false": 0.0, "no": 0.0, "0": 0.0}
+# How databases and data frames export a missing value. NA is left out, since it also names a region.
+_NO_LABEL = {"", "null", "none", "nan", "n/a", "<na>", "\\n", "-"}
 _LARGEST_EXACT = 2**53
 
 
@@ -171,9 +173,9 @@ class Batch:
         if isinstance(self.rows, list):
             codes: dict[str | None, int] = {}
             rows = [codes.setdefault(as_label(value), len(codes)) for value in self.values(field)]
-            return np.array(rows, np.int64), [(name and (name.strip() or None)) or None for name in codes]
-        coded = pc.utf8_trim_whitespace(self.texts(field)).fill_null("").dictionary_encode()
-        return coded.indices.to_numpy(), [name or None for name in coded.dictionary.to_pylist()]
+            return np.array(rows, np.int64), list(map(_clean_label, codes))
+        coded = self.texts(field).fill_null("").dictionary_encode()
+        return coded.indices.to_numpy(), list(map(_clean_label, coded.dictionary.to_pylist()))
 
     def flags(self, field: str) -> Array:
         """1 for true, 0 for false and NaN where a value is missing."""
@@ -257,6 +259,11 @@ def as_label(value: Any) -> str | None:
     if isinstance(value, bytes):
         return value.hex()
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _clean_label(name: str | None) -> str | None:
+    name = (name or "").strip()
+    return None if name.lower() in _NO_LABEL else unicodedata.normalize("NFC", name)
 
 
 def _decoded(cell: Any) -> Any:

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from mrc.ingest.fields import plain
 from mrc.ingest.json_records import embedded
 from mrc.ingest.report import BadRecordError, shown
 
@@ -12,7 +15,8 @@ _ROLES = {
     "human": "user",
     "developer": "system",
     "function": "tool",
-    "observation": "tool",
+    **dict.fromkeys(("observation", "ipython", "functionresponse", "toolresponse"), "tool"),
+    **dict.fromkeys(("functioncall", "toolcall", "chatbot"), "assistant"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"), "assistant"),
 }
 _TEXT_PARTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
@@ -106,8 +110,7 @@ def _read_item(item: dict[str, Any] | str, role: str) -> Iterator[Message]:
         kind = str(item["type"])
         yield from _read_parts([item], "assistant" if kind in _CALL_PARTS | _REASONING_PARTS else role)
         return
-    role = str(named).strip().lower()
-    role = _ROLES.get(role, role)
+    role = _role(str(named))
     content = _first(item, "content", "parts", "value", "text")
     calls = item.get("tool_calls") or ([item["function_call"]] if item.get("function_call") else [])
     reasoning = _first(item, "reasoning_content", "reasoning")
@@ -117,6 +120,12 @@ def _read_item(item: dict[str, Any] | str, role: str) -> Iterator[Message]:
     parts = [*([{"type": "thinking", "thinking": reasoning}] if reasoning else []), *_as_list(content)]
     parts += [{**call, "type": "tool_call"} if isinstance(call, dict) else call for call in _as_list(calls)]
     yield from _read_parts(parts, role, str(item.get("tool_call_id") or ""))
+
+
+@lru_cache(maxsize=256)
+def _role(name: str) -> str:
+    role = plain(unicodedata.normalize("NFKC", name))
+    return _ROLES.get(role, role)
 
 
 def _read_parts(parts: list[Any], role: str, call_id: str = "") -> Iterator[Message]:

@@ -10,6 +10,7 @@ from mrc.errors import MrcError
 from mrc.ingest.batch import Batch, typed_numbers
 from mrc.ingest.fields import SECONDS_PER_UNIT, TIME_UNITS, plain
 from mrc.ingest.numbers import is_missing, matches
+from mrc.ingest.report import Report
 from mrc.ingest.times import Dates, epoch_unit, iso_seconds, temporal_seconds
 from mrc.trace.types import Array
 
@@ -87,16 +88,25 @@ class _Clock:
         known = numbers[np.isfinite(numbers)]
         if self._unit is None and len(known):
             name = batch.name_of("time")
-            stated = batch.file.options.time_unit or TIME_UNITS.get(plain(name))
-            self._unit = stated or epoch_unit(float(known[0])) or self._format_unit
-            if not stated and self._unit == "s" and self._format_unit == "ms":
-                batch.file.report.warn(f"{name!r} looks like Unix seconds. If it is milliseconds, give --time-unit ms.")
-            if self._unit is None:
-                batch.file.report.warn(
-                    f"The unit of {name!r} is taken to be seconds. If not, give --time-unit (d for spreadsheet days)."
-                )
-                self._unit = "s"
+            self._unit = batch.file.options.time_unit or TIME_UNITS.get(plain(name))
+            self._unit = self._unit or self._guessed_unit(name, known, batch.file.report)
         return self._unit or "s"
+
+    def _guessed_unit(self, name: str, known: Array, report: Report) -> str:
+        if unit := epoch_unit(float(known[0])):
+            if unit == "s" and self._format_unit == "ms":
+                report.warn(f"{name!r} looks like Unix seconds. If it is milliseconds, give --time-unit ms.")
+            return unit
+        # Many tools borrow Mooncake's hashes and keep a clock of their own.
+        is_renamed, has_fractions = plain(name) != "timestamp", bool((known % 1).any())
+        if self._format_unit is None or (self._format_unit == "ms" and is_renamed and has_fractions):
+            report.warn(
+                f"The unit of {name!r} is taken to be seconds. If not, give --time-unit (d for spreadsheet days)."
+            )
+            return "s"
+        if self._format_unit == "ms" and (is_renamed or has_fractions):
+            report.warn(f"The unit of {name!r} is taken to be milliseconds. If not, give --time-unit.")
+        return self._format_unit
 
 
 def _time_texts(batch: Batch) -> pa.Array:

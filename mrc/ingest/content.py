@@ -16,7 +16,7 @@ from mrc.ingest.json_records import Layout, json_layout, json_records
 from mrc.ingest.options import ReadOptions
 from mrc.ingest.report import Report
 from mrc.ingest.sources import DamagedFileError, Source
-from mrc.ingest.text import text_encoding, text_head, text_pieces
+from mrc.ingest.text import text_encoding, text_head, text_lines, text_pieces
 
 if TYPE_CHECKING:
     from mrc.ingest.delimited import Dialect
@@ -86,13 +86,15 @@ class Content:
 
     def pieces(self) -> Iterator[tuple[int, bytes]]:
         """(number of the first line, whole lines)."""
-        if self.encoding is None:
-            raise MrcError(f"{self.name}: the file is binary, but the format is text.")
-        return text_pieces(self.source, self.encoding, self.file.report)
+        return text_pieces(self.source, self._text_encoding(), self.file.report)
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
-        for first_line, piece in self.pieces():
-            yield from enumerate(piece.removesuffix(b"\n").split(b"\n"), first_line)
+        return text_lines(self.source, self._text_encoding(), self.file.report)
+
+    def _text_encoding(self) -> str:
+        if self.encoding is None:
+            raise MrcError(f"{self.name}: the file is binary, but the format is text.")
+        return self.encoding
 
     @cached_property
     def sample(self) -> Batch:

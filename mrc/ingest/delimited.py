@@ -23,6 +23,11 @@ _DELIMITERS = ",;\t| "
 _SNIFFED_LINES = 200
 _ROWS_TO_JUDGE_BY = 100
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
+# A comment starts with #, and so does the error that a spreadsheet leaves in a cell.
+_COMMENT = re.compile(r"#(?!N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?)")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum", re.I)
+# How a table that was flattened from API calls names its columns.
+_FLATTENED = re.compile(r"^((request|response|body|usage)\.)+")
 # Splits no line of text, so that the line is one cell.
 _NO_DELIMITER = "\x1f"
 
@@ -52,13 +57,15 @@ def _dialect(lines: list[str], delimiter: str, stated: set[str]) -> tuple[tuple[
     def known_names(cells: list[str]) -> int:
         if any(_NUMBER.fullmatch(cell) for cell in cells):
             return 0
-        return len({field_named(cell) for cell in cells} - {None}) + 2 * len(stated & set(map(plain, cells)))
+        return len({field_named(_FLATTENED.sub("", cell)) for cell in cells} - {None}) + 2 * len(
+            stated & set(map(plain, cells))
+        )
 
     reader = csv.reader(
         (line.replace("\r", " ").strip(" ") for line in lines), delimiter=delimiter, skipinitialspace=True
     )
     rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-    data = [(line, cells) for line, cells in rows if not cells[0].startswith("#")]
+    data = [(line, cells) for line, cells in rows if not _COMMENT.match(cells[0])]
     widths = Counter(len(cells) for _, cells in reversed(data))
     width, regular = widths.most_common(1)[0] if data else (1, 0)
     # A title can mention a field too, but it is not as wide as the data.
@@ -68,11 +75,13 @@ def _dialect(lines: list[str], delimiter: str, stated: set[str]) -> tuple[tuple[
         headers = [row for row in headers if len(row[1]) > 1 or row in rows[:1] or "key" in map(plain, row[1])]
     if headers:
         line, names = max(headers, key=lambda row: known_names(row[1]))
+        score = known_names(names)
         names = [names[0].lstrip("# "), *names[1:]]
         names = [name if name and name not in names[:at] else str(at + 1) for at, name in enumerate(names)]
         sample = [cells for at, cells in data if at > line]
         dialect = Dialect(delimiter, names, True, line + 1, sample)
     else:
+        score = 0
         # A spreadsheet pads a title with empty cells.
         first_line = next((line for line, cells in data if len(cells) == width and (width < 3 or any(cells[1:]))), 1)
         sample = [cells for line, cells in data if line >= first_line]
@@ -80,13 +89,27 @@ def _dialect(lines: list[str], delimiter: str, stated: set[str]) -> tuple[tuple[
     is_regular = width > 1 and regular >= 0.8 * len(dialect.sample)
     # Decimal commas and the spaces in dates split rows evenly too, so those delimiters yield to the others.
     preference = {" ": 0, ",": 1, _NO_DELIMITER: 3}.get(delimiter, 2)
-    return (known_names(dialect.names), is_regular, preference), dialect
+    return (score, is_regular, preference), dialect
 
 
 def delimited_tables(
     pieces: Iterator[tuple[int, bytes]], dialect: Dialect, source: Source, report: Report
 ) -> Iterator[tuple[Array, pa.Table]]:
-    """Batches of (line numbers, rows)."""
+    """Batches of (line numbers, rows), without a spreadsheet's last row of totals."""
+    total: list[tuple[Array, pa.Table]] = []
+    for lines, table in _tables(pieces, dialect, source, report):
+        yield from total
+        total = []
+        if dialect.has_header and table.num_columns > 1 and _TOTAL.fullmatch(table[0][-1].as_py().strip()):
+            total, lines, table = [(lines[-1:], table[-1:])], lines[:-1], table[:-1]
+        yield lines, table
+    for lines, _ in total:
+        report.warn(f"{source.place(int(lines[0]))}: the last row was taken to hold totals, and left out.")
+
+
+def _tables(
+    pieces: Iterator[tuple[int, bytes]], dialect: Dialect, source: Source, report: Report
+) -> Iterator[tuple[Array, pa.Table]]:
     held_line, held, previous = 0, b"", None
     for line, piece in pieces:
         if line < dialect.first_line:

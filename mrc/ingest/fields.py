@@ -22,7 +22,7 @@ TIME_UNITS = {
 
 # Earlier names win.
 _SPELLINGS = {
-    "time": f"{' '.join(TIME_UNITS)} {_TIME_WORDS} timestamp_utc time_utc request_time created date",
+    "time": f"{' '.join(TIME_UNITS)} {_TIME_WORDS} timestamp_utc time_utc request_time created date logged_at",
     "input_tokens": "input_tokens input_length prompt_tokens context_tokens request_tokens input_len prompt_len "
     "num_prefill_tokens seq_len isl",
     "output_tokens": "output_tokens output_length completion_tokens generated_tokens response_tokens output_len "
@@ -34,6 +34,7 @@ _SPELLINGS = {
     "block_size": "block_size trace_block_size chunk_size",
     "tokens": "prompt_token_ids input_token_ids input_ids token_ids tokens",
     "prompt": "prompt prompt_text text",
+    "system": "system_prompt system_message system",
     "messages": "messages",
     "reply_tokens": "output_token_ids output_ids completion_token_ids",
     "reply": "response completion output reply output_text",
@@ -50,7 +51,7 @@ _SPELLINGS = {
     "status": "status",
     "priority": "priority",
     "cacheable": "cacheable",
-    "key": "key obj_id object_id cache_key",
+    "key": "key obj_id object_id cache_key lbn",
     "size": "size_bytes obj_size object_size size bytes value_size",
     "key_size": "key_size",
     "operation": "op operation",

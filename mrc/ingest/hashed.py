@@ -30,7 +30,9 @@ class HashedPrompts(PromptStore):
         self, batch: Batch, format_name: str, *, scope: Hashable = None, usual_block_tokens: int | None = None
     ) -> tuple[Array, Array]:
         """Add the requests of `batch`, whose ids mean the same block throughout `scope`. Returns (rows, symbols)."""
-        columns = self.log.read_fields(batch, needs_length=True, scope=scope)
+        stated = batch.file.options.source_block_size
+        counts_blocks = not batch.has("input_tokens") and bool(stated or batch.has("block_size"))
+        columns = self.log.read_fields(batch, needs_length=not counts_blocks, scope=scope)
         logged_sizes = (
             np.nan_to_num(batch.counts("block_size", 2**31 - 1)) if batch.has("block_size") else np.zeros(len(batch))
         )
@@ -38,9 +40,12 @@ class HashedPrompts(PromptStore):
         logged_sizes[logged_sizes == 0] = logged_sizes[batch.ok].max(initial=0)
         symbols, offsets = parse_hashes(batch, "hashes")
         counts = columns["hash_count"] = np.diff(offsets)
+        if counts_blocks:
+            columns["input_tokens"] = counts * (stated or logged_sizes)
+            batch.require((counts > 0) & (columns["input_tokens"] == 0), "input_tokens")
+            self.log.report.tally("Requests with no length, taken to fill their blocks", batch.place(0), len(batch))
         if not batch.ok.all():
             symbols, offsets = symbols[np.repeat(batch.ok, counts)], np.append(0, np.cumsum(counts[batch.ok]))
-        stated = batch.file.options.source_block_size
         sizes, codes = np.unique(logged_sizes, return_inverse=True)
         keys = [(format_name, stated or int(size) or None, usual_block_tokens) for size in np.clip(sizes, 0, 2**31)]
         columns["group"] = np.array([self._groups.setdefault(key, len(self._groups)) for key in keys])[codes]

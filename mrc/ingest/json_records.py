@@ -1,12 +1,14 @@
-"""The objects in a JSON file: one a line, behind log prefixes, in an array, or spread over lines.
+"""The objects in a JSON file: one a line, behind log prefixes, inside wrappers, in an array, or spread over lines.
 
 Only the top level of each is decoded. Its values stay raw until a reader asks for them.
 """
 
 import codecs
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, Literal
 
 import msgspec
@@ -15,15 +17,19 @@ from mrc.errors import MrcError
 from mrc.ingest.limits import RECORD_BYTES
 from mrc.ingest.report import BadRecordError, Report, shown
 from mrc.ingest.sources import DamagedFileError, Source
-from mrc.ingest.text import as_utf8, count_line_ends, text_pieces, too_long, utf8_blocks
+from mrc.ingest.text import as_utf8, count_line_ends, text_lines, text_pieces, too_long, utf8_blocks
+from mrc.ingest.wrappers import DATE, unwrapped, wraps
 
-Layout = Literal["lines", "log", "document"]
+Layout = Literal["lines", "log", "wrapped", "document", "lists"]
 Record = dict[str, Any]
 
 TOO_DEEP = "the record is nested deeper than the limit of about 1,000 levels"
 _OBJECT_START = re.compile(rb'\{\s*"[^",]')
-_LOGGED_OBJECT = re.compile(rb'^([^\n{"]*)\{ ?"[^",\n][^\n]*', re.MULTILINE)
+_LOGGED_OBJECT = re.compile(rb'^([^\n{"]*+(?:(?<==)"[^\n{"]*+"[^\n{"]*+)*+)\{ ?"[^",\n][^\n]*', re.MULTILINE)
 _TITLE = re.compile(rb'(?:[^\n{["]{0,200}\n){1,10}?(?=[{[])')
+_LISTS = re.compile(rb"\s*\[[-\d, ]*+\]\s*\n\s*\[[-\d, ]*+(\]|$)")
+_PYTHON_OBJECT = re.compile(r"\s*\[?\{'")
+_WRAPPED_LINES_AT_ONCE = 256
 _COMMENT_MARKS = (b"#", b"//", b"```")
 # What APIs call the list of records in their answer.
 _ENVELOPES = frozenset({"data", "records", "rows", "items", "results", "logs", "entries", "spans"})
@@ -34,6 +40,10 @@ _shallow_list = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
 
 def json_layout(head: bytes) -> Layout | None:
     """How a file that starts with `head` holds JSON objects, or None if it does not."""
+    if _LISTS.match(head):
+        return "lists"
+    if wraps(head, _OBJECT_START):
+        return "wrapped"
     if b"{" not in head:
         return "document" if re.fullmatch(rb"\s*\[\s*\]\s*", head) else None
     has_title = _title_bytes(head) > 0
@@ -65,6 +75,12 @@ def json_records(
     batches: Iterator[tuple[list[int], list[Record]]]
     if layout == "document":
         batches = (_decoded(texts, source, report) for texts in _document_texts(source, encoding, report))
+    elif layout == "lists":
+        batches = (_list_records(*piece, source, report) for piece in text_pieces(source, encoding, report))
+    elif layout == "wrapped":
+        whole = unwrapped(text_lines(source, encoding, report), source)
+        groups = iter(lambda: list(islice(whole, _WRAPPED_LINES_AT_ONCE)), [])
+        batches = (_logged_records(group, source, report) for group in groups)
     else:
         batches = _line_records(source, encoding, layout, report)
     for lines, records in batches:
@@ -86,21 +102,39 @@ def _line_records(
         except (msgspec.DecodeError, RecursionError):
             records = []
         if len(records) != len(lines):
-            kept = []
-            for line, text in enumerate(piece.split(b"\n"), first_line):
-                text = text.strip()
-                if start := _OBJECT_START.search(text):
-                    kept.append((line, text[start.start() :].removesuffix(b",")))
-                    has_begun = True
-                elif text.startswith(b"{") or (
-                    has_begun and layout == "lines" and text and not text.startswith(_COMMENT_MARKS)
-                ):
-                    kept.append((line, text))
-            lines, records = _decoded(kept, source, report)
+            texts = list(enumerate(piece.split(b"\n"), first_line))
+            # In a log, lines with no record are usual. Among records they are a fault, once any title is past.
+            starts = (line for line, text in texts if has_begun or _OBJECT_START.search(text))
+            lines, records = _logged_records(
+                texts, source, report, next(starts, math.inf) if layout == "lines" else math.inf
+            )
         if records:
             # A last line that decodes is whole, with or without a line end.
             has_begun, source.unended_line = True, None
         yield lines, records
+
+
+def _logged_records(
+    texts: list[tuple[int, bytes]], source: Source, report: Report, strict_from_line: float = math.inf
+) -> tuple[list[int], list[Record]]:
+    """The record on each line that has one. A time in front of it serves where it has none of its own."""
+    kept, times = [], {}
+    for line, text in texts:
+        text = text.strip()
+        if start := _OBJECT_START.search(text):
+            kept.append((line, text[start.start() :].removesuffix(b",")))
+            if date := DATE.search(text, 0, start.start()):
+                times[line] = {"logged_at": date[0].decode().replace(",", ".")}
+        elif text.startswith(b"{") or (line >= strict_from_line and text and not text.startswith(_COMMENT_MARKS)):
+            kept.append((line, text))
+    lines, records = _decoded(kept, source, report)
+    return lines, [times.get(line, {}) | record for line, record in zip(lines, records, strict=True)]
+
+
+def _list_records(first_line: int, piece: bytes, source: Source, report: Report) -> tuple[list[int], list[Record]]:
+    report.warn("Each line is a bare list of numbers, which is taken to be the token ids of one prompt.")
+    lists = ((line, text) for line, text in enumerate(piece.split(b"\n"), first_line) if text.strip())
+    return _decoded(((line, b'{"token_ids":%b}' % text) for line, text in lists), source, report)
 
 
 def _document_texts(source: Source, encoding: str, report: Report) -> Iterator[list[tuple[int, bytes]]]:
@@ -186,10 +220,19 @@ def embedded(value: Any) -> Any:
     """The array or object in a string, as table cells and span attributes hold them. Other values pass through."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
-            return loads(value)
+            return _python_object(value) if _PYTHON_OBJECT.match(value) else loads(value)
         except BadRecordError:
             pass
     return value
+
+
+def _python_object(text: str) -> Any:
+    """pandas writes a column of lists or dicts to CSV as Python prints them."""
+    from mrc.ingest.reprs import read_repr
+
+    data = text.strip().encode(errors="replace")
+    value, end = read_repr(data, 0, arrays=False)
+    return value if end == len(data) else text
 
 
 def _opened(record: Record) -> list[Record]:

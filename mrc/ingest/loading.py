@@ -13,17 +13,18 @@ from mrc.errors import MrcError, unknown_name
 from mrc.ingest.content import Content
 from mrc.ingest.job import Job, Reader
 from mrc.ingest.options import ReadOptions
-from mrc.ingest.paths import STDIN, as_inputs, expand, is_path
+from mrc.ingest.paths import STDIN, as_inputs, expand, is_path, oldest_first
 from mrc.ingest.progress import Progress
 from mrc.ingest.registry import FORMATS, Format
 from mrc.ingest.report import BadRecordError, shown
-from mrc.ingest.sources import DamagedFileError, open_sources
+from mrc.ingest.sources import DamagedFileError, Source, open_sources
 from mrc.trace import ObjectTrace, PrefixTrace, Provenance, Trace
 from mrc.units import parse_bytes
 
 _KV_EVENTS = re.compile(
     rb'("type"\s*:|\[)\s*"Block(Stored|Removed)"|"Block(Stored|Removed)"\s*:|^[^"\']*Block(Stored|Removed)\('
 )
+_LEAST_COMPARED_BYTES, _COMPARED_BYTES = 1 << 10, 1 << 16
 
 
 def load(inputs: Any, options: ReadOptions | None = None) -> Trace:
@@ -53,6 +54,7 @@ class _Loading:
         self.input_names: list[str] = []
         self.file_names: list[str] = []
         self.empty_names: list[str] = []
+        self.beginnings: dict[tuple[int, int], str] = {}
 
     def run(self, inputs: list[Any]) -> Trace:
         if not inputs:
@@ -87,7 +89,7 @@ class _Loading:
                 else:
                     seen.add(path.resolve())
                     items.append(path)
-        return items
+        return oldest_first(items)
 
     def _read_path(self, path: Any, index: int) -> None:
         options, report = self.job.options, self.job.report
@@ -98,7 +100,16 @@ class _Loading:
         ):
             for source in sources:
                 self.progress.follow(source)
+                self._warn_if_a_copy(source)
                 self._read(Content(source, options, report))
+
+    def _warn_if_a_copy(self, source: Source) -> None:
+        """A log beside its own .gz would double the traffic, and hit on all of the second half."""
+        beginning = hash(source.head[:_COMPARED_BYTES]), len(source.head)
+        earlier = self.beginnings.setdefault(beginning, source.name)
+        if earlier != source.name and len(source.head) >= _LEAST_COMPARED_BYTES:
+            what = "Files that begin exactly as another does, and raise the hit rate if they are copies"
+            self.job.report.tally(what, f"{source.name} and {earlier}")
 
     @contextmanager
     def _file_faults(self, name: str) -> Iterator[None]:

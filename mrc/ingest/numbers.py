@@ -47,7 +47,7 @@ class NumberColumn:
     def read(self, texts: pa.Array) -> Array:
         """Floats, with NaN for a missing value and infinity for one that is no number."""
         numbers = plain_numbers(texts)
-        may_group_by_dots = self._decimal == "," or (self._is_whole and self._delimiter in (";", "\t"))
+        may_group_by_dots = self._decimal == "," or (self._decimal is None and self._delimiter in (";", "\t"))
         if numbers is not None and not (may_group_by_dots and any_match(texts, r"\.")):
             return numbers
         texts = pc.utf8_trim_whitespace(texts)
@@ -78,10 +78,12 @@ class NumberColumn:
             is_padding = marked.all() and not any_match(texts, r"[.,]\d*[1-9]")
             if not is_padding and (mark == "," or self._delimiter in (";", "\t")):
                 return _OTHER_MARK[mark]
-        if mark == "." or self._delimiter == ";":
+        # A program that writes three decimals writes them always, so 950 beside 1.205 hints at thousands.
+        may_group = self._delimiter in (";", "\t") and not self._is_whole and any_match(texts, r"^[-+]?\d{1,3}$")
+        if (mark == "." and not may_group) or (mark == "," and self._delimiter == ";"):
             return mark
         raise AmbiguousError(
-            int(marked.argmax()), "could have a decimal comma or a thousands separator. Give --decimal , or --decimal ."
+            int(marked.argmax()), "could have a decimal mark or a thousands separator. Give --decimal , or --decimal ."
         )
 
     @staticmethod

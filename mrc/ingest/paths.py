@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,7 +12,9 @@ from mrc.errors import MrcError
 
 STDIN = "-"
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|_success)(\W.*)?|.*\.(md|rst|html|png|pdf)", re.I)
-_ROTATED = re.compile(r"(.*\.(?:log|jsonl?|txt|out|csv))(?:\.(\d{1,4}))?(?:\.(?:gz|zst|xz|bz2))?")
+_ROTATED = re.compile(
+    r"(.*\.(?:log|jsonl?|txt|out|csv))(?:\.(\d{1,4})|[-.](\d{4}[-\d_T]{4,}))?(?:\.(?:gz|zst|xz|bz2))?"
+)
 
 
 def as_inputs(inputs: Any) -> list[Any]:
@@ -72,5 +75,16 @@ def is_clutter(path: PurePath) -> bool:
 def reading_order(path: PurePath | str) -> tuple[Any, ...]:
     """Sort part-2 before part-10, and rotated logs from the oldest: app.log.2, app.log.1, app.log."""
     rotated = _ROTATED.fullmatch(str(path))
-    stem, age = (rotated[1], int(rotated[2] or -1)) if rotated else (str(path), -1)
-    return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", stem))), -age
+    stem, age, date = rotated.groups() if rotated else (str(path), None, None)
+    name = tuple(int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", stem)))
+    return name, not date, date or "", -int(age or -1)
+
+
+def oldest_first(items: list[Any]) -> list[Any]:
+    """Put neighbours that are rotations of one log in order. A shell expands app.log* with the newest first."""
+
+    def log_of(item: Any) -> object:
+        return reading_order(item)[0] if isinstance(item, Path) else object()
+
+    runs = [list(run) for _, run in groupby(items, log_of)]
+    return [item for run in runs for item in (sorted(run, key=reading_order) if len(run) > 1 else run)]

@@ -30,6 +30,7 @@ FORMATS = {
         Format("mrc", "either", "native.Native", "mrc's own Parquet traces"),
         Format("lcs", "object", "libcachesim.Lcs", "libCacheSim's lcs binary traces, versions 1 to 8"),
         Format("oracleGeneral", "object", "libcachesim.OracleGeneral", "libCacheSim's oracleGeneral binary traces"),
+        Format("vscsi", "object", "vscsi.Vscsi", "VMware vscsi block traces, versions 1 and 2"),
         Format("cache2k", "object", "cache2k.Cache2k", "cache2k benchmark traces: big-endian 32-bit keys"),
         # Server logs come before the formats that are told by their records, since a log may quote any JSON.
         Format("vllm", "prefix", "vllm.Vllm", "vLLM server logs with --enable-log-requests, old and new"),

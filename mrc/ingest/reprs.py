@@ -18,48 +18,49 @@ _CLOSING = {b"(": b")", b"[": b"]", b"{": b"}"}
 _CONSTANTS = {b"None": None, b"True": True, b"False": False}
 
 
-def read_repr(text: bytes, at: int) -> tuple[Any, int]:
+def read_repr(text: bytes, at: int, *, arrays: bool = True) -> tuple[Any, int]:
     """The value that starts at `at`, and where it ends.
 
-    A list of whole numbers is an array, `Name(a=1)` is a dict, and a word that is no number stays a string.
+    With `arrays`, a list of whole numbers is one. `Name(a=1)` is a dict, and a word that is no number stays a string.
     """
-    value, at = _read_value(text, at)
+    value, at = _read_value(text, at, arrays)
     if text.startswith(b" ... ", at):
-        return ELIDED, _read_value(text, at + 5)[1]
+        return ELIDED, _read_value(text, at + 5, arrays)[1]
     return value, at
 
 
-def _read_value(text: bytes, at: int) -> tuple[Any, int]:
+def _read_value(text: bytes, at: int, arrays: bool) -> tuple[Any, int]:
     if match := _STRING.match(text, at):
         try:
             escaped = match[0].removeprefix(b"b")[1:-1].decode().encode("latin-1", "backslashreplace")
             return escaped.decode("unicode_escape"), match.end()
         except UnicodeError as error:
             raise BadRecordError(f"a string has a broken escape: {error}") from error
-    if match := _WHOLE_NUMBERS.match(text, at):
+    if arrays and (match := _WHOLE_NUMBERS.match(text, at)):
         try:
             return token_ids(match[0]), match.end()
         except BadRecordError:
             return match[0].decode(), match.end()
     if match := _OPENING.match(text, at):
-        return _read_items(text, match.end(), _CLOSING[match[0][-1:]])
+        return _read_items(text, match.end(), _CLOSING[match[0][-1:]], arrays)
     if text[at : at + 1] in (b"'", b'"') or not (match := _WORD.match(text, at)):
         raise _broken(text, at)
+    number = int if match[0].removeprefix(b"-").isdigit() else float
     try:
-        return _CONSTANTS[match[0]] if match[0] in _CONSTANTS else float(match[0]), match.end()
+        return _CONSTANTS[match[0]] if match[0] in _CONSTANTS else number(match[0]), match.end()
     except ValueError:
         return match[0].decode(), match.end()
 
 
-def _read_items(text: bytes, at: int, closing: bytes) -> tuple[Any, int]:
+def _read_items(text: bytes, at: int, closing: bytes, arrays: bool) -> tuple[Any, int]:
     items, named = [], {}
     while not text.startswith(closing, at):
         if name := _NAME.match(text, at):
-            named[name[1].decode()], at = read_repr(text, name.end())
+            named[name[1].decode()], at = read_repr(text, name.end(), arrays=arrays)
         else:
-            item, at = read_repr(text, at)
+            item, at = read_repr(text, at, arrays=arrays)
             if text.startswith(b": ", at):
-                named[str(item)], at = read_repr(text, at + 2)
+                named[str(item)], at = read_repr(text, at + 2, arrays=arrays)
             else:
                 items.append(item)
         if text.startswith(b",", at):

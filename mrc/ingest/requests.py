@@ -226,7 +226,11 @@ class RequestLog:
         return Entries.side_by_side(parts)
 
     def _paths_without_prompts(self, rows: Array, *, are_all: bool) -> Entries:
-        has_conversation = ~np.isnan(self["conversation"][rows])
+        conversations = self["conversation"][rows]
+        has_conversation = ~np.isnan(conversations)
+        # Some gateways make up a new session id for each request, which tells nothing.
+        if len(np.unique(conversations[has_conversation])) == has_conversation.sum():
+            conversations[:], has_conversation[:] = np.nan, False
         if has_conversation.any():
             self.is_estimated = True
             self.report.warn(
@@ -235,11 +239,11 @@ class RequestLog:
             )
         if are_all and not has_conversation.any():
             self.report.warn(
-                "The log has lengths but no prompts, hashes or conversation ids, so no hit rate can be known from "
+                "The log has lengths but no prompts, hashes or conversations, so no hit rate can be known from "
                 "it. Log prompts or hashes, or model the sharing with `mrc synth`."
             )
         elif not has_conversation.all():
             first, count = self.place(rows[has_conversation.argmin()]), int((~has_conversation).sum())
             self.report.tally("Requests with no prompt and no conversation, which count as misses", first, count)
-        names = ("conversation", "space", "time_s", "input_tokens", "output_tokens")
-        return paths_from_lengths(*(self[name][rows] for name in names))
+        names = ("space", "time_s", "input_tokens", "output_tokens")
+        return paths_from_lengths(conversations, *(self[name][rows] for name in names))

@@ -181,4 +181,5 @@ def _archive_faults(source: Source) -> Iterator[None]:
 
 
 def _damaged(name: str, error: Exception) -> DamagedFileError:
-    return DamagedFileError(f"{name}: the file is truncated or damaged: {str(error).rstrip('.')}.")
+    advice = " If it is still being written, --skip-bad reads up to the cut." if isinstance(error, EOFError) else ""
+    return DamagedFileError(f"{name}: the file is truncated or damaged: {str(error).rstrip('.')}.{advice}")

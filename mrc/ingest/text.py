@@ -19,7 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
-_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _SNIFFED_BYTES = 8192
 
 
@@ -82,6 +82,11 @@ def text_pieces(source: Source, encoding: str, report: Report) -> Iterator[tuple
         yield line, as_utf8(last, source, report)
 
 
+def text_lines(source: Source, encoding: str, report: Report) -> Iterator[tuple[int, bytes]]:
+    for first_line, piece in text_pieces(source, encoding, report):
+        yield from enumerate(piece.removesuffix(b"\n").split(b"\n"), first_line)
+
+
 def count_line_ends(piece: bytes) -> int:
     # Several times as fast as bytes.count.
     return int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))
@@ -97,7 +102,7 @@ def _cleaned(piece: bytes) -> bytes:
     if b"\r" in piece:
         piece = piece.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
     if b"\x1b" in piece:
-        piece = _COLOUR.sub(b"", piece)
+        piece = COLOUR.sub(b"", piece)
     if b"\xef" in piece:
         # Files that were joined with `cat` have a mark at the start of each.
         piece = piece.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")

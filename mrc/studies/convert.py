@@ -22,6 +22,8 @@ from mrc.units import as_list, parse_duration_s, require_positive, split_quantit
 # What each output format is called, and the part of a file name that stands for it.
 _OUTPUTS = {"parquet": ".parquet", "mooncake": ".jsonl", "oracleGeneral": ".oraclegeneral"}
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+# Names that would promise another kind of file than the one written.
+_UNWRITTEN_CODECS, _TEXT_SUFFIXES = (".xz", ".zip"), (".csv", ".tsv", ".json", ".txt")
 _MOONCAKE_BLOCK_TOKENS = 512
 _LINEAGE_BLOCK_TOKENS = 16
 
@@ -114,6 +116,11 @@ def _output_format(to: str | None, output: Path, export_block_size: int | None) 
     found = next((name for name in _OUTPUTS if name.lower() == wanted.lower()), None)
     if found is None:
         raise unknown_name("output format", wanted, _OUTPUTS)
+    suffix = output.suffix.lower()
+    if suffix in _UNWRITTEN_CODECS or (suffix in _CODECS and found == "parquet"):
+        raise MrcError(f"{output}: Parquet is compressed already, and an export can end in {', '.join(_CODECS)}.")
+    if to is None and found == "parquet" and suffix in _TEXT_SUFFIXES:
+        raise MrcError(f"{output}: a trace is Parquet, so name it .parquet. To export it, use .jsonl or --to.")
     if export_block_size is not None and (found == "parquet" or not 0 < export_block_size < 2**31):
         raise MrcError("--export-block-size must be above zero, and goes with --to mooncake or --to oracleGeneral.")
     return found
@@ -122,7 +129,10 @@ def _output_format(to: str | None, output: Path, export_block_size: int | None) 
 def _export(trace: Trace, to: str, block_tokens: int | None, output: Path, inputs: list[Path]) -> None:
     hashed_at = trace.hash_block_tokens if isinstance(trace, PrefixTrace) else None
     write = export.mooncake_lines if to == "mooncake" else export.oracle_general_records
-    with atomic_output(output, inputs) as scratch, pa.output_stream(scratch, _CODECS.get(output.suffix)) as stream:
+    with (
+        atomic_output(output, inputs) as scratch,
+        pa.output_stream(scratch, _CODECS.get(output.suffix.lower())) as stream,
+    ):
         for data in write(trace, block_tokens or hashed_at or _MOONCAKE_BLOCK_TOKENS):
             stream.write(data)
 

@@ -30,6 +30,17 @@ JSON_FORMS = {
     "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "envelope": json.dumps({"count": 3, "data": RECORDS}),
     "log prefixes": "started\n" + "".join(f"[2026-03-04 10:15:02] INFO {line}\nidle\n" for line in LINES.splitlines()),
+    "logfmt": "".join(f'level=info msg="a request" payload={line}\n' for line in LINES.splitlines()),
+    "docker": jsonl(
+        {"log": part, "stream": "stdout", "time": "2026-03-04T10:15:02Z"}
+        for line in ("started\n", *LINES.splitlines(keepends=True))
+        for part in (line[:5], line[5:])
+    ),
+    "kubernetes": "".join(
+        f"2026-03-04T10:15:02Z stdout P {line[:30]}\n2026-03-04T10:15:02Z stdout F {line[30:]}\n"
+        for line in LINES.splitlines()
+    ),
+    "a message beside the fields": jsonl(record | {"message": '{"a": 1}'} for record in RECORDS),
     "unsorted": jsonl(RECORDS[::-1]),
     "strings": jsonl({name: str(value) for name, value in record.items()} for record in RECORDS),
     "quoted ids": jsonl(record | {"hash_ids": [f"{n:04}" for n in record["hash_ids"]]} for record in RECORDS),
@@ -52,6 +63,7 @@ TABLE_FORMS = {
     "header spelling": TABLE.replace("time,key,size", " Time (s),Object ID,SIZE_BYTES"),
     "commented header": "# " + TABLE,
     "padded title and empty rows": "sep=,\nKey report,,\n,,\n" + TABLE + ",,\n",
+    "totals": TABLE + "Total,,2430\n",
     "repeated header": TABLE.replace("1002", "time,key,size\n1002"),
     "trailing delimiters": TABLE.replace("\n", ",\n"),
     "id and a remark": TABLE.replace("key", "id").replace("\n", ",remark\n"),
@@ -252,3 +264,51 @@ def test_a_size_cut_to_the_start_of_the_earlier_one(write):
     trace = read(write("key,size\na,4096\nb,5\na,40"))
     assert column(trace, "key") == ["a", "b"]
     assert warned(trace, "line 4: the last line is cut off")
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_one_column_behind_a_data_frames_index(write, delimiter):
+    assert column(read(write(",key\n0,7\n1,8\n2,7\n".replace(",", delimiter))), "key") == [7, 8, 7]
+
+
+def test_only_a_last_row_holds_totals(write):
+    trace = read(write("key,size\nTotal,5\na,5\nTotal,10"))
+    assert column(trace, "key") == ["Total", "a"]
+    assert warned(trace, "line 4: the last row was taken to hold totals")
+
+
+def test_thousands_dots_in_a_time_are_never_guessed(write):
+    path = write("time;key\n950;a\n1.205;b\n")
+    with pytest.raises(MrcError, match=r"line 3: .*--decimal"):
+        read(path)
+    assert column(read(path, decimal=","), "time_s") == [950, 1205]
+    assert column(read(write("time;key\n1.205;a\n2.000;b\n")), "time_s") == [1.205, 2]
+
+
+def test_a_spreadsheet_error_is_no_comment(write):
+    with pytest.raises(MrcError, match="line 1"):
+        read(write("#DIV/0!,a\n2,b\n3,a\n"), column=["time=1", "key=2"])
+
+
+def test_a_log_prefix_gives_the_time_that_a_record_lacks(write):
+    text = "".join(f'2026-03-04 10:15:0{second},500 INFO {{"prompt": "hello"}}\n' for second in (2, 5))
+    assert column(read(write(text)), "time_s") == [1772619302.5, 1772619305.5]
+
+
+@pytest.mark.parametrize(
+    ("name", "time", "time_s", "unit"),
+    [
+        ("arrival_time", 1.5, 1.5, "seconds"),
+        ("ts", 1500, 1.5, "milliseconds"),
+        ("timestamp", 1.5, 0.0015, "milliseconds"),
+    ],
+)
+def test_hashes_on_a_clock_other_than_mooncakes(write, name, time, time_s, unit):
+    trace = read(write(jsonl([{name: time, "input_length": 1024, "hash_ids": [1, 2]}])))
+    assert column(trace, "time_s") == [time_s]
+    assert warned(trace, f"taken to be {unit}")
+
+
+def test_labels_that_stand_for_nothing_or_differ_only_in_encoding(write):
+    adapters = [None, "None", "\\N", "caf\u00e9", "cafe\u0301 "]
+    assert reused(read(write(jsonl(hashed(0, [1, 2], lora=name) for name in adapters)))) == [0, 612, 612, 0, 612]

@@ -251,3 +251,14 @@ def test_key_tables_in_parquet(tmp_path):
     )
     pq.write_table(table, tmp_path / "t")
     assert read(tmp_path / "t").table.to_pydict() == {"time_s": [1, 2], "key": [-4, 2**63 - 1], "size_bytes": [8, 7]}
+
+
+@pytest.mark.parametrize("older", [("a.log.2.gz", "a.log.1"), ("a.log.2026-03-04_09", "a.log.2026-03-04_10")])
+def test_rotated_logs_as_a_shell_lists_them(write, older):
+    paths = [write(f"key\n{age}\n", name) for age, name in enumerate([*older, "a.log"])]
+    assert column(read(sorted(paths)), "key") == [0, 1, 2]
+
+
+def test_a_log_beside_its_own_compressed_copy_is_noticed(write):
+    text = jsonl(hashed(time_ms, [time_ms]) for time_ms in range(30))
+    assert warned(read([write(text), write(gzip.compress(text.encode()), "log.gz")]), "if they are copies: 1")

@@ -161,3 +161,9 @@ def test_bad_usage_writes_nothing(convert, tmp_path, records, options, message):
     with pytest.raises(MrcError, match=message):
         convert(records, **options)
     assert [path.name for path in tmp_path.iterdir()] == ["log"]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl.xz", "out.parquet.gz"])
+def test_an_output_name_that_promises_another_kind_of_file(convert, name):
+    with pytest.raises(MrcError, match="Parquet"):
+        convert(chats(2), name)

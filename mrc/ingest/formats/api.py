@@ -6,10 +6,11 @@ from typing import Any
 from mrc.ingest.call import Call, known, mapping, prompts_in, token_ids
 from mrc.ingest.chat import Chat, Message, read_chat, read_messages, read_reply
 from mrc.ingest.content import Content
-from mrc.ingest.fields import plain
+from mrc.ingest.fields import ALIASES, plain
 from mrc.ingest.job import Job, Reader
 from mrc.ingest.json_records import Record, embedded
 from mrc.ingest.report import BadRecordError
+from mrc.ingest.streamed import whole_response
 
 # Where logs keep the body of a request, and that of a response.
 _REQUEST_HOMES = ("body", "request", "request_body", "params", "kwargs")
@@ -26,6 +27,19 @@ _CANONICAL = {
     plain(name): name
     for name in (*_REQUEST_HOMES, *_RESPONSE_HOMES, *_PROMPT_NAMES, *_RESPONSE_NAMES, *_OTHER_NAMES.split())
 }
+# What rows of prompts call the same things. `text` and `tokens` mean too many others here.
+_SYNONYMS = {
+    alias: name
+    for field, name in {
+        "tokens": "prompt_token_ids",
+        "prompt": "prompt",
+        "system": "system",
+        "reply": "response",
+        "reply_tokens": "output_token_ids",
+    }.items()
+    for alias in ALIASES[field]
+    if alias not in ("text", "tokens", "output")
+}
 
 
 class RecordReader(Reader):
@@ -37,7 +51,9 @@ class RecordReader(Reader):
     def all_calls(self, content: Content) -> Iterator[Call]:
         for batch in content.batches():
             stated = {
-                field: batch.values(field) for field in ("messages", "prompt", "reply") if field in batch.file.columns
+                field: batch.values(field)
+                for field in ("system", "messages", "prompt", "reply")
+                if field in batch.file.columns
             }
             for row, record in batch.records():
                 record = {_CANONICAL.get(plain(name), name): value for name, value in record.items()}
@@ -64,14 +80,18 @@ class OpenAi(RecordReader):
         is_responses_call = sample.has("input") and any(map(sample.has, ("instructions", "previous_response_id")))
         is_responses_call |= sample.has("input") and sample.has("model") and bool(content.json_layout)
         nested = [f"{home}.{name}" for home in _REQUEST_HOMES for name in (*_PROMPT_NAMES, "body")]
-        return is_responses_call or any(map(sample.has, (*nested, "response.usage", "response.choices")))
+        return is_responses_call or any(
+            map(sample.has, (*nested, "response.usage", "response.choices", "response.usage.prompt_tokens"))
+        )
 
     def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
+        record = _as_nested(record)
         request = _find(record, _REQUEST_HOMES, _PROMPT_NAMES) or {}
         response = _find(record, _RESPONSE_HOMES, _RESPONSE_NAMES) or {}
         counts = usage_fields(mapping(response.get("usage")) or mapping(record.get("usage")) or record)
         custom_id = record.get("custom_id")
-        if not request and not counts and custom_id is None:
+        has_request = bool(request or record.get("prompt_token_ids"))
+        if not has_request and not counts and custom_id is None:
             raise BadRecordError("the record has no messages, input or prompt, and no token counts")
         if str(record.get("url")).endswith("/embeddings"):
             self.job.report.tally("Embedding requests, which use no prefix cache, left out", place)
@@ -79,13 +99,17 @@ class OpenAi(RecordReader):
         layers = (response, mapping(record.get("metadata")), mapping(request.get("metadata")), request, record)
         fields = {name: value for layer in layers for name, value in layer.items() if value is not None}
         call = Call(line, fields | counts, has_failed=_has_failed(record))
-        if custom_id is not None and not (request and response):
-            call.request_id, call.is_end = str(custom_id), not request
+        if custom_id is not None and not (has_request and response):
+            call.request_id, call.is_end = str(custom_id), not has_request
         call.reply, call.reply_ids = _reply(response, record.get("response"))
+        if call.reply_ids is None:
+            call.reply_ids = token_ids(record.get("output_token_ids"))
         if logged_ids := fields.get("prompt_token_ids") or fields.get("input_ids"):
             call.prompt = token_ids(logged_ids)
             yield call
             return
+        if request.get("system") and isinstance(request.get("prompt"), str):
+            request = {"input": request["prompt"]} | request
         if request.get("messages") is not None or request.get("input") is not None:
             call.prompt = self._chat(request, response, call, place)
             yield call
@@ -101,7 +125,7 @@ class OpenAi(RecordReader):
     def _chat(self, request: Record, response: Record, call: Call, place: str) -> Chat:
         items = embedded(request["messages"]) if request.get("messages") is not None else request["input"]
         if request.get("messages") is not None and not isinstance(items, list):
-            raise BadRecordError("messages is not a list")
+            raise BadRecordError("messages is not a list, or is cut short")
         system = request.get("system") or request.get("instructions")
         chat = read_chat([], system, request.get("tools") or request.get("functions"))
         messages = tuple(read_messages(items))
@@ -155,6 +179,22 @@ def usage_fields(usage: Record) -> Record:
         output_tokens=usage.get("completion_tokens", usage.get("output_tokens")),
         cached_tokens=next((count for count in cached if count is not None), None),
     )
+
+
+def _as_nested(record: Record) -> Record:
+    """The record as an API has it, from a table that was flattened with dots or has names of its own."""
+    nested = dict(record)
+    for name, value in record.items():
+        *outers, last = name.split(".")
+        if synonym := _SYNONYMS.get(plain(name)):
+            nested.setdefault(synonym, value)
+        elif outers and value is not None:
+            holder = nested
+            for outer in outers:
+                inner = holder[outer] = dict(mapping(holder.get(outer)))
+                holder = inner
+            holder[last] = embedded(value) if last == "choices" else value
+    return nested | {home: whole_response(nested[home]) for home in ("response", "response_body") if home in nested}
 
 
 def _find(record: Record, homes: tuple[str, ...], names: tuple[str, ...]) -> Record | None:

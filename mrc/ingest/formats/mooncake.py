@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from mrc.errors import MrcError
 from mrc.ingest.batch import Batch
 from mrc.ingest.clock import with_times
 from mrc.ingest.content import Content
@@ -24,6 +25,13 @@ class Mooncake(Reader):
     def read(self, content: Content) -> None:
         from mrc.ingest.hashed import HashedPrompts
 
+        sample = content.sample
+        has_lengths = sample.has("input_tokens") or sample.has("block_size") or self.job.options.source_block_size
+        if len(sample) and sample.has("hashes") and not has_lengths and "input_tokens" not in content.file.columns:
+            raise MrcError(
+                f"{sample.place(0)}: input_length is missing. Name the column of prompt lengths with "
+                "--column input_tokens=NAME, or give the tokens per hash with --source-block-size."
+            )
         prompts, scope = self.job.requests.store(HashedPrompts), self.job.id_scope(content)
         for index, batch in enumerate(with_times(content.batches(), self.time_unit)):
             rows, ids = prompts.add(batch, type(self).__name__, scope=scope, usual_block_tokens=self.usual_block_tokens)

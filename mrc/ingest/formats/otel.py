@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mrc.ingest.call import Call, known, mapping
+from mrc.ingest.call import Call, known, mapping, no_true_curve
 from mrc.ingest.chat import Chat, Message, read_chat, read_reply
 from mrc.ingest.content import Content
 from mrc.ingest.formats.api import RecordReader
@@ -30,6 +30,13 @@ _NOT_INFERENCE = {
     "embedding",
     "retrieval",
 }
+_CACHE_WRITES = (
+    "gen_ai.usage.cache_creation.input_tokens",
+    "gen_ai.usage.cache_creation_input_tokens",
+    "gen_ai.usage.cache_write.input_tokens",
+)
+_JSON_CONTENT = ("gen_ai.input.messages", "gen_ai.system_instructions", "gen_ai.tool.definitions")
+_REMEDY = "Raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_COUNT_LIMIT, and any such limit in the collector."
 _SOURCES = {
     "input_tokens": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
     "output_tokens": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
@@ -74,6 +81,8 @@ class Otel(RecordReader):
             if name:
                 self._parents[name] = (name[0], parent)
             if call := _call(span, resource, line):
+                if call.prompt and _is_cut(span, call.fields) and not self.job.options.lengths_only:
+                    raise no_true_curve(place, "a span's messages were cut short", _REMEDY, has_counts=True)
                 found.append((name, call))
         self._spans += [name for name, _ in found]
         return (call for _, call in found)
@@ -132,6 +141,7 @@ def _call(span: Record, resource: Record, line: int) -> Call | None:
     if str(_first(attributes, "gen_ai.operation.name", "llm.request.type")) in _NOT_INFERENCE:
         return None
     fields = known(**{field: _first(attributes, *names) for field, names in _SOURCES.items()})
+    fields |= known(input_tokens=_whole_input_tokens(attributes))
     prompt = _prompt(attributes, events)
     if prompt is None and _first(attributes, *_SOURCES["input_tokens"]) is None:
         return None
@@ -143,6 +153,25 @@ def _call(span: Record, resource: Record, line: int) -> Call | None:
         "STATUS_CODE_ERROR",
     )
     return Call(line, attributes | fields | stamp, prompt, _reply(attributes), has_failed=has_failed)
+
+
+def _whole_input_tokens(attributes: Record) -> float | None:
+    """The count should include cached tokens. One that is smaller than they are was copied from Anthropic's usage."""
+    try:
+        counted = float(_first(attributes, *_SOURCES["input_tokens"]))
+        cached = sum(float(_first(attributes, *names) or 0) for names in (_SOURCES["cached_tokens"], _CACHE_WRITES))
+    except (TypeError, ValueError):
+        return None
+    return counted + cached if 0 <= counted < cached else None
+
+
+def _is_cut(span: Record, attributes: Record) -> bool:
+    """A limit on length leaves JSON unclosed. A limit on the number of attributes drops whole indexed messages."""
+    texts = (attributes.get(name) for name in _JSON_CONTENT)
+    if any(isinstance(text, str) and text.startswith("[{") and embedded(text) is text for text in texts):
+        return True
+    has_dropped = str(_first(span, "droppedAttributesCount", "dropped_attributes_count") or 0) != "0"
+    return has_dropped and any(name.startswith("gen_ai.prompt.") for name in attributes)
 
 
 def _prompt(attributes: Record, events: list[Record]) -> Chat | None:
@@ -158,6 +187,8 @@ def _prompt(attributes: Record, events: list[Record]) -> Chat | None:
     if isinstance(messages, list):
         messages = [{"role": "user"} | message if isinstance(message, dict) else message for message in messages]
     tools = attributes.get("gen_ai.tool.definitions") or _indexed(attributes, "llm.request.functions.")
+    # Tools that were cut short are no list. `_is_cut` refuses them.
+    tools = None if isinstance(embedded(tools), str) else tools
     return read_chat(messages, embedded(attributes.get("gen_ai.system_instructions")), tools)
 
 

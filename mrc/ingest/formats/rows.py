@@ -7,10 +7,12 @@ import numpy as np
 
 from mrc.ingest.batch import Batch
 from mrc.ingest.call import Call, token_ids
+from mrc.ingest.chat import Chat, Message, read_chat, read_reply
 from mrc.ingest.clock import with_times
 from mrc.ingest.content import Content
 from mrc.ingest.fields import plain
 from mrc.ingest.job import Reader
+from mrc.ingest.json_records import embedded
 from mrc.ingest.report import BadRecordError
 from mrc.trace.types import Array
 
@@ -23,13 +25,14 @@ class PromptRows(Reader):
 
     def read(self, content: Content) -> None:
         for batch in with_times(content.batches()):
-            columns = _id_cells(batch), batch.values("prompt"), batch.cells("reply_tokens"), batch.values("reply")
+            columns = _id_cells(batch), batch.cells("reply_tokens"), *map(batch.values, ("system", "prompt", "reply"))
             calls = [Call(line) for line in batch.lines.tolist()]
-            for row, (ids, text, reply_ids, reply) in enumerate(zip(*columns, strict=True)):
+            for row, (ids, reply_ids, system, text, reply) in enumerate(zip(*columns, strict=True)):
                 with batch.guard(row):
-                    calls[row].prompt = _prompt(ids, text)
-                    calls[row].reply_ids = token_ids(reply if isinstance(reply, list) else reply_ids)
-                    calls[row].reply = reply if isinstance(reply, str) and reply else None
+                    prompt = calls[row].prompt = _prompt(ids, system, text)
+                    is_ids = isinstance(reply, list) and not _is_messages(reply)
+                    calls[row].reply_ids = token_ids(reply if is_ids else reply_ids)
+                    calls[row].reply = _reply(reply, is_chat=isinstance(prompt, Chat))
             self.job.calls.add(batch, calls)
 
 
@@ -48,8 +51,24 @@ def _id_cells(batch: Batch) -> list[Any]:
     return [None] * len(batch) if holds_counts else cells
 
 
-def _prompt(ids: Any, text: Any) -> Array | str:
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+
+
+def _reply(logged: Any, *, is_chat: bool) -> Message | str | None:
+    if _is_messages(items := embedded(logged)):
+        return read_reply(items)
+    if not isinstance(logged, str) or not logged:
+        return None
+    return Message("assistant", logged) if is_chat else logged
+
+
+def _prompt(ids: Any, system: Any, text: Any) -> Array | str | Chat:
     prompt = token_ids(ids)
+    if prompt is None and _is_messages(messages := embedded(text)):
+        return read_chat(messages, system)
+    if prompt is None and system and isinstance(text, str):
+        return read_chat(text, system)
     if prompt is None:
         prompt = token_ids(text) if isinstance(text, list) else text
     if not isinstance(prompt, np.ndarray | str):

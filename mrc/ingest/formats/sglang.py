@@ -14,11 +14,14 @@ from mrc.ingest.job import Job, Reader
 from mrc.ingest.json_records import Record, loads
 from mrc.ingest.report import BadRecordError
 from mrc.ingest.reprs import ELIDED, read_repr
-from mrc.ingest.server_log import DATE, logged_calls, mentions, node_in
+from mrc.ingest.server_log import Rollouts, logged_calls, mentions, node_in
+from mrc.ingest.wrappers import DATE
 
 _EVENT = re.compile(rb'"event"\s*:\s*"request\.(?:received|finished)')
 _TEXT = re.compile(rb"(Receive|Finish): obj=")
 _SIGNS = {b": obj=": rb"\w+ReqInput\(", b"server_args=ServerArgs(": b"", b"Prefill batch": b"[.,] #new-seq: "}
+_BANNER = re.compile(rb"""[^'"]*server_args=ServerArgs\(""")
+_KEY_SETTINGS = "model_path revision dtype quantization kv_cache_dtype tp_size pp_size"
 _REMEDY = "Start SGLang with --log-requests --log-requests-level 3."
 # At its default level SGLang keeps this many items from each end of a longer string or list.
 _KEPT = 1024
@@ -30,6 +33,7 @@ class Sglang(Reader):
         super().__init__(job)
         self._name = ""
         self._has_requests = False
+        self._rollouts = Rollouts(*_KEY_SETTINGS.split())
 
     @staticmethod
     def matches(content: Content) -> bool:
@@ -59,6 +63,8 @@ class Sglang(Reader):
             yield from self._calls(line, record, text[: match.start()])
         elif start >= 0 and (_EVENT.search(text) or text.startswith(b'{"timestamp"', start)):
             yield from self._calls(line, mapping(loads(text[start:])), text[:start])
+        elif _BANNER.match(text):
+            self._rollouts.start(node_in(text), text)
 
     def _calls(self, line: int, record: Record, prefix: bytes) -> Iterator[Call]:
         is_end = record.get("event") == "request.finished"
@@ -89,6 +95,7 @@ class Sglang(Reader):
                 conversation=obj.get("session_id") or obj.get("conversation_id"),
                 adapter=own["lora_path"] or own["lora_id"],
                 salt=str(salts) if any(salts) else None,
+                version=self._rollouts.version(node_in(prefix)),
                 priority=own["priority"],
                 node=node_in(prefix) or meta.get("dp_rank"),
             )
@@ -132,7 +139,7 @@ class Sglang(Reader):
 
 def _is_json_log(content: Content) -> bool:
     # A container runtime escapes the quotes of the lines that it wraps.
-    head = content.head.replace(b'\\"', b'"') if content.head.startswith(b'{"log"') else content.head
+    head = content.head.replace(b'\\"', b'"') if content.json_layout == "wrapped" else content.head
     return b'"request.' in head and bool(_EVENT.search(head))
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from mrc.ingest.call import Call, known
 from mrc.ingest.chat import Chat, read_chat
 from mrc.ingest.content import Content
 from mrc.ingest.formats.api import RecordReader
 from mrc.ingest.job import Job
 from mrc.ingest.json_records import Record, embedded
-from mrc.ingest.report import BadRecordError
+from mrc.ingest.report import BadRecordError, shown
 from mrc.trace.caveats import ONE_AT_A_TIME
 
 _NAMES = ("conversations", "conversation", "messages")
@@ -32,6 +34,9 @@ class ShareGpt(RecordReader):
         if turns is None:
             raise BadRecordError("the record has no list of conversations")
         chat = read_chat(turns, record.get("system"), record.get("tools"))
+        roles = {message.role for message in chat.messages}
+        if "assistant" not in roles and (unknown := roles - {"system", "user", "tool"}):
+            raise BadRecordError(f"no turn is from gpt or assistant, and the speaker {shown(min(unknown))} is unknown")
         self._conversations += 1
         fields = record | known(conversation=f"sharegpt {self._conversations}")
         for count, (message, following) in enumerate(zip(chat.messages, (*chat.messages[1:], None), strict=False), 1):
@@ -39,5 +44,5 @@ class ShareGpt(RecordReader):
                 yield Call(line, fields, Chat(chat.messages[:count], chat.tools), following)
 
     def finish(self) -> None:
-        if self._conversations > 1:
+        if self._conversations > 1 and np.isnan(self.job.requests["time_s"]).all():
             self.job.report.warn(ONE_AT_A_TIME)

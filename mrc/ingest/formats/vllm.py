@@ -17,8 +17,9 @@ from mrc.ingest.content import Content
 from mrc.ingest.job import Job, Reader
 from mrc.ingest.report import BadRecordError
 from mrc.ingest.reprs import read_repr
-from mrc.ingest.server_log import DATE, logged_calls, mentions, node_in
+from mrc.ingest.server_log import Rollouts, logged_calls, mentions, node_in
 from mrc.ingest.times import ASSUMED_YEAR, across_new_year
+from mrc.ingest.wrappers import DATE
 from mrc.trace.types import Array
 
 _SIGNS = {
@@ -36,7 +37,8 @@ _CLOCK = re.compile(rb"\b(\d\d-\d\d) (\d\d:\d\d:\d\d(?:\.\d+)?)")
 _IDS = re.compile(rb"prompt[_ ]token[_ ]ids: ")
 _ADAPTER = re.compile(rb"lora_request: (None|LoRARequest\(.*?\))[,.]")
 _MOST_LOGGED = re.compile(rb"max_log_len(?:=|': )(\d+)")
-_KEY_SETTINGS = re.compile(rb"\b(?:model|revision|quantization|kv_cache_dtype|tensor_parallel_size)=[^,]*")
+_KEY_SETTINGS = "model revision dtype quantization kv_cache_dtype tensor_parallel_size pipeline_parallel_size"
+_UNLOGGED_REPLY = re.compile(r"<streaming_complete: (\d+) tokens>")
 _API_DECORATION = re.compile(r"^(chat)?cmpl-|[-_]\d+$")
 _IMAGE_MARKS = ("<|image_pad|>", "<|video_pad|>", "<|image|>", "<start_of_image>", "<image>")
 _REMEDY = "Start vLLM with --enable-log-requests and --log-level DEBUG (or VLLM_LOGGING_LEVEL=DEBUG), no --max-log-len."
@@ -48,8 +50,7 @@ class Vllm(Reader):
         # A DEBUG line waits here for its INFO line, by (request id, whether it is the reply).
         self._detailed: dict[tuple[str, bool], Call] = {}
         self._salts: dict[str, Any] = {}
-        self._first_settings: bytes | None = None
-        self._version: str | None = None
+        self._rollouts = Rollouts(*_KEY_SETTINGS.split())
         self._most_logged: int | None = None
         self._lengths: Counter[tuple[int, int]] = Counter()
         self._first_without_prompt: str | None = None
@@ -79,10 +80,7 @@ class Vllm(Reader):
         if match["arguments"]:
             self._most_logged = int(limit[1]) if (limit := _MOST_LOGGED.search(rest)) else self._most_logged
         elif match["started"]:
-            # The first settings get no label, so that they share with files of the same log that show none.
-            settings = b" ".join(_KEY_SETTINGS.findall(rest))
-            self._first_settings = self._first_settings or settings
-            self._version = None if settings == self._first_settings else settings.decode()
+            self._rollouts.start(node_in(prefix), rest)
         elif match["posted"]:
             if b'"cache_salt"' in rest:
                 self._salts[match["posted"].decode()] = mapping(rest.decode()).get("cache_salt")
@@ -109,7 +107,8 @@ class Vllm(Reader):
             raise BadRecordError("the line is cut short")
         adapter = found[1].decode() if found and found[1] != b"None" else None
         salt = self._salts.pop(request_id, None) or self._salts.get(_API_DECORATION.sub("", request_id))
-        labels = known(adapter=adapter, salt=salt, version=self._version, node=node_in(prefix))
+        node = node_in(prefix)
+        labels = known(adapter=adapter, salt=salt, version=self._rollouts.version(node), node=node)
         call.fields = {"time_s": self._seconds(prefix)} | labels | call.fields
         if not is_whole:
             self._detailed[request_id, False] = call
@@ -137,7 +136,10 @@ class Vllm(Reader):
         at = 0
         if rest.startswith(b"output: "):
             reply, at = read_repr(rest, len(b"output: "))
-            call.reply = reply if isinstance(reply, str) else None
+            if unlogged := _UNLOGGED_REPLY.fullmatch(str(reply)):
+                call.fields = known(output_tokens=unlogged[1])
+            elif isinstance(reply, str):
+                call.reply = reply
         if (label := rest.find(b"output_token_ids: ", at)) >= 0:
             call.reply_ids = token_ids(read_repr(rest, label + len(b"output_token_ids: "))[0])
         if at:

@@ -123,12 +123,12 @@ def litellm(turn, **fields):
     )
 
 
-def as_csv(records):
+def as_csv(records, spell=json.dumps):
     text = io.StringIO()
     writer = csv.DictWriter(text, records[0])
     writer.writeheader()
     writer.writerows(
-        {name: json.dumps(cell) if isinstance(cell, list | dict) else cell for name, cell in record.items()}
+        {name: spell(cell) if isinstance(cell, list | dict) else cell for name, cell in record.items()}
         for record in records
     )
     return text.getvalue()
@@ -187,14 +187,51 @@ def otlp(*spans):
     return {"resourceSpans": [{"resource": {}, "scopeSpans": [{"spans": list(spans)}]}]}
 
 
+def flattened(record, prefix=""):
+    columns = {}
+    for name, value in record.items():
+        columns |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return columns
+
+
+def openai_streamed(turn):
+    request, response = openai_pair(turn).values()
+    calls = [CALL | {"function": {"name": "weather", "arguments": '{"city":'}}, {"function": {"arguments": '"Oslo"}'}}]
+    deltas = [{"content": ANSWER[:4]}, {"content": ANSWER[4:]}] if turn else [{"tool_calls": [call]} for call in calls]
+    events = [*({"choices": [{"index": 0, "delta": delta}]} for delta in deltas), response | {"choices": []}]
+    return {
+        "request": request,
+        "response": "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]",
+    }
+
+
+def anthropic_streamed(turn):
+    record = anthropic(turn)
+    usage = record["response"]["usage"]
+    block = {"type": "text", "text": ""} if turn else {"type": "tool_use", "id": "c1", "name": "weather", "input": {}}
+    delta = {"text": ANSWER} if turn else {"partial_json": '{"city": "Oslo"}'}
+    events = [
+        {"type": "message_start", "message": {"usage": usage | {"output_tokens": 1}}},
+        {"type": "content_block_start", "index": 0, "content_block": block},
+        {"type": "content_block_delta", "index": 0, "delta": delta},
+        {"type": "message_delta", "usage": {"output_tokens": usage["output_tokens"]}},
+    ]
+    return record | {"response": events}
+
+
 EXCHANGES = {
     "openai chat": jsonl(map(openai_pair, (0, 1))),
     "openai flat": jsonl(openai_pair(turn)["request"] | {"response": openai_pair(turn)["response"]} for turn in (0, 1)),
     "openai csv": as_csv([openai_pair(0), openai_pair(1)]),
+    "openai csv of python values": as_csv([openai_pair(0), openai_pair(1)], repr),
+    "openai flattened csv": as_csv([flattened(openai_pair(turn)) for turn in (0, 1)]),
+    "openai streamed": jsonl(map(openai_streamed, (0, 1))),
+    "openai beside a log message": jsonl({"message": "done"} | openai_pair(turn) for turn in (0, 1)),
     "openai batch": jsonl(openai_batch()),
     "openai responses": jsonl(map(responses, (0, 1))),
     "openai stateful responses": jsonl(responses(turn, is_stateful=True) for turn in (0, 1)),
     "anthropic messages": jsonl(map(anthropic, (0, 1))),
+    "anthropic streamed": jsonl(map(anthropic_streamed, (0, 1))),
     "litellm payloads": json.dumps([litellm(0), litellm(1)]),
     "litellm csv": as_csv([litellm(0), litellm(1)]),
     "otel current": json.dumps(otlp(span(0), span(1))),
@@ -349,3 +386,45 @@ def test_rows_of_token_ids_or_prompts(write):
     assert reused(read(write(as_csv(texts)), column="prompt=question")) == [0, 150]
     with pytest.raises(MrcError, match=r"line 1: .* is not a list of token ids"):
         read(write('{"input_ids": [1, "x"]}\n'))
+
+
+def test_otel_spans_whose_messages_were_cut_are_refused(write):
+    cut = span(1)
+    for pair in cut["attributes"]:
+        if pair["key"] == "gen_ai.input.messages":
+            pair["value"]["stringValue"] = pair["value"]["stringValue"][:80]
+    for broken in (cut, span(1, is_indexed=True, droppedAttributesCount=4)):
+        path = write(json.dumps(otlp(broken)))
+        with pytest.raises(MrcError, match="OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"):
+            read(path)
+        assert column(read(path, lengths_only=True), "input_tokens") == [190]
+
+
+def test_otel_input_tokens_that_leave_out_the_cached_ones(write):
+    attributes = {"gen_ai.usage.input_tokens": 4, "gen_ai.usage.cache_read.input_tokens": 900}
+    assert column(read(write(jsonl([{"attributes": attributes}]))), "input_tokens") == [904]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda question: {"system_prompt": SYSTEM, "prompt": question},
+        lambda question: {"system_prompt": SYSTEM, "prompt_text": question, "custom_id": question},
+        lambda question: {"prompt": [TURNS[0], {"role": "User", "content": question}]},
+    ],
+)
+def test_rows_with_a_system_prompt_are_chats(write, row):
+    chats = read(write(jsonl({"messages": [TURNS[0], {"role": "user", "content": text}]} for text in "ab"), "chats"))
+    assert reused(read(write(jsonl(map(row, "ab"))))) == reused(chats) != [0, 0]
+
+
+def test_bare_lists_are_token_ids(write):
+    trace = read(write("[1, 2, 3]\n\n[1,2,4,5]\n[1, 2"))
+    assert (trace.provenance.format, column(trace, "input_tokens"), reused(trace)) == ("tokens", [3, 4], [0, 2])
+    assert warned(trace, "line 4: the last line is cut off")
+
+
+def test_sharegpt_with_unknown_speakers_is_refused(write):
+    turns = [{"from": "customer", "value": "Hi"}, {"from": "clerk", "value": "Yes?"}]
+    with pytest.raises(MrcError, match="'clerk' is unknown"):
+        read(write(jsonl([{"conversations": turns}])))

@@ -191,3 +191,12 @@ def test_ragpulse_chains_chunks_and_joins_weeks(write, tmp_path):
 def test_kv_events_are_refused(write, events):
     with pytest.raises(MrcError, match=r"none when it hits.*--enable-log-requests"):
         read(write(events))
+
+
+def test_hashes_without_lengths_need_their_block_size(write):
+    path = write(jsonl({"hash_ids": ids} for ids in ([1, 2], [1, 3, 4])))
+    with pytest.raises(MrcError, match=r"line 1: .*--source-block-size"):
+        read(path)
+    trace = read(path, source_block_size=16)
+    assert (column(trace, "input_tokens"), reused(trace)) == ([32, 48], [0, 16])
+    assert warned(trace, "taken to fill their blocks: 2")

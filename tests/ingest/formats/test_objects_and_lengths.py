@@ -117,3 +117,21 @@ def test_burstgpt_sessions_imply_sharing(write):
     assert (trace.provenance.format, trace.provenance.estimated) == ("burstgpt", True)
     assert reused(trace) == [0, 0, 120, 130, 0, 0, 0]
     assert set(column(trace, "class")) == {"API log"}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_vscsi(write, version):
+    def record(time_s, key, size, _):
+        sizes, command = struct.pack("<III", 9, size, 1), struct.pack("<HH", 0x28, version << 8)
+        place = struct.pack("<QQ", key, time_s * 10**6)
+        return sizes + command + place if version == 1 else command + sizes + place + bytes(8)
+
+    trace = read(write(b"".join(record(*access) for access in ACCESSES)))
+    assert (trace.provenance.format, trace.table.to_pydict()) == ("vscsi", EXPECTED)
+
+
+@pytest.mark.parametrize("sessions", [("NULL", "NULL"), ("a", "b")])
+def test_sessions_that_are_null_or_never_repeat_show_no_sharing(write, sessions):
+    trace = read(write("session_id,input_tokens\n{},100\n{},200\n".format(*sessions)))
+    assert reused(trace) == [0, 0]
+    assert warned(trace, "no hit rate can be known")

@@ -76,8 +76,9 @@ def in_parts(text, wrap):
             json.dumps({"asctime": "03-04 10:15:02", "message": line.partition("56] ")[2]}) + "\n"
             for line in NEW_LOG.splitlines()
         ),
+        *("".join(json.dumps({name: line}) + "\n" for line in NEW_LOG.splitlines()) for name in ("MESSAGE", "line")),
     ],
-    ids=["plain", "utf-16", "kubernetes", "docker", "json logger"],
+    ids=["plain", "utf-16", "kubernetes", "docker", "json logger", "journald", "loki"],
 )
 def test_vllm_joins_a_request_with_its_reply(write, text):
     trace = read(write(text))
@@ -251,3 +252,25 @@ def test_sglang_without_whole_prompts_is_refused(write, text):
     with pytest.raises(MrcError, match=r"line 1: .*--log-requests-level 3"):
         read(write(text), skip_bad=True)
     assert column(read(write(text), lengths_only=True), "input_tokens") == [5000]
+
+
+def test_vllm_counts_a_streamed_reply_whose_text_it_did_not_keep(write):
+    reply = "Generated response a (streaming complete): output: '<streaming_complete: 77 tokens>', finish_reason: stop"
+    assert column(read(write(old_vllm("a", "text") + new_vllm("INFO", reply))), "output_tokens") == [77]
+
+
+def test_a_line_with_no_break_spaces_is_not_lost(write):
+    text = old_vllm("a", None, FIRST) + old_vllm("b", None, SECOND).replace(" ", "\u00a0")
+    assert reused(read(write(text))) == [0, 20]
+
+
+def test_a_rollout_reaches_one_node_at_a_time(write):
+    def start(node, model):
+        return f"{node} | [2026-03-04 10:15:00] server_args=ServerArgs(model_path={model!r}, tp_size=1, seed={node})\n"
+
+    def request(node, second):
+        return f"{node} | " + sglang_text(second, "received", {"rid": f"r{second}", "input_ids": FIRST})
+
+    text = start("a", "one") + start("b", "one") + request("a", 1) + start("a", "two")
+    text += request("b", 2) + request("a", 3) + start("b", "two") + request("b", 4)
+    assert reused(read(write(text))) == [0, 20, 0, 20]
