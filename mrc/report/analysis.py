@@ -9,6 +9,7 @@ from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration, parse_duration_s
 
 _GROUPS_SHOWN = 12
+_FOR_THE_TAIL = ("tail-lru", "length-aware")
 
 
 def describe(result: Result) -> Page:
@@ -181,6 +182,8 @@ def _curve_table(result: Result) -> Table:
     ]
     if _compares_policies(rows):
         columns.append(("Gap closed", "gap_closed", percent))
+    if any(row["policy"].startswith(_FOR_THE_TAIL) for row in rows):
+        columns += [("P90 tokens missed", "missed_tokens_p90", count), ("P99", "missed_tokens_p99", count)]
     columns += [column for column in optional if any(row.get(column[1]) for row in rows)]
     return Table.of("Each policy and size", rows, columns)
 

@@ -122,7 +122,10 @@ class PrefixPricing:
         bill = make_bill(held, self._duration_s, node.usd_per_s, prefill_s, self._work.decode_s)
         prefetched_bytes = outcome.prefetched * self._block_bytes(tier)
         miss_bytes = (self.total - int(hits.sum())) * node.kv_bytes_per_token(tier) + prefetched_bytes
+        p90, p99 = np.quantile(self._blocks.input_tokens[self._scored] - hits, [0.9, 0.99], method="inverted_cdf")
         return _row(capacity, int(hits.sum()), self.total, held, bill) | {
+            "missed_tokens_p90": int(p90),
+            "missed_tokens_p99": int(p99),
             "miss_bytes": miss_bytes,
             "miss_bytes_per_token": ratio(miss_bytes, self._output_tokens),
             "miss_time_s": prefill_s + sum(read_time_s(tier, traffic) for tier, _, traffic in held[1:]),
