@@ -9,6 +9,7 @@ from numba.core.errors import NumbaError
 
 from mrc.errors import MrcError
 from mrc.policies.choice import Choice
+from mrc.policies.lint import find_fault
 from mrc.policies.registry import blame
 from mrc.replay.store import BrokenPolicyError
 
@@ -27,6 +28,9 @@ def explained(choice: Choice) -> Iterator[None]:
     except Exception as error:
         if not choice.own_files or isinstance(error, MrcError):
             raise
+        for file in choice.own_files:
+            if fault := find_fault(file, str(error)):
+                raise MrcError(_at_line(file, *fault)) from error
         if isinstance(error, NumbaError) or "numba" in type(error).__module__:
             raise MrcError(_compile_error(str(error), choice.own_files)) from error
         raise MrcError(f"{blame(error, choice.own_files[0])}. Run it with --debug to find the line.") from error
@@ -47,6 +51,10 @@ def _compile_error(report: str, files: list[str]) -> str:
     for match in re.finditer(r'File "(.+?)", line (\d+)', report):
         for file in files:
             if Path(match[1]).name == Path(file).name and Path(match[1]).resolve() == Path(file).resolve():
-                code = Path(file).read_text("utf-8").splitlines()[int(match[2]) - 1].strip()
-                return f"{file}, line {match[2]}: does not compile: {cause}\n    {code}"
+                return _at_line(file, int(match[2]), cause)
     return f"{files[0]}: does not compile: {cause}"
+
+
+def _at_line(file: str, line: int, cause: str) -> str:
+    code = Path(file).read_bytes().splitlines()[line - 1].decode(errors="replace").strip()
+    return f"{file}, line {line}: does not compile: {cause}\n    {code}"
