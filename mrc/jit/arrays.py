@@ -6,11 +6,17 @@ nothing.
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from mrc.jit.kernels import helper
 
 Array = NDArray[Any]
+
+
+def record(**names_by_type: str) -> np.dtype[Any]:
+    """The type of an array of records, such as `record(i8="hits misses", f8="wait_s")`."""
+    return np.dtype([(name, code) for code, names in names_by_type.items() for name in names.split()], align=True)
 
 
 @helper

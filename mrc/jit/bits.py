@@ -14,7 +14,9 @@ from mrc.jit.kernels import Function, helper
 VECTOR_LANES = 16
 
 
-def _compiled_as(generate: Callable[..., Any], returns: Any) -> Callable[[Function], Function]:
+def compiled_as(generate: Callable[..., Any], returns: Any) -> Callable[[Function], Function]:
+    """In compiled code, let the LLVM instructions from `generate` stand for a function."""
+
     def declare(function: Function) -> Function:
         arity = function.__code__.co_argcount
         typers = {1: lambda a: returns, 2: lambda a, b: returns, 4: lambda a, b, c, d: returns}
@@ -34,13 +36,13 @@ def _element_address(context: Any, builder: Any, signature: Any, args: Any) -> A
     return builder.gep(data, [_widen(context, builder, signature, args, 1)])
 
 
-@_compiled_as(_widen, numba.int64)
+@compiled_as(_widen, numba.int64)
 def as_int(value: Any) -> int:
     """A 64-bit integer. Numba's own `int` keeps a narrow or unsigned type, and compiles callees again for it."""
     return int(value)
 
 
-@_compiled_as(lambda context, builder, signature, args: builder.ctpop(args[0]), numba.int64)
+@compiled_as(lambda context, builder, signature, args: builder.ctpop(args[0]), numba.int64)
 def popcount(word: np.uint64) -> int:
     return int(word).bit_count()
 
@@ -49,7 +51,7 @@ def _highest_bit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.sub(args[0].type(63), builder.ctlz(args[0], cgutils.true_bit))
 
 
-@_compiled_as(_highest_bit, numba.int64)
+@compiled_as(_highest_bit, numba.int64)
 def highest_bit(word: np.uint64) -> int:
     """The position of the highest set bit in a word that is not zero."""
     return int(word).bit_length() - 1
@@ -72,7 +74,7 @@ def _add_to_first(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return context.get_dummy_value()
 
 
-@_compiled_as(_add_to_first, numba.void)
+@compiled_as(_add_to_first, numba.void)
 def add_to_first(array: Any, start: int, count: int, amount: int) -> None:
     """Add `amount` to the first `count` of the VECTOR_LANES integers at `start`, which must all exist."""
     array[start : start + count] += amount
@@ -87,7 +89,7 @@ def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return context.get_dummy_value()
 
 
-@_compiled_as(_prefetch, numba.void)
+@compiled_as(_prefetch, numba.void)
 def load_early(array: Any, index: int) -> None:
     """Ask the processor to start loading `array[index]`."""
 

@@ -26,7 +26,7 @@ Class = TypeVar("Class", bound=type)
 # Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more
 # than a policy's own work.
 _INLINED = {"_nrt": False, "forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_compiling = threading.Lock()
+_compiling = threading.RLock()
 _is_uncompiled: ContextVar[bool] = ContextVar("is_uncompiled", default=bool(numba.config.DISABLE_JIT))
 _method_aliases: dict[tuple[type, str], str] = {}
 
@@ -39,6 +39,10 @@ def uncompiled() -> Iterator[None]:
         yield
     finally:
         _is_uncompiled.reset(token)
+
+
+def is_uncompiled() -> bool:
+    return _is_uncompiled.get()
 
 
 def helper(function: Function) -> Function:
@@ -97,29 +101,31 @@ def _on_first_call(function: Function, *, allocates: bool) -> Function:
         signature = tuple(numba.typeof(argument) for argument in args)
         with _compiling:
             if signature not in compiled:
-                compiled[signature] = _compile(function, signature, allocates)
+                compiled[signature] = compile_for(function, signature, allocates=allocates)
         return compiled[signature](*args)
 
     return cast(Function, call)
 
 
-def _compile(function: Any, signature: tuple[Any, ...], allocates: bool) -> Any:
+def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, from_python: bool = True) -> Any:
     # Each signature gets its own name and so its own cache index. A shared index could mix up two processes that
     # compile at once, and could not be read without importing every policy ever listed in it.
     copy = FunctionType(function.__code__, function.__globals__, function.__name__)
     described = repr(signature).encode() + b"".join(_class_sources(signature))
     copy.__qualname__ = f"{function.__qualname__}_{hashlib.sha256(described).hexdigest()[:16]}"
     options = {"_nrt": allocates, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options["no_cpython_wrapper"] = not from_python
     if folder := kernel_folder():
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            return numba.njit(signature, cache=True, **options)(copy)
-        except (OSError, EOFError, pickle.PickleError):
-            # A full disk or a damaged cache file costs time, not the run. The next run writes the files afresh.
-            for damaged in folder.glob(f"*/*{copy.__qualname__}*"):
-                damaged.unlink(missing_ok=True)
-        finally:
-            numba.config.CACHE_DIR = previous
+        with _compiling:
+            previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+            try:
+                return numba.njit(signature, cache=True, **options)(copy)
+            except (OSError, EOFError, pickle.PickleError):
+                # A full disk or a damaged cache file costs time, not the run. The next run writes the files afresh.
+                for damaged in folder.glob(f"*/*{copy.__qualname__}*"):
+                    damaged.unlink(missing_ok=True)
+            finally:
+                numba.config.CACHE_DIR = previous
     return numba.njit(signature, **options)(copy)
 
 
@@ -133,6 +139,8 @@ def _class_sources(members: Any) -> Iterator[bytes]:
                 yield from _sources_in_reach(module, set())
         if isinstance(member, numba.types.BaseTuple):
             yield from _class_sources(member)
+        elif isinstance(member, numba.types.CPointer):
+            yield from _class_sources([member.dtype])
 
 
 def _sources_in_reach(module_name: str, seen: set[str]) -> Iterator[bytes]:

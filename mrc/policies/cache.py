@@ -10,9 +10,9 @@ from mrc.jit.bits import as_int
 NONE = -1
 
 # The cells of Cache.state.
-USED, STEP, ROW, NOW_US, STEP_LENGTH, HIT_LENGTH, PIN_EPOCH, IS_PREFETCHING, STATE_CELLS = range(9)
-# The values of Cache.presence.
-ABSENT, RESIDENT, PREFETCHED = range(3)
+USED, STEP, ROW, ROW_LAG, NOW_US, STEP_LENGTH, HIT_LENGTH, PIN_EPOCH, IS_PREFETCHING, STATE_CELLS = range(10)
+# The values of Cache.presence. A pending entry has its place, but is still being computed.
+ABSENT, RESIDENT, PREFETCHED, PENDING = range(4)
 
 
 @struct
@@ -138,11 +138,16 @@ class Cache(NamedTuple):
         return as_int(self.state[NOW_US])
 
     def step(self) -> int:
+        """The number of steps served before this one."""
         return as_int(self.state[STEP])
 
     def row(self) -> int:
-        """The row being served, as an index into `Setup.column` arrays."""
+        """An index into `Setup.column` arrays: the row being served, or the last to use an entry that moves down."""
         return as_int(self.state[ROW])
+
+    def accesses(self) -> int:
+        """On an object trace, the number of rows served before this one. Unlike `row`, it never goes back."""
+        return as_int(self.state[ROW] + self.state[ROW_LAG])
 
     def conversation(self) -> int:
         """The row's conversation, numbered from 0: as logged, or else inferred from shared prefixes."""

@@ -9,7 +9,7 @@ from mrc.curves.reuse import ObjectReuse, PrefixReuse, Reuse
 from mrc.jit import uncompiled
 from mrc.policies.choice import Choice
 from mrc.policies.setup import Setup
-from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
+from mrc.policies.workload import PrefixWorkload, Workload
 from mrc.replay.faults import explained
 from mrc.replay.single import Outcome, Replay
 
@@ -44,22 +44,24 @@ class Runner:
         return max(1, -(-int(blocks.stored_tokens.max()) // blocks.block_tokens))
 
     def setup(self, cell: Cell) -> Setup:
-        """The trace as the cell's policy must see it. Refuses a pairing that cannot run."""
-        choice, workload = cell.choice, self.workload
-        choice.check(workload)
-        if isinstance(workload, PrefixWorkload) and choice.is_engine:
-            workload = workload.for_engines
-            largest = self.least_capacity([choice])
-            if cell.capacity < largest:
+        return Setup(self.workload_for([cell]), cell.capacity, cell.in_bytes, self._seed)
+
+    def workload_for(self, cells: list[Cell]) -> Workload:
+        """The trace as the policies of these cells must see it together. Refuses a pairing that cannot run."""
+        workload = self.workload
+        for choice, capacity, _ in cells:
+            choice.check(workload)
+            if capacity < (largest := self.least_capacity([choice])):
                 raise choice.refusal(
                     f"like the engine, it needs a cache that holds the largest request: {largest:,} blocks, "
-                    f"not {cell.capacity:,}"
+                    f"not {capacity:,}"
                 )
-        if isinstance(workload, ObjectWorkload) and choice.reach:
-            if choice.reach not in self._by_reach:
-                self._by_reach[choice.reach] = workload.with_neighbours(choice.reach)
-            workload = self._by_reach[choice.reach]
-        return Setup(workload, cell.capacity, cell.in_bytes, self._seed)
+        if isinstance(workload, PrefixWorkload):
+            return workload.for_engines if any(cell.choice.is_engine for cell in cells) else workload
+        reach = sum(cell.choice.reach for cell in cells)
+        if reach not in self._by_reach:
+            self._by_reach[reach] = workload.with_neighbours(reach)
+        return self._by_reach[reach]
 
     def run(self, cell: Cell) -> Outcome:
         if not cell.choice.layers:

@@ -14,7 +14,7 @@ from mrc.policies.workload import PrefixWorkload
 from mrc.replay.store import EVICTIONS, FETCHED_AHEAD, USED_AHEAD, WRITTEN, Store
 from mrc.replay.streams import Accesses, AccessGroups, Requests, Stream
 
-_UNTIMED_STEP_US = 1000
+UNTIMED_STEP_US = 1000
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,8 @@ class Replay:
             self.serve(0, first_scored)
             counts[:] = 0
         else:
-            state = self.store.cache.state
-            state[STEP], state[ROW] = first_scored, self.stream.first_row(first_scored)
-            state[NOW_US] = self._time_us[first_scored] if len(self._time_us) else first_scored * _UNTIMED_STEP_US
-            _preload(self.store, *preloaded)
+            now_us = int(self._time_us[first_scored]) if len(self._time_us) else first_scored * UNTIMED_STEP_US
+            preload(self.store, first_scored, self.stream.first_row(first_scored), now_us, *preloaded)
         self.serve(first_scored, len(self._workload.steps))
         return Outcome(
             hits=self.stream.hits,
@@ -93,7 +91,7 @@ def _serve(stream: Stream, store: Store, time_us: Array, start: int, stop: int) 
     for step in range(max(start, 0), stop):
         cache.state[STEP] = step
         cache.state[ROW] = stream.first_row(step)
-        cache.state[NOW_US] = time_us[step] if len(time_us) else step * _UNTIMED_STEP_US
+        cache.state[NOW_US] = time_us[step] if len(time_us) else step * UNTIMED_STEP_US
         stream.look_ahead(cache, store.policy, step)
         store.expire()
         length = stream.open(cache, step)
@@ -115,6 +113,8 @@ def _serve(stream: Stream, store: Store, time_us: Array, start: int, stop: int) 
 
 
 @inplace_kernel
-def _preload(store: Store, keys: Array, sizes: Array) -> None:
+def preload(store: Store, step: int, row: int, now_us: int, keys: Array, sizes: Array) -> None:
+    state = store.cache.state
+    state[STEP], state[ROW], state[NOW_US] = step, row, now_us
     for index in range(len(keys)):
         store.offer(keys[index], sizes[index], True)

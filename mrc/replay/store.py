@@ -1,6 +1,6 @@
 """A cache with its policy: admission, eviction, expiry and their counts. Every loop moves entries through this."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -63,11 +63,36 @@ class Expiry(NamedTuple):
         return key if key != NONE and cache.now_us() - self.last_use_us[key] >= self.ttl_us else NONE
 
 
+class Timer(Protocol):
+    def start(self, cache: Cache, key: int) -> None: ...
+    def stop(self, key: int) -> None: ...
+    def due(self, cache: Cache) -> int: ...
+
+
+class Witness(Protocol):
+    """Learns of each entry that comes, and of each that is about to go."""
+
+    def entered(self, cache: Cache, key: int) -> None: ...
+    def leaves(self, cache: Cache, key: int, has_expired: bool) -> None: ...
+
+
+@struct
+class NoWitness(NamedTuple):
+    unused: bool = False
+
+    def entered(self, cache: Cache, key: int) -> None:
+        pass
+
+    def leaves(self, cache: Cache, key: int, has_expired: bool) -> None:
+        pass
+
+
 @struct
 class Store(NamedTuple):
     cache: Cache
     policy: Policy
-    expiry: Expiry | NoExpiry
+    expiry: Timer
+    witness: Witness
     counts: Array
 
     @classmethod
@@ -82,15 +107,20 @@ class Store(NamedTuple):
             facts=setup.workload.facts,
         )
         expiry = NoExpiry() if ttl_us is None else Expiry(setup.queue(), setup.per_key(), ttl_us)
-        return cls(cache, policy, expiry, np.zeros(COUNT_CELLS, np.int64))
+        return cls(cache, policy, expiry, NoWitness(), np.zeros(COUNT_CELLS, np.int64))
 
     def expire(self) -> None:
         while True:
             key = self.expiry.due(self.cache)
             if key == NONE:
                 break
-            self.policy.remove(self.cache, key)
-            self._forget(key)
+            self.witness.leaves(self.cache, key, True)
+            self.remove(key)
+
+    def remove(self, key: int) -> None:
+        """Take out a resident key that the policy did not choose."""
+        self.policy.remove(self.cache, key)
+        self._forget(key)
 
     def begin(self) -> None:
         self.policy.begin(self.cache)
@@ -118,6 +148,7 @@ class Store(NamedTuple):
                 self.counts[FETCHED_AHEAD] += cache.size(key)
             self.expiry.start(cache, key)
             self.policy.insert(cache, key)
+            self.witness.entered(cache, key)
         cache.state[IS_PREFETCHING] = False
         self.shed_surplus()
 
@@ -156,6 +187,7 @@ class Store(NamedTuple):
         if not (0 <= key < len(self.cache.presence) and self.cache.holds(key)):
             raise BrokenPolicyError("it evicted a key that is not in the cache")
         self.counts[EVICTIONS] += 1
+        self.witness.leaves(self.cache, key, False)
         self._forget(key)
 
     def _forget(self, key: int) -> None:

@@ -37,9 +37,9 @@ class _NextLookup(NamedTuple):
     by_depth: Array
 
     def prepare(self, cache: Cache) -> None:
-        for depth in range(cache.step_length()):
-            self.by_depth[depth] = _NEVER
-        for run in range(self.offsets[cache.step()], self.offsets[cache.step() + 1]):
+        for position in range(cache.step_length()):
+            self.by_depth[cache.depth(cache.step_key(position))] = _NEVER
+        for run in range(self.offsets[cache.row()], self.offsets[cache.row() + 1]):
             for depth in range(self.depths[run], self.depths[run] + self.lengths[run]):
                 self.by_depth[depth] = self.needed_by[run]
 

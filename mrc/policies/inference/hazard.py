@@ -181,7 +181,7 @@ class Hazard(NamedTuple):
 
     def _now(self, cache: Cache) -> int:
         """Rows for objects, whose logged times are often coarse. For requests, microseconds made distinct."""
-        return cache.now_us() + cache.step() if self.is_prefix else cache.row()
+        return cache.now_us() + cache.step() if self.is_prefix else cache.accesses()
 
     def _cost(self, cache: Cache, key: int) -> float:
         if not self.weighs_cost:

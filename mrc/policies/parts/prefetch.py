@@ -53,6 +53,6 @@ class SequentialPrefetch(NamedTuple):
 
     def _notice(self, cache: Cache, key: int) -> None:
         # Every key within reach of an accessed one exists, in order of value.
-        if self.last_rows[key - 1] != 0 and cache.row() - self.last_rows[key - 1] < self.window:
+        if self.last_rows[key - 1] != 0 and cache.accesses() - self.last_rows[key - 1] < self.window:
             self.triggers.push(key)
-        self.last_rows[key] = cache.row() + 1
+        self.last_rows[key] = cache.accesses() + 1

@@ -30,7 +30,12 @@ class Heap(NamedTuple):
 
     @classmethod
     def empty(cls, key_count: int) -> "Heap":
-        return cls(np.zeros((key_count + 1, 3)), np.zeros(key_count, np.uint32), np.zeros((key_count, 2)), np.zeros(4, np.int64))
+        return cls(
+            np.zeros((key_count + 1, 3)),
+            np.zeros(key_count, np.uint32),
+            np.zeros((key_count, 2)),
+            np.zeros(4, np.int64),
+        )
 
     def expect(self, key: int) -> None:
         load_early(self.positions, key)
@@ -41,6 +46,15 @@ class Heap(NamedTuple):
 
     def score(self, key: int) -> float:
         return float(self.ranks[key, 0])
+
+    def first(self) -> int:
+        """The first key, or NONE. Where keys can be pinned, use `victim`."""
+        while self.state[_COUNT] > 0:
+            key = as_int(self.places[0, 2])
+            if self.places[0, 0] == self.ranks[key, 0] and self.places[0, 1] == self.ranks[key, 1]:
+                return key
+            self._settle(0, self.ranks[key, 0], self.ranks[key, 1], key)
+        return NONE
 
     def put(self, key: int, score: float) -> None:
         """Add `key`, or give it a new score."""
@@ -80,16 +94,12 @@ class Heap(NamedTuple):
             for place in range(self.state[_COUNT], self.state[_END]):
                 self.state[_COUNT] += 1
                 self._settle(place, self.places[place, 0], self.places[place, 1], as_int(self.places[place, 2]))
-        while self.state[_COUNT] > 0:
-            score, tie_break, key = self.places[0, 0], self.places[0, 1], as_int(self.places[0, 2])
-            if score != self.ranks[key, 0] or tie_break != self.ranks[key, 1]:
-                self._settle(0, self.ranks[key, 0], self.ranks[key, 1], key)
-            elif cache.is_pinned(key):
-                self._write(self._close(0), score, tie_break, key)
-                self.state[_PARKED_EPOCH] = cache.pin_epoch()
-            else:
+        while True:
+            key = self.first()
+            if key == NONE or not cache.is_pinned(key):
                 return key
-        return NONE
+            self._write(self._close(0), self.ranks[key, 0], self.ranks[key, 1], key)
+            self.state[_PARKED_EPOCH] = cache.pin_epoch()
 
     def pop(self, cache: Cache) -> int:
         """Remove and return the first key that is not pinned, or NONE."""

@@ -1,0 +1,1 @@
+"""Replay through tiers, links and nodes, one step at a time or in time."""

@@ -1,0 +1,177 @@
+"""One node's engine: queues of waiting requests, admission into GPU memory, and steps of prefill and decode."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mrc.jit import struct
+from mrc.jit.arrays import Array, record
+from mrc.jit.bits import as_int
+from mrc.policies.cache import NONE, USED
+
+WAITING, PREFILLING, DECODING, DONE, BACKING_OFF, FAILED = range(1, 7)
+
+#: At least one token of a prompt is computed. Of the `held_blocks` of GPU memory, the private ones are outside the
+#: cache. `wasted_s` is the prefill of attempts that were given up.
+REQUEST = record(
+    i8="""state queue older newer attempts prompt_tokens done_tokens chunk_tokens decode_steps decoded_steps
+    held_blocks private_blocks""",
+    f8="sent_s admitted_s ready_s joins_s first_token_s finished_s prefill_s wasted_s",
+)
+#: A stretch is `planned_steps` steps, each `growth_s` longer than the one before. The totals leave out the warm-up. A
+#: node is stalled while it has work, but waits for a fetch.
+NODE = record(
+    i8="running waiting committed_blocks planned_steps",
+    f8="stretch_start_s step_s growth_s stretch_stall_s busy_s stalled_s steps",
+)
+ENGINE = record(
+    i8="chunk_tokens capacity_blocks tokens_per_sequence retries served",
+    f8="""overhead_s weights_s token_s pair_s context_s tokens_per_step
+    group_delay_s prefetch_lead_s timeout_s backoff_s scored_from_s""",
+)
+
+
+@struct
+class Scheduler(NamedTuple):
+    engine: Array
+    requests: Array
+    nodes: Array
+    #: By node and queue: the oldest and the newest waiting request.
+    queues: Array
+    #: By node: its requests in order of admission.
+    running: Array
+    #: By node and key: how many running requests hold it.
+    pins: Array
+    #: By shelf: the cells of `Cache.state`.
+    states: Array
+
+    def enqueue(self, node: int, number: int) -> None:
+        request = self.requests[number]
+        newest = self.queues[node, request["queue"], 1]
+        request["state"], request["older"], request["newer"] = WAITING, newest, NONE
+        if newest == NONE:
+            self.queues[node, request["queue"], 0] = number
+        else:
+            self.requests[newest]["newer"] = number
+        self.queues[node, request["queue"], 1] = number
+        self.nodes[node]["waiting"] += 1
+
+    def dequeue(self, node: int, number: int) -> None:
+        request = self.requests[number]
+        if request["older"] == NONE:
+            self.queues[node, request["queue"], 0] = request["newer"]
+        else:
+            self.requests[request["older"]]["newer"] = request["newer"]
+        if request["newer"] == NONE:
+            self.queues[node, request["queue"], 1] = request["older"]
+        else:
+            self.requests[request["newer"]]["older"] = request["older"]
+        self.nodes[node]["waiting"] -= 1
+
+    def has_room(self, node: int, number: int, keys: Array, length: int) -> bool:
+        """Whether the request's prompt and whole reply fit beside those running. One alone always runs."""
+        needed = self.requests[number]["held_blocks"] - length
+        for position in range(length):
+            needed += self.pins[node, keys[position]] == 0
+        own = self.nodes[node]
+        fits = own["committed_blocks"] + needed <= self.engine[0]["capacity_blocks"]
+        return bool(own["running"] == 0 or (fits and own["running"] < self.running.shape[1]))
+
+    def hold(self, node: int, shelf: int, number: int, keys: Array, length: int, change: int) -> None:
+        """Take (1) or give back (-1) the request's GPU memory."""
+        private = self.requests[number]["held_blocks"] - length
+        for position in range(length):
+            before = as_int(self.pins[node, keys[position]])
+            self.pins[node, keys[position]] = before + change
+            self.nodes[node]["committed_blocks"] += change * (before == 0 or before + change == 0)
+        self.nodes[node]["committed_blocks"] += change * private
+        if change > 0:
+            self.running[node, self.nodes[node]["running"]] = number
+            self.nodes[node]["running"] += 1
+            self.set_aside(shelf, number, private)
+        else:
+            kept = 0
+            for slot in range(self.nodes[node]["running"]):
+                self.running[node, kept] = self.running[node, slot]
+                kept += self.running[node, slot] != number
+            self.nodes[node]["running"] = kept
+            self.set_aside(shelf, number, -self.requests[number]["private_blocks"])
+
+    def set_aside(self, shelf: int, number: int, blocks: int) -> None:
+        """Count blocks that the policy does not hold against its capacity. It evicts for them at its next miss."""
+        self.requests[number]["private_blocks"] += blocks
+        self.states[shelf, USED] += blocks
+
+    def take_chunk(self, number: int, budget_tokens: int, now_s: float) -> int:
+        request = self.requests[number]
+        is_due = request["state"] == PREFILLING and request["joins_s"] <= now_s
+        request["chunk_tokens"] = min(request["prompt_tokens"] - request["done_tokens"], budget_tokens) if is_due else 0
+        return as_int(request["chunk_tokens"])
+
+    def plan(self, node: int, now_s: float) -> float:
+        """Start one step with the chunks taken, or a stretch of decode steps. Returns when the node is next due."""
+        engine, own = self.engine[0], self.nodes[node]
+        chunk_tokens = decoding = 0
+        pairs = context = 0.0
+        steps, fetched_s, joins_s = 2**62, now_s, np.inf
+        for slot in range(own["running"]):
+            request = self.requests[self.running[node, slot]]
+            if request["state"] == DECODING:
+                decoding += 1
+                context += request["prompt_tokens"] + request["decoded_steps"] * engine["tokens_per_step"]
+                steps = min(steps, request["decode_steps"] - request["decoded_steps"])
+            elif request["chunk_tokens"]:
+                own_pairs = request["chunk_tokens"] * (request["done_tokens"] + request["chunk_tokens"] / 2)
+                request["prefill_s"] += request["chunk_tokens"] * engine["token_s"] + own_pairs * engine["pair_s"]
+                chunk_tokens += request["chunk_tokens"]
+                pairs += own_pairs
+                fetched_s = max(fetched_s, request["ready_s"])
+            else:
+                joins_s = min(joins_s, request["joins_s"])
+        own["stretch_start_s"], own["stretch_stall_s"] = now_s, 0.0
+        if chunk_tokens + decoding == 0:
+            own["planned_steps"] = 0
+            return joins_s
+        tokens_s = (chunk_tokens + decoding * engine["tokens_per_sequence"]) * engine["token_s"]
+        step_s = engine["overhead_s"] + max(engine["weights_s"], tokens_s)
+        step_s += pairs * engine["pair_s"] + context * engine["context_s"]
+        own["step_s"] = max(step_s, fetched_s - now_s)
+        own["stretch_stall_s"] = own["step_s"] - step_s
+        own["growth_s"] = decoding * engine["tokens_per_step"] * engine["context_s"]
+        own["planned_steps"] = 1 if chunk_tokens else steps
+        return self.interrupt(node, joins_s)
+
+    def interrupt(self, node: int, at_s: float) -> float:
+        """End the stretch with the first step that ends at or after `at_s`. Returns when that is."""
+        own = self.nodes[node]
+        low, high = 1, as_int(own["planned_steps"])
+        if high == 0:
+            return at_s
+        while low < high:
+            middle = (low + high) // 2
+            if self._end_s(node, middle) >= at_s:
+                high = middle
+            else:
+                low = middle + 1
+        own["planned_steps"] = high
+        return self._end_s(node, high)
+
+    def _end_s(self, node: int, steps: int) -> float:
+        own = self.nodes[node]
+        return float(own["stretch_start_s"] + steps * own["step_s"] + own["growth_s"] * (steps * (steps - 1) // 2))
+
+    def close_stall(self, node: int, now_s: float) -> None:
+        """Book a stall now, since the request that it waits for is about to go."""
+        if self.nodes[node]["planned_steps"] == 0:
+            self.close_stretch(node, now_s)
+
+    def close_stretch(self, node: int, now_s: float) -> int:
+        """Book the time since the node was last due, and return the steps that it made."""
+        own, steps = self.nodes[node], as_int(self.nodes[node]["planned_steps"])
+        elapsed_s = max(0.0, now_s - max(own["stretch_start_s"], self.engine[0]["scored_from_s"]))
+        stalled_s = min(own["stretch_stall_s"], elapsed_s) if steps else elapsed_s * (own["running"] > 0)
+        own["stalled_s"] += stalled_s
+        own["busy_s"] += elapsed_s - stalled_s if steps else 0.0
+        own["steps"] += steps * (elapsed_s > 0)
+        own["planned_steps"], own["stretch_start_s"] = 0, now_s
+        return steps
