@@ -60,6 +60,12 @@ def as_dynamo(request: dict) -> dict:
     }
 
 
+def as_lmcache(request: dict) -> dict:
+    layout = {"model_name": "m", "chunk_size": 16, "dtypes": ["bfloat16"], "shapes": [[2, 32, 16, 1024]]}
+    hashes = list(map(hex, request["hash_ids"]))
+    return {"timestamp": request["timestamp"], "seq_len": request["input_length"], "chunk_hashes": hashes} | layout
+
+
 def chat_requests(conversations: int, turns: int) -> Iterator[dict]:
     generator = random.Random(0)
     words = ["".join(generator.choices("etaoinshrdlu", k=generator.randint(2, 8))) for _ in range(2000)]
@@ -113,7 +119,10 @@ def against_json_loads(folder: Path) -> None:
     print("| Hashed JSONL | MB | mrc, s | json.loads, s | Ratio |\n|---|--:|--:|--:|--:|")
     logs = {f"{name}, long prompts": hashed_requests(500, 40, spell) for name, spell in SPELLINGS.items()}
     logs["small ids, short prompts"] = hashed_requests(10_000, 2, SPELLINGS["small ids"])
-    logs["Dynamo events"] = map(as_dynamo, hashed_requests(500, 40, SPELLINGS["unsigned 64-bit"]))
+    wide = SPELLINGS["unsigned 64-bit"]
+    logs["Dynamo events, long prompts"] = map(as_dynamo, hashed_requests(500, 40, wide))
+    logs["Dynamo events, short prompts"] = map(as_dynamo, hashed_requests(4000, 2, wide))
+    logs["LMCache lookups, short prompts"] = map(as_lmcache, hashed_requests(4000, 2, wide))
     for name, records in logs.items():
         path = write(folder / "log.jsonl", records)
         ours, peer = cpu_s(lambda path=path: load(path)), cpu_s(lambda path=path: decode_lines(path))

@@ -171,9 +171,12 @@ class Batch:
         if not self.has(field):
             return np.zeros(len(self), np.int64), [None]
         if isinstance(self.rows, list):
-            codes: dict[str | None, int] = {}
-            rows = [codes.setdefault(as_label(value), len(codes)) for value in self.values(field)]
-            return np.array(rows, np.int64), list(map(_clean_label, codes))
+            values = self.values(field)
+            if not set(map(type, values)) <= {str, int, type(None)}:
+                values = list(map(as_label, values))
+            codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
+            rows = np.fromiter(map(codes.__getitem__, values), np.int64, len(values))
+            return rows, [_clean_label(as_label(value)) for value in codes]
         coded = self.texts(field).fill_null("").dictionary_encode()
         return coded.indices.to_numpy(), list(map(_clean_label, coded.dictionary.to_pylist()))
 
@@ -235,9 +238,12 @@ class Batch:
         try:
             yield
         except (BadRecordError, RecursionError) as error:
-            cause = TOO_DEEP if isinstance(error, RecursionError) else str(error)
-            self.file.report.reject(self.file.source, int(self.lines[row]), cause)
-            self.ok[row] = False
+            self.reject_row(row, error)
+
+    def reject_row(self, row: int, error: BadRecordError | RecursionError) -> None:
+        cause = TOO_DEEP if isinstance(error, RecursionError) else str(error)
+        self.file.report.reject(self.file.source, int(self.lines[row]), cause)
+        self.ok[row] = False
 
 
 def typed_numbers(column: pa.Array | list[Any]) -> Array | None:

@@ -83,10 +83,14 @@ class Dynamo(Reader):
 
 
 def _requests(events: Batch) -> Iterator[tuple[int, Record]]:
-    for row, (wrapped, stated) in enumerate(zip(events.cells("event"), events.stated(), strict=True)):
-        with events.guard(row):
+    lines, stated = events.lines.tolist(), events.stated() if events.file.columns else None
+    for row, wrapped in enumerate(events.cells("event")):
+        # `guard` would cost as much as decoding a short event.
+        try:
             if request := _request(wrapped or events.rows[row]):
-                yield int(events.lines[row]), request | stated
+                yield lines[row], request | stated[row] if stated else request
+        except (BadRecordError, RecursionError) as error:
+            events.reject_row(row, error)
 
 
 def _request(fields: Any) -> Record | None:

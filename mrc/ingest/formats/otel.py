@@ -107,7 +107,7 @@ class Otel(RecordReader):
         if len(log) and not has_prompt.any() and not self.job.options.lengths_only:
             self.job.report.warn(
                 "The spans hold no messages. Most instrumentations record them under "
-                "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT."
+                "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY."
             )
 
 
