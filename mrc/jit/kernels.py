@@ -90,7 +90,7 @@ def inplace_kernel(function: Function) -> Function:
 
 
 def _on_first_call(function: Function, *, allocates: bool) -> Function:
-    compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+    compiled: dict[tuple[Any, ...], Any] = {}
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
@@ -102,7 +102,9 @@ def _on_first_call(function: Function, *, allocates: bool) -> Function:
         with _compiling:
             if signature not in compiled:
                 compiled[signature] = compile_for(function, signature, allocates=allocates)
-        return compiled[signature](*args)
+        # Numba's dispatcher knows a NamedTuple by its name alone, and would confuse two policies that share one.
+        (overload,) = compiled[signature].overloads.values()
+        return overload.entry_point(*args)
 
     return cast(Function, call)
 
