@@ -39,6 +39,8 @@ class Model(Entry, frozen=True, kw_only=True):
     kv_heads: Whole
     #: The width of a query or key.
     head_dim: Whole
+    #: Attention has an output gate, which is a second matrix as large as that of the queries.
+    gated_attention: bool = False
     #: The width of a gated feed-forward layer that has no experts.
     ffn: WholeOrZero = 0
     vocabulary: Whole
@@ -47,6 +49,8 @@ class Model(Entry, frozen=True, kw_only=True):
     kv_bits: Positive = 16
     window_layers: WholeOrZero = 0
     window_tokens: WholeOrZero = 0
+    #: A full layer's KV over a window layer's, where they have other heads.
+    full_layer_kv_scale: Positive = 1
     #: Attention layers that read another layer's keys and values.
     borrowing_layers: WholeOrZero = 0
     latent: Latent | None = None
@@ -75,7 +79,13 @@ class Model(Entry, frozen=True, kw_only=True):
     @property
     def kv_bytes_per_token(self) -> int:
         """One copy of the state that grows with the context. Windows count only if there is no other."""
-        return round((self.full_layers or self.window_layers) * self.layer_kv_bytes_per_token)
+        layers = self.full_layers * self.full_layer_kv_scale or self.window_layers
+        return round(layers * self.layer_kv_bytes_per_token)
+
+    @property
+    def kv_bytes_per_token_all_layers(self) -> int:
+        """As an engine stores it that keeps what has left a window."""
+        return round((self.full_layers * self.full_layer_kv_scale + self.window_layers) * self.layer_kv_bytes_per_token)
 
     @property
     def fixed_bytes_per_sequence(self) -> int:
@@ -119,7 +129,7 @@ class Model(Entry, frozen=True, kw_only=True):
             attention += self.hidden * (latent.kv_rank + latent.rope_dim)
             attention += latent.kv_rank * self.heads * (self.head_dim - latent.rope_dim + latent.value_dim)
         else:
-            attention += self.hidden * (queries + 2 * self.kv_heads * self.head_dim)
+            attention += self.hidden * (queries * (1 + self.gated_attention) + 2 * self.kv_heads * self.head_dim)
         total = self.embedding_parameters + self.attention_layers * attention
         total += max(0, self.layers - (self.experts.layers if self.experts else 0)) * 3 * self.hidden * self.ffn
         if self.experts:

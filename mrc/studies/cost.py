@@ -44,9 +44,7 @@ def cost(
             "kv_bytes_per_token": geometry.kv_bytes_per_token,
             "kv_copies": geometry.kv_copies(node.gpu_count),
             "resident_kv_bytes_per_token": node.resident_kv_bytes_per_token,
-            "kv_bytes_per_token_all_layers": round(
-                (geometry.full_layers + geometry.window_layers) * geometry.layer_kv_bytes_per_token
-            ),
+            "kv_bytes_per_token_all_layers": geometry.kv_bytes_per_token_all_layers,
             "fixed_bytes_per_sequence": geometry.fixed_bytes_per_sequence,
             "parameters": geometry.parameters,
             "active_parameters": geometry.active_parameters,
