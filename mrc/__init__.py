@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from mrc.studies.convert import convert
     from mrc.studies.cost import cost
     from mrc.studies.listing import list_names
+    from mrc.studies.simulate import simulate
     from mrc.studies.synth import synth
 
-__all__ = ["MrcError", "__version__", "analyze", "check_policy", "convert", "cost", "list_names", "synth"]
+__all__ = ["MrcError", "__version__", "analyze", "check_policy", "convert", "cost", "list_names", "simulate", "synth"]
 
 _HOMES = {
     "analyze": "mrc.studies.analyze",
@@ -26,6 +27,7 @@ _HOMES = {
     "convert": "mrc.studies.convert",
     "cost": "mrc.studies.cost",
     "list_names": "mrc.studies.listing",
+    "simulate": "mrc.studies.simulate",
     "synth": "mrc.studies.synth",
 }
 

@@ -17,7 +17,8 @@ _BYTE_UNITS = (
     | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", 1)}
 )
 _TOKEN_UNITS = {f"{prefix}tok": 1000**power for power, prefix in enumerate(["", "k", "m", "g", "t"])}
-_MICROSECONDS = {
+_MICROSECONDS: dict[str, int | Fraction] = {
+    "ns": Fraction(1, 1000),
     "us": 1,
     "ms": 10**3,
     "s": 10**6,
@@ -84,6 +85,15 @@ def parse_duration_s(text: str | float, what: str, *, allow_zero: bool = False) 
     return float(amount * _MICROSECONDS[unit or "s"] / 10**6)
 
 
+def parse_share(text: str | float, what: str) -> float:
+    """Read `0.5%` or `0.005`."""
+    amount, unit = split_quantity(text) or (Fraction(0), "?")
+    share = amount / 100 if unit == "%" else amount
+    if unit not in ("", "%") or share > 1:
+        raise MrcError(f"{what} {text!r} is not a share from 0 to 1, or from 0% to 100%.")
+    return float(share)
+
+
 def require_positive(value: float, what: str) -> float:
     if not (math.isfinite(value) and value > 0):
         raise MrcError(f"{what} must be above zero, not {value}.")
@@ -109,7 +119,8 @@ def format_duration(duration_s: float) -> str:
     for unit, length_s, least_s in (("d", 86400, 172800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1)):
         if duration_s >= least_s:
             return f"{format_number(duration_s / length_s)} {unit}"
-    return f"{format_number(duration_s * 1000)} ms"
+    unit, part_s = ("ns", 1e-9) if 0 < duration_s < 1e-6 else ("us", 1e-6) if 0 < duration_s < 1e-3 else ("ms", 1e-3)
+    return f"{format_number(duration_s / part_s)} {unit}"
 
 
 def format_number(value: float) -> str:

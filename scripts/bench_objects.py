@@ -86,7 +86,9 @@ def main(names):
             own, peer = (measure([sys.executable, __file__, "--side", side, name, folder]) for side in ("own", "peer"))
             (own_s, own_ratio), (peer_s, peer_ratio) = (json.loads(run.output.splitlines()[-1]) for run in (own, peer))
             times = f"{own_s:.3f}", f"{peer_s:.2f}", f"{peer_s / own_s:.1f}"
-            rows.append([name, *times, f"{own_ratio:.4f} / {peer_ratio:.4f}", f"{own.peak_mib:.0f} / {peer.peak_mib:.0f}"])
+            rows.append(
+                [name, *times, f"{own_ratio:.4f} / {peer_ratio:.4f}", f"{own.peak_mib:.0f} / {peer.peak_mib:.0f}"]
+            )
             speedups += [peer_s / own_s] * (name != CURVE)
     print_table(["", "mrc CPU s", "libCacheSim CPU s", "Times faster", "Miss ratios", "Process peak MiB"], rows)
     if speedups:

@@ -55,7 +55,14 @@ def peer_rows(data, folder):
     flags = ["--policy", "lru,opt", "--partial-block", "--warmup", "50%", "--sizes", sizes, "--json"]
     own = measure([*MRC, "analyze", trace, *flags], repeats=4)
     command = [sys.executable, "-m", "kvcache_sim", "run", "--trace", trace, "--model", "llama-3.1-70b"]
-    command += ["--block-size", BLOCK_TOKENS, "--policies", "lru,optimal", "--budgets-gib", ",".join(map(str, BUDGETS_GIB))]
+    command += [
+        "--block-size",
+        BLOCK_TOKENS,
+        "--policies",
+        "lru,optimal",
+        "--budgets-gib",
+        ",".join(map(str, BUDGETS_GIB)),
+    ]
     # Its first run compiles its core.
     measure([*command, "--max-records", 100])
     peer = measure(command)

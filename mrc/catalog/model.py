@@ -152,6 +152,11 @@ class Model(Entry, frozen=True, kw_only=True):
     def weight_bytes(self) -> int:
         return self.dense_bytes + self._routed(self.experts.count if self.experts else 0, self.expert_bytes)
 
+    def touched_bytes(self, batch: int) -> float:
+        """The weights that a step of `batch` tokens reads, if each token picks its experts at random."""
+        untouched_share = (1 - self.experts.top_k / self.experts.count) ** batch if self.experts else 0.0
+        return self.weight_bytes - (self.weight_bytes - self.dense_bytes) * untouched_share
+
     @property
     def flops_per_token(self) -> int:
         """Matrix products with weights, and attention within windows."""

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from mrc.cli.ingest_options import ingest_options
-from mrc.cli.options import html_option, json_option, node_options, rule_options
-from mrc.cli.output import print_warnings, progress_bar
+from mrc.cli.options import html_option, json_option, node_options, routing_options, rule_options
+from mrc.cli.output import print_result, progress_bar
 
 
 @click.command()
@@ -27,6 +27,7 @@ from mrc.cli.output import print_warnings, progress_bar
 )
 @json_option
 @html_option
+@routing_options
 @rule_options
 @click.option("--hit-rule", default="leading", metavar="leading|any", help="Whether blocks behind a gap count as hits.")
 @node_options
@@ -49,15 +50,8 @@ def analyze(traces: tuple[str, ...], sizes: tuple[str, ...], as_json: bool, **op
     mrc analyze log.jsonl --policy lru,arc,opt --sizes 1TiB,4TiB --html report.html
     """
     from mrc.report.analysis import chart, describe
-    from mrc.report.terminal import print_page
     from mrc.studies.analyze import analyze
 
     with nullcontext() if options["debug"] else progress_bar("Analyzing") as progress:
         result = analyze(traces, sizes=",".join(sizes) if sizes else None, progress=progress, **options)
-    if as_json:
-        click.echo(result.to_json())
-    else:
-        print_page(describe(result), chart(result))
-    print_warnings(result["warnings"])
-    if options["html"]:
-        click.echo(f"Wrote {options['html']}.", err=True)
+    print_result(result, describe, chart, as_json=as_json, html=options["html"])

@@ -9,7 +9,7 @@ from mrc.cli.options import catalog_option, json_option
 
 
 @click.command("list")
-@click.argument("what", metavar="policies|parts|formats|models|gpus|tiers")
+@click.argument("what", metavar="policies|parts|formats|models|gpus|tiers|systems|routers")
 @catalog_option
 @json_option
 def list_names(what: str, catalog: str | None, as_json: bool) -> None:

@@ -41,3 +41,40 @@ node_options = together(
     click.option("--gpu-price", type=float, metavar="USD", help="Dollars per GPU-hour."),
     catalog_option,
 )
+
+system_option = click.option("--system", metavar="NAME|FILE", help="From `mrc list systems`, or a TOML file.")
+budget_option = click.option(
+    "--budget", multiple=True, metavar="CLASS:LIMITS", help="Such as chat:nvme=0.5%,p99=2s. May be repeated."
+)
+routing_options = together(
+    click.option("--nodes", type=int, metavar="N", help="Nodes, each with its own tiers.  [default: 1]"),
+    click.option("--router", metavar="NAME", help="From `mrc list routers`.  [default: round-robin]"),
+)
+scheduler_options = together(
+    click.option("--chunk-tokens", type=int, metavar="N", help="Prompt tokens per step.  [default: 8192]"),
+    click.option("--max-batch", type=int, metavar="N", help="Running requests per node.  [default: 256]"),
+    click.option("--group-delay", metavar="T", help="Serve cached prefixes first, until a request has waited T."),
+    click.option("--class-order", metavar="NAMES", help="Separate queues, served in this order of classes."),
+    click.option("--prefetch-lead", metavar="T", help="Load a paused conversation into HBM T before it returns."),
+    click.option("--timeout", metavar="T", help="Give up on a request that has no first token after T."),
+    click.option("--retries", type=int, metavar="N", help="Send it again up to N times."),
+    click.option("--draft-tokens", type=int, metavar="N", help="Speculative tokens per decode step."),
+    click.option(
+        "--step-compute", metavar="T", help="What a step of an object trace takes once its objects are there."
+    ),
+)
+system_options = together(
+    system_option,
+    routing_options,
+    click.option(
+        "--tier",
+        multiple=True,
+        metavar="NAME=SIZE",
+        help="From `mrc list tiers`, such as dram=1TiB or nvme=4TiB,write=selective. May be repeated.",
+    ),
+    click.option("--policy", metavar="NAME", help="The policy of every tier.  [default: lru]"),
+    click.option(
+        "--write", metavar="write-back|write-through|selective", help="How tiers behind the top one are filled."
+    ),
+    scheduler_options,
+)

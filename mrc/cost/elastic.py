@@ -55,9 +55,10 @@ class GpuWork:
 
     timing: Timing
     decode_batch: int
-    input_tokens: float
-    input_pairs: float
-    decode_s: float
+    input_tokens: NDArray[np.float64]
+    output_tokens: float
+    #: The tokens of context that decoding reads, over all its steps.
+    context_tokens: float
 
     @classmethod
     def of_requests(
@@ -69,13 +70,20 @@ class GpuWork:
             sequence_bytes = context_read / max(generated, 1) * node.resident_kv_bytes_per_token
             fitting = node.free_memory_bytes // max(sequence_bytes + node.model.fixed_bytes_per_sequence, 1)
             decode_batch = int(np.clip(fitting, 1, DEFAULT_DECODE_BATCH)) if fitting >= 0 else DEFAULT_DECODE_BATCH
-        timing = Timing.modelled(node, decode_batch)
-        step_s = timing.overhead_s + max(timing.weights_s, decode_batch * timing.token_s)
-        decode_s = generated * step_s / decode_batch + context_read * timing.context_s
-        return cls(timing, decode_batch, float(inputs.sum()), float(inputs @ inputs) / 2, decode_s)
+        return cls(Timing.modelled(node, decode_batch), decode_batch, inputs, generated, context_read)
+
+    @property
+    def decode_s(self) -> float:
+        step_s = self.timing.decode_s(0, self.decode_batch)
+        return self.output_tokens * step_s / self.decode_batch + self.context_tokens * self.timing.context_s
 
     def prefill_s(self, cached_tokens: NDArray[Any]) -> float:
-        """The time to compute what follows each request's `cached_tokens`, attending to those too."""
-        cached = cached_tokens.astype(np.float64)
-        tokens, pairs = self.input_tokens - float(cached.sum()), self.input_pairs - float(cached @ cached) / 2
-        return tokens * self.timing.token_s + pairs * self.timing.pair_s
+        """The time to compute what follows each request's `cached_tokens`."""
+        return self.between_s(cached_tokens, self.input_tokens)
+
+    def between_s(self, start_tokens: NDArray[Any], end_tokens: NDArray[Any]) -> float:
+        """The time to compute a stretch of each prompt, attending to all that comes before."""
+        start, end = (np.asarray(tokens, np.float64) for tokens in (start_tokens, end_tokens))
+        return float(
+            (end.sum() - start.sum()) * self.timing.token_s + (end @ end - start @ start) / 2 * self.timing.pair_s
+        )

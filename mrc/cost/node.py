@@ -1,15 +1,18 @@
 """One serving node: a model on some GPUs, with the prices and speeds that follow."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from mrc.catalog import Catalog, Gpu, Model, Tier
+from mrc.catalog import Catalog, Gpu, Link, Model, Tier
+from mrc.catalog.system import System
 from mrc.errors import unknown_name
 from mrc.files import PathLike
 from mrc.units import format_bytes, require_positive
+
+AnyLink = TypeVar("AnyLink", bound=Link)
 
 DEFAULT_MODEL, DEFAULT_GPU, DEFAULT_GPU_COUNT = "llama-3.1-70b", "h100", 8
 KV_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4}
@@ -53,9 +56,21 @@ class Node:
             chosen_model, chosen_gpu, DEFAULT_GPU_COUNT if gpus is None else int(require_positive(gpus, "--gpus"))
         )
 
+    @classmethod
+    def of_system(cls, system: System, catalog: Catalog) -> "Node":
+        return cls.choose(
+            catalog, system.model, system.gpu, system.gpus, system.kv_dtype, system.weight_bits, system.gpu_price
+        )
+
     @property
     def usd_per_s(self) -> float:
         return self.gpu_count * self.gpu.usd_per_hour / 3600
+
+    @property
+    def peak_flops_per_s(self) -> float:
+        """For products with the weights."""
+        tflops = self.gpu.fp8_tflops if self.model.weight_bits <= 8 else None
+        return self.gpu_count * 1e12 * (tflops or self.gpu.bf16_tflops)
 
     @property
     def resident_kv_bytes_per_token(self) -> int:
@@ -77,14 +92,14 @@ class Node:
 
     def attach(self, tier: Tier) -> Tier:
         """`tier` with the speeds and the price that it takes from this node's GPUs filled in."""
-        link_gb_s = self.gpu_count * getattr(self.gpu, f"{tier.rides_on}_gb_s")
         own_price = self.gpu.usd_per_hour * HOURS_PER_MONTH / self.gpu.memory_gb
-        return replace(
-            tier,
-            read_gb_s=tier.read_gb_s or link_gb_s,
-            write_gb_s=tier.write_gb_s or link_gb_s,
-            usd_per_gb_month=own_price if tier.usd_per_gb_month is None else tier.usd_per_gb_month,
-        )
+        price = own_price if tier.usd_per_gb_month is None else tier.usd_per_gb_month
+        return replace(self.connect(tier), usd_per_gb_month=price)
+
+    def connect(self, link: AnyLink) -> AnyLink:
+        """`link` with its speeds filled in. Unless it says otherwise, it writes as fast as it reads."""
+        read_gb_s = link.read_gb_s or self.gpu_count * getattr(self.gpu, f"{link.rides_on}_gb_s")
+        return replace(link, read_gb_s=read_gb_s, write_gb_s=link.write_gb_s or read_gb_s)
 
     def describe(self) -> dict[str, Any]:
         model = self.model

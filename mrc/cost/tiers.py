@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mrc.catalog import Tier
+from mrc.catalog import Link, Tier
 from mrc.cost.node import GB, HOURS_PER_MONTH
 
 
@@ -18,7 +18,7 @@ class Traffic(NamedTuple):
 
 def read_time_s(tier: Tier, traffic: Traffic) -> float:
     assert tier.read_gb_s is not None
-    return traffic.fetches * tier.latency_s + traffic.read_bytes / (tier.read_gb_s * GB)
+    return traffic.fetches * tier.latency_s + traffic.read_bytes / (tier.read_gb_s * GB * (1 - tier.derating))
 
 
 def rent_usd(tier: Tier, capacity_bytes: float, duration_s: float) -> float:
@@ -34,7 +34,7 @@ def wear_usd(tier: Tier, capacity_bytes: float, duration_s: float, traffic: Traf
     return max(0.0, worn_usd - rent_usd(tier, capacity_bytes, duration_s))
 
 
-def fees_usd(tier: Tier, traffic: Traffic) -> float:
+def fees_usd(tier: Link, traffic: Traffic) -> float:
     by_count = traffic.reads * tier.usd_per_thousand_reads + traffic.writes * tier.usd_per_thousand_writes
     by_volume = traffic.read_bytes * tier.usd_per_gb_read + traffic.written_bytes * tier.usd_per_gb_written
     return by_count / 1000 + by_volume / GB

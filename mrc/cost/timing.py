@@ -4,11 +4,9 @@ from typing import NamedTuple
 
 from mrc.cost.node import GB, Node
 
-COMPUTE_EFFICIENCY = 0.65
-MEMORY_EFFICIENCY = 0.8
-LINK_EFFICIENCY = 0.8
-_OVERHEAD_PER_LAYER_S = 40e-6
 _ACTIVATION_BYTES = 2
+# Only the products run in fp8, so engines come less near to that peak than to the one of bf16.
+_FP8_SHARE = 0.75
 
 
 class Timing(NamedTuple):
@@ -28,20 +26,25 @@ class Timing(NamedTuple):
     @classmethod
     def modelled(cls, node: Node, batch: int) -> "Timing":
         model, gpu, count = node.model, node.gpu, node.gpu_count
-        has_fp8 = gpu.fp8_tflops is not None and model.weight_bits <= 8
-        flops_per_s = count * 1e12 * COMPUTE_EFFICIENCY
-        bytes_per_s = count * gpu.memory_gb_s * GB * MEMORY_EFFICIENCY
+        flops_per_s = node.peak_flops_per_s * gpu.compute_efficiency
+        flops_per_s *= _FP8_SHARE if node.peak_flops_per_s > count * 1e12 * gpu.bf16_tflops else 1
+        bytes_per_s = count * gpu.memory_gb_s * GB * gpu.memory_efficiency
         # Each layer has two all-reduces, and a ring sends each value 2 * (n - 1) / n times.
         exchanged_bytes = model.layers * 2 * model.hidden * _ACTIVATION_BYTES * 2 * (count - 1) / count
-        touched_bytes = float(model.dense_bytes)
-        if model.experts:
-            touched_share = 1 - (1 - model.experts.top_k / model.experts.count) ** batch
-            touched_bytes += (model.weight_bytes - model.dense_bytes) * touched_share
         return cls(
-            overhead_s=model.layers * _OVERHEAD_PER_LAYER_S,
-            weights_s=touched_bytes / bytes_per_s,
-            token_s=model.flops_per_token / (flops_per_s * ((has_fp8 and gpu.fp8_tflops) or gpu.bf16_tflops))
-            + exchanged_bytes / (gpu.peer_link_gb_s * GB * LINK_EFFICIENCY),
-            pair_s=model.flops_per_token_pair / (flops_per_s * gpu.bf16_tflops),
+            overhead_s=model.layers * gpu.layer_overhead_s,
+            weights_s=model.touched_bytes(batch) / bytes_per_s,
+            token_s=model.flops_per_token / flops_per_s
+            + exchanged_bytes / (gpu.peer_link_gb_s * GB * gpu.link_efficiency),
+            pair_s=model.flops_per_token_pair / (count * 1e12 * gpu.bf16_tflops * gpu.attention_efficiency),
             context_s=node.resident_kv_bytes_per_token / bytes_per_s,
         )
+
+    def prefill_s(self, prompt_tokens: float, batch: int = 1) -> float:
+        """One step that computes a batch of whole prompts."""
+        attention_s = batch * prompt_tokens**2 / 2 * self.pair_s
+        return self.overhead_s + max(self.weights_s, batch * prompt_tokens * self.token_s) + attention_s
+
+    def decode_s(self, context_tokens: float, batch: int) -> float:
+        """One step that gives each sequence of a batch a token."""
+        return self.overhead_s + max(self.weights_s, batch * self.token_s) + batch * context_tokens * self.context_s

@@ -22,9 +22,12 @@ class Cell(NamedTuple):
 
 class Runner:
     def __init__(self, workload: Workload, ttl_us: int | None = None, seed: int = 0, *, debug: bool = False) -> None:
-        self.workload, self.ttl_us, self._seed, self._debug = workload, ttl_us, seed, debug
+        self.workload, self.ttl_us, self.seed, self._debug = workload, ttl_us, seed, debug
         self._reuses: dict[bool, Reuse] = {}
         self._by_reach = {0: workload}
+
+    def for_part(self, part: Workload) -> "Runner":
+        return Runner(part, self.ttl_us, self.seed, debug=self._debug)
 
     def reuse(self, in_bytes: bool = False) -> Reuse:
         if in_bytes not in self._reuses:
@@ -44,7 +47,7 @@ class Runner:
         return max(1, -(-int(blocks.stored_tokens.max()) // blocks.block_tokens))
 
     def setup(self, cell: Cell) -> Setup:
-        return Setup(self.workload_for([cell]), cell.capacity, cell.in_bytes, self._seed)
+        return Setup(self.workload_for([cell]), cell.capacity, cell.in_bytes, self.seed)
 
     def workload_for(self, cells: list[Cell]) -> Workload:
         """The trace as the policies of these cells must see it together. Refuses a pairing that cannot run."""

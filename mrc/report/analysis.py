@@ -55,6 +55,8 @@ def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:
         facts.insert(1, format_duration(trace["duration_s"]))
     if trace["working_set_bytes"] is not None:
         facts.append(f"working set {format_bytes(trace['working_set_bytes'])}")
+    if rules.get("nodes", 1) > 1:
+        facts.append(f"sizes per node of {rules['nodes']:,}, routed {rules['router']}")
     if rules["warmup_steps"]:
         facts.append(f"first {rules['warmup_steps']:,} unscored")
     if rules["ttl_s"]:
@@ -142,7 +144,8 @@ def _headlines(summary: dict[str, Any]) -> list[tuple[str, str]]:
 def _basis(assumptions: dict[str, Any]) -> str:
     price = usd(assumptions["tier_details"]["usd_per_gb_month"])
     misses = "recomputed" if assumptions["backing"] == "recompute" else f"fetched from {assumptions['backing']}"
-    cache = f"one cache in {assumptions['tier']} at {price} a GB-month, with misses {misses}"
+    caches = "one cache" if assumptions["nodes"] == 1 else f"{assumptions['nodes']:,} caches"
+    cache = f"{caches} in {assumptions['tier']} at {price} a GB-month, with misses {misses}"
     return (
         f"Costs are modelled: {describe_node(assumptions)}; {cache}."
         if "model" in assumptions

@@ -5,17 +5,15 @@ from typing import Any
 
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MultipleLocator
+from matplotlib.ticker import FuncFormatter
 
 from mrc.report.analysis import focus_size
-from mrc.report.figures import MUTED, PALETTE, Figure, drawing, line, log_axis, percent_axis, series_styles
+from mrc.report.figures import MUTED, PALETTE, Figure, drawing, line, log_axis, percent_axis, series_styles, time_axis
 from mrc.report.page import Row, count, spoken, usd
 from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration
 
 _SURFACE_COLUMNS = 9
-_TIME_TICKS = 6
-_TICK_STEPS_S = (10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 604800)
 
 
 def draw_all(result: Result) -> list[Figure]:
@@ -137,13 +135,11 @@ def _windows(result: Result) -> Iterator[Figure]:
             if row["size"] == size:
                 line(made.axes, starts, row["hit_ratios"], row["policy"], **styles[row["policy"]])
         line(made.axes, starts, unbounded["hit_ratios"], "unbounded", color=MUTED, linestyle=":")
-        made.axes.set(xlabel="Start of the window" + ("" if starts_s else " (step)"))
-        show = format_duration if starts_s else spoken
         if starts_s:
-            wanted_s = (starts_s[-1] - starts_s[0]) / _TIME_TICKS
-            if _TICK_STEPS_S[0] <= wanted_s <= _TICK_STEPS_S[-1]:
-                made.axes.xaxis.set_major_locator(MultipleLocator(min(s for s in _TICK_STEPS_S if s >= wanted_s)))
-        made.axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: show(value) if value else "0"))
+            time_axis(made.axes)
+        else:
+            made.axes.set(xlabel="Start of the window (step)")
+            made.axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: spoken(value)))
         percent_axis(made.axes, "Hit ratio")
     yield made.figure
 

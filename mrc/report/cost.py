@@ -1,7 +1,7 @@
 """What `mrc cost` says."""
 
 from mrc.report.analysis import describe_node
-from mrc.report.page import Column, Page, Table, spoken, usd
+from mrc.report.page import Column, Page, Table, percent, spoken, usd
 from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration
 
@@ -23,17 +23,57 @@ def describe(result: Result) -> Page:
             lambda duration_s: format_duration(duration_s) if duration_s else "never",
         ),
     ]
+    tables = [_latency_table(result), *_fit_tables(result)]
+    tables.append(Table.of("Keeping that prompt for one more use", result["tiers"], columns))
     return Page(
         title="Cost of a token",
         subject=f"{result.model}: {spoken(result.parameters)} parameters, {spoken(result.active_parameters)} active",
         answers=[
+            *_latency(result),
             f"{state}.",
             f"Weights: {format_bytes(result.weight_bytes)}, leaving GPU memory for {result.hbm_kv_tokens:,} tokens.",
             f"At {result.context_tokens:,} tokens of context, prefill takes {format_duration(result.prefill_s)} and "
             f"costs {usd(result.prefill_usd_per_mtok)} per million tokens; decode costs "
             f"{usd(result.decode_usd_per_mtok)}.",
         ],
-        tables=[Table.of("Keeping that prompt for one more use", result["tiers"], columns)],
+        tables=[table for table in tables if table.cells],
         basis=f"Times and costs are modelled: {describe_node(result['assumptions'])}.",
         warnings=result["warnings"],
     )
+
+
+def _nanoseconds(time_ns: float) -> str:
+    return f"{time_ns:,.1f}".removesuffix(".0") + " ns"
+
+
+def _latency(result: Result) -> list[str]:
+    if result.effective_latency_ns is None:
+        return []
+    low_ns, high_ns = result.loaded_latency_ns.values()
+    loaded = f", and {_nanoseconds(low_ns)} to {_nanoseconds(high_ns)} under load" * (
+        high_ns > result.effective_latency_ns
+    )
+    return [f"Effective latency: {_nanoseconds(result.effective_latency_ns)}{loaded}."]
+
+
+def _latency_table(result: Result) -> Table:
+    columns: list[Column] = [("Tier", "name", str), ("Share", "share", percent)]
+    columns += [("One access", "latency_ns", _nanoseconds), ("Part", "part_ns", _nanoseconds)]
+    return Table.of("Effective latency by tier", result["latency_parts"], columns)
+
+
+def _fit_tables(result: Result) -> list[Table]:
+    fitted: list[Column] = [("GPU", "gpu", str), ("Rows", "rows", str)]
+    fitted += [
+        (name.capitalize(), f"{name}_efficiency", percent) for name in ("compute", "attention", "memory", "link")
+    ]
+    fitted.append(("Per layer", "layer_overhead_s", format_duration))
+    errors: list[Column] = [("GPU", "gpu", str)]
+    for label, name in (("before", "default"), ("held out", "held_out")):
+        errors += [
+            (f"{phase.capitalize()}, {label}", f"{name}_{phase}_error", percent) for phase in ("prefill", "decode")
+        ]
+    return [
+        Table.of("Fitted shares of peak speed, and overhead", result["calibration"], fitted),
+        Table.of("Median error", result["calibration"], errors),
+    ]

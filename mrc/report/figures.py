@@ -10,13 +10,17 @@ import matplotlib
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MultipleLocator, NullLocator, PercentFormatter
+
+from mrc.units import format_duration
 
 # The Okabe-Ito colours stay apart for colour-blind readers. Markers keep series apart in grey and beyond seven.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C6D31"]
 INK, MUTED = "#1c2128", "#6a737d"
 _MARKERS = "osD^vPX<>"
 _SIZE_INCHES = (6.0, 3.6)
+_TIME_TICKS = 6
+_TICK_STEPS_S = (10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 604800)
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "mrc",
@@ -81,3 +85,34 @@ def log_axis(axis: Any, show: Callable[[float], str], base: int = 10) -> None:
 def percent_axis(axes: Axes, label: str) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(ylabel=label, ylim=(0, min(1.02, axes.get_ylim()[1])))
+
+
+def label_axis(axes: Axes, label: str, show: Callable[[float], str]) -> None:
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: show(value) if value else "0"))
+    axes.set(ylabel=label, ylim=(0, None))
+
+
+def time_axis(axes: Axes) -> None:
+    start_s, end_s = axes.dataLim.intervalx
+    wanted_s = (end_s - start_s) / _TIME_TICKS
+    if _TICK_STEPS_S[0] <= wanted_s <= _TICK_STEPS_S[-1]:
+        axes.xaxis.set_major_locator(MultipleLocator(min(step_s for step_s in _TICK_STEPS_S if step_s >= wanted_s)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_duration(value) if value > 0 else "0"))
+    axes.set(xlabel="Time into the trace")
+
+
+def bars(
+    axes: Axes, names: list[str], series: dict[str, list[float]], show: Callable[[float], str], label: str
+) -> None:
+    """Level bars with their values at the ends. One series may be named "", and has no legend."""
+    values, hues = [value for own in series.values() for value in own], [name for name in series for _ in names]
+    colours = [PALETTE[0], MUTED, *PALETTE[1:]][: len(series)]
+    # By position, since seaborn would merge bars of one name.
+    places = [*range(len(names))] * len(series)
+    sns.barplot(
+        x=values, y=places, hue=hues, orient="y", palette=colours, errorbar=None, legend=len(series) > 1, ax=axes
+    )
+    for container, own in zip(axes.containers, series.values(), strict=False):
+        axes.bar_label(container, [show(value) if value else "" for value in own], padding=3, fontsize=10)  # type: ignore[arg-type]
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel=label, xticks=[], xlim=(min(0, *values) * 1.25, max(0, *values) * 1.2 or 1))

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from mrc.catalog import Catalog
 from mrc.cost.node import Node
@@ -21,9 +19,12 @@ from mrc.studies.comparison import Groups, against_baselines, find_winners
 from mrc.studies.over_time import Windows, describe_lifetimes
 from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.studies.result import Result, Row
-from mrc.studies.scoring import Rules, first_scored_row
+from mrc.studies.scoring import Rules, check_seed, first_scored_row
 from mrc.units import as_list, parse_size
 from mrc.version import __version__
+
+if TYPE_CHECKING:
+    from mrc.studies.fleet.split import SplitRunner
 
 Progress = Callable[[int, int], None]
 _NO_HIT_RATE = "no hit rate can be known"
@@ -36,6 +37,8 @@ def analyze(
     *,
     policy: PathLike | Iterable[PathLike] = "lru,opt",
     sizes: str | int | Iterable[str | int] | None = None,
+    nodes: int | None = None,
+    router: str | None = None,
     block_size: int | None = None,
     partial_block: bool = False,
     hit_rule: str = "leading",
@@ -74,8 +77,7 @@ def analyze(
     hardware = Hardware.choose(entries, node, tier, backing, tier_price, decode_batch)
     if asked == []:
         raise MrcError("give at least one size.")
-    if not 0 <= seed < 2**23:
-        raise MrcError(f"--seed must be from 0 to {2**23 - 1:,}, not {seed}.")
+    check_seed(seed)
     if html is not None:
         settings = [*filter(None, (model, catalog)), *(file for choice in choices for file in choice.own_files)]
         check_output(html, [*input_paths(trace), *settings])
@@ -83,6 +85,12 @@ def analyze(
     timing = Timing.modelled(node, batch=1)
     workload, warnings = rules.prepare(load(trace, ReadOptions(**read_options)), timing.pair_s / timing.token_s)
     runner = Runner(workload, rules.ttl_us, seed, debug=debug)
+    split = None
+    if nodes is not None or router is not None:
+        from mrc.studies.fleet.split import SplitRunner
+
+        split = SplitRunner(runner, router or "round-robin", nodes, partial_block=partial_block)
+        hardware = replace(hardware, nodes=split.nodes)
     pricing: Pricing
     if isinstance(workload, PrefixWorkload):
         pricing = PrefixPricing(hardware, workload, runner.reuse().seen_before)
@@ -93,7 +101,7 @@ def analyze(
     else:
         capacities = pricing.scale.resolve_all(asked)
 
-    document = _Analysis(runner, pricing, rules, choices, capacities).run(threads, progress)
+    document = _Analysis(runner, pricing, rules, choices, capacities, split).run(threads, progress)
     document["assumptions"] |= {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
     if model is not None and not isinstance(workload, PrefixWorkload):
         warnings.append("--model has no effect on an object trace, whose entries have their own sizes.")
@@ -119,9 +127,15 @@ def _choose_policies(policy: PathLike | Iterable[PathLike], rules: Rules) -> lis
 
 class _Analysis:
     def __init__(
-        self, runner: Runner, pricing: Pricing, rules: Rules, choices: list[Choice], capacities: list[Capacity]
+        self,
+        runner: Runner,
+        pricing: Pricing,
+        rules: Rules,
+        choices: list[Choice],
+        capacities: list[Capacity],
+        split: "SplitRunner | None",
     ) -> None:
-        self._runner, self._pricing, self._rules = runner, pricing, rules
+        self._runner, self._pricing, self._rules, self._split = runner, pricing, rules, split
         self._workload, self._choices, self._capacities = runner.workload, choices, capacities
         self._windows = Windows(self._workload, pricing.demand)
         trace, first_row = self._workload.trace, first_scored_row(self._workload)
@@ -171,7 +185,11 @@ class _Analysis:
                 "windows": self._window_rows,
             },
         }
-        return _without_hits(document, workload.trace.provenance.warnings) if self._shows_no_sharing() else document
+        if self._split is not None:
+            document = _per_node(document, self._split)
+        if isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload):
+            return _without_hits(document, workload.trace.provenance.warnings)
+        return document
 
     def _measure(self, no_cache: Row, threads: int | None, progress: Progress | None) -> list[list[Row]]:
         """The rows of each policy asked for. LRU, and `opt` if there is any other, are run as baselines too."""
@@ -184,7 +202,7 @@ class _Analysis:
         cells = [Cell(choice, capacity.amount, capacity.in_bytes) for choice, capacity in pairs]
         rows: dict[str, list[Row]] = {choice.text: [] for choice in choices}
         reporting = summary.reporting_rows(self._workload) if self._workload.trace.has("cached_tokens") else None
-        for done, outcome in enumerate(self._runner.run_all(cells, threads), 1):
+        for done, outcome in enumerate((self._split or self._runner).run_all(cells, threads), 1):
             choice, capacity = pairs[done - 1]
             if self._rules.hit_rule == "any" and outcome.stranded is not None:
                 outcome = replace(outcome, hits=outcome.hits + outcome.stranded, stranded=None)
@@ -226,11 +244,14 @@ class _Analysis:
             return ["Sizes differ, so opt in bytes is a proven bound on hits (PFOO-L or tighter), not a schedule."]
         return []
 
-    def _shows_no_sharing(self) -> bool:
-        workload = self._workload
-        if not isinstance(workload, PrefixWorkload) or len(workload.runs.step):
-            return False
-        return self._pricing.total > 0 and not np.any(workload.trace.paths()[2])
+
+def _per_node(document: dict[str, Any], split: "SplitRunner") -> dict[str, Any]:
+    """What one pass says of sizes holds only for a cache that sees all the traffic."""
+    document["rules"] |= {"nodes": split.nodes, "router": split.router.name}
+    if split.nodes > 1:
+        document["summary"]["sizes_reaching"] = document["lru_curve"] = []
+        document["over_time"] |= {"ttl_surface": [], "ttl_by_size": []}
+    return document
 
 
 def _without_hits(document: dict[str, Any], inherited: Iterable[str]) -> dict[str, Any]:

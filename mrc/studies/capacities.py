@@ -8,6 +8,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from mrc.errors import MrcError
+from mrc.trace.accesses import ObjectSteps
+from mrc.trace.blocks import BlockSteps
 from mrc.units import Size, format_bytes
 
 _ROUND_SIZES = 11
@@ -37,6 +39,18 @@ class Scale:
     #: Where all entries are alike.
     entry_bytes: int | None = None
     block_tokens: int | None = None
+
+    @classmethod
+    def of_objects(cls, steps: ObjectSteps) -> "Scale":
+        if steps.sizes_bytes is None:
+            return cls("objects", steps.key_count, None)
+        smallest, largest = steps.key_sizes_bytes
+        common_bytes = int(largest.max()) if smallest.min() == largest.max() else None
+        return cls("objects", steps.key_count, int(largest.sum()), common_bytes)
+
+    @classmethod
+    def of_blocks(cls, steps: BlockSteps, block_bytes: int) -> "Scale":
+        return cls("blocks", steps.key_count, steps.key_count * block_bytes, block_bytes, steps.block_tokens)
 
     @property
     def natural_unit(self) -> str:

@@ -1,14 +1,22 @@
 """`mrc cost`: what a model needs and what a token costs, without a trace."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 
-from mrc.catalog import Catalog
+from mrc.catalog import Catalog, Tier
+from mrc.catalog.systems import load_system
 from mrc.cost.elastic import GpuWork
+from mrc.cost.latency import effective_latency
 from mrc.cost.node import Node
 from mrc.cost.tiers import Traffic, fees_usd, read_time_s, rent_usd
+from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike
-from mrc.studies.result import Result, ratio
-from mrc.units import require_positive
+from mrc.studies.result import Result, Row, ratio
+from mrc.units import as_list, require_positive, split_quantity
 
 
 def cost(
@@ -21,16 +29,37 @@ def cost(
     gpu_price: float | None = None,
     catalog: PathLike | None = None,
     context: int = 8192,
+    system: PathLike | None = None,
+    hits: str | Mapping[str, float] | None = None,
+    calibrate: PathLike | None = None,
+    output: PathLike | None = None,
 ) -> Result:
     """The options are those of the command. `context` is the prompt length, in tokens, that is priced."""
     require_positive(context, "--context")
     entries = Catalog(catalog)
-    node = Node.choose(entries, model, gpu, gpus, kv_dtype, weight_bits, gpu_price)
+    given = {"gpu": gpu, "gpus": gpus, "kv_dtype": kv_dtype, "weight_bits": weight_bits, "gpu_price": gpu_price}
+    chosen = load_system(system, entries, (), (), model=model and str(model), **given)
+    node = Node.of_system(chosen, entries)
+    fits: list[Row] = []
+    warnings: list[str] = []
+    if calibrate is not None:
+        from mrc.studies import calibrate as calibration
+
+        rows, warnings = calibration.read_measurements(
+            calibrate, entries, node, only_model=bool(model), only_gpu=bool(gpu)
+        )
+        fitted, fits = calibration.calibrate(rows, Path(calibrate).name)
+        node = replace(node, gpu=next((own for own in fitted if own.name == node.gpu.name), node.gpu))
+        if output is not None:
+            calibration.write_catalog(fitted, output, [calibrate, *filter(None, (catalog, system, model))])
+    elif output is not None:
+        raise MrcError("--output writes fitted GPUs, so it needs --calibrate.")
+    stack = {level.name: level.hardware for level in chosen.levels} if system else entries.tiers
     geometry = node.model
     work = GpuWork.of_requests(node, np.array([context], np.float64), np.ones(1), None)
     prefill_s = work.prefill_s(np.zeros(1))
     tiers = []
-    for tier in map(node.attach, entries.tiers.values()):
+    for tier in map(node.attach, stack.values()):
         prompt = Traffic(read_bytes=context * node.kv_bytes_per_token(tier), reads=1, fetches=1)
         fetch_s, usd_per_s = read_time_s(tier, prompt), rent_usd(tier, prompt.read_bytes, 1)
         saved_usd = (prefill_s - fetch_s) * node.usd_per_s - fees_usd(tier, prompt)
@@ -55,9 +84,30 @@ def cost(
             "prefill_s": prefill_s,
             "prefill_usd_per_mtok": prefill_s * node.usd_per_s * 1e6 / context,
             "decode_usd_per_mtok": work.decode_s * node.usd_per_s * 1e6,
-            "effective_latency_ns": None,
+            **_latency(stack, hits),
+            "calibration": fits,
             "tiers": tiers,
-            "assumptions": node.describe() | {"model_is_default": model is None, "decode_batch": work.decode_batch},
-            "warnings": node.warnings(),
+            "assumptions": node.describe()
+            | {"model_is_default": chosen.model is None, "decode_batch": work.decode_batch},
+            "warnings": warnings + node.warnings(),
         }
     )
+
+
+def _latency(tiers: dict[str, Tier], hits: str | Mapping[str, float] | None) -> dict[str, Any]:
+    """`hits` gives each tier's share in percent."""
+    if hits is None:
+        return {"effective_latency_ns": None, "loaded_latency_ns": None, "latency_parts": []}
+    pairs = hits.items() if isinstance(hits, Mapping) else (str(item).partition("=")[::2] for item in as_list(hits))
+    percents: dict[str, Any] = {}
+    for given, text in pairs:
+        name, (amount, unit) = given.strip().lower(), split_quantity(text) or (None, "")
+        if name not in tiers:
+            raise unknown_name("tier in --hits:", name, tiers)
+        if amount is None or unit not in ("", "%") or name in percents:
+            raise MrcError(f"--hits needs one percentage for {name}, as in hbm=97,cxl=2.7,nvme=0.3.")
+        percents[name] = amount
+    if abs(sum(percents.values()) - 100) > 1e-6:
+        raise MrcError(f"the shares in --hits must sum to 100, and sum to {float(sum(percents.values())):g}.")
+    names = [name for name in tiers if name in percents]
+    return effective_latency([tiers[name] for name in names], [float(percents[name] / 100) for name in names])

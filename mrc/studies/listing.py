@@ -7,6 +7,7 @@ import msgspec
 
 from mrc.catalog import Catalog
 from mrc.catalog.entry import Entry
+from mrc.catalog.systems import presets
 from mrc.errors import unknown_name
 from mrc.files import PathLike
 from mrc.studies.result import Row
@@ -52,6 +53,14 @@ def _models(catalog: Catalog) -> list[Row]:
     return [row | {"kv_bytes_per_token": catalog.models[row["name"]].kv_bytes_per_token} for row in rows]
 
 
+def _routers() -> list[Row]:
+    from mrc.replay.fleet.design import ROUTERS
+    from mrc.studies.fleet.routing import SETTINGS
+
+    defaults = {name: msgspec.to_builtins(kind()) for name, kind in SETTINGS.items()}
+    return [{"name": name, "summary": text, "parameters": defaults.get(name, {})} for name, text in ROUTERS.items()]
+
+
 _LISTS: dict[str, Callable[[Catalog], list[Row]]] = {
     "policies": lambda _: _policies(parts=False),
     "parts": lambda _: _policies(parts=True),
@@ -59,4 +68,6 @@ _LISTS: dict[str, Callable[[Catalog], list[Row]]] = {
     "models": _models,
     "gpus": lambda catalog: _entries(catalog.gpus),
     "tiers": lambda catalog: _entries(catalog.tiers),
+    "systems": lambda _: [{"name": name} | table for name, table in presets().items()],
+    "routers": lambda _: _routers(),
 }

@@ -30,6 +30,8 @@ class Hardware:
     #: A complete store behind the cache. Without one, a prefix miss is recomputed.
     backing: Tier | None
     decode_batch: int | None = None
+    #: Each has a cache of the given size.
+    nodes: int = 1
 
     @classmethod
     def choose(
@@ -62,7 +64,8 @@ class Hardware:
     def describe(self) -> dict[str, Any]:
         return {
             "cost_view": "elastic and modelled: the GPU time that the work takes, plus rent, wear and fees",
-            "scope": "one cache that sees all the traffic",
+            "scope": "one cache that sees all the traffic" if self.nodes == 1 else "one cache on each node",
+            "nodes": self.nodes,
             "tier": self.tier.name,
             "tier_details": msgspec.to_builtins(self.tier),
             "backing": self.backing.name if self.backing else RECOMPUTE,
@@ -89,8 +92,7 @@ class PrefixPricing:
             if hardware.backing
             else 0
         )
-        keys, block_bytes = self._blocks.key_count, self._block_bytes(hardware.tier)
-        self.scale = Scale("blocks", keys, keys * block_bytes, block_bytes, self._blocks.block_tokens)
+        self.scale = Scale.of_blocks(self._blocks, self._block_bytes(hardware.tier))
 
     def describe(self) -> dict[str, Any]:
         timing = {"decode_batch": self._work.decode_batch, "timing_s": self._work.timing._asdict()}
@@ -112,7 +114,8 @@ class PrefixPricing:
     def row(self, capacity: Capacity, outcome: Outcome) -> Row:
         node, tier, backing = self._hardware.node, self._hardware.tier, self._hardware.backing
         hits = outcome.hits[self._scored]
-        held = [Held(tier, capacity.amount * self._block_bytes(tier), self._traffic(tier, hits, outcome.written))]
+        rented_bytes = capacity.amount * self._block_bytes(tier) * self._hardware.nodes
+        held = [Held(tier, rented_bytes, self._traffic(tier, hits, outcome.written))]
         cached = hits
         if backing:
             cached = np.maximum(hits, self._seen_before)
@@ -160,11 +163,7 @@ class ObjectPricing:
         self.demand: Array | None = None
         self.total = len(self._steps.keys[self._scored])
         self._costs = workload.facts.costs[self._scored] if workload.trace.has("cost") else None
-        self.scale = Scale("objects", self._steps.key_count, None)
-        if self._steps.sizes_bytes is not None:
-            smallest, largest = self._steps.key_sizes_bytes
-            common_bytes = int(largest.max()) if smallest.min() == largest.max() else None
-            self.scale = Scale("objects", self._steps.key_count, int(largest.sum()), common_bytes)
+        self.scale = Scale.of_objects(self._steps)
 
     def describe(self) -> dict[str, Any]:
         return self._hardware.describe() | {"cost_view": "modelled: rent, wear and fees of both tiers"}
@@ -195,7 +194,10 @@ class ObjectPricing:
         fetched = Traffic(miss_bytes, 0, misses + outcome.prefetched * to_count, 0, misses)
         stored_bytes = self.scale.working_set_bytes or 0
         rented_bytes = capacity.size_bytes or capacity.amount * stored_bytes / self.scale.distinct_entries
-        held = [Held(self._hardware.tier, rented_bytes, served), Held(backing, stored_bytes, fetched)]
+        held = [
+            Held(self._hardware.tier, rented_bytes * self._hardware.nodes, served),
+            Held(backing, stored_bytes, fetched),
+        ]
         return (
             _row(capacity, hits, self.total, held, make_bill(held, self._duration_s, 0))
             | logged

@@ -41,7 +41,7 @@ class Rules:
 
     @property
     def ttl_us(self) -> int | None:
-        return None if self.ttl is None else _microseconds(parse_duration_s(self.ttl, "--ttl"))
+        return ttl_in_us(None if self.ttl is None else parse_duration_s(self.ttl, "--ttl"))
 
     @property
     def retain_s(self) -> float | None:
@@ -140,6 +140,15 @@ class Rules:
                 f"--warmup {self.warmup} leaves nothing to score: the trace has {step_count:,} steps{lasting}."
             )
         return steps
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**23:
+        raise MrcError(f"--seed must be from 0 to {2**23 - 1:,}, not {seed}.")
+
+
+def ttl_in_us(ttl_s: float | None) -> int | None:
+    return None if ttl_s is None else _microseconds(ttl_s)
 
 
 def scored_duration_s(workload: Workload) -> float | None:

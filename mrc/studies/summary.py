@@ -44,6 +44,12 @@ def describe_trace(workload: Workload, scale: Scale) -> dict[str, Any]:
     )
 
 
+def shows_no_sharing(workload: PrefixWorkload) -> bool:
+    """Whether the log has lengths alone."""
+    has_tokens = bool(workload.steps.input_tokens.any())
+    return has_tokens and not len(workload.runs.step) and not np.any(workload.trace.paths()[2])
+
+
 def describe_ceiling(reuse: Reuse, scale: Scale, unit: str, total: int) -> dict[str, Any]:
     """The hits of an unbounded cache, and the LRU sizes that reach shares of them."""
     curve = reuse.curve

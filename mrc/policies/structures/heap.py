@@ -17,7 +17,8 @@ _ARITY = 4
 class Heap(NamedTuple):
     """The lowest score comes first, and among equal scores the one that was put longest ago.
 
-    A raised score is only noted, and its key sinks when it reaches the top: most keys never get there. Pinned keys that reach the top are parked behind the heap, from _COUNT up to _END, until a pin is released.
+    A raised score is only noted, and its key sinks when it reaches the top: most keys never get there. Pinned keys that
+    reach the top are parked behind the heap, from _COUNT up to _END, until a pin is released.
     """
 
     #: Score, time of putting and key of each place, side by side. Floats hold the two integers exactly.

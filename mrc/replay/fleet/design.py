@@ -11,6 +11,19 @@ WRITE_BACK, WRITE_THROUGH, SELECTIVE = range(3)
 #: Why the top tier missed.
 CAUSES = ("cold", "capacity", "expiry", "invalidation", "routing")
 COLD, CAPACITY, EXPIRY, INVALIDATION, ROUTING = range(5)
+ROUTERS = {
+    "round-robin": "Each node in turn.",
+    "least-loaded": "The node with the fewest requests in flight.",
+    "sticky": "The node of the conversation's first request, which went to the least loaded.",
+    "prefix-hash": "A hash of the first `hash_tokens` of the prompt.",
+    "kv-aware": "Dynamo's rule: the fewest blocks to prefill, after credit for cached ones, plus blocks in decode.",
+    "cache-aware": "SGLang's rule: the longest match in its own history, unless that is short or load is uneven.",
+    "topology-aware": "The soonest first token, from the queue and the speed and backlog of the path to each block.",
+    "recorded": "The node in the trace's `node` column.",
+}
+ROUND_ROBIN, LEAST_LOADED, STICKY, PREFIX_HASH, KV_AWARE, CACHE_AWARE, TOPOLOGY_AWARE, RECORDED = range(len(ROUTERS))
+#: Those whose choice depends on what the caches hold.
+LOOKING_INSIDE = ("kv-aware", "topology-aware")
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ class Fleet(NamedTuple):
         if not is_ahead:
             if tiers.last_resort == len(tiers.tiers):
                 taken = prompts.worth_fetching(tiers, node, number, matched, now_s)
-            prompts.count(tiers, node, number, matched, taken)
+            prompts.classify(tiers, node, number, matched, taken)
         ready_s = prompts.fetch(tiers, node, number, taken, is_ahead, now_s)
         for position in range(taken if is_ahead else length):
             tiers.touch(node, as_int(tiers.step_keys[position]), number, not is_ahead)

@@ -54,7 +54,7 @@ def serve_requests(steps: Steps, tiers: Hierarchy, router: Router, prompts: Prom
             if turn == nodes:
                 node = router.route(tiers, step, lookup, now_s)
                 matched = prompts.match(tiers, node, lookup)
-                prompts.count(tiers, node, step, matched, matched)
+                prompts.classify(tiers, node, step, matched, matched)
                 prompts.fetch(tiers, node, step, matched, False, now_s)
                 for position in range(length):
                     tiers.touch(node, as_int(tiers.step_keys[position]), step, True)

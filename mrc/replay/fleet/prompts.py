@@ -80,7 +80,7 @@ class Prompts(NamedTuple):
                     best, best_gain_s = depth + 1, gain_s
         return best
 
-    def count(self, tiers: Hierarchy, node: int, request: int, matched: int, taken: int) -> None:
+    def classify(self, tiers: Hierarchy, node: int, request: int, matched: int, taken: int) -> None:
         """Class each token of the prompt, in place of any earlier attempt's count."""
         prompt, absent = self.prompts[request], len(tiers.tiers)
         for source in range(absent + 1):

@@ -9,23 +9,19 @@ from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int, mix
 from mrc.policies.cache import fact
 from mrc.policies.workload import PrefixWorkload, Workload
-from mrc.replay.fleet.design import FleetDesign
+from mrc.replay.fleet.design import (
+    CACHE_AWARE,
+    KV_AWARE,
+    PREFIX_HASH,
+    RECORDED,
+    ROUND_ROBIN,
+    ROUTERS,
+    STICKY,
+    TOPOLOGY_AWARE,
+    FleetDesign,
+)
 from mrc.replay.fleet.hierarchy import Hierarchy
 from mrc.replay.fleet.links import READ
-
-ROUTERS = {
-    "round-robin": "Each node in turn.",
-    "least-loaded": "The node with the fewest requests in flight.",
-    "sticky": "The node of the conversation's first request, which went to the least loaded.",
-    "prefix-hash": "A hash of the first `hash_tokens` of the prompt.",
-    "kv-aware": "Dynamo's rule: the fewest blocks to prefill, after credit for cached ones, plus blocks in decode.",
-    "cache-aware": "SGLang's rule: the longest match in its own history, unless that is short or load is uneven.",
-    "topology-aware": "The soonest first token, from the queue and the speed and backlog of the path to each block.",
-    "recorded": "The node in the trace's `node` column.",
-}
-ROUND_ROBIN, LEAST_LOADED, STICKY, PREFIX_HASH, KV_AWARE, CACHE_AWARE, TOPOLOGY_AWARE, RECORDED = range(len(ROUTERS))
-#: Those whose choice depends on what the caches hold.
-LOOKING_INSIDE = ("kv-aware", "topology-aware")
 
 _SETTINGS = record(i8="rule turn hash_blocks load_gap", f8="prefill_scale match_share load_ratio block_s")
 _LOAD = record(i8="requests", f8="prefill_blocks decode_blocks")

@@ -127,8 +127,18 @@ class _Builder:
         if isinstance(workload, ObjectWorkload) and workload.steps.sizes_bytes is not None:
             sizes_bytes = np.zeros(key_count, np.int64)
         # Pages that are never written take no memory.
-        lists = (np.empty(length, np.uint32) for length in (largest, 3 * key_count, key_count + largest, key_count))
-        return Hand(np.zeros(1, ORDER), np.zeros(key_count, KEY), sizes_bytes, *lists, self.steps.is_prefix)
+        lengths = largest, 3 * key_count, key_count + largest, key_count
+        offered, falling, dropped, prefetched = (np.empty(length, np.uint32) for length in lengths)
+        return Hand(
+            np.zeros(1, ORDER),
+            np.zeros(key_count, KEY),
+            sizes_bytes,
+            offered,
+            falling,
+            dropped,
+            prefetched,
+            self.steps.is_prefix,
+        )
 
     def _add_shelves(self, number: int, choice: Choice) -> None:
         design, tier = self._design, self._design.tiers[number]

@@ -1,0 +1,230 @@
+"""What the report of `mrc simulate` says."""
+
+from typing import Any
+
+from mrc.files import PathLike
+from mrc.report.analysis import describe_node, describe_subject
+from mrc.report.page import Column, Page, Row, Table, count, flatten, listed, percent, spoken, usd
+from mrc.studies.result import Result
+from mrc.units import format_bytes, format_duration, format_number
+
+_AXES = {"what": "absent", "path": "path", "why": "cause"}
+_CLASSES_SHOWN = 12
+
+
+def describe(result: Result) -> Page:
+    tables = [tier_table(result), link_table(result), _miss_table(result), cost_table(result)]
+    tables += [_account_table(result), _class_table(result), budget_table(result["budgets"]), _observed_table(result)]
+    node = describe_node(result["assumptions"])
+    return Page(
+        title="Fleet simulation",
+        subject=describe_subject(result["trace"], result["rules"]),
+        answers=[text for say in (_hits, _latency, _load, _money, _work, _budgets, _observed) for text in say(result)],
+        tables=[table for table in tables if table.cells],
+        basis=f"Times and costs are modelled: {describe_fleet(result)}; each node runs {node}.",
+        warnings=result["warnings"],
+        headlines=_headlines(result),
+    )
+
+
+def write_html(result: Result, output: PathLike) -> None:
+    from mrc.report.html import write_page
+    from mrc.report.simulation_figures import draw_all
+
+    settings = {"Counting rules": flatten(result["rules"]), "Assumptions": flatten(result["assumptions"])}
+    write_page(describe(result), draw_all(result), settings, output)
+
+
+def describe_fleet(result: Result) -> str:
+    nodes, tiers = result["nodes"], [" ".join(filter(None, (tier["size"], tier["name"]))) for tier in result["tiers"]]
+    routed = f" behind a {result['assumptions']['router']} router" if nodes > 1 else ""
+    return f"{nodes:,} node{'s' * (nodes > 1)}{routed}, with {listed(tiers)}"
+
+
+def _hits(result: Result) -> list[str]:
+    if result["hit_ratio"] is None:
+        return []
+    parts = [f"{percent(tier['hit_ratio'])} in {tier['name']}" for tier in result["tiers"]]
+    split = f": {listed(parts)}" if len(parts) > 1 else ""
+    text = f"Hits: {percent(result['hit_ratio'])} of {result['rules']['counts']}{split}."
+    if len(parts) > 1 and result["effective_latency_ns"] is not None:
+        text += f" The effective latency of a hit is {format_duration(result['effective_latency_ns'] / 1e9)}."
+    return [text]
+
+
+def _latency(result: Result) -> list[str]:
+    names = {"ttft": "First token", "token": "Each further token", "step": "A step"}
+    found = [
+        f"{label}: p50 {format_duration(result[f'{name}_p50_s'])}, p99 {format_duration(result[f'{name}_p99_s'])}."
+        for name, label in names.items()
+        if result[f"{name}_p50_s"] is not None
+    ]
+    return [" ".join(found)] if found else []
+
+
+def _load(result: Result) -> list[str]:
+    found = ["Overloaded."] * result["overloaded"]
+    if result["tipping_load"] is not None:
+        found.append(f"It tips over at about {result['tipping_load']:.2g} times the trace's rate.")
+    if (added := result["misses_added_by_queueing"]) and added["recomputed"] > 0:
+        found.append(f"Queueing and running requests added {spoken(added['recomputed'])} recomputed tokens.")
+    return [" ".join(found)] if found else []
+
+
+def _money(result: Result) -> list[str]:
+    if result["usd_per_mtok"] is None:
+        return [] if result["usd"] is None else [f"Cost: {usd(result['usd'])} for the trace."]
+    output = (
+        "" if result["usd_per_output_mtok"] is None else f" ({usd(result['usd_per_output_mtok'])} per million output)"
+    )
+    return [
+        f"Cost: {usd(result['usd_per_mtok'])} per million tokens{output}, or {usd(result['usd_per_month'])} a month. "
+        f"Paying only for the work done, {usd(result['elastic_usd_per_mtok'])}."
+    ]
+
+
+def _work(result: Result) -> list[str]:
+    work = result["throughput"]
+    if work.get("prefill_tokens_per_s") is None:
+        return []
+    return [
+        f"Work: {count(work['prefill_tokens_per_s'])} prefill and {count(work['decode_tokens_per_s'])} decode "
+        f"tokens/s; {count(work['completed_requests'])} requests completed, with "
+        f"{spoken(work['effective_output_tokens'])} effective output tokens; "
+        f"{percent(work['effective_compute_utilisation'])} of peak compute put to use."
+    ]
+
+
+def _budgets(result: Result) -> list[str]:
+    broken = [f"{_class_name(row)} {_measure(row)}" for row in result["budgets"] if not row["met"]]
+    return [f"Broken budgets: {listed(broken)}." if broken else "Every budget is met."] if result["budgets"] else []
+
+
+def _observed(result: Result) -> list[str]:
+    if not (observed := result["observed"]):
+        return []
+    side = "below" if observed["gap"] < 0 else "above"
+    text = f"Production hits {percent(observed['hit_ratio'])}, {abs(observed['gap']) * 100:.1f} points {side} this."
+    if observed["hit_ratio"] > (observed["ceiling_hit_ratio"] or 0):
+        text += (
+            f" That is more than the {percent(observed['ceiling_hit_ratio'] or 0)} that this trace allows: its log is "
+            "short, sampled, or without replies, or production counts requests and not tokens."
+        )
+    elif observed["causes"]:
+        text += f" Most likely: {observed['causes'][0]['message']}"
+    return [text]
+
+
+def _headlines(result: Result) -> list[tuple[str, str]]:
+    figures: list[Column] = [
+        ("Hit ratio", "hit_ratio", percent),
+        ("First token, p99", "ttft_p99_s", format_duration),
+        ("Step, p99", "step_p99_s", format_duration),
+        ("Per million tokens", "usd_per_mtok", usd),
+        ("Per month", "usd_per_month", usd),
+    ]
+    return [(label, show(result[field])) for label, field, show in figures if result[field] is not None]
+
+
+def tier_table(result: Result) -> Table:
+    parts = {part["name"]: part["part_ns"] / 1e9 for part in result["latency_parts"]}
+    columns: list[Column] = [
+        ("Tier", "name", str),
+        ("Size", "size", str),
+        ("Hits", "hit_ratio", percent),
+        ("Matched", "mean_matched_tokens", count),
+        ("Read", "read_bytes", format_bytes),
+        ("Written", "written_bytes", format_bytes),
+        ("Evictions", "evictions", spoken),
+        ("Latency part", "latency_part_s", format_duration),
+        ("Drive writes/day", "drive_writes_per_day", format_number),
+    ]
+    return Table.of("Tiers", [tier | {"latency_part_s": parts.get(tier["name"])} for tier in result["tiers"]], columns)
+
+
+def link_table(result: Result) -> Table:
+    columns: list[Column] = [
+        ("Link", "name", str),
+        ("Read", "read_bytes", format_bytes),
+        ("Written", "written_bytes", format_bytes),
+        ("Per output token", "bytes_per_output_token", format_bytes),
+        ("Mean use", "mean_use", percent),
+        ("Peak use", "peak_use", percent),
+        ("Joules", "joules", format_number),
+    ]
+    return Table.of("Links", result["links"], columns)
+
+
+def _miss_table(result: Result) -> Table:
+    misses = result["misses"]
+    weight = "bytes" if misses["bytes"] else "count"
+    rows = [
+        {"axis": label} | row | {"share": row[weight] / misses[weight]}
+        for axis, label in _AXES.items()
+        for row in misses[axis]
+        if row[weight]
+    ]
+    counted = result["rules"]["counts"].split()[-1].capitalize()
+    columns: list[Column] = [("By", "axis", str), ("Kind", "name", str), (counted, "count", spoken)]
+    columns += [("Bytes", "bytes", format_bytes), ("Share", "share", percent)]
+    return Table.of(f"Misses of {result['tiers'][0]['name']}", rows, columns, text_columns=2)
+
+
+def part_name(part: str) -> str:
+    return part.replace("gpu_", "GPU ")
+
+
+def cost_table(result: Result) -> Table:
+    columns: list[Column] = [
+        ("Part", "part", part_name),
+        ("Provisioned", "provisioned_usd", usd),
+        ("Elastic", "elastic_usd", usd),
+    ]
+    return Table.of("Cost of the trace", [row for row in result["cost_parts"] if row["provisioned_usd"]], columns)
+
+
+def _account_table(result: Result) -> Table:
+    def counted(row: Row) -> str:
+        extras = ("idle", "warmup", "failed_retries", "wasted_speculation")
+        return ", ".join(["work", *(name.split("_")[-1] for name in extras if row[name])])
+
+    rows = [row | {"counted": counted(row)} for row in result["accounts"] if row["usd"] is not None]
+    columns: list[Column] = [("Rule", "rule", str), ("Counts", "counted", str), ("Billable", "billable", str)]
+    columns += [("GPU hours", "gpu_hours", format_number), ("$/Mtok", "usd_per_mtok", usd)]
+    return Table.of("Accounting rules", rows, columns, text_columns=3)
+
+
+def _class_table(result: Result) -> Table:
+    rows = sorted(result["classes"], key=lambda row: -row["total"]) if len(result["classes"]) > 1 else []
+    columns: list[Column] = [("Class", "name", str), ("Steps", "steps", count), ("Hit ratio", "hit_ratio", percent)]
+    columns += [("p50", "p50_s", format_duration), ("p99", "p99_s", format_duration)]
+    return Table.of("Classes", rows[:_CLASSES_SHOWN], columns)
+
+
+def _class_name(row: Row) -> str:
+    return "all traffic" if row["class"] == "*" else str(row["class"])
+
+
+def _measure(row: Row) -> str:
+    return f"from {row['measure']}" if row["unit"] == "share" else str(row["measure"])
+
+
+def budget_table(rows: list[Row]) -> Table:
+    def show(row: Row, field: str) -> str:
+        value: Any = row[field]
+        return "-" if value is None else f"{value:.2%}" if row["unit"] == "share" else format_duration(value)
+
+    cells = [
+        [_class_name(row), _measure(row), show(row, "limit"), show(row, "value"), "met" if row["met"] else "BROKEN"]
+        for row in rows
+    ]
+    return Table("Budgets", ["Class", "Measure", "Limit", "Value", "Verdict"], cells, rows, text_columns=2)
+
+
+def _observed_table(result: Result) -> Table:
+    columns: list[Column] = [
+        ("If", "message", str),
+        ("Hit ratio", "hit_ratio", percent),
+        ("Of the gap", "share_of_gap", percent),
+    ]
+    return Table.of("Likely causes of the gap to production", (result["observed"] or {}).get("causes", []), columns)

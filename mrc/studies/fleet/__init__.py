@@ -1,0 +1,1 @@
+"""One system under one trace: how it is laid out, and what is read from its replay."""
