@@ -20,11 +20,17 @@ def install(extra):
     """Install the project, unless this version of pyproject.toml is installed already."""
     wanted = hashlib.sha256(str(ROOT).encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     stamp = ENVIRONMENT / f"installed{extra}"
-    if stamp.exists() and stamp.read_text() == wanted:
+    # The interpreter is a link, which breaks when the checkout moves to another machine.
+    has_python = PYTHON.exists()
+    stamps = stamp, ENVIRONMENT / "installed[dev]"
+    if has_python and any(done.exists() and done.read_text() == wanted for done in stamps):
         return
     print(f"Installing mrc in {ENVIRONMENT}. This takes a minute, once.", file=sys.stderr)
-    if not any(ENVIRONMENT.glob("installed*")):
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    if not has_python or not any(ENVIRONMENT.glob("installed*")):
+        try:
+            venv.create(ENVIRONMENT, clear=not has_python, with_pip=True, symlinks=os.name != "nt")
+        except (OSError, subprocess.CalledProcessError) as error:
+            sys.exit(f"Cannot make {ENVIRONMENT}: {error}\nOn Debian and Ubuntu, this needs the python3-venv package.")
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", f"{ROOT}{extra}"]
     if subprocess.call(pip, stdout=sys.stderr):
         sys.exit("The installation failed; pip's messages are above.")
@@ -37,7 +43,9 @@ def main(arguments):
     if not arguments:
         sys.exit(__doc__)
     install("" if arguments[0] == "mrc" else "[dev]")
-    return subprocess.call([PYTHON, "-m", *arguments])
+    command = [str(PYTHON), "-m", *arguments]
+    # Where it can, the command takes this process's place, so that signals reach it alone.
+    return subprocess.call(command) if os.name == "nt" else os.execv(PYTHON, command)
 
 
 if __name__ == "__main__":
