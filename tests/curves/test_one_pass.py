@@ -1,12 +1,21 @@
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from mrc.curves.bitset import BitSet
 from mrc.curves.distances import COLD, distances_in_bytes, distances_in_objects
-from mrc.curves.lifetimes import blocks_within_depths, mean_working_sets, object_holds, prefix_holds, ttl_surface
+from mrc.curves.lifetimes import (
+    age_percentiles_us,
+    blocks_within_depths,
+    mean_working_sets,
+    object_holds,
+    prefix_holds,
+    ttl_surface,
+)
 from mrc.curves.tally import Tally
+from mrc.jit import uncompiled
 from mrc.policies.choice import Choice
 from mrc.replay.runner import Cell
 from mrc.studies.scoring import Rules, first_scored_row
@@ -57,7 +66,8 @@ def test_lru_equals_a_plain_cache_at_every_size(shape, rules):
         reuse, scored = runner.reuse(case.in_bytes), first_scored_row(runner.workload)
         for capacity in [1, 2, 3, 7, 16, 45, 1000]:
             cache, expected, _ = replay(LRU.layers, steps, capacity, runner.ttl_us, runner.workload.first_scored)
-            outcome = runner.run(Cell(LRU, capacity, case.in_bytes))
+            with nullcontext() if reuse.is_exact(capacity) else uncompiled():
+                outcome = runner.run(Cell(LRU, capacity, case.in_bytes))
             assert (outcome.hits.tolist(), outcome.written) == (expected, cache.written)
             if reuse.is_exact(capacity):
                 assert reuse.curve.hits_at(capacity) == sum(expected[scored:])
@@ -118,6 +128,18 @@ def test_the_ttl_surface_equals_a_cache_per_cell(shape):
         [sum(replay(LRU.layers, steps, size, ttl)[1][5:]) for size in [*capacities, 10**6]] for ttl in [*ttls_us, None]
     ]
     assert surface.tolist() == expected
+
+
+@pytest.mark.parametrize("shape", ["requests", "short blocks", "accesses", "bytes"])
+def test_age_percentiles_give_the_shortest_ttl_that_keeps_the_hits(shape):
+    case = Case.random(shape, 6)
+    steps, reuses, capacities = case.naive_steps(), case.runner().reuse(case.in_bytes).reuses(), [7, 25, 10**6]
+    hits = np.array([sum(replay(LRU.layers, steps, size)[1]) for size in capacities])
+    ages_us = age_percentiles_us(reuses, np.array([50, 95]), np.array(capacities[:-1]), BLOCK_TOKENS, hits)
+    for size, all_hits, own_ages_us in zip(capacities, hits, ages_us.tolist(), strict=True):
+        for percent, age_us in zip([50, 95], own_ages_us, strict=True):
+            short, enough = (sum(replay(LRU.layers, steps, size, ttl_us)[1]) for ttl_us in (age_us, age_us + 1))
+            assert 100 * short < percent * all_hits <= 100 * enough
 
 
 @pytest.mark.parametrize("shape", ["requests", "groups", "bytes"])

@@ -1,5 +1,6 @@
 """Small random traces in each of the shapes that the replay loop is compiled for."""
 
+import os
 from dataclasses import dataclass, replace
 
 from mrc.policies.choice import Choice
@@ -8,6 +9,7 @@ from mrc.replay.single import Replay
 from mrc.studies.scoring import Rules
 from tests.naive import steps as naive
 
+COMPILES_ALL = bool(os.environ.get("MRC_TEST_COMPILE_ALL"))
 BLOCK_TOKENS = 2
 COST_PER_TOKEN = 0.125
 SHAPES = ["requests", "short blocks", "accesses", "groups", "bytes", "groups in bytes"]

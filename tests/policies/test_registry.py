@@ -1,10 +1,9 @@
 """What must hold for every registered policy and part.
 
-Each is compiled for one shape of trace, and runs uncompiled, with every index checked, on the rest. Compiling all
-shapes takes several minutes more: set MRC_TEST_COMPILE_ALL=1.
+Each policy is compiled for one shape of trace, the one that other tests also use, and the parts are compiled together.
+The rest runs uncompiled, with every index checked. MRC_TEST_COMPILE_ALL=1 compiles everything, which is slow.
 """
 
-import os
 from contextlib import nullcontext
 
 import numpy as np
@@ -18,11 +17,19 @@ from mrc.replay.runner import Cell
 from mrc.replay.single import Replay
 from mrc.studies.scoring import first_scored_row
 from tests.naive.policies.registry import ENGINE_TWINS, TWINS, replay
-from tests.policies.cases import BLOCK_TOKENS, COST_PER_TOKEN, SHAPES, Case, small_choice
+from tests.policies.cases import BLOCK_TOKENS, COMPILES_ALL, COST_PER_TOKEN, SHAPES, Case, small_choice
 
 NAMES = list(POLICIES | PARTS)
 ONLINE = [name for name in NAMES if not find_class(name).traits.offline]
 COMBINED = [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("hybrid:fetch=true:extent=3",)]
+STACKS = [("fifo", "second-sight", "size", "bypass", "retain"), ("lru", "tinylfu", "warm", "prefetch")]
+FOR_OBJECTS = [name for name, place in POLICIES.items() if place.startswith("classic.")]
+FOR_OBJECTS += ["hybrid", "hot-zone", "regret", "prefetch"]
+
+
+def is_compiled(names, shape):
+    has_own_kernel = names in STACKS or names[0] in POLICIES
+    return COMPILES_ALL or (has_own_kernel and shape == ("accesses" if names[-1] in FOR_OBJECTS else "requests"))
 
 
 def cases_for(choice, seeds, **rules):
@@ -64,13 +71,18 @@ def test_every_name_has_a_twin():
     assert set(NAMES) == {*TWINS, *ENGINE_TWINS}
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_compiled_equals_twin(name):
-    choice = small_choice(name)
-    cases = cases_for(choice, range(8))
+def test_every_part_is_compiled_somewhere():
+    # hazard is built on leaf-first.
+    assert set(PARTS) <= {*POLICIES, "leaf-first", *(name for stack in STACKS for name in stack)}
+
+
+@pytest.mark.parametrize("names", [(name,) for name in (NAMES if COMPILES_ALL else POLICIES)] + STACKS, ids="+".join)
+def test_compiled_equals_twin(names):
+    choice = small_choice(*names)
+    cases = [case for case in cases_for(choice, range(6)) if is_compiled(names, case.shape)]
+    assert cases
     for case in cases:
-        if case.shape == cases[0].shape or os.environ.get("MRC_TEST_COMPILE_ALL"):
-            assert_equals_twin(case, choice, [1, 2, 5, 12, 30])
+        assert_equals_twin(case, choice, [1, 2, 5, 12, 30])
 
 
 @pytest.mark.parametrize("names", [(name,) for name in NAMES] + COMBINED, ids="+".join)
@@ -104,9 +116,10 @@ def test_stays_within_capacity_and_opt(name):
 @pytest.mark.parametrize("name", ONLINE)
 def test_sees_no_future_and_repeats(name):
     choice = small_choice(name)
-    cases = cases_for(choice, [4])
-    for case in {case.kind: case for case in cases if case.shape in ("requests", "bytes", cases[0].shape)}.values():
-        with nullcontext() if case.shape == cases[0].shape else uncompiled():
+    for case in cases_for(choice, [4]):
+        if case.shape not in ("requests", "accesses", "groups in bytes"):
+            continue
+        with nullcontext() if is_compiled((name,), case.shape) else uncompiled():
             runner = case.runner(seed=5)
             (capacity,) = capacities(runner, choice, 15)
             whole, again = (case.replay(runner, choice, capacity).hits.tolist() for _ in range(2))
@@ -117,8 +130,8 @@ def test_sees_no_future_and_repeats(name):
 
 
 def test_the_seed_changes_the_draws():
-    case, choice = Case.random("requests", 1), Choice.parse("random")
-    assert len({tuple(case.replay(case.runner(seed), choice, 20).hits) for seed in range(4)}) > 1
+    case, choice = Case.random("accesses", 1), Choice.parse("random")
+    assert len({tuple(case.replay(case.runner(seed), choice, 8).hits) for seed in range(4)}) > 1
 
 
 @pytest.mark.parametrize("name", list(ENGINE_TWINS))

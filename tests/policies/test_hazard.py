@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+import mrc
+from mrc.policies.inference.hazard import _feature_levels
+from mrc.policies.inference.life_table import BUCKETS, LifeTable, bucket_of, bucket_start
+from tests.naive.policies import hazard as naive
+from tests.policies.cases import COMPILES_ALL
+from tests.policies.scenes import accesses, beside_lru, conversations, talk
+
+SLOW = pytest.mark.skipif(not COMPILES_ALL, reason="compiles hazard once more; set MRC_TEST_COMPILE_ALL=1")
+
+
+def test_buckets_tile_the_ages():
+    assert [bucket_start(bucket) for bucket in range(BUCKETS + 1)] == naive.STARTS
+    ages = [age for start in naive.STARTS[1:-1] for age in (start - 1, start)]
+    assert [bucket_of(age) for age in ages] == [naive.bucket(age) for age in ages]
+    assert bucket_of(2**62) == BUCKETS - 1
+
+
+@pytest.mark.parametrize(("is_prefix", "in_bytes"), [(True, False), (False, False), (False, True)])
+def test_the_life_table_equals_its_twin(is_prefix, in_bytes):
+    rng, levels = np.random.default_rng(is_prefix + 2 * in_bytes), _feature_levels(is_prefix, in_bytes)
+    table, kinds = LifeTable.empty(levels), levels.shape[1]
+    np.add.at(table.reuses, (rng.integers(kinds, size=400), rng.integers(6, 30, 400)), rng.random(400))
+    for _ in range(2):
+        waits = [(int(rng.integers(kinds)), int(2 ** rng.uniform(0, 18)), rng.random()) for _ in range(300)]
+        reuses = table.reuses.copy()
+        expected = naive.fitted_chances(levels, reuses, waits)
+        for wait in waits:
+            table.add_open_wait(*wait)
+        table.fit(0.5)
+        np.testing.assert_allclose(table.chances, expected, rtol=1e-9)
+        np.testing.assert_allclose(table.reuses, reuses / 2)
+        for kind, age, _ in waits[:50]:
+            assert table.promise(kind, age) == pytest.approx(naive.promise(expected[kind], age), rel=1e-9)
+
+
+def test_it_waits_out_pauses_that_lru_cannot():
+    trace = conversations(talk("chat", 0.5, first_tokens=4000, think={"p50": "90s", "p90": "110s"}))
+    lru, own = beside_lru(trace, "hazard", 2000)
+    assert own["hit_ratio"] > lru["hit_ratio"] + 0.25
+
+
+def test_it_loses_little_when_the_traffic_betrays_what_it_learnt():
+    """Keys used once never return, until they all do."""
+    rng = np.random.default_rng(0)
+    lesson = np.column_stack([rng.integers(30, size=150), 1000 + np.arange(150)]).ravel()
+    betrayal = [key for start in range(5000, 5400, 115) for key in [*range(start, start + 115)] * 2]
+    lru, own = beside_lru(accesses([*lesson, *betrayal]), "hazard", 120, debug=True)
+    assert own["hit_ratio"] >= lru["hit_ratio"] - 0.005
+
+
+def test_it_closes_the_gap_on_the_conversation_trace(shared):
+    rows = mrc.analyze(shared / "data/mooncake", policy="hazard", sizes="1638,3276,6553,13107,26214")["curves"]
+    assert np.mean([row["gap_closed"] for row in rows]) >= 0.15
+    assert min(row["gap_closed"] for row in rows) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("mooncake", {"sizes": "0.1%,30%,60%"}),
+        ("ragpulse", {"sizes": "0.1%,1%,10%"}),
+        ("vllm-log", {"sizes": "3%,10%,30%"}),
+        ("dynamo", {"sizes": "10%,30%,60%"}),
+        pytest.param("weka", {"sizes": "256GiB,16TiB", "block_size": 512}, marks=SLOW),
+        pytest.param("cache2k/web07.trace.xz", {"sizes": "400,5000,10000"}, marks=SLOW),
+        pytest.param("cache2k/orm-busy.trace.xz", {"sizes": "1252,20000"}, marks=SLOW),
+        pytest.param("moe/qwen.route.csv", {"sizes": "10%,50%,80%"}, marks=SLOW),
+        pytest.param("moe/gptoss.route.csv", {"sizes": "10%,30%,50%,80%"}, marks=SLOW),
+    ],
+)
+def test_it_stays_within_half_a_point_of_lru(shared, name, options):
+    rows = mrc.analyze(shared / "data" / name, policy="lru,hazard", **options)["curves"]
+    for lru, own in zip(rows, rows[len(rows) // 2 :], strict=False):
+        assert own["hit_ratio"] >= lru["hit_ratio"] - 0.005, own["size"]
