@@ -32,6 +32,8 @@ def install(extra):
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"Cannot make {ENVIRONMENT}: {error}\nOn Debian and Ubuntu, this needs the python3-venv package.")
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", f"{ROOT}{extra}"]
+    # Byte-compiling every file takes most of the time, and Python does it on import for the few that are used.
+    pip += [] if sys.dont_write_bytecode else ["--no-compile"]
     if subprocess.call(pip, stdout=sys.stderr):
         sys.exit("The installation failed; pip's messages are above.")
     stamp.write_text(wanted)
