@@ -13,7 +13,7 @@ _FOR_THE_TAIL = ("tail-lru", "length-aware")
 
 
 def describe(result: Result) -> Page:
-    tables = [_curve_table(result), _winner_table(result), *_group_tables(result)]
+    tables = [_winner_table(result), _curve_table(result), *_group_tables(result)]
     return Page(
         title="Cache analysis",
         subject=describe_subject(result["trace"], result["rules"]),
@@ -159,7 +159,15 @@ def _glossary(rows: list[Row]) -> list[str]:
         found.append("opt knows the future: it is a bound, not a policy that can be run.")
     if _compares_policies(rows):
         found.append("The gap is from lru up to opt.")
+    if any(row.get("stranded_tokens") for row in rows):
+        found.append("Stranded tokens were cached behind a missing block, and so did not hit.")
+    if _aims_at_the_tail(rows):
+        found.append("P90 and P99 are of the tokens that one request misses.")
     return found
+
+
+def _aims_at_the_tail(rows: list[Row]) -> bool:
+    return any(row["policy"].startswith(_FOR_THE_TAIL) for row in rows)
 
 
 def _compares_policies(rows: list[Row]) -> bool:
@@ -177,7 +185,7 @@ def _curve_table(result: Result) -> Table:
         columns.append(("Cost", "usd", usd))
     columns.append(("Saved", "usd_saved", usd))
     optional: list[Column] = [
-        ("Stranded tokens", "stranded_tokens", spoken),
+        ("Stranded", "stranded_tokens", spoken),
         ("Prefetched", "prefetched_bytes", format_bytes),
         ("Unused", "prefetched_unused_bytes", format_bytes),
         ("Prefetched", "prefetched", count),
@@ -185,8 +193,8 @@ def _curve_table(result: Result) -> Table:
     ]
     if _compares_policies(rows):
         columns.append(("Gap closed", "gap_closed", percent))
-    if any(row["policy"].startswith(_FOR_THE_TAIL) for row in rows):
-        columns += [("P90 tokens missed", "missed_tokens_p90", count), ("P99", "missed_tokens_p99", count)]
+    if _aims_at_the_tail(rows):
+        columns += [("P90 missed", "missed_tokens_p90", count), ("P99", "missed_tokens_p99", count)]
     columns += [column for column in optional if any(row.get(column[1]) for row in rows)]
     return Table.of("Each policy and size", rows, columns)
 

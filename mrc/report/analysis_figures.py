@@ -1,5 +1,6 @@
 """The figures in the report of `mrc analyze`."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,6 +64,9 @@ def _curve(result: Result) -> Iterator[Figure]:
         _against_size(made.axes, result, "miss_ratio", dense)
         made.axes.axhline(1 - result["summary"]["ceiling_hit_ratio"], color=MUTED, linestyle=":", label="unbounded")
         percent_axis(made.axes, "Miss ratio")
+        # Nothing lies below the floor unless it prefetches, and the policies need the room.
+        lowest = min(1 - result["summary"]["ceiling_hit_ratio"], *(row["miss_ratio"] for row in result["curves"]))
+        made.axes.set_ylim(bottom=max(0, math.floor(10 * lowest - 0.2) / 10))
     yield made.figure
 
 

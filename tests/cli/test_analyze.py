@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -73,6 +74,11 @@ def test_the_terminal_leads_with_the_answer_and_names_the_default_model(run):
     order = ["Ceiling", "50% at", "90% at", "99% at", "Cheapest", "Each policy and size", "Miss ratio under lru"]
     places = [text.index(part) for part in [*order, "llama-3.1-70b (the default"]]
     assert places == sorted(places)
+
+
+def test_the_readme_shows_what_its_first_command_prints(run):
+    shown = re.search(r"Ceiling.*?(?=```)", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    assert shown in run("analyze", SAMPLE).stdout
 
 
 def test_a_ttl_is_rounded_up_for_display(run, tmp_path):
