@@ -4,6 +4,7 @@
 whose methods compiled code may call. All are still plain Python under `uncompiled()`.
 """
 
-from mrc.jit.kernels import helper, inplace_kernel, kernel, struct, uncompiled
+from mrc.jit.kernels import helper, inplace_kernel, kernel, uncompiled
+from mrc.jit.structs import struct
 
 __all__ = ["helper", "inplace_kernel", "kernel", "struct", "uncompiled"]

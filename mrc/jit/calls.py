@@ -11,17 +11,14 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import cgutils
-from numba.extending import lower_builtin, type_callable
 
-from mrc.jit.arrays import Array
 from mrc.jit.bits import compiled_as
 from mrc.jit.kernels import compile_for, is_uncompiled
-
-_WORD_BYTES = 8
+from mrc.jit.structs import image_of
 
 
 class Calls:
-    """`call(table, i)` runs `function` on a reference to the i-th state added, for as long as this object lives."""
+    """`call(table, i)` runs `function` on the i-th struct added, for as long as this object lives."""
 
     def __init__(self, function: Callable[[Any], None]) -> None:
         self._function = function
@@ -32,11 +29,9 @@ class Calls:
         if is_uncompiled():
             self._targets.append(partial(self._function, state))
             return
-        address, size_bytes, seal, _ = _entry(self._function, numba.typeof(state))
-        copy = np.zeros(size_bytes // _WORD_BYTES + 1, np.int64)
-        seal(state, copy)
-        self._kept.append((state, copy))
-        self._targets += [address, copy.ctypes.data]
+        state_type, image = image_of(state)
+        self._kept.append((state, image))
+        self._targets += [_entry(self._function, state_type)[0], image.ctypes.data]
 
     @property
     def table(self) -> Any:
@@ -44,13 +39,10 @@ class Calls:
 
 
 @cache
-def _entry(function: Any, state_type: Any) -> tuple[int, int, Any, Any]:
-    """For one type of state: the function's address, the state's size, its copier, and what keeps the code loaded."""
-    compiled = compile_for(function, (numba.types.CPointer(state_type),), allocates=False, from_python=False)
-    (result,) = compiled.overloads.values()
-    size_bytes = result.target_context.get_abi_sizeof(result.target_context.get_value_type(state_type))
-    seal = compile_for(_seal, (state_type, numba.int64[::1]), allocates=False)
-    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), size_bytes, seal, compiled
+def _entry(function: Any, state_type: Any) -> tuple[int, Any]:
+    """The address of `function` for one type of struct, and the object that keeps its code loaded."""
+    compiled = compile_for(function, (state_type,), allocates=False, from_python=False)
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name), compiled
 
 
 def _call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -68,33 +60,3 @@ def _call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @compiled_as(_call, numba.void)
 def call(table: Any, index: int) -> None:
     table[index]()
-
-
-def referent(reference: Any) -> Any:
-    """The state that a function in a table was called with."""
-    return reference
-
-
-@type_callable(referent)  # type: ignore[untyped-decorator]
-def _type_referent(context: Any) -> Any:
-    return lambda reference: reference.dtype
-
-
-@lower_builtin(referent, numba.types.CPointer)  # type: ignore[untyped-decorator]
-def _load_machine_form(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.load(builder.bitcast(args[0], context.get_value_type(signature.return_type).as_pointer()))
-
-
-def _store_machine_form(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    words = context.make_array(signature.args[0])(context, builder, args[0]).data
-    builder.store(args[1], builder.bitcast(words, args[1].type.as_pointer()))
-    return context.get_dummy_value()
-
-
-@compiled_as(_store_machine_form, numba.void)
-def _store(words: Array, value: Any) -> None:
-    raise TypeError("a value has a machine form only in compiled code")
-
-
-def _seal(state: Any, words: Array) -> None:
-    _store(words, state)

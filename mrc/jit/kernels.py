@@ -15,20 +15,15 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.typing.templates import AttributeTemplate
-from numba.extending import infer_getattr, overload_method, register_jitable
+from numba.extending import register_jitable
 
 from mrc.jit.folder import kernel_folder
+from mrc.jit.structs import INLINED, StructType, image_of, is_struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Class = TypeVar("Class", bound=type)
 
-# Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more
-# than a policy's own work.
-_INLINED = {"_nrt": False, "forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _compiling = threading.RLock()
 _is_uncompiled: ContextVar[bool] = ContextVar("is_uncompiled", default=bool(numba.config.DISABLE_JIT))
-_method_aliases: dict[tuple[type, str], str] = {}
 
 
 @contextmanager
@@ -47,36 +42,7 @@ def is_uncompiled() -> bool:
 
 def helper(function: Function) -> Function:
     """Let compiled code call `function`, which is inlined there and may not create arrays."""
-    return cast(Function, register_jitable(**_INLINED)(function))
-
-
-def struct(cls: Class) -> Class:
-    """Let compiled code call the methods of the NamedTuple `cls`, under the same terms as a helper.
-
-    Numba cannot call a method of an empty tuple, so a struct without state needs an unused field.
-    """
-    for name, method in vars(cls).items():
-        if inspect.isfunction(method) and method.__module__ != "collections" and not name.startswith("__"):
-            _declare_method(cls, name, method)
-    return cls
-
-
-def _declare_method(cls: type, name: str, method: Callable[..., Any]) -> None:
-    # Numba sees all NamedTuples as one family with one method per name, so each method is declared under an alias.
-    alias = _method_aliases[cls, name] = f"{name}_{len(_method_aliases)}"
-    choose = functools.wraps(method)(lambda *args, **kwargs: method)
-    # A wrong index in a user's policy should be an error, not a crash.
-    options = _INLINED if method.__module__.startswith("mrc.") else _INLINED | {"boundscheck": True}
-    overload_method(numba.types.BaseNamedTuple, alias, jit_options=options, strict=False)(choose)
-
-
-@infer_getattr
-class _StructMethods(AttributeTemplate):  # type: ignore[misc]
-    key = numba.types.BaseNamedTuple
-
-    def generic_resolve(self, tuple_type: Any, name: str) -> Any:
-        alias = _method_aliases.get((tuple_type.instance_class, name))
-        return self.context.resolve_getattr(tuple_type, alias) if alias else None
+    return cast(Function, register_jitable(**INLINED)(function))
 
 
 def kernel(function: Function) -> Function:
@@ -98,18 +64,19 @@ def _on_first_call(function: Function, *, allocates: bool) -> Function:
             # Hashes wrap around on purpose.
             with np.errstate(over="ignore"):
                 return function(*args)
-        signature = tuple(numba.typeof(argument) for argument in args)
+        typed = [image_of(argument) if is_struct(argument) else (numba.typeof(argument), None) for argument in args]
+        signature = tuple(own for own, _ in typed)
         with _compiling:
             if signature not in compiled:
                 compiled[signature] = compile_for(function, signature, allocates=allocates)
-        # Numba's dispatcher knows a NamedTuple by its name alone, and would confuse two policies that share one.
-        (overload,) = compiled[signature].overloads.values()
-        return overload.entry_point(*args)
+        passed = [given if image is None else image.ctypes.data for given, (_, image) in zip(args, typed, strict=True)]
+        return compiled[signature].entry_point(*passed)
 
     return cast(Function, call)
 
 
 def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, from_python: bool = True) -> Any:
+    """Numba's result of compiling `function` for one signature, from the disk if it is there."""
     # Each signature gets its own name and so its own cache index. A shared index could mix up two processes that
     # compile at once, and could not be read without importing every policy ever listed in it.
     copy = FunctionType(function.__code__, function.__globals__, function.__name__)
@@ -121,28 +88,26 @@ def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, f
         with _compiling:
             previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
             try:
-                return numba.njit(signature, cache=True, **options)(copy)
+                return numba.njit(signature, cache=True, **options)(copy).overloads[signature]
             except (OSError, EOFError, pickle.PickleError):
                 # A full disk or a damaged cache file costs time, not the run. The next run writes the files afresh.
                 for damaged in folder.glob(f"*/*{copy.__qualname__}*"):
                     damaged.unlink(missing_ok=True)
             finally:
                 numba.config.CACHE_DIR = previous
-    return numba.njit(signature, **options)(copy)
+    return numba.njit(signature, **options)(copy).overloads[signature]
 
 
 def _class_sources(members: Any) -> Iterator[bytes]:
     """What identifies the struct classes among some Numba types, with the code of those defined outside mrc."""
     for member in members:
-        if isinstance(member, numba.types.BaseNamedTuple):
-            module = member.instance_class.__module__
+        if isinstance(member, StructType | numba.types.BaseNamedTuple):
+            module = (member.cls if isinstance(member, StructType) else member.instance_class).__module__
             yield module.encode()
             if module.partition(".")[0] != "mrc":
                 yield from _sources_in_reach(module, set())
-        if isinstance(member, numba.types.BaseTuple):
-            yield from _class_sources(member)
-        elif isinstance(member, numba.types.CPointer):
-            yield from _class_sources([member.dtype])
+        if isinstance(member, StructType | numba.types.BaseTuple):
+            yield from _class_sources(member.members if isinstance(member, StructType) else member)
 
 
 def _sources_in_reach(module_name: str, seen: set[str]) -> Iterator[bytes]:

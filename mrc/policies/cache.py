@@ -66,6 +66,7 @@ class Pins(NamedTuple):
 Sizes = UnitSizes | ByteSizes
 
 
+@struct
 class Facts(NamedTuple):
     """What the trace says, per key or per row. An array of one element holds for all."""
 

@@ -15,7 +15,7 @@ def find_fault(file: str, report: str) -> tuple[int, str] | None:
     tree = ast.parse(Path(file).read_bytes())
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     hooks = [function for function in functions if function.name != "create"]
-    if "Cannot determine Numba type" in report:
+    if "cannot hold a field" in report:
         cause = "every field must be an array, a number, or a queue or heap from `setup`; not a list, dict or object"
         return next(((function.body[-1].lineno, cause) for function in functions if function not in hooks), None)
     return next(_suspects(hooks, report), None)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mrc.jit import helper, inplace_kernel
+from mrc.jit import helper, inplace_kernel, struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
 from mrc.policies.cache import fact
@@ -17,6 +17,7 @@ IN_FLIGHT_PER_NODE = 4
 ACCESS = record(u1="source cause")
 
 
+@struct
 class Accesses(NamedTuple):
     #: Per row, or one for all: the object's bytes, and whether it exists before its first use.
     sizes_bytes: Array

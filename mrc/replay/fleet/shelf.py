@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
-from mrc.jit.calls import referent
 from mrc.policies.cache import (
     HIT_LENGTH,
     NONE,
@@ -139,9 +138,8 @@ class Shelf(NamedTuple):
                 cache.presence[key] = PENDING
 
 
-def operate(reference: Any) -> None:
+def operate(shelf: Shelf) -> None:
     """Expire, drop what moved up, take in what fell from above, and then serve the step."""
-    shelf = referent(reference)
     store, cache, hand, order = shelf.store, shelf.store.cache, shelf.store.witness, shelf.store.witness.orders[0]
     cache.state[NOW_US] = order["now_us"]
     cache.state[STEP] = order["step"]

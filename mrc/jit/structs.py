@@ -1,0 +1,175 @@
+"""Structs in compiled code: a pointer to a flat image of their fields.
+
+Numba's own tuples are passed field by field. With hundreds of nested fields, writing out those calls took most of the
+time to compile. An image is laid out in Python, so that nothing has to be compiled to unpack it either.
+"""
+
+import functools
+import hashlib
+import inspect
+import struct as packing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numba.core import cgutils, imputils
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import (
+    NativeValue,
+    infer_getattr,
+    lower_getattr_generic,
+    models,
+    overload_method,
+    register_model,
+    unbox,
+)
+
+Class = TypeVar("Class", bound=type)
+
+# Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more
+# than a policy's own work.
+INLINED = {"_nrt": False, "forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_WORD_BYTES = 8
+_structs: set[type] = set()
+
+
+class StructType(numba.types.Type):  # type: ignore[misc]
+    """Each struct has a subclass of its own, on which its methods are declared."""
+
+    def __init__(self, cls: Any, members: tuple[Any, ...]) -> None:
+        self.cls, self.members = cls, members
+        digest = hashlib.sha256(repr((cls.__module__, cls.__qualname__, members)).encode()).hexdigest()[:16]
+        super().__init__(f"{cls.__name__}({digest})")
+
+    @property
+    def key(self) -> Any:
+        return self.cls, self.members
+
+    def __reduce__(self) -> Any:
+        return _struct_type, (self.cls, self.members)
+
+
+def struct(cls: Class) -> Class:
+    """Let compiled code read the fields of the NamedTuple `cls` and call its methods, on the terms of a helper."""
+    _structs.add(cls)
+    return cls
+
+
+@functools.cache
+def _family(cls: type) -> Any:
+    family = type(f"{cls.__name__}Type", (StructType,), {})
+    register_model(family)(models.OpaqueModel)
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method) and method.__module__ != "collections" and not name.startswith("__"):
+            # A wrong index in a user's policy should be an error, not a crash.
+            options = INLINED if method.__module__.startswith("mrc.") else INLINED | {"boundscheck": True}
+            overload_method(family, name, jit_options=options, strict=False)(_chooser(method))
+    return family
+
+
+def _chooser(method: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(method)(lambda *args, **kwargs: method)
+
+
+@functools.cache
+def _struct_type(cls: type, members: tuple[Any, ...]) -> Any:
+    return _family(cls)(cls, members)
+
+
+def image_of(value: Any) -> tuple[Any, Any]:
+    """A struct's type and its image, which is valid while the struct lives."""
+    words: list[int] = []
+    return _lay_out(value, words), np.array(words, np.uint64)
+
+
+def is_struct(value: Any) -> bool:
+    return type(value) in _structs
+
+
+def _lay_out(value: Any, words: list[int]) -> Any:
+    """Add the words of `value`, and return its type."""
+    if isinstance(value, np.ndarray):
+        words += [value.ctypes.data, *value.shape, *(stride % 2**64 for stride in value.strides)]
+        return _array_type(value.dtype, value.ndim, value.flags.c_contiguous, value.flags.writeable)
+    if isinstance(value, tuple):
+        members = tuple(_lay_out(member, words) for member in value)
+        if is_struct(value):
+            return _struct_type(type(value), members)
+        return numba.types.BaseTuple.from_types(members, type(value))
+    if value is None:
+        return numba.types.none
+    if isinstance(value, float | np.floating):
+        words += packing.unpack("Q", packing.pack("d", value))
+        return numba.float64
+    if isinstance(value, int | np.integer | np.bool_):
+        words.append(int(value) % 2**64)
+        if isinstance(value, bool | np.bool_):
+            return numba.boolean
+        return numba.uint64 if isinstance(value, np.uint64) or value >= 2**63 else numba.int64
+    raise TypeError(f"compiled code cannot hold a field of type {type(value).__name__}. Use arrays and numbers")
+
+
+@functools.cache
+def _array_type(dtype: np.dtype[Any], dimensions: int, is_contiguous: bool, is_writable: bool) -> Any:
+    return numba.types.Array(
+        numba.from_dtype(dtype), dimensions, "C" if is_contiguous else "A", readonly=not is_writable
+    )
+
+
+@functools.cache
+def _word_count(member: Any) -> int:
+    if isinstance(member, numba.types.Array):
+        return 1 + 2 * int(member.ndim)
+    if isinstance(member, StructType | numba.types.BaseTuple):
+        return sum(map(_word_count, member.members if isinstance(member, StructType) else member))
+    return int(member != numba.types.none)
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):  # type: ignore[misc]
+    key = StructType
+
+    def generic_resolve(self, own: StructType, name: str) -> Any:
+        return own.members[own.cls._fields.index(name)] if name in own.cls._fields else None
+
+
+@lower_getattr_generic(StructType)  # type: ignore[untyped-decorator]
+def _field(context: Any, builder: Any, own: StructType, image: Any, name: str) -> Any:
+    position = own.cls._fields.index(name)
+    value = _read(context, builder, own.members[position], image, sum(map(_word_count, own.members[:position])))
+    return imputils.impl_ret_untracked(context, builder, own.members[position], value)
+
+
+def _read(context: Any, builder: Any, member: Any, image: Any, word: int) -> Any:
+    def load(offset: int, kind: Any) -> Any:
+        address = builder.gep(image, [cgutils.intp_t((word + offset) * _WORD_BYTES)], inbounds=True)
+        loaded = builder.load(builder.bitcast(address, kind.as_pointer()))
+        # No store can change an image, so a field need be read only once.
+        loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return loaded
+
+    if isinstance(member, StructType):
+        return builder.gep(image, [cgutils.intp_t(word * _WORD_BYTES)], inbounds=True)
+    if isinstance(member, numba.types.BaseTuple):
+        starts = [word + sum(map(_word_count, tuple(member)[:position])) for position in range(len(member))]
+        items = [_read(context, builder, item, image, start) for item, start in zip(member, starts, strict=True)]
+        return context.make_tuple(builder, member, items)
+    if isinstance(member, numba.types.Array):
+        element, array = context.get_data_type(member.dtype), context.make_array(member)(context, builder)
+        shape, strides = (
+            [load(first + axis, cgutils.intp_t) for axis in range(member.ndim)] for first in (1, 1 + member.ndim)
+        )
+        data, item_bytes = load(0, element.as_pointer()), context.get_abi_sizeof(element)
+        context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=item_bytes, meminfo=None)
+        return array._getvalue()
+    if member == numba.types.none:
+        return context.get_dummy_value()
+    if member == numba.boolean:
+        return cgutils.as_bool_bit(builder, load(0, cgutils.intp_t))
+    return load(0, context.get_value_type(member))
+
+
+@unbox(StructType)  # type: ignore[untyped-decorator]
+def _from_address(own: StructType, address: Any, unboxing: Any) -> Any:
+    return NativeValue(unboxing.pyapi.long_as_voidptr(address))
