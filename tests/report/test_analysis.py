@@ -4,6 +4,7 @@ import io
 import re
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import mrc
@@ -51,7 +52,7 @@ def test_a_thin_trace_gets_the_figures_that_it_can_fill(tmp_path, columns, optio
 
 
 def test_names_from_a_log_are_shown_as_text(run, tmp_path):
-    (tmp_path / "t.csv").write_text("key,tenant\n1,<b>bold</b>\n1,[red]\x07\n")
-    text = run("analyze", tmp_path / "t.csv", "--html", tmp_path / "r.html").stdout
+    pq.write_table(pa.table({"key": [1, 1], "tenant": ["<b>bold</b>", "[red]\x07"]}), tmp_path / "t.parquet")
+    text = run("analyze", tmp_path / "t.parquet", "--html", tmp_path / "r.html").stdout
     assert "&lt;b&gt;bold" in (tmp_path / "r.html").read_text("utf-8")
     assert r"[red]\x07" in text
