@@ -123,9 +123,9 @@ class _Builder:
 
     def _make_hand(self, key_count: int) -> Hand:
         workload, largest = self.workload, self.steps.largest
-        sizes_bytes = np.array([self._design.block_bytes])
+        sizes_bytes = row_sizes_bytes = np.array([self._design.block_bytes])
         if isinstance(workload, ObjectWorkload) and workload.steps.sizes_bytes is not None:
-            sizes_bytes = np.zeros(key_count, np.int64)
+            sizes_bytes, row_sizes_bytes = np.zeros(key_count, np.int64), workload.steps.sizes_bytes
         # Pages that are never written take no memory.
         lengths = largest, 3 * key_count, key_count + largest, key_count
         offered, falling, dropped, prefetched = (np.empty(length, np.uint32) for length in lengths)
@@ -133,6 +133,7 @@ class _Builder:
             np.zeros(1, ORDER),
             np.zeros(key_count, KEY),
             sizes_bytes,
+            row_sizes_bytes,
             offered,
             falling,
             dropped,

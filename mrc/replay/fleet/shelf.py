@@ -39,6 +39,8 @@ class Hand(NamedTuple):
     keys: Array
     #: The bytes of each key, or of all.
     sizes_bytes: Array
+    #: The bytes that each row gives, or that all do.
+    row_sizes_bytes: Array
     #: Keys of the step: blocks head first, objects in row order.
     offered: Array
     #: Keys that left the tier above, oldest first. Those that leave this one are added behind them.
@@ -54,7 +56,7 @@ class Hand(NamedTuple):
             if self.keys[key]["uses"] == 0:
                 self.keys[key]["row"] = order["row"]
                 if fact(self.sizes_bytes, key) == 0 and len(self.sizes_bytes) > 1:
-                    self.sizes_bytes[key] = self.sizes_bytes[self.offered[0]]
+                    self.sizes_bytes[key] = fact(self.row_sizes_bytes, cache.row())
             if order["prefetched_end"] < len(self.prefetched):
                 self.prefetched[order["prefetched_end"]] = key
                 order["prefetched_end"] += 1
@@ -166,6 +168,6 @@ def operate(shelf: Shelf) -> None:
             shelf.take(hand.falling if is_falling else hand.offered, start, end, is_falling)
         start = end
     if end_offered > first_offered:
-        store.prefetch(fact(hand.sizes_bytes, hand.offered[end_offered - 1]))
+        store.prefetch(fact(hand.row_sizes_bytes, cache.row()))
     for index in range(first_offered, end_offered):
         cache.pins.add(as_int(hand.offered[index]), -1)

@@ -1,0 +1,148 @@
+"""LRU tiers on several nodes, and one node's engine step by step, with nothing clever in them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Tier:
+    capacity: int
+    write: str = "write-back"
+    is_shared: bool = False
+    ttl_us: int | None = None
+    #: By node, or under 0 if shared: each key's last use, from the oldest to the newest.
+    shelves: dict = field(default_factory=dict)
+    written: int = 0
+
+    def shelf(self, node):
+        return self.shelves.setdefault(0 if self.is_shared else node, {})
+
+    def is_stale(self, used_us, now_us):
+        return self.ttl_us is not None and now_us - used_us >= self.ttl_us
+
+
+class Fleet:
+    """Requests go round the nodes. `counts` has tokens by (source, cause), where the last source is recomputing."""
+
+    def __init__(self, tiers, nodes):
+        self.tiers, self.nodes = tiers, nodes
+        self.used_us, self.last_node, self.fate, self.uses, self.counts = {}, {}, {}, Counter(), Counter()
+
+    def locate(self, node, key):
+        return next((at for at, tier in enumerate(self.tiers) if key in tier.shelf(node)), len(self.tiers))
+
+    def cause(self, node, key, source):
+        other = self.last_node.get(key, node)
+        elsewhere = other != node and any(
+            key in tier.shelf(other) for tier in self.tiers[:source] if not tier.is_shared
+        )
+        return "routing" if elsewhere else self.fate.get(key, "cold")
+
+    def serve(self, index, step):
+        for node in range(self.nodes):
+            self.place(node, [], step.time_us)
+        node, gap_cause, covered = index % self.nodes, None, 0
+        for use in (use for use in step.uses if use.worth):
+            found = self.locate(node, use.key)
+            source = len(self.tiers) if gap_cause else found
+            cause = self.cause(node, use.key, source) if source else "cold"
+            if gap_cause and cause == "capacity" and found < len(self.tiers):
+                cause = gap_cause
+            gap_cause = gap_cause or (cause if source == len(self.tiers) else None)
+            self.counts[source, cause] += use.worth
+            covered += use.worth
+        self.counts[len(self.tiers), "cold"] += step.row["input_tokens"] - covered
+        keys = [use.key for use in step.uses]
+        for key in keys:
+            self.used_us[key], self.last_node[key], self.fate[key] = step.time_us, node, "capacity"
+            self.uses[key] += 1
+        self.place(node, keys, step.time_us)
+
+    def place(self, node, keys, now_us):
+        left, housed = [], set()
+        for position, tier in enumerate(self.tiers):
+            shelf, is_exclusive = tier.shelf(node), position == 0 or tier.write == "write-back"
+            falling = [key for key in left if key not in keys] if is_exclusive else []
+            if is_exclusive:
+                offered = [key for key in keys if key not in housed]
+            else:
+                offered = [key for key in keys if tier.write != "selective" or key in shelf or self.uses[key] > 1]
+            offered = offered[: tier.capacity]
+            left = sorted((key for key in shelf if tier.is_stale(shelf[key], now_us)), key=shelf.get)
+            for key in left:
+                self.fate[key] = "expiry"
+            for key in [*left, *(housed if is_exclusive else ())]:
+                shelf.pop(key, None)
+            for key in [*falling, *reversed(offered)]:
+                if key not in shelf:
+                    victim = next((other for other in shelf if other not in offered), None)
+                    if tier.is_stale(self.used_us[key], now_us) or (len(shelf) == tier.capacity and victim is None):
+                        left.append(key)
+                        continue
+                    if len(shelf) == tier.capacity:
+                        del shelf[victim]
+                        left.append(victim)
+                        self.fate[victim] = "capacity"
+                    tier.written += 1
+                shelf.pop(key, None)
+                shelf[key] = self.used_us[key]
+            housed |= set(keys) & set(shelf)
+
+
+def run_engine(steps, timing, capacity, block_tokens, chunk_tokens, max_batch):
+    """One node with one LRU tier, a step at a time. Returns each request's hit tokens, first token and end."""
+    cache, ready, running, results, now_s = [], set(), [], {}, 0.0
+    waiting = [
+        {"index": index, "arrival_s": step.time_us / 1e6, "keys": [use.key for use in step.uses], **step.row}
+        for index, step in enumerate(steps)
+    ]
+    while waiting or running:
+        if not running:
+            now_s = max(now_s, waiting[0]["arrival_s"])
+        budget = chunk_tokens
+        for request in running:
+            request["chunk"] = min(request["prompt"] - request["done"], budget)
+            budget -= request["chunk"]
+        while waiting and waiting[0]["arrival_s"] <= now_s and budget:
+            request = waiting[0]
+            whole_blocks = -(-(request["input_tokens"] + max(request["output_tokens"] - 1, 0)) // block_tokens)
+            request["private"] = max(0, whole_blocks - len(request["keys"]))
+            pinned = {key for other in [*running, request] for key in other["keys"]}
+            private = sum(other["private"] for other in [*running, request])
+            if running and (len(running) == max_batch or len(pinned) + private > capacity):
+                break
+            looked_up = request["keys"][: request["input_tokens"] // block_tokens]
+            hit_tokens = block_tokens * [*(key in ready for key in looked_up), False].index(False)
+            for key in reversed(request["keys"]):
+                while key not in cache and len(cache) + private >= capacity:
+                    victim = next(other for other in cache if other not in pinned)
+                    cache.remove(victim)
+                    ready.discard(victim)
+                cache = [other for other in cache if other != key] + [key]
+            prompt = max(request["input_tokens"], 1)
+            done = min(hit_tokens, prompt - 1)
+            request |= {
+                "hit_tokens": hit_tokens,
+                "prompt": prompt,
+                "done": done,
+                "chunk": min(prompt - done, budget),
+                "made": 0,
+            }
+            budget -= request["chunk"]
+            running.append(waiting.pop(0))
+        decoding = [request for request in running if request["made"]]
+        tokens = sum(request["chunk"] for request in running) + len(decoding)
+        now_s += timing.overhead_s + max(timing.weights_s, tokens * timing.token_s)
+        now_s += timing.pair_s * sum(request["chunk"] * (request["done"] + request["chunk"] / 2) for request in running)
+        now_s += timing.context_s * sum(request["prompt"] + request["made"] - 1 for request in decoding)
+        for request in list(running):
+            request["done"] += request["chunk"]
+            ready.update(request["keys"][: request["done"] // block_tokens])
+            if request["done"] == request["prompt"]:
+                request["made"] += 1
+                request.setdefault("first_token_s", now_s)
+                if request["made"] >= request["output_tokens"]:
+                    ready.update(request["keys"])
+                    running.remove(request)
+                    results[request["index"]] = request["hit_tokens"], request["first_token_s"], now_s
+    return [results[index] for index in range(len(steps))]
