@@ -119,7 +119,7 @@ def test_sees_no_future_and_repeats(name):
     for case in cases_for(choice, [4]):
         if case.shape not in ("requests", "accesses", "groups in bytes"):
             continue
-        with nullcontext() if is_compiled((name,), case.shape) else uncompiled():
+        with nullcontext() if COMPILES_ALL else uncompiled():
             runner = case.runner(seed=5)
             (capacity,) = capacities(runner, choice, 15)
             whole, again = (case.replay(runner, choice, capacity).hits.tolist() for _ in range(2))
