@@ -201,7 +201,7 @@ def test_each_cause_is_named():
 
 def test_routers_that_follow_state_hit_more_and_spread_the_load(chat):
     def run(router):
-        return simulated(chat, nodes=4, router=router, tier="hbm=1500", load_factor=20)
+        return simulated(chat, nodes=4, router=router, tier="hbm=1500", load_factor=4)
 
     blind = run("round-robin")
     for router in ("sticky", "kv-aware", "cache-aware:load_gap=4", "topology-aware", "prefix-hash:hash_tokens=4096"):

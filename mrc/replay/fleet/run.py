@@ -156,8 +156,8 @@ class _Builder:
                 presence=self._presence[shelf],
                 step_keys=np.zeros(self.steps.largest, np.uint32),
                 sizes=setup.sizes(),
-                # An engine's own rules say what it evicts.
-                pins=NoPins() if choice.is_engine else pins,
+                # An engine's own rules say what it evicts, and a step of one object has nothing to protect.
+                pins=NoPins() if choice.is_engine or (self.steps.largest == 1 and not self.steps.is_prefix) else pins,
                 facts=self.workload.facts,
             )
             expiry = SinceLastUse(Heap.empty(setup.key_count if tier.ttl_us else 0), self._hand.keys, tier.ttl_us or 0)
