@@ -1,6 +1,6 @@
 """Elastic cost: the GPU time that the work takes, plus rent, wear and fees for one cache and what backs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,12 +65,17 @@ class GpuWork:
         cls, node: Node, input_tokens: NDArray[Any], output_tokens: NDArray[Any], decode_batch: int | None
     ) -> "GpuWork":
         inputs, outputs = input_tokens.astype(np.float64), output_tokens.astype(np.float64)
-        generated, context_read = float(outputs.sum()), float(outputs @ (inputs + outputs / 2))
+        work = cls.of_decoding(node, float(outputs.sum()), float(outputs @ (inputs + outputs / 2)), decode_batch)
+        return replace(work, input_tokens=inputs)
+
+    @classmethod
+    def of_decoding(cls, node: Node, generated: float, context_read: float, decode_batch: int | None) -> "GpuWork":
+        """From sums alone, with no prompts."""
         if decode_batch is None:
             sequence_bytes = context_read / max(generated, 1) * node.resident_kv_bytes_per_token
             fitting = node.free_memory_bytes // max(sequence_bytes + node.model.fixed_bytes_per_sequence, 1)
             decode_batch = int(np.clip(fitting, 1, DEFAULT_DECODE_BATCH)) if fitting >= 0 else DEFAULT_DECODE_BATCH
-        return cls(Timing.modelled(node, decode_batch), decode_batch, inputs, generated, context_read)
+        return cls(Timing.modelled(node, decode_batch), decode_batch, np.zeros(0), generated, context_read)
 
     @property
     def decode_s(self) -> float:
@@ -84,6 +89,8 @@ class GpuWork:
     def between_s(self, start_tokens: NDArray[Any], end_tokens: NDArray[Any]) -> float:
         """The time to compute a stretch of each prompt, attending to all that comes before."""
         start, end = (np.asarray(tokens, np.float64) for tokens in (start_tokens, end_tokens))
-        return float(
-            (end.sum() - start.sum()) * self.timing.token_s + (end @ end - start @ start) / 2 * self.timing.pair_s
-        )
+        return self.stretches_s(end.sum() - start.sum(), float(end @ end - start @ start))
+
+    def stretches_s(self, tokens: float, squares: float) -> float:
+        """The same from sums: of the stretches' tokens, and of their ends squared less their starts squared."""
+        return float(tokens * self.timing.token_s + squares / 2 * self.timing.pair_s)

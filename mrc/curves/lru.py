@@ -1,6 +1,6 @@
 """The exact LRU curve at every size."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,13 +21,7 @@ class Curve(NamedTuple):
     @classmethod
     def of_runs(cls, runs: Runs, blocks: BlockSteps) -> "Curve":
         """Hit tokens against blocks, for runs that lie in prompts."""
-        ends = runs.distance + runs.length
-        end_tokens = (runs.depth + runs.length.astype(np.int64)) * blocks.block_tokens
-        shortfall = end_tokens - blocks.input_tokens[runs.step]
-        is_short = shortfall > 0
-        per_block = np.full(len(ends), blocks.block_tokens)
-        corners = np.concatenate([[0], runs.distance, ends, ends[is_short] - 1, ends[is_short]])
-        bends = np.concatenate([[0], per_block, -per_block, -shortfall[is_short], shortfall[is_short]])
+        corners, bends = corners_of_runs(runs, blocks)
         order = np.argsort(corners)
         corners, slopes = corners[order], np.cumsum(bends[order])
         return cls(corners, np.append(0, np.cumsum(np.diff(corners) * slopes[:-1])), slopes)
@@ -57,6 +51,24 @@ class Curve(NamedTuple):
         if reached == 0 or self.slopes[reached - 1] == 0:
             return int(self.capacities[reached])
         return int(self.capacities[reached - 1] - (self.hits[reached - 1] - hits) // self.slopes[reached - 1])
+
+
+class KnownCurve(Protocol):
+    @property
+    def curve(self) -> Curve: ...
+
+    def is_exact(self, capacity: int) -> bool: ...
+
+
+def corners_of_runs(runs: Runs, blocks: BlockSteps) -> tuple[Array, Array]:
+    """The capacities at which the slope of hit tokens changes, in no order, and by how much."""
+    ends = runs.distance + runs.length
+    end_tokens = (runs.depth + runs.length.astype(np.int64)) * blocks.block_tokens
+    shortfall = end_tokens - blocks.input_tokens[runs.step]
+    is_short = shortfall > 0
+    per_block = np.full(len(ends), blocks.block_tokens)
+    corners = np.concatenate([[0], runs.distance, ends, ends[is_short] - 1, ends[is_short]])
+    return corners, np.concatenate([[0], per_block, -per_block, -shortfall[is_short], shortfall[is_short]])
 
 
 def resident_blocks(runs: Runs, request_count: int, capacity_blocks: int) -> Array:

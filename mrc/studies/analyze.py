@@ -15,7 +15,7 @@ from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Cell, Runner
 from mrc.studies import summary
 from mrc.studies.capacities import Capacity
-from mrc.studies.comparison import Groups, against_baselines, find_winners
+from mrc.studies.comparison import GROUPED_BY, Groups, against_baselines, find_winners
 from mrc.studies.over_time import Windows, describe_lifetimes
 from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.studies.result import Result, Row
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Progress = Callable[[int, int], None]
 _NO_HIT_RATE = "no hit rate can be known"
-_GROUPED_BY = ("tenant", "class", "model")
 _KNOWN_WITHOUT_SHARING = ("policy", "size", "capacity", "capacity_unit", "capacity_bytes", "total")
 
 
@@ -139,7 +138,7 @@ class _Analysis:
         self._workload, self._choices, self._capacities = runner.workload, choices, capacities
         self._windows = Windows(self._workload, pricing.demand)
         trace, first_row = self._workload.trace, first_scored_row(self._workload)
-        groups = [Groups(trace, name, first_row, pricing.demand) for name in _GROUPED_BY if trace.has(name)]
+        groups = [Groups(trace, name, first_row, pricing.demand) for name in GROUPED_BY if trace.has(name)]
         self._groups = [group for group in groups if len(group) > 1]
         self._window_rows: list[Row] = []
         self._group_rows: list[Row] = []

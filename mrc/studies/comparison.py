@@ -8,6 +8,7 @@ from mrc.jit.arrays import Array
 from mrc.studies.result import Row, ratio
 from mrc.trace import Trace
 
+GROUPED_BY = ("tenant", "class", "model")
 _MOST_GROUPS = 50
 
 
@@ -41,30 +42,33 @@ def find_winners(rows_by_size: list[list[Row]]) -> tuple[list[Row], list[Row]]:
 
 
 class Groups:
-    """The scored rows by one label column. Beyond the busiest few, labels are added up as one."""
+    """The scored rows by one label column."""
 
     def __init__(self, trace: Trace, column: str, first_row: int, demand: Array | None) -> None:
         self._column, self._first_row = column, first_row
         codes, self._names = trace.labels(column)
         self._codes = codes[first_row:]
         self._totals = self._sums(demand)
-        busiest = np.argsort(-self._totals, kind="stable")
-        self._shown, self._rest = busiest[:_MOST_GROUPS], busiest[_MOST_GROUPS:]
 
     def __len__(self) -> int:
         return len(self._names)
 
     def rows(self, hits: Array) -> list[Row]:
-        sums = self._sums(hits)
-        members = [(self._names[code], [code]) for code in self._shown]
-        if len(self._rest):
-            members.append((f"({len(self._rest):,} others)", list(self._rest)))
-        counted = [(name, int(sums[codes].sum()), int(self._totals[codes].sum())) for name, codes in members]
-        return [
-            {"by": self._column, "name": name, "hits": hit, "total": total, "hit_ratio": ratio(hit, total)}
-            for name, hit, total in counted
-        ]
+        return group_rows(self._column, self._names, self._sums(hits), self._totals)
 
     def _sums(self, per_row: Array | None) -> Array:
         weights = None if per_row is None else per_row[self._first_row :]
         return np.bincount(self._codes, weights, len(self._names)).astype(np.int64)
+
+
+def group_rows(column: str, names: list[str | None], hits: Array, totals: Array) -> list[Row]:
+    """Beyond the busiest few, labels are added up as one."""
+    busiest = np.argsort(-totals, kind="stable")
+    members = [(names[code], [code]) for code in busiest[:_MOST_GROUPS]]
+    if len(rest := busiest[_MOST_GROUPS:]):
+        members.append((f"({len(rest):,} others)", list(rest)))
+    counted = [(name, int(hits[codes].sum()), int(totals[codes].sum())) for name, codes in members]
+    return [
+        {"by": column, "name": name, "hits": hit, "total": total, "hit_ratio": ratio(hit, total)}
+        for name, hit, total in counted
+    ]

@@ -33,7 +33,7 @@ class Windows:
 
     def __init__(self, workload: Workload, demand: Array | None) -> None:
         first, step_count = workload.first_scored, len(workload.steps)
-        count = int(np.clip((step_count - first) // _STEPS_PER_WINDOW, 1, _WINDOWS))
+        count = window_count(step_count - first)
         self.starts_s: list[float] | None = None
         starts = np.linspace(first, step_count, count, endpoint=False).astype(np.int64)
         if workload.time_us is not None and scored_duration_s(workload):
@@ -50,19 +50,29 @@ class Windows:
         add = np.count_nonzero if per_row.dtype == bool else np.sum
         return np.array([add(per_row[start:end]) for start, end in zip(self._edges, self._edges[1:], strict=False)])
 
-    def hit_ratios(self, hits: Array) -> list[float | None]:
-        return [ratio(part, whole) for part, whole in zip(self.sums(hits).tolist(), self.totals.tolist(), strict=True)]
-
     def stability(self, hits: Array) -> Row:
-        """The hit ratio of each window, and its spread with each window weighted by its traffic."""
-        ratios = self.hit_ratios(hits)
-        known = np.array([value for value in ratios if value is not None])
-        if not len(known):
-            return {"hit_ratios": ratios, "lowest": None, "highest": None, "deviation": None}
-        weights = self.totals[self.totals > 0]
-        deviation = np.sqrt(np.average((known - np.average(known, weights=weights)) ** 2, weights=weights))
-        spread = {"lowest": known.min(), "highest": known.max(), "deviation": deviation}
-        return {"hit_ratios": ratios} | {name: float(value) for name, value in spread.items()}
+        return stability(self.sums(hits), self.totals)
+
+
+def window_count(scored_steps: int) -> int:
+    return int(np.clip(scored_steps // _STEPS_PER_WINDOW, 1, _WINDOWS))
+
+
+def stability(hits: Array, totals: Array) -> Row:
+    """The hit ratio of each window, and its spread with each window weighted by its traffic."""
+    ratios = [ratio(part, whole) for part, whole in zip(hits.tolist(), totals.tolist(), strict=True)]
+    known = np.array([value for value in ratios if value is not None])
+    if not len(known):
+        return {"hit_ratios": ratios, "lowest": None, "highest": None, "deviation": None}
+    weights = totals[totals > 0]
+    deviation = np.sqrt(np.average((known - np.average(known, weights=weights)) ** 2, weights=weights))
+    spread = {"lowest": known.min(), "highest": known.max(), "deviation": deviation}
+    return {"hit_ratios": ratios} | {name: float(value) for name, value in spread.items()}
+
+
+def no_lifetimes() -> dict[str, Any]:
+    tables = "reuse_times", "ttl_surface", "ttl_by_size", "working_set_by_window", "working_set_by_context"
+    return {name: [] for name in tables} | dict.fromkeys(("median_reuse_s", "ttl_for_95_s", "ttl_for_99_s"))
 
 
 def describe_lifetimes(
@@ -70,8 +80,7 @@ def describe_lifetimes(
 ) -> dict[str, Any]:
     """Reuse times, the TTL surface and working sets. `capacities` share one unit, that of `reuse`."""
     unit = capacities[0].unit
-    found: dict[str, Any] = {"reuse_times": [], "ttl_surface": [], "ttl_by_size": [], "working_set_by_window": []}
-    found |= dict.fromkeys(("median_reuse_s", "ttl_for_95_s", "ttl_for_99_s"))
+    found = no_lifetimes()
     found["working_set_by_context"] = _by_context(workload, scale) if isinstance(workload, PrefixWorkload) else []
     if workload.time_us is None or workload.time_us[-1] == 0:
         return found

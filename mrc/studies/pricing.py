@@ -17,10 +17,14 @@ from mrc.replay.single import Outcome
 from mrc.studies.capacities import Capacity, Scale
 from mrc.studies.result import Row, ratio
 from mrc.studies.scoring import first_scored_row, scored_duration_s
+from mrc.studies.sums import Asked, ObjectsServed, PrefixServed
 from mrc.units import require_positive
 
 RECOMPUTE = "recompute"
 _OBJECT_BACKING = "nvme"
+TAIL_SHARES = (0.9, 0.99)
+#: The tokens that one request misses, at each of those shares.
+Tail = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -73,26 +77,18 @@ class Hardware:
         }
 
 
-class PrefixPricing:
-    def __init__(self, hardware: Hardware, workload: PrefixWorkload, seen_before: Array) -> None:
-        self._hardware, self._blocks = hardware, workload.steps
-        self._duration_s = scored_duration_s(workload)
-        self._model_count = len(set(workload.trace.labels("model")[1]) - {None})
-        self._scored = slice(workload.first_scored, None)
-        self._seen_before = seen_before[self._scored]
-        outputs = workload.trace.numbers("output_tokens", np.int64)[self._scored]
-        #: Per row, what `total` counts.
-        self.demand: Array | None = self._blocks.input_tokens
-        self.total, self._output_tokens = int(self._blocks.input_tokens[self._scored].sum()), int(outputs.sum())
-        self._work = GpuWork.of_requests(
-            hardware.node, self._blocks.input_tokens[self._scored], outputs, hardware.decode_batch
+class PrefixTariff:
+    """Prices from sums. `new_blocks` are the scored blocks that no earlier request had."""
+
+    def __init__(
+        self, hardware: Hardware, scale: Scale, duration_s: float | None, asked: Asked, new_blocks: int, models: int
+    ) -> None:
+        self._hardware, self.scale, self._duration_s = hardware, scale, duration_s
+        self._asked, self.total, self._new_blocks, self._model_count = asked, asked.tokens, new_blocks, models
+        self._block_tokens = scale.block_tokens or 1
+        self._work = GpuWork.of_decoding(
+            hardware.node, asked.output_tokens, asked.context_tokens, hardware.decode_batch
         )
-        self._new_blocks = (
-            int((self._blocks.stored_blocks - workload.lineage.known_blocks)[self._scored].sum())
-            if hardware.backing
-            else 0
-        )
-        self.scale = Scale.of_blocks(self._blocks, self._block_bytes(hardware.tier))
 
     def describe(self) -> dict[str, Any]:
         timing = {"decode_batch": self._work.decode_batch, "timing_s": self._work.timing._asdict()}
@@ -108,90 +104,110 @@ class PrefixPricing:
                 found.append(f"Reading a token from {tier.name} is slower than computing one early in a prompt.")
         return found
 
-    def without_cache(self) -> Row:
-        return self.row(self.scale.of(0, "blocks"), Outcome(np.zeros(len(self._blocks), np.int64), 0))
-
-    def row(self, capacity: Capacity, outcome: Outcome) -> Row:
+    def price(self, capacity: Capacity, served: PrefixServed, missed_tokens: Tail = (None, None)) -> Row:
         node, tier, backing = self._hardware.node, self._hardware.tier, self._hardware.backing
-        hits = outcome.hits[self._scored]
         rented_bytes = capacity.amount * self._block_bytes(tier) * self._hardware.nodes
-        held = [Held(tier, rented_bytes, self._traffic(tier, hits, outcome.written))]
-        cached = hits
+        held = [Held(tier, rented_bytes, self._traffic(tier, served.hits, served.hit_requests, served.written))]
         if backing:
-            cached = np.maximum(hits, self._seen_before)
-            stored_bytes = self._blocks.key_count * self._block_bytes(backing)
-            held.append(Held(backing, stored_bytes, self._traffic(backing, cached - hits, self._new_blocks)))
-        prefill_s = self._work.prefill_s(cached)
+            stored_bytes = self.scale.distinct_entries * self._block_bytes(backing)
+            reads = served.cached_tokens - served.hits, served.backed_requests
+            held.append(Held(backing, stored_bytes, self._traffic(backing, *reads, self._new_blocks)))
+        output_tokens = self._asked.output_tokens
+        prefill_s = self._work.stretches_s(
+            self.total - served.cached_tokens, self._asked.squares - served.cached_squares
+        )
         bill = make_bill(held, self._duration_s, node.usd_per_s, prefill_s, self._work.decode_s)
-        prefetched_bytes = outcome.prefetched * self._block_bytes(tier)
-        miss_bytes = (self.total - int(hits.sum())) * node.kv_bytes_per_token(tier) + prefetched_bytes
-        p90, p99 = np.quantile(self._blocks.input_tokens[self._scored] - hits, [0.9, 0.99], method="inverted_cdf")
-        return _row(capacity, int(hits.sum()), self.total, held, bill) | {
-            "missed_tokens_p90": int(p90),
-            "missed_tokens_p99": int(p99),
+        prefetched_bytes = served.prefetched * self._block_bytes(tier)
+        miss_bytes = (self.total - served.hits) * node.kv_bytes_per_token(tier) + prefetched_bytes
+        return _row(capacity, served.hits, self.total, held, bill) | {
+            "missed_tokens_p90": missed_tokens[0],
+            "missed_tokens_p99": missed_tokens[1],
             "miss_bytes": miss_bytes,
-            "miss_bytes_per_token": ratio(miss_bytes, self._output_tokens),
+            "miss_bytes_per_token": ratio(miss_bytes, output_tokens),
             "miss_time_s": prefill_s + sum(read_time_s(tier, traffic) for tier, _, traffic in held[1:]),
-            "usd_per_mtok": ratio(bill.usd, (self.total + self._output_tokens) / 1e6),
-            "usd_per_output_mtok": ratio(bill.usd, self._output_tokens / 1e6),
-            "stranded_tokens": 0 if outcome.stranded is None else int(outcome.stranded[self._scored].sum()),
+            "usd_per_mtok": ratio(bill.usd, (self.total + output_tokens) / 1e6),
+            "usd_per_output_mtok": ratio(bill.usd, output_tokens / 1e6),
+            "stranded_tokens": served.stranded_tokens,
             "prefetched_bytes": prefetched_bytes,
-            "prefetched_unused_bytes": outcome.prefetched_unused * self._block_bytes(tier),
+            "prefetched_unused_bytes": served.prefetched_unused * self._block_bytes(tier),
         }
 
     def _block_bytes(self, tier: Tier) -> int:
-        return self._blocks.block_tokens * self._hardware.node.kv_bytes_per_token(tier)
+        return self._block_tokens * self._hardware.node.kv_bytes_per_token(tier)
 
-    def _traffic(self, tier: Tier, read_tokens: Array, written_blocks: int) -> Traffic:
-        tokens = int(read_tokens.sum())
+    def _traffic(self, tier: Tier, read_tokens: int, fetches: int, written_blocks: int) -> Traffic:
         return Traffic(
-            read_bytes=tokens * self._hardware.node.kv_bytes_per_token(tier),
+            read_bytes=read_tokens * self._hardware.node.kv_bytes_per_token(tier),
             written_bytes=written_blocks * self._block_bytes(tier),
-            reads=tokens / self._blocks.block_tokens,
+            reads=read_tokens / self._block_tokens,
             writes=written_blocks,
-            fetches=int(np.count_nonzero(read_tokens)),
+            fetches=fetches,
         )
 
 
-class ObjectPricing:
-    """Objects cost no GPU time: a miss is a read from the backing tier."""
+class PrefixPricing(PrefixTariff):
+    def __init__(self, hardware: Hardware, workload: PrefixWorkload, seen_before: Array) -> None:
+        self._blocks = blocks = workload.steps
+        self._scored = scored = slice(workload.first_scored, None)
+        self._backed = seen_before[scored] if hardware.backing else None
+        #: Per row, what `total` counts.
+        self.demand: Array | None = blocks.input_tokens
+        super().__init__(
+            hardware,
+            Scale.of_blocks(blocks, blocks.block_tokens * hardware.node.kv_bytes_per_token(hardware.tier)),
+            scored_duration_s(workload),
+            Asked.of(blocks.input_tokens[scored], workload.trace.numbers("output_tokens", np.int64)[scored]),
+            int((blocks.stored_blocks - workload.lineage.known_blocks)[scored].sum()) if hardware.backing else 0,
+            len(set(workload.trace.labels("model")[1]) - {None}),
+        )
 
-    def __init__(self, hardware: Hardware, workload: ObjectWorkload) -> None:
-        self._hardware, self._steps = hardware, workload.steps
-        self._duration_s = scored_duration_s(workload)
-        self._scored = slice(first_scored_row(workload), None)
-        self.demand: Array | None = None
-        self.total = len(self._steps.keys[self._scored])
-        self._costs = workload.facts.costs[self._scored] if workload.trace.has("cost") else None
-        self.scale = Scale.of_objects(self._steps)
+    def without_cache(self) -> Row:
+        return self.row(self.scale.of(0, "blocks"), Outcome(np.zeros(len(self._blocks), np.int64), 0))
+
+    def served(self, outcome: Outcome) -> PrefixServed:
+        return PrefixServed.of(outcome.hits[self._scored], self._backed, outcome.written)._replace(
+            stranded_tokens=0 if outcome.stranded is None else int(outcome.stranded[self._scored].sum()),
+            prefetched=outcome.prefetched,
+            prefetched_unused=outcome.prefetched_unused,
+        )
+
+    def row(self, capacity: Capacity, outcome: Outcome) -> Row:
+        missed = (self._blocks.input_tokens - outcome.hits)[self._scored]
+        p90, p99 = np.quantile(missed, TAIL_SHARES, method="inverted_cdf")
+        return self.price(capacity, self.served(outcome), (int(p90), int(p99)))
+
+
+class ObjectTariff:
+    """Prices from sums. Objects cost no GPU time: a miss is a read from the backing tier."""
+
+    def __init__(
+        self, hardware: Hardware, scale: Scale, duration_s: float | None, total: int, total_bytes: int
+    ) -> None:
+        self._hardware, self.scale, self._duration_s = hardware, scale, duration_s
+        self.total, self.total_bytes = total, total_bytes
 
     def describe(self) -> dict[str, Any]:
         return self._hardware.describe() | {"cost_view": "modelled: rent, wear and fees of both tiers"}
 
     def warnings(self) -> list[str]:
-        if self._steps.sizes_bytes is None:
+        if self.scale.working_set_bytes is None:
             return ["The objects have no sizes, so bytes, time and dollars are null. Give --object-size."]
         return []
 
-    def without_cache(self) -> Row:
-        return self.row(self.scale.of(0, self.scale.natural_unit), Outcome(np.zeros(len(self._steps.keys), bool), 0))
-
-    def row(self, capacity: Capacity, outcome: Outcome) -> Row:
-        is_hit = outcome.hits[self._scored]
-        hits = int(np.count_nonzero(is_hit))
-        logged = {} if self._costs is None else {"miss_cost": float(self._costs.sum(where=~is_hit))}
-        if self._steps.sizes_bytes is None:
-            counts = {"prefetched": outcome.prefetched, "prefetched_unused": outcome.prefetched_unused}
+    def price(self, capacity: Capacity, counted: ObjectsServed) -> Row:
+        hits, hit_bytes, total_bytes = counted.hits, counted.hit_bytes, self.total_bytes
+        logged = {} if counted.miss_cost is None else {"miss_cost": counted.miss_cost}
+        if self.scale.working_set_bytes is None:
+            counts = {"prefetched": counted.prefetched, "prefetched_unused": counted.prefetched_unused}
             return _row(capacity, hits, self.total, [], None) | counts | logged
-        backing, sizes_bytes = self._hardware.backing, self._steps.sizes_bytes[self._scored]
+        backing, misses = self._hardware.backing, self.total - hits
         assert backing is not None
-        hit_bytes, total_bytes, misses = int(sizes_bytes.sum(where=is_hit)), int(sizes_bytes.sum()), self.total - hits
         # Writes and prefetches are counted in the capacity's unit; the mean miss converts them to the other.
         mean_bytes = (total_bytes - hit_bytes) / misses if misses else total_bytes / self.total
         to_bytes, to_count = (1.0, 1 / (mean_bytes or 1)) if capacity.in_bytes else (mean_bytes, 1.0)
-        miss_bytes = total_bytes - hit_bytes + round(outcome.prefetched * to_bytes)
-        served = Traffic(hit_bytes, round(outcome.written * to_bytes), hits, outcome.written * to_count, hits)
-        fetched = Traffic(miss_bytes, 0, misses + outcome.prefetched * to_count, 0, misses)
+        miss_bytes = total_bytes - hit_bytes + round(counted.prefetched * to_bytes)
+        served = Traffic(hit_bytes, round(counted.written * to_bytes), hits, counted.written * to_count, hits)
+        fetched = Traffic(miss_bytes, 0, misses + counted.prefetched * to_count, 0, misses)
         stored_bytes = self.scale.working_set_bytes or 0
         rented_bytes = capacity.size_bytes or capacity.amount * stored_bytes / self.scale.distinct_entries
         held = [
@@ -199,7 +215,7 @@ class ObjectPricing:
             Held(backing, stored_bytes, fetched),
         ]
         return (
-            _row(capacity, hits, self.total, held, make_bill(held, self._duration_s, 0))
+            _row(capacity, hits, self.total, held, self._bill(held))
             | logged
             | {
                 "hit_bytes": hit_bytes,
@@ -207,10 +223,41 @@ class ObjectPricing:
                 "byte_miss_ratio": ratio(total_bytes - hit_bytes, total_bytes),
                 "miss_bytes": miss_bytes,
                 "miss_time_s": read_time_s(backing, fetched),
-                "prefetched_bytes": round(outcome.prefetched * to_bytes),
-                "prefetched_unused_bytes": round(outcome.prefetched_unused * to_bytes),
+                "prefetched_bytes": round(counted.prefetched * to_bytes),
+                "prefetched_unused_bytes": round(counted.prefetched_unused * to_bytes),
             }
         )
+
+    def _bill(self, held: list[Held]) -> Bill:
+        return make_bill(held, self._duration_s, 0)
+
+
+class ObjectPricing(ObjectTariff):
+    def __init__(self, hardware: Hardware, workload: ObjectWorkload) -> None:
+        self._steps = steps = workload.steps
+        self._scored = slice(first_scored_row(workload), None)
+        self.demand: Array | None = None
+        self._costs = workload.facts.costs[self._scored] if workload.trace.has("cost") else None
+        self._sizes_bytes = None if steps.sizes_bytes is None else steps.sizes_bytes[self._scored]
+        totals = len(steps.keys[self._scored]), 0 if self._sizes_bytes is None else int(self._sizes_bytes.sum())
+        super().__init__(hardware, Scale.of_objects(steps), scored_duration_s(workload), *totals)
+
+    def without_cache(self) -> Row:
+        return self.row(self.scale.of(0, self.scale.natural_unit), Outcome(np.zeros(len(self._steps.keys), bool), 0))
+
+    def served(self, outcome: Outcome) -> ObjectsServed:
+        is_hit = outcome.hits[self._scored]
+        return ObjectsServed(
+            hits=int(np.count_nonzero(is_hit)),
+            hit_bytes=0 if self._sizes_bytes is None else int(self._sizes_bytes.sum(where=is_hit)),
+            miss_cost=None if self._costs is None else float(self._costs.sum(where=~is_hit)),
+            written=outcome.written,
+            prefetched=outcome.prefetched,
+            prefetched_unused=outcome.prefetched_unused,
+        )
+
+    def row(self, capacity: Capacity, outcome: Outcome) -> Row:
+        return self.price(capacity, self.served(outcome))
 
 
 Pricing = PrefixPricing | ObjectPricing

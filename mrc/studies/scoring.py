@@ -1,5 +1,6 @@
 """The counting rules that a user can set, and a trace made ready under them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -122,6 +123,11 @@ class Rules:
         return _rounded(np.arange(len(time_s)) * (1e6 / self.rate))
 
     def _warmup_steps(self, step_count: int, time_us: Array | None) -> int:
+        times = None if time_us is None else (int(time_us[-1]), time_us.searchsorted)
+        return self.count_warmup(step_count, times)
+
+    def count_warmup(self, step_count: int, times: tuple[int, Callable[[int], Any]] | None) -> int:
+        """`times` is the last step's time in microseconds, and what counts the steps before a time."""
         if self.warmup is None:
             return 0
         amount, unit = split_quantity(self.warmup) or (None, "")
@@ -131,11 +137,11 @@ class Rules:
             steps = int(amount * step_count / 100 if unit else amount)
         else:
             duration_s = parse_duration_s(self.warmup, "--warmup", allow_zero=True)
-            if time_us is None:
+            if times is None:
                 raise MrcError("a --warmup given as a duration needs times, and the trace has none. Give --rate.")
-            steps = int(np.searchsorted(time_us, _microseconds(duration_s))) if duration_s else 0
+            steps = int(times[1](_microseconds(duration_s))) if duration_s else 0
         if steps >= step_count:
-            lasting = f" over {format_duration(time_us[-1] / 1e6)}" if time_us is not None else ""
+            lasting = f" over {format_duration(times[0] / 1e6)}" if times is not None else ""
             raise MrcError(
                 f"--warmup {self.warmup} leaves nothing to score: the trace has {step_count:,} steps{lasting}."
             )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mrc.curves.reuse import Reuse
+from mrc.curves.lru import KnownCurve
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload, Workload
 from mrc.studies.capacities import Capacity, Scale
@@ -50,7 +50,7 @@ def shows_no_sharing(workload: PrefixWorkload) -> bool:
     return has_tokens and not len(workload.runs.step) and not np.any(workload.trace.paths()[2])
 
 
-def describe_ceiling(reuse: Reuse, scale: Scale, unit: str, total: int) -> dict[str, Any]:
+def describe_ceiling(reuse: KnownCurve, scale: Scale, unit: str, total: int) -> dict[str, Any]:
     """The hits of an unbounded cache, and the LRU sizes that reach shares of them."""
     curve = reuse.curve
     reaching = []
@@ -62,16 +62,20 @@ def describe_ceiling(reuse: Reuse, scale: Scale, unit: str, total: int) -> dict[
     return {"ceiling_hits": curve.ceiling, "ceiling_hit_ratio": ratio(curve.ceiling, total), "sizes_reaching": reaching}
 
 
-def sample_curve(reuse: Reuse, scale: Scale, capacities: list[Capacity], total: int) -> list[Row]:
+def sample_curve(reuse: KnownCurve, scale: Scale, capacities: list[Capacity], total: int) -> list[Row]:
     """The exact LRU curve at many more sizes than were asked for, to draw."""
-    amounts = [capacity.amount for capacity in capacities]
-    grid = {math.ceil(amount) for amount in np.geomspace(min(amounts), max(amounts), _CURVE_POINTS)[:-1]}
-    sizes = [scale.of(amount, capacities[0].unit) for amount in sorted(grid | {*amounts}) if reuse.is_exact(amount)]
+    sizes = [scale.of(amount, capacities[0].unit) for amount in drawn_amounts(capacities) if reuse.is_exact(amount)]
     hits = reuse.curve.hits_at(np.array([size.amount for size in sizes], np.int64)).tolist()
     return [
         {"capacity": size.amount, "capacity_bytes": size.size_bytes, "hit_ratio": ratio(hit, total)}
         for size, hit in zip(sizes, hits, strict=True)
     ]
+
+
+def drawn_amounts(capacities: list[Capacity]) -> list[int]:
+    amounts = [capacity.amount for capacity in capacities]
+    grid = {math.ceil(amount) for amount in np.geomspace(min(amounts), max(amounts), _CURVE_POINTS)[:-1]}
+    return sorted(grid | {*amounts})
 
 
 def cheapest(rows: list[Row]) -> Row | None:
@@ -110,8 +114,13 @@ def length_warnings(workload: Workload, windows: Windows, seen_before: Array, tt
             f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
             f"take over {format_duration(ttl_for_95_s)}. It cuts off slower ones, so large caches are undervalued."
         )
-    hits, half = windows.sums(seen_before), len(windows.totals) // 2
-    overall, later = ratio(hits.sum(), windows.totals.sum()), ratio(hits[half:].sum(), windows.totals[half:].sum())
+    return [*found, *warming_warnings(windows.sums(seen_before), windows.totals)]
+
+
+def warming_warnings(hits: Array, totals: Array) -> list[str]:
+    """From the hits of an unbounded cache in each window."""
+    found, half = [], len(totals) // 2
+    overall, later = ratio(hits.sum(), totals.sum()), ratio(hits[half:].sum(), totals[half:].sum())
     if overall is not None and later is not None and later - overall > _WARMING_RISE:
         found.append(
             f"The cache is still warming up: unbounded, it hits {later:.1%} in the second half and {overall:.1%} "
