@@ -16,10 +16,22 @@ if TYPE_CHECKING:
     from mrc.studies.convert import convert
     from mrc.studies.cost import cost
     from mrc.studies.listing import list_names
+    from mrc.studies.shootout.run import shootout
     from mrc.studies.simulate import simulate
     from mrc.studies.synth import synth
 
-__all__ = ["MrcError", "__version__", "analyze", "check_policy", "convert", "cost", "list_names", "simulate", "synth"]
+__all__ = [
+    "MrcError",
+    "__version__",
+    "analyze",
+    "check_policy",
+    "convert",
+    "cost",
+    "list_names",
+    "shootout",
+    "simulate",
+    "synth",
+]
 
 _HOMES = {
     "analyze": "mrc.studies.analyze",
@@ -27,6 +39,7 @@ _HOMES = {
     "convert": "mrc.studies.convert",
     "cost": "mrc.studies.cost",
     "list_names": "mrc.studies.listing",
+    "shootout": "mrc.studies.shootout.run",
     "simulate": "mrc.studies.simulate",
     "synth": "mrc.studies.synth",
 }

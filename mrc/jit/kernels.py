@@ -105,12 +105,12 @@ def _class_sources(members: Any) -> Iterator[bytes]:
             module = (member.cls if isinstance(member, StructType) else member.instance_class).__module__
             yield module.encode()
             if module.partition(".")[0] != "mrc":
-                yield from _sources_in_reach(module, set())
+                yield from sources_in_reach(module, set())
         if isinstance(member, StructType | numba.types.BaseTuple):
             yield from _class_sources(member.members if isinstance(member, StructType) else member)
 
 
-def _sources_in_reach(module_name: str, seen: set[str]) -> Iterator[bytes]:
+def sources_in_reach(module_name: str, seen: set[str]) -> Iterator[bytes]:
     """The source of a user's module, the constants it holds, and the same for the user's modules it draws on."""
     module = sys.modules.get(module_name)
     source = getattr(module, "__file__", None)
@@ -121,8 +121,8 @@ def _sources_in_reach(module_name: str, seen: set[str]) -> Iterator[bytes]:
     yield Path(source).read_bytes()
     for name, value in vars(module).items():
         if inspect.ismodule(value):
-            yield from _sources_in_reach(value.__name__, seen)
+            yield from sources_in_reach(value.__name__, seen)
         elif inspect.isfunction(value) or inspect.isclass(value):
-            yield from _sources_in_reach(value.__module__, seen)
+            yield from sources_in_reach(value.__module__, seen)
         elif isinstance(value, int | float | tuple | np.ndarray | np.number):
             yield name.encode() + (value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())

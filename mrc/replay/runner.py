@@ -88,7 +88,7 @@ class Runner:
         if self._debug:
             yield from map(self.run, cells)
             return
-        pool = ThreadPoolExecutor(threads or _usable_cores())
+        pool = ThreadPoolExecutor(threads or usable_cores())
         try:
             yield from pool.map(self.run, cells)
         finally:
@@ -100,5 +100,5 @@ class Runner:
         )
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -24,12 +24,16 @@ def write_page(page: Page, figures: list[Figure], settings: dict[str, list[tuple
         scratch.write_text(text, "utf-8", errors="backslashreplace")
 
 
-def _csv_link(rows: list[Row]) -> str:
+def csv_text(rows: list[Row]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(field for row in rows for field in row)))
     writer.writeheader()
     writer.writerows({field: _inert(value) for field, value in row.items()} for row in rows)
-    return "data:text/csv;base64," + base64.b64encode(text.getvalue().encode(errors="backslashreplace")).decode()
+    return text.getvalue()
+
+
+def _csv_link(rows: list[Row]) -> str:
+    return "data:text/csv;base64," + base64.b64encode(csv_text(rows).encode(errors="backslashreplace")).decode()
 
 
 def _inert(value: Any) -> Any:

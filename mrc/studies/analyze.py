@@ -69,7 +69,7 @@ def analyze(
     `progress` is called with the number of finished and of all (policy, size) pairs.
     """
     rules = Rules(block_size, partial_block, hit_rule, warmup, ttl, retain, rate, object_size)
-    choices = _choose_policies(policy, rules)
+    choices = choose_policies(policy, rules)
     asked = None if sizes is None else [parse_size(size) for size in as_list(sizes)]
     entries = Catalog(catalog)
     node = Node.choose(entries, model, gpu, gpus, kv_dtype, weight_bits, gpu_price)
@@ -113,7 +113,7 @@ def analyze(
     return result
 
 
-def _choose_policies(policy: PathLike | Iterable[PathLike], rules: Rules) -> list[Choice]:
+def choose_policies(policy: PathLike | Iterable[PathLike], rules: Rules) -> list[Choice]:
     choices = list({choice.text: choice for choice in parse_policies(policy)}.values())
     for choice in choices:
         if choice.is_engine and (rules.partial_block or rules.hit_rule != "leading"):

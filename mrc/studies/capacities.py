@@ -27,6 +27,15 @@ class Capacity(NamedTuple):
         return self.unit == "bytes"
 
 
+def told_apart(sizes: list[Capacity]) -> list[Capacity]:
+    """Reports tell sizes apart by label, so those that would round to the same one show their exact amount."""
+    amounts_by_label = Counter(capacity.label for capacity in set(sizes))
+    return [
+        size._replace(label=f"{size.amount:,} {size.unit}") if amounts_by_label[size.label] > 1 else size
+        for size in sizes
+    ]
+
+
 @dataclass(frozen=True)
 class Scale:
     """What a trace's entries are worth in other units."""
@@ -84,13 +93,7 @@ class Scale:
         return self.of(int(amount), unit, label)
 
     def resolve_all(self, sizes: list[Size]) -> list[Capacity]:
-        """Reports tell sizes apart by label, so those that would round to the same one show their exact amount."""
-        found = [self.resolve(size) for size in sizes]
-        amounts_by_label = Counter(capacity.label for capacity in set(found))
-        return [
-            size._replace(label=f"{size.amount:,} {size.unit}") if amounts_by_label[size.label] > 1 else size
-            for size in found
-        ]
+        return told_apart([self.resolve(size) for size in sizes])
 
     def round_sizes(self, least: int = 1) -> list[Capacity]:
         """Round sizes of at least `least` entries, from about a thousandth of the working set to all of it."""

@@ -139,7 +139,7 @@ def describe_trial(trial: Trial, rules: Rules, *, tipping: bool) -> dict[str, An
             "rules": rules.describe(trial.workload) | {"timed": trial.is_timed, "ttl_s": layout.system.ttl_s},
             "assumptions": layouts.describe(layout)
             | {"load_factor": trial.load, "seed": layout.design.seed, "mrc_version": __version__},
-            "warnings": [*layout.warnings, *_warnings(trial, tiers, links)],
+            "warnings": [*layout.warnings, *trial_warnings(trial, tiers, links)],
             "nodes": layout.design.nodes,
             "hits": trial.hits,
             "total": trial.total,
@@ -170,7 +170,7 @@ def describe_trial(trial: Trial, rules: Rules, *, tipping: bool) -> dict[str, An
     )
 
 
-def _warnings(trial: Trial, tiers: list[Row], links: list[Row]) -> list[str]:
+def trial_warnings(trial: Trial, tiers: list[Row], links: list[Row]) -> list[str]:
     found, times, scheduler, workload = [], trial.times, trial.outcome.scheduler, trial.runner.workload
     if times is not None and trial.is_overloaded:
         found.append(

@@ -1,0 +1,167 @@
+"""The figures of a shootout. Each is drawn the same way for the page and for print."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from mrc.report.figures import INK, MUTED, PALETTE, Figure, drawing, log_axis, series_styles
+from mrc.report.page import Row, spoken
+from mrc.report.shootout import distinct
+from mrc.studies.result import Result
+from mrc.units import format_bytes, format_duration
+
+#: Beside LRU and opt. More lines than this cannot be told apart.
+_MOST_LINES = 6
+_MOST_BARS, _LONGEST_LABEL, _MOST_SIZE_LABELS = 14, 26, 7
+_DASHES = ["-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 2)), (0, (7, 2, 2, 2))]
+_SYSTEM_MEASURES: list[tuple[str, str, Callable[[float], str]]] = [
+    ("effective_latency_ns", "Effective latency", lambda time_ns: format_duration(time_ns / 1e9)),
+    ("ttft_p99_s", "TTFT p99", format_duration),
+]
+
+Styles = dict[str, dict[str, Any]]
+
+
+class Chart(NamedTuple):
+    #: For its files.
+    name: str
+    title: str
+    caption: str
+    rows: list[Row]
+    draw: Callable[[Axes, list[Row]], None]
+
+
+def for_page(result: Result, most_panels: int) -> list[Figure]:
+    figures = []
+    for chart in [*overviews(result), *itertools.islice(panels(result), most_panels)]:
+        with drawing(chart.title, chart.caption) as made:
+            chart.draw(made.axes, chart.rows)
+        figures.append(made.figure)
+    return figures
+
+
+def overviews(result: Result) -> Iterator[Chart]:
+    styles, note = _styles(result)
+    ranked = [row for row in result["standings"] if row["rank"] is not None]
+    rows = [row for row in result["by_size"] if row["policy"] in styles and row["miss_reduction"] is not None]
+    if rows and len(styles) > 1:
+        caption = f"The mean share of LRU's misses that each policy avoids. Higher is better.{note}"
+        yield Chart("miss-reduction", "Miss reduction by size", caption, rows, partial(_reductions, styles))
+    if len(ranked) > 1:
+        first = [row["policy"] for row in ranked[:_MOST_BARS]]
+        rows = [row for name in first for row in result["by_size"] if row["policy"] == name]
+        sizes = distinct(result["by_size"], "size_given")
+        caption = "The mean rank by miss ratio among the online policies. Darker is better."
+        yield Chart("rank", "Rank by size", caption, rows, partial(_ranks, sizes, len(ranked)))
+    if rows := [row for row in ranked if row["miss_reduction"] or row["worst_miss_reduction"]][:_MOST_BARS]:
+        caption = "A policy whose worst case lies left of zero loses to LRU on some trace at some size."
+        yield Chart("worst-case", "Mean and worst case", caption, rows, _worst_cases)
+
+
+def panels(result: Result) -> Iterator[Chart]:
+    """For each trace and system."""
+    styles, note = _styles(result)
+    groups: dict[str, list[Row]] = {}
+    for row in result["means"]:
+        if row["policy"] in styles:
+            groups.setdefault(" on ".join(filter(None, (row["trace"], row["system"]))), []).append(row)
+    for name, rows in groups.items():
+        caption = f"Against the size of the {'top tier' if rows[0]['system'] else 'cache'}. Lower is better.{note}"
+        draw = partial(_against_size, styles, "miss_ratio", "Miss ratio", None)
+        yield Chart(f"miss-ratio-{name}", f"Miss ratio: {name}", caption, rows, draw)
+        for field, label, show in _SYSTEM_MEASURES:
+            if own := [row for row in rows if row.get(field) is not None]:
+                draw = partial(_against_size, styles, field, label, show)
+                yield Chart(f"{label}-{name}", f"{label}: {name}", "Modelled, against the top tier's size.", own, draw)
+
+
+def _styles(result: Result) -> tuple[Styles, str]:
+    """The policies that get a line, each with a dash and a marker of its own for grey print, and a note on them."""
+    names = [row["policy"] for row in result["standings"]]
+    others = [name for name in names if name not in ("lru", "opt")]
+    styles = series_styles(name for name in names if name not in others[_MOST_LINES:])
+    for name, dashes in zip(others, _DASHES, strict=False):
+        styles[name] = styles[name] | {"linestyle": dashes, "markerfacecolor": "white"}
+    note = f" Of {len(others)} policies, the first {_MOST_LINES} by rank are drawn." * (len(others) > _MOST_LINES)
+    return styles, note + " Bars are 95% intervals over seeds." * any(row["seeds"] > 1 for row in result["standings"])
+
+
+def _short(name: str) -> str:
+    """The end is kept, since the policies of a grid differ there. Matplotlib hides a label that starts with _."""
+    name = name if len(name) <= _LONGEST_LABEL else f"{name[:9]}…{name[10 - _LONGEST_LABEL :]}"
+    return f" {name}" if name.startswith("_") else name
+
+
+def _lines(axes: Axes, styles: Styles, rows: list[Row], place: Callable[[Row], float], field: str) -> None:
+    for name, style in styles.items():
+        if own := sorted((row for row in rows if row["policy"] == name), key=place):
+            x, y = [place(row) for row in own], [row[field] for row in own]
+            axes.plot(x, y, label=_short(name), **style)
+            if any(margins := [row.get(f"{field}_margin") or 0 for row in own]):
+                axes.errorbar(x, y, margins, fmt="none", ecolor=style["color"], elinewidth=0.8, capsize=2)
+
+
+def _label_sizes(axes: Axes, sizes: list[Any]) -> None:
+    step = -(-len(sizes) // _MOST_SIZE_LABELS)
+    axes.set_xticks(range(0, len(sizes), step), sizes[::step])
+    axes.set(xlabel="Cache size")
+
+
+def _reductions(styles: Styles, axes: Axes, rows: list[Row]) -> None:
+    sizes = distinct(rows, "size_given")
+    _lines(axes, styles, rows, lambda row: sizes.index(row["size_given"]), "miss_reduction")
+    _label_sizes(axes, sizes)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(ylabel="Miss reduction against LRU")
+
+
+def _ranks(sizes: list[Any], policy_count: int, axes: Axes, rows: list[Row]) -> None:
+    names = distinct(rows, "policy")
+    grid = np.full((len(names), len(sizes)), np.nan)
+    for row in rows:
+        y, x = names.index(row["policy"]), sizes.index(row["size_given"])
+        grid[y, x] = row["rank"]
+        colour = "white" if row["rank"] - 1 < 0.35 * policy_count else INK
+        axes.text(x, y, f"{row['rank']:.1f}", ha="center", va="center", color=colour, size="small")
+    axes.pcolormesh(range(len(sizes)), range(len(names)), grid, cmap="Blues_r", vmin=0.5, vmax=policy_count + 0.5)
+    axes.set_yticks(range(len(names)), [_short(str(name)) for name in names])
+    axes.invert_yaxis()
+    axes.grid(visible=False)
+    _label_sizes(axes, sizes)
+
+
+def _worst_cases(axes: Axes, rows: list[Row]) -> None:
+    places, (means, worst) = (
+        range(len(rows)),
+        ([row[key] for row in rows] for key in ("miss_reduction", "worst_miss_reduction")),
+    )
+    axes.axvline(0, color=MUTED, linewidth=matplotlib.rcParams["axes.linewidth"])
+    axes.hlines(places, worst, means, color=MUTED)
+    axes.plot(worst, places, "X", color=PALETTE[1], markerfacecolor="white", label="worst case")
+    axes.plot(means, places, "o", color=PALETTE[0], label="mean")
+    axes.set_yticks(places, [_short(row["policy"]) for row in rows])
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="Miss reduction against LRU", ylim=(len(rows) - 0.5, -0.5))
+
+
+def _against_size(
+    styles: Styles, field: str, label: str, show: Callable[[float], str] | None, axes: Axes, rows: list[Row]
+) -> None:
+    in_bytes = all(row["capacity_bytes"] for row in rows)
+    size, show_size = ("capacity_bytes", format_bytes) if in_bytes else ("capacity", spoken)
+    _lines(axes, styles, rows, lambda row: row[size], field)
+    log_axis(axes.xaxis, show_size, base=2 if in_bytes else 10)
+    if len(sizes := sorted({row[size] for row in rows})) < 4 or sizes[-1] < 30 * sizes[0]:
+        ticks = [sizes[0], (sizes[0] * sizes[-1]) ** 0.5, sizes[-1]]
+        axes.set_xticks(ticks, [show_size(tick) for tick in ticks])
+    elif in_bytes:
+        axes.xaxis.get_major_locator().set_params(numticks=5)  # type: ignore[call-arg]
+    axes.yaxis.set_major_formatter(PercentFormatter(1) if show is None else FuncFormatter(lambda value, _: show(value)))
+    axes.set(xlabel="Cache size" if in_bytes else "Cache size (entries)", ylabel=label)

@@ -1,0 +1,64 @@
+"""`--figures`: a shootout's figures at the width of a paper's column, with their data."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure as Canvas
+
+from mrc.report.html import csv_text
+from mrc.report.shootout_figures import Chart, overviews, panels
+from mrc.studies.result import Result
+
+#: A column of the ACM and USENIX templates.
+COLUMN_INCHES = 3.33
+_HEIGHT_INCHES, _LEGEND_ROW_INCHES, _LEGEND_LETTERS = 2.0, 0.15, 62
+_STYLE: Any = {
+    # Publishers refuse Type 3 fonts.
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "mrc",
+    "text.parse_math": False,
+    "font.size": 7.5,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "lines.linewidth": 1.0,
+    "lines.markersize": 4,
+    "lines.markeredgewidth": 0.8,
+    "axes.linewidth": 0.6,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#e0e0e0",
+    "grid.linewidth": 0.4,
+}
+#: Without dates, the same figure is the same file.
+_FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def for_print(result: Result) -> Iterator[tuple[str, bytes]]:
+    """File names and their content."""
+    uses: Counter[str] = Counter()
+    for chart in [*overviews(result), *panels(result)]:
+        name = re.sub(r"[^a-z0-9]+", "-", chart.name.lower())[:100].strip("-")
+        uses[name] += 1
+        name += f"_{uses[name]}" * (uses[name] > 1)
+        yield f"{name}.csv", csv_text(chart.rows).encode(errors="backslashreplace")
+        yield from ((f"{name}.{kind}", content) for kind, content in _drawn(chart).items())
+
+
+def _drawn(chart: Chart) -> dict[str, bytes]:
+    with matplotlib.rc_context(_STYLE):
+        canvas = Canvas(figsize=(COLUMN_INCHES, _HEIGHT_INCHES), layout="constrained")
+        chart.draw(axes := canvas.subplots(), chart.rows)
+        if labels := axes.get_legend_handles_labels()[1]:
+            columns = max(1, min(4, _LEGEND_LETTERS // (max(map(len, labels)) + 8)))
+            canvas.legend(loc="outside upper center", ncols=columns, handlelength=3, columnspacing=1, borderpad=0)
+            canvas.set_figheight(_HEIGHT_INCHES + _LEGEND_ROW_INCHES * -(-len(labels) // columns))
+        files = {kind: io.BytesIO() for kind in _FORMATS}
+        for kind, metadata in _FORMATS.items():
+            canvas.savefig(files[kind], format=kind, metadata=metadata)
+    return {kind: file.getvalue() for kind, file in files.items()}

@@ -1,0 +1,1 @@
+"""`mrc shootout`: spec -> cells -> records, each saved as it finishes -> one table -> standings."""

@@ -1,0 +1,132 @@
+"""Cells with a system: a replay of the fleet, with the cell's size and policy in its top tier."""
+
+from dataclasses import fields
+
+from msgspec.structs import replace
+
+from mrc.catalog import Catalog
+from mrc.catalog.system import System
+from mrc.catalog.systems import load_system
+from mrc.cost.latency import effective_latency
+from mrc.cost.node import Node
+from mrc.cost.timing import Timing
+from mrc.errors import MrcError
+from mrc.policies.choice import OPT, Choice
+from mrc.policies.workload import PrefixWorkload
+from mrc.replay.runner import Cell, Runner
+from mrc.studies.fleet import layout as layouts
+from mrc.studies.fleet import paths, service
+from mrc.studies.fleet.money import Ledger
+from mrc.studies.fleet.routing import parse_router
+from mrc.studies.fleet.trial import Trial
+from mrc.studies.result import Row, ratio
+from mrc.studies.scoring import Rules, first_scored_row
+from mrc.studies.shootout.options import Options, taken_by
+from mrc.studies.shootout.single_bench import with_seed
+from mrc.studies.simulate import trial_warnings
+from mrc.trace import Trace
+from mrc.units import as_list, require_positive
+
+#: The options that do not become keys of the system. Its TTL is one.
+_KEPT = {"catalog", "untimed", "load_factor", *(field.name for field in fields(Rules))} - {"ttl"}
+_MONEY = ("usd", "usd_per_mtok", "usd_per_output_mtok", "usd_per_month", "elastic_usd", "elastic_usd_per_mtok")
+
+
+def choose_system(given: str, options: Options) -> tuple[Options, System]:
+    """The options that are left, and the system as the others change it."""
+    kept = {key: value for key, value in options.items() if key in _KEPT}
+    changes = {key: value for key, value in options.items() if key not in _KEPT}
+    if "class_order" in changes:
+        changes["class_order"] = as_list(changes["class_order"])
+    entries = Catalog(kept.get("catalog"))
+    system = load_system(given, entries, changes.pop("tier", ()), changes.pop("budget", ()), **changes)
+    Rules(**taken_by(Rules, kept)), Node.of_system(system, entries), parse_router(system.router)
+    require_positive(kept.get("load_factor", 1), "--load-factor")
+    return kept, system
+
+
+class FleetBench:
+    def __init__(self, trace: Trace, options: Options, system: System) -> None:
+        self._system, self._entries = system, Catalog(options.get("catalog"))
+        self._rules, self._load = Rules(**taken_by(Rules, options)), options.get("load_factor", 1.0)
+        timing = Timing.modelled(Node.of_system(system, self._entries), batch=1)
+        workload, self._warnings = self._rules.prepare(trace, timing.pair_s / timing.token_s)
+        self._runner = Runner(workload)
+        can_be_timed = workload.time_us is not None or not isinstance(workload, PrefixWorkload)
+        self._is_timed = can_be_timed and not options.get("untimed")
+
+    def measure(self, policy: str, size: str, seed: int) -> Row:
+        top, *others = self._system.levels
+        top = replace(top, capacity=size, policy="lru" if policy == OPT else policy)
+        system, runner = replace(self._system, levels=(top, *others)), with_seed(self._runner, seed)
+        layout = layouts.lay_out(system, self._entries, runner.workload, seed, self._rules.retain_s)
+        if self._rules.partial_block and any(tier.choice and tier.choice.is_engine for tier in layout.design.tiers):
+            raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")
+        service.check_budgets(layout, timed=self._is_timed)
+        warnings = [*self._warnings, *layout.warnings]
+        if policy == OPT:
+            row = _bound(runner, layout)
+        else:
+            trial = Trial(runner, layout, timed=self._is_timed, load=self._load)
+            tiers = paths.describe_tiers(trial)
+            row = _row(trial, tiers)
+            warnings = [text for text in warnings if not (trial.duration_s and "duration is unknown" in text)]
+            warnings += trial_warnings(trial, tiers, [])
+        rules = self._rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": system.ttl_s}
+        assumptions = layouts.describe(layout) | {"load_factor": self._load}
+        return {"row": row, "rules": rules, "assumptions": assumptions, "warnings": warnings, "no_cache_usd": None}
+
+
+def _counts(layout: layouts.Layout, hits: int, total: int) -> Row:
+    capacity = layout.placed[0].capacity
+    assert capacity is not None
+    return {
+        "size": capacity.label,
+        "capacity": capacity.amount,
+        "capacity_unit": capacity.unit,
+        "capacity_bytes": capacity.size_bytes,
+        "hits": hits,
+        "total": total,
+        "hit_ratio": ratio(hits, total),
+        "miss_ratio": ratio(total - hits, total),
+        "nodes": layout.design.nodes,
+    }
+
+
+def _bound(runner: Runner, layout: layouts.Layout) -> Row:
+    """One cache as large as all the top tiers, their pinned parts included, can do whatever they can."""
+    top, workload = layout.placed[0], runner.workload
+    capacity = min(2**61, top.instances * sum(layout.design.tiers[number].capacity for number in top.numbers))
+    scored = slice(first_scored_row(workload), None)
+    hits = runner.run(Cell(Choice.parse(OPT), capacity, layout.design.in_bytes)).hits[scored]
+    total = workload.steps.input_tokens[scored].sum() if isinstance(workload, PrefixWorkload) else len(hits)
+    return _counts(layout, int(hits.sum()), int(total))
+
+
+def _row(trial: Trial, tiers: list[Row]) -> Row:
+    layout, top, money = trial.layout, tiers[0], Ledger(trial).describe()
+    shares = [ratio(tier["hits"], trial.hits) or 0.0 for tier in tiers]
+    latency_ns = effective_latency([own.tier for own in layout.placed], shares)["effective_latency_ns"]
+    prefetched_bytes = sum(tier["prefetch_read_bytes"] for tier in tiers) if trial.has_bytes else None
+    miss_bytes = None if prefetched_bytes is None else paths.describe_misses(trial)["bytes"] + prefetched_bytes
+    return (
+        _counts(layout, top["hits"], trial.total)
+        | {
+            "miss_bytes": miss_bytes,
+            "miss_bytes_per_token": ratio(miss_bytes, int(trial.output_tokens.sum())),
+            "read_bytes": top["read_bytes"],
+            "written_bytes": top["written_bytes"],
+            "system_hits": trial.hits,
+            "system_hit_ratio": ratio(trial.hits, trial.total),
+        }
+        | {f"tier_{tier['name']}_hit_ratio": tier["hit_ratio"] for tier in tiers}
+        | {
+            "effective_latency_ns": latency_ns if trial.hits else None,
+            "prefetched_bytes": prefetched_bytes,
+            "prefetch_unused_share": ratio(top["prefetched_unused"], top["prefetched"]),
+            "overloaded": trial.is_overloaded,
+            "budgets_met": all(row["met"] for row in service.judge_budgets(trial)),
+        }
+        | service.describe_latency(trial)
+        | {field: money[field] for field in _MONEY}
+    )

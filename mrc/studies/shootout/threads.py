@@ -1,0 +1,30 @@
+"""Cells on this machine's threads, which share each loaded trace."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from mrc.replay.runner import usable_cores
+from mrc.studies.shootout.cells import Cell
+from mrc.studies.shootout.workshop import Finished, Workshop
+
+
+class Threads:
+    def __init__(self, count: int | None, benches_per_trace: int) -> None:
+        self._count, self._workshop = count or usable_cores(), Workshop(benches_per_trace)
+        self._pool = ThreadPoolExecutor(self._count)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A compiled replay cannot be interrupted, and Ctrl-C should not wait for it.
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def room(self) -> int:
+        return self._count
+
+    def submit(self, cell: Cell) -> Future[Finished]:
+        return self._pool.submit(self.run, cell)
+
+    def run(self, cell: Cell) -> Finished:
+        return self._workshop.run(cell)

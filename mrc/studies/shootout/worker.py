@@ -1,0 +1,38 @@
+"""What a Dask worker does with a cell. It needs mrc and the traces; the user's other files come with the cell."""
+
+import threading
+from dataclasses import replace
+
+from mrc.studies.shootout.cells import Cell
+from mrc.studies.shootout.digests import code_version
+from mrc.studies.shootout.traces import Held
+from mrc.studies.shootout.workshop import Finished, Workshop
+from mrc.trace import Trace
+
+#: A job that was killed never says that it is done, so only the latest are kept.
+_MOST_JOBS = 4
+_workshops: dict[str, Workshop] = {}
+_lock = threading.Lock()
+
+
+class Order:
+    """One cell as a task. Dask would walk through the cell's fields if it were an argument."""
+
+    def __init__(self, job_id: str, version: str, benches_per_trace: int, cell: Cell) -> None:
+        self._job_id, self._version, self._benches_per_trace, self._cell = job_id, version, benches_per_trace, cell
+
+    def __call__(self, rows: Trace | None) -> Finished:
+        if self._version != code_version():
+            return Finished(None, f"a worker runs mrc {code_version()}, and this job {self._version}.")
+        with _lock:
+            workshop = _workshops.pop(self._job_id, None) or Workshop(self._benches_per_trace)
+            _workshops[self._job_id] = workshop
+            for old in list(_workshops)[:-_MOST_JOBS]:
+                del _workshops[old]
+        cell = self._cell
+        return workshop.run(cell if rows is None else replace(cell, source=Held(cell.source_digest, rows)))
+
+
+def end_job(job_id: str) -> None:
+    with _lock:
+        _workshops.pop(job_id, None)

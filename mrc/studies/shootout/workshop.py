@@ -1,0 +1,99 @@
+"""Runs cells, on a local thread or a worker, and keeps the latest traces loaded between them."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from mrc.errors import MrcError
+from mrc.studies.result import Row
+from mrc.studies.shootout.cells import Cell
+from mrc.studies.shootout.digests import digest_of, policy_digest
+from mrc.studies.shootout.fleet_bench import FleetBench
+from mrc.studies.shootout.own_files import paths_holding
+from mrc.studies.shootout.single_bench import SingleBench, WholeAnalysis, make_bench
+from mrc.studies.shootout.traces import load_as
+from mrc.trace import Trace
+
+Kept = TypeVar("Kept")
+
+
+class Finished(NamedTuple):
+    """A record or a cause, never both."""
+
+    record: Row | None
+    cause: str | None = None
+    #: Of a fault that is not the input's.
+    traceback: str | None = None
+    #: Whether the trace was loaded for this cell.
+    has_loaded: bool = False
+
+
+class _Latest:
+    """Makes each thing once, however many threads ask, and lets go of all but the latest few."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.Lock()
+        self._slots: dict[object, tuple[threading.Lock, list[Any]]] = {}
+
+    def get(self, key: object, make: Callable[[], Kept]) -> Kept:
+        with self._lock:
+            lock, held = self._slots[key] = self._slots.pop(key, (threading.Lock(), []))
+            for old in list(self._slots)[: -self._most]:
+                del self._slots[old]
+        with lock:
+            if not held:
+                try:
+                    held.append(make())
+                except MrcError as error:
+                    # A bad trace is read once too.
+                    held.append(MrcError(str(error)))
+        if isinstance(held[0], MrcError):
+            raise MrcError(str(held[0]))
+        made: Kept = held[0]
+        return made
+
+
+class Workshop:
+    def __init__(self, benches_per_trace: int) -> None:
+        self._traces, self._benches_per_trace = _Latest(2), benches_per_trace
+        self._importing = threading.Lock()
+
+    def run(self, cell: Cell) -> Finished:
+        loads: list[str] = []
+        paths: dict[str, str] = {}
+        try:
+            record = None
+            # An edit while the cell ran may have got into it. The second try then has a copy of the old file.
+            while record is None or paths != paths_holding(cell.files):
+                paths = paths_holding(cell.files)
+                record = self._measure(cell.with_files(paths), loads)
+            return Finished(record, has_loaded=bool(loads))
+        except MrcError as error:
+            cause, trail = str(error), None
+        # A user's policy may call sys.exit.
+        except (Exception, SystemExit) as error:
+            cause, trail = f"{type(error).__name__}: {error}", traceback.format_exc()
+        for name, path in paths.items():
+            cause = cause.replace(path, name)
+        return Finished(None, cause, trail, bool(loads))
+
+    def _measure(self, cell: Cell, loads: list[str]) -> Row:
+        def load() -> tuple[Trace, _Latest]:
+            loads.append(cell.source_digest)
+            return load_as(cell.source, cell.names["trace"]), _Latest(self._benches_per_trace)
+
+        with self._importing:
+            if policy_digest(cell.policy, *cell.setting.policies) != cell.policy_digest:
+                raise MrcError("a module that the policy draws on has been edited, or differs on a worker.")
+        trace, benches = self._traces.get(cell.source_digest, load)
+        bench = benches.get(digest_of(cell.setting), lambda: _bench_for(cell, trace))
+        start_s = time.perf_counter()
+        record = bench.measure(cell.policy, cell.names["size_given"], cell.names["seed"])
+        return record | {"run_s": time.perf_counter() - start_s}
+
+
+def _bench_for(cell: Cell, trace: Trace) -> SingleBench | WholeAnalysis | FleetBench:
+    options, system = cell.setting.options, cell.setting.system
+    return make_bench(trace, options) if system is None else FleetBench(trace, options, system)
