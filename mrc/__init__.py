@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from mrc.studies.check_policy import check_policy
     from mrc.studies.convert import convert
     from mrc.studies.cost import cost
+    from mrc.studies.diagnose.study import diagnose
     from mrc.studies.listing import list_names
+    from mrc.studies.plan.study import plan
     from mrc.studies.shootout.run import shootout
     from mrc.studies.simulate import simulate
     from mrc.studies.synth import synth
@@ -27,7 +29,9 @@ __all__ = [
     "check_policy",
     "convert",
     "cost",
+    "diagnose",
     "list_names",
+    "plan",
     "shootout",
     "simulate",
     "synth",
@@ -38,7 +42,9 @@ _HOMES = {
     "check_policy": "mrc.studies.check_policy",
     "convert": "mrc.studies.convert",
     "cost": "mrc.studies.cost",
+    "diagnose": "mrc.studies.diagnose.study",
     "list_names": "mrc.studies.listing",
+    "plan": "mrc.studies.plan.study",
     "shootout": "mrc.studies.shootout.run",
     "simulate": "mrc.studies.simulate",
     "synth": "mrc.studies.synth",

@@ -9,14 +9,27 @@ from mrc.cli.analyze import analyze
 from mrc.cli.check_policy import check_policy
 from mrc.cli.convert import convert
 from mrc.cli.cost import cost
+from mrc.cli.diagnose import diagnose
 from mrc.cli.listing import list_names
+from mrc.cli.plan import plan
 from mrc.cli.shootout import shootout
 from mrc.cli.simulate import simulate
 from mrc.cli.synth import synth
 from mrc.errors import MrcError
 from mrc.version import __version__
 
-COMMANDS: list[click.Command] = [analyze, simulate, shootout, check_policy, cost, list_names, convert, synth]
+COMMANDS: list[click.Command] = [
+    analyze,
+    simulate,
+    plan,
+    diagnose,
+    shootout,
+    check_policy,
+    cost,
+    list_names,
+    convert,
+    synth,
+]
 
 
 class _BadInput(click.ClickException):

@@ -21,25 +21,30 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 html_option = click.option("--html", metavar="FILE", help="Also write a report that opens offline.")
 catalog_option = click.option("--catalog", metavar="FILE", help="A TOML file of your own models, GPUs and prices.")
 
-rule_options = together(
+rule_options_but_ttl = together(
     click.option("--block-size", type=int, metavar="N", help="Tokens per block.  [default: the log's, or 64]"),
     click.option("--partial-block", is_flag=True, help="Also cache the last, short block of a request."),
     click.option("--warmup", metavar="W", help="Replay this much without scoring it: 50%, 1000 or 10m."),
-    click.option("--ttl", metavar="T", help="Drop an entry this long after its last use, such as 5m."),
     click.option("--retain", metavar="T", help="Evict no entry this soon after its last use while another can go."),
     click.option("--rate", type=float, metavar="N", help="Steps a second, for a trace without times."),
     click.option("--object-size", metavar="SIZE", help="The size of every object, for a trace without sizes."),
     click.option("--seed", type=int, default=0, help="For policies that draw or hash."),
 )
+rule_options = together(
+    click.option("--ttl", metavar="T", help="Drop an entry this long after its last use, such as 5m."),
+    rule_options_but_ttl,
+)
 
-node_options = together(
+node_options_but_gpu = together(
     click.option("--model", metavar="NAME", help="A catalog name or a config.json.  [default: llama-3.1-70b]"),
-    click.option("--gpu", metavar="NAME", help="From `mrc list gpus`.  [default: h100]"),
     click.option("--gpus", "--tp", type=int, metavar="N", help="GPUs per node, in tensor parallel.  [default: 8]"),
     click.option("--kv-dtype", metavar="bf16|fp8|fp4", help="The precision of the KV.  [default: the model's]"),
     click.option("--weight-bits", type=float, metavar="N", help="Bits per weight.  [default: the model's]"),
     click.option("--gpu-price", type=float, metavar="USD", help="Dollars per GPU-hour."),
     catalog_option,
+)
+node_options = together(
+    click.option("--gpu", metavar="NAME", help="From `mrc list gpus`.  [default: h100]"), node_options_but_gpu
 )
 
 system_option = click.option("--system", metavar="NAME|FILE", help="From `mrc list systems`, or a TOML file.")

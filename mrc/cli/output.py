@@ -36,7 +36,7 @@ def print_warnings(warnings: Iterable[str]) -> None:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str) -> Iterator[Callable[[int, int | None], None] | None]:
     """A function to call with the finished and the total count, if a person is watching."""
     if not sys.stderr.isatty():
         yield None

@@ -17,6 +17,13 @@ def ttl_surface(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_uni
     return np.asarray(changes.cumsum(axis=0).cumsum(axis=1))
 
 
+def ttl_keeping_s(reuses: Reuses, share: float) -> int:
+    """The shortest TTL in whole seconds that keeps that share of an unbounded cache's hits."""
+    if not len(reuses.age_us):
+        return 1
+    return int(np.quantile(reuses.age_us, share, weights=reuses.worth, method="inverted_cdf")) // 10**6 + 1
+
+
 def age_percentiles_us(reuses: Reuses, percents: Array, capacities: Array, worth_per_unit: int, hits: Array) -> Array:
     """By capacity and percent, the least age at or below which that much of LRU's `hits` there lies, or -1.
 

@@ -1,7 +1,7 @@
 """Calls into the request log: their prompts encoded, and the two records of one request joined."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -26,8 +26,10 @@ _Encoded = tuple[PromptStore, Array, int]
 class CallLog:
     """A prompt goes into the tree at once, so that only row numbers wait for a request's other record."""
 
-    def __init__(self, log: RequestLog, options: ReadOptions) -> None:
-        self._log, self._options = log, options
+    def __init__(
+        self, log: RequestLog, options: ReadOptions, alter: Callable[[Array, int], tuple[Array, int]] | None
+    ) -> None:
+        self._log, self._options, self._alter = log, options, alter
         self._tokens, self._text = log.store(TokenPrompts), log.store(TextPrompts)
         # By (request id, whether the record was the end): the rows that lack the other record, and their files.
         self._waiting: dict[tuple[str, bool], list[tuple[int, object]]] = {}
@@ -65,7 +67,9 @@ class CallLog:
         for at, call in enumerate(calls):
             if batch.ok[at] and call.prompt is not None and not self._options.lengths_only:
                 with batch.guard(at):
-                    prompts[at] = self._encode(call.prompt, batch.place(at))
+                    prompts[at] = store, symbols, system_length = self._encode(call.prompt, batch.place(at))
+                    if self._alter:
+                        prompts[at] = store, *self._alter(symbols, system_length)
         return prompts
 
     def _encode(self, prompt: Array | str | Chat, place: str) -> _Encoded:

@@ -1,8 +1,8 @@
 """One run of reading: the options, the warnings and everything read so far."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -16,9 +16,17 @@ if TYPE_CHECKING:
     from mrc.ingest.requests import RequestLog
 
 
+class Alteration(NamedTuple):
+    """How to read a log as if it had been other than it is."""
+
+    #: Takes and returns a prompt's bytes or token ids, and how many of them are tools and system prompt.
+    prompt: Callable[[Any, int], tuple[Any, int]] | None = None
+    ignored_key_spaces: tuple[str, ...] = ()
+
+
 class Job:
-    def __init__(self, options: ReadOptions) -> None:
-        self.options = options
+    def __init__(self, options: ReadOptions, alteration: Alteration) -> None:
+        self.options, self._alteration = options, alteration
         self.report = Report(options.skip_bad)
         #: Traces that were converted before.
         self.traces: list[Trace] = []
@@ -29,13 +37,13 @@ class Job:
     def requests(self) -> "RequestLog":
         from mrc.ingest.requests import RequestLog
 
-        return RequestLog(self.report)
+        return RequestLog(self.report, self._alteration.ignored_key_spaces)
 
     @cached_property
     def calls(self) -> "CallLog":
         from mrc.ingest.calls import CallLog
 
-        return CallLog(self.requests, self.options)
+        return CallLog(self.requests, self.options, self._alteration.prompt)
 
     def finish(self) -> None:
         if "calls" in vars(self):

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from mrc.errors import MrcError, unknown_name
 from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
+from mrc.ingest.job import Alteration, Job, Reader
 from mrc.ingest.options import ReadOptions
 from mrc.ingest.paths import STDIN, as_inputs, expand, is_path, oldest_first
 from mrc.ingest.progress import Progress
@@ -27,10 +27,10 @@ _KV_EVENTS = re.compile(
 _LEAST_COMPARED_BYTES, _COMPARED_BYTES = 1 << 10, 1 << 16
 
 
-def load(inputs: Any, options: ReadOptions | None = None) -> Trace:
+def load(inputs: Any, options: ReadOptions | None = None, alteration: Alteration | None = None) -> Trace:
     """Read `inputs` as one trace: paths, patterns, `-` for standard input, traces, Arrow tables or Polars frames."""
     options = options or ReadOptions()
-    return reshape(_Loading(options).run(as_inputs(inputs)), options)
+    return reshape(_Loading(options, alteration or Alteration()).run(as_inputs(inputs)), options)
 
 
 def reshape(trace: Trace, options: ReadOptions) -> Trace:
@@ -46,8 +46,8 @@ def reshape(trace: Trace, options: ReadOptions) -> Trace:
 
 
 class _Loading:
-    def __init__(self, options: ReadOptions) -> None:
-        self.job = Job(options)
+    def __init__(self, options: ReadOptions, alteration: Alteration) -> None:
+        self.job = Job(options, alteration)
         self.stated_format = _format_named(options.format) if options.format else None
         self.readers: dict[str, Reader] = {}
         self.progress = Progress()

@@ -76,7 +76,8 @@ class PromptStore:
 class RequestLog:
     """Columns of floats in which NaN is a missing value and a label is a code. A later record can complete a row."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, ignored_key_spaces: tuple[str, ...] = ()) -> None:
+        self._key_space_fields = [field for field in KEY_SPACE_FIELDS if field not in ignored_key_spaces]
         self.report = report
         self.is_estimated = False
         self._size = self._capacity = 0
@@ -143,7 +144,7 @@ class RequestLog:
     def _key_spaces(self, batch: Batch) -> Array:
         codes = np.zeros(len(batch), np.int64)
         spaces: list[tuple[Any, ...]] = [()]
-        for field in filter(batch.has, KEY_SPACE_FIELDS):
+        for field in filter(batch.has, self._key_space_fields):
             field_codes, names = batch.labels(field)
             pairs, codes = np.unique(codes * len(names) + field_codes, return_inverse=True)
             parts = (divmod(pair, len(names)) for pair in pairs.tolist())

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from mrc.files import PathLike
-from mrc.report.page import UNKNOWN, Column, Page, Row, Table, count, flatten, listed, percent, spoken, usd
+from mrc.report.page import UNKNOWN, Column, Page, Row, Table, count, listed, percent, spoken, usd
 from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration, parse_duration_s
 
@@ -33,12 +33,11 @@ def chart(result: Result) -> tuple[str, list[tuple[str, float]]]:
 
 def write_html(result: Result, output: PathLike) -> None:
     from mrc.report.analysis_figures import draw_all
-    from mrc.report.html import write_page
+    from mrc.report.html import write_result
 
     page = describe(result)
     page = replace(page, tables=[*page.tables, *(table for table in _over_time_tables(result) if table.cells)])
-    settings = {"Counting rules": flatten(result["rules"]), "Assumptions": flatten(result["assumptions"])}
-    write_page(page, draw_all(result), settings, output)
+    write_result(result, page, draw_all(result), output)
 
 
 def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ _SURFACE_COLUMNS = 9
 def draw_all(result: Result) -> list[Figure]:
     if result["summary"]["ceiling_hit_ratio"] is None:
         return []
-    drawers = _curve, _dollars, _reuse_times, _ttl_surface, _windows, _working_sets
+    drawers = _curve, _dollars, _reuse_times, ttl_surface, _windows, _working_sets
     return [figure for draw in drawers for figure in draw(result)]
 
 
@@ -107,7 +107,7 @@ def _reuse_times(result: Result) -> Iterator[Figure]:
         yield made.figure
 
 
-def _ttl_surface(result: Result) -> Iterator[Figure]:
+def ttl_surface(result: Result) -> Iterator[Figure]:
     if cells := result["over_time"]["ttl_surface"]:
         sizes = list(dict.fromkeys(cell["size"] for cell in cells))[-_SURFACE_COLUMNS:]
         ttls_s = list(dict.fromkeys(cell["ttl_s"] for cell in cells))[::-1]

@@ -9,19 +9,33 @@ import jinja2
 
 from mrc.files import PathLike, atomic_output
 from mrc.report.figures import Figure
-from mrc.report.page import Page, Row
+from mrc.report.page import Page, Row, flatten
+from mrc.studies.command import running
+from mrc.studies.result import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_page(page: Page, figures: list[Figure], settings: dict[str, list[tuple[str, str]]], output: PathLike) -> None:
-    """`settings` are the titled lists of rules and assumptions that close the page."""
+def write_page(
+    page: Page,
+    figures: list[Figure],
+    settings: dict[str, list[tuple[str, str]]],
+    output: PathLike,
+    explorer: dict[str, Any] | None = None,
+) -> None:
+    """`settings` are the titled lists of rules and assumptions that close the page. `explorer` feeds the sliders."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mrc.report"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    text = templates.get_template("page.html").render(page=page, figures=figures, settings=settings, csv_link=_csv_link)
+    parts = {"page": page, "figures": figures, "settings": settings, "explorer": explorer, "command": running.get()}
+    text = templates.get_template("page.html").render(**parts, csv_link=_csv_link)
     with atomic_output(output) as scratch:
         scratch.write_text(text, "utf-8", errors="backslashreplace")
+
+
+def write_result(result: Result, page: Page, figures: list[Figure], output: PathLike) -> None:
+    settings = {"Counting rules": flatten(result["rules"]), "Assumptions": flatten(result["assumptions"])}
+    write_page(page, figures, settings, output, result.to_dict().get("explorer"))
 
 
 def csv_text(rows: list[Row]) -> str:

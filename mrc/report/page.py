@@ -1,8 +1,8 @@
 """What a report says, apart from how it is drawn. All of it is plain text; each view escapes it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from mrc.units import format_bytes, format_duration, format_number
 
@@ -32,6 +32,18 @@ class Table:
 Column = tuple[str, str, Callable[[Any], str]]
 
 
+class Note(NamedTuple):
+    title: str
+    paragraphs: Sequence[str] = ()
+    #: Lines to paste into a shell.
+    commands: Sequence[str] = ()
+
+
+class Section(NamedTuple):
+    title: str
+    notes: list[Note]
+
+
 @dataclass(frozen=True)
 class Page:
     title: str
@@ -45,6 +57,7 @@ class Page:
     warnings: list[str]
     #: Label and value of the few figures that matter most.
     headlines: list[tuple[str, str]] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
 
 
 def percent(share: float) -> str:
@@ -80,7 +93,7 @@ def flatten(document: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]
         name = f"{prefix}{key.removesuffix('_details')}"
         if isinstance(value, dict):
             lines += flatten(value, f"{name}: ")
-        elif value is not None:
+        elif value not in (None, "", [], ()):
             lines.append((name.replace("_", " "), _setting(key, value)))
     return lines
 
@@ -92,4 +105,6 @@ def _setting(key: str, value: Any) -> str:
         return format_bytes(value)
     if isinstance(value, int | float) and key in ("ttl_s", "retain_s"):
         return format_duration(value)
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
     return f"{value:,.6g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)

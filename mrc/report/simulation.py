@@ -4,7 +4,7 @@ from typing import Any
 
 from mrc.files import PathLike
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Page, Row, Table, count, flatten, listed, percent, spoken, usd
+from mrc.report.page import Column, Page, Row, Table, count, listed, percent, spoken, usd
 from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration, format_number
 
@@ -28,11 +28,10 @@ def describe(result: Result) -> Page:
 
 
 def write_html(result: Result, output: PathLike) -> None:
-    from mrc.report.html import write_page
+    from mrc.report.html import write_result
     from mrc.report.simulation_figures import draw_all
 
-    settings = {"Counting rules": flatten(result["rules"]), "Assumptions": flatten(result["assumptions"])}
-    write_page(describe(result), draw_all(result), settings, output)
+    write_result(result, describe(result), draw_all(result), output)
 
 
 def describe_fleet(result: Result) -> str:

@@ -23,6 +23,7 @@ from mrc.units import format_bytes, format_duration
 
 def draw_all(result: Result) -> list[Figure]:
     drawers = (
+        curve_with_tiers,
         cost_parts,
         paths,
         _causes,
@@ -39,6 +40,32 @@ def draw_all(result: Result) -> list[Figure]:
 def _series(rows: list[Row], x: str, y: str) -> tuple[list[float], list[float]]:
     known = [row for row in rows if row[y] is not None]
     return [row[x] for row in known], [row[y] for row in known]
+
+
+def curve_with_tiers(result: Result) -> Iterator[Figure]:
+    if not (explorer := result.to_dict().get("explorer")):
+        return
+    caption = (
+        "One LRU cache that sees all traffic, with this fleet's summed room marked tier by tier. A dot far below the "
+        "line is room lost to copies and routing."
+    )
+    with drawing("Hit ratio against cache size", caption) as made:
+        line(made.axes, *_series(explorer["points"], "capacity_bytes", "hit_ratio"), "lru", color=PALETTE[0])
+        room_bytes = hit_ratio = 0.0
+        for position, tier in enumerate(tier for tier in result["tiers"] if tier["capacity_bytes"]):
+            room_bytes, hit_ratio = (
+                room_bytes + tier["capacity_bytes"] * tier["instances"],
+                hit_ratio + tier["hit_ratio"],
+            )
+            made.axes.axvline(room_bytes, color=MUTED, linestyle=":")
+            made.axes.plot(room_bytes, hit_ratio, "D", color=INK, label=None if position else "this fleet")
+            made.axes.annotate(
+                tier["name"], (room_bytes, 0.02), xycoords=("data", "axes fraction"), rotation=90, ha="right"
+            )
+        log_axis(made.axes.xaxis, format_bytes, base=2)
+        made.axes.set(xlabel="Cache size")
+        percent_axis(made.axes, "Hit ratio")
+    yield made.figure
 
 
 def cost_parts(result: Result) -> Iterator[Figure]:

@@ -30,6 +30,12 @@ def print_page(page: Page, chart: tuple[str, list[tuple[str, float]]] | None = N
         # A table wider than the screen is left to wrap there, since a cut figure would mislead.
         needed = console.measure(drawn, options=console.options.update(width=1000)).maximum
         Console(width=max(console.width, needed)).print(drawn)
+    for section in filter(lambda section: section.notes, page.sections):
+        console.print(f"\n{printable(section.title)}")
+        for note in section.notes:
+            console.print(Text(f"\n{printable(note.title)}", "bold"), soft_wrap=True)
+            for line in (*note.commands, *note.paragraphs):
+                console.print(f"  {printable(line)}", soft_wrap=True)
     if chart and chart[1]:
         _print_bars(console, *chart)
     console.print(Text(f"\n{printable(page.basis)}", "dim"), soft_wrap=True)

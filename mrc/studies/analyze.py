@@ -15,7 +15,9 @@ from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Cell, Runner
 from mrc.studies import summary
 from mrc.studies.capacities import Capacity
+from mrc.studies.command import recorded
 from mrc.studies.comparison import GROUPED_BY, Groups, against_baselines, find_winners
+from mrc.studies.explorer import explore
 from mrc.studies.over_time import Windows, describe_lifetimes
 from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.studies.result import Result, Row
@@ -31,6 +33,7 @@ _NO_HIT_RATE = "no hit rate can be known"
 _KNOWN_WITHOUT_SHARING = ("policy", "size", "capacity", "capacity_unit", "capacity_bytes", "total")
 
 
+@recorded
 def analyze(
     trace: Any,
     *,
@@ -109,6 +112,7 @@ def analyze(
     if html is not None:
         from mrc.report.analysis import write_html
 
+        document["explorer"] = explore(runner, hardware) if hardware.nodes == 1 else None
         write_html(result, html)
     return result
 

@@ -52,22 +52,30 @@ def scale(trace: PrefixTrace, conversations: Array, factor: float, seed: int) ->
         return _keep(trace, copies[conversations] > 0, "the sample")
     if factor * len(trace) > _MOST_REQUESTS:
         raise MrcError(f"--scale {factor:g} would make more than {_MOST_REQUESTS:,} requests.")
+    return copy_conversations(trace, conversations, copies, random)
+
+
+def copy_conversations(
+    trace: PrefixTrace, conversations: Array, copies: Array, random: np.random.Generator
+) -> PrefixTrace:
+    """Each conversation as many times as `copies` says."""
     rows = np.repeat(np.arange(len(trace)), copies[conversations])
     copy = np.arange(len(rows)) - np.searchsorted(rows, rows)
     clones = (np.cumsum(copies) - copies)[conversations[rows]] + copy
-    common_tokens = _common_tokens(Entries.of(trace), conversations, max(2, round(_COMMON_SHARE * count)))
+    shared_tokens = common_tokens(Entries.of(trace), conversations)
     scaled = replace(trace, table=_as_modelled(trace.table).take(rows))
-    paths = Entries.of(scaled).privatised(common_tokens[rows], copy)
-    table = _with_column(_with_column(scaled.table, "path", paths.column(len(rows))), "conversation", clones)
+    paths = Entries.of(scaled).privatised(shared_tokens[rows], copy)
+    table = with_column(with_column(scaled.table, "path", paths.column(len(rows))), "conversation", clones)
     if trace.has("time_s"):
         time_s = trace.numbers("time_s", np.float64)
         delays_s = random.uniform(0, min(_LONGEST_DELAY_S, (time_s[-1] - time_s[0]) / 100), copies.sum())
-        table = _with_column(table, "time_s", time_s[rows] + delays_s[clones] * (copy > 0))
+        table = with_column(table, "time_s", time_s[rows] + delays_s[clones] * (copy > 0))
     return PrefixTrace.build(table, trace.provenance, trace.origin)
 
 
-def _common_tokens(paths: Entries, conversations: Array, least_conversations: int) -> Array:
-    """How much of each row's path at least that many conversations have."""
+def common_tokens(paths: Entries, conversations: Array) -> Array:
+    """How much of each row's path many conversations have."""
+    least_conversations = max(2, round(_COMMON_SHARE * (int(conversations.max()) + 1)))
     chains = first_seen_ids(paths.chains)
     visits = first_seen_ids(chains, conversations[paths.rows])
     visit_chains, reach = np.zeros((2, visits.max(initial=-1) + 1), np.int64)
@@ -95,7 +103,7 @@ def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
     lengths = (ends - starts + (not trace.has("time_s"))).tolist()
     moved = np.array([heapq.heapreplace(free_at, free_at[0] + length) for length in lengths])
     clock = clock - starts[conversations] + moved[conversations]
-    table = _as_modelled(_with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table)
+    table = _as_modelled(with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table)
     warnings = tuple(text for text in trace.provenance.warnings if text not in (NO_COMMON_CLOCK, ONE_AT_A_TIME))
     provenance = msgspec.structs.replace(trace.provenance, warnings=warnings)
     return PrefixTrace(table.take(np.lexsort((conversations, clock))), provenance, trace.origin)
@@ -113,7 +121,7 @@ def isolate(trace: Trace, column: str, public_prefix: str | int | None = None) -
         if public_prefix is not None:
             raise MrcError(f"{trace.origin}: --public-prefix needs prompts, and this trace has keys.")
         keys = first_seen_ids(dense_ids(trace.table["key"])[0], owners)
-        return replace(trace, table=_with_column(trace.table, "key", keys))
+        return replace(trace, table=with_column(trace.table, "key", keys))
     if public_prefix != "system":
         depths = np.full(len(trace), min(int(public_prefix or 0), 2**31))
     elif trace.has("system_tokens"):
@@ -123,7 +131,7 @@ def isolate(trace: Trace, column: str, public_prefix: str | int | None = None) -
             f"{trace.origin}: the log does not show where system prompts end. Give --public-prefix a number of tokens."
         )
     paths = Entries.of(trace).privatised(depths, owners)
-    return replace(trace, table=_with_column(trace.table, "path", paths.column(len(trace))))
+    return replace(trace, table=with_column(trace.table, "path", paths.column(len(trace))))
 
 
 def _keep(trace: AnyTrace, is_kept: Array, what: str) -> AnyTrace:
@@ -144,7 +152,7 @@ def _as_modelled(table: pa.Table) -> pa.Table:
     return table.drop_columns([name for name in _OBSERVED_COLUMNS if name in table.column_names])
 
 
-def _with_column(table: pa.Table, name: str, values: Array | pa.Array) -> pa.Table:
+def with_column(table: pa.Table, name: str, values: Array | pa.Array) -> pa.Table:
     column = pa.array(values) if isinstance(values, np.ndarray) else values
     if name in table.column_names:
         return table.set_column(table.column_names.index(name), name, column)

@@ -38,6 +38,21 @@ class Placed(NamedTuple):
     rented_bytes: float | None
     instances: int
 
+    def describe(self, design: TierDesign) -> dict[str, Any]:
+        """`design` is that of its evictable part."""
+        capacity = self.capacity
+        return {
+            "name": self.level.name,
+            "size": capacity.label if capacity else "all" if self.level.backing else None,
+            "capacity": capacity and capacity.amount,
+            "capacity_unit": capacity and capacity.unit,
+            "capacity_bytes": self.rented_bytes and round(self.rented_bytes),
+            "instances": self.instances,
+            "policy": design.choice and design.choice.text,
+            "write": WRITES[design.write] if self.numbers[0] and design.choice else None,
+            "ttl_s": design.ttl_us and design.ttl_us / 1e6,
+        }
+
 
 class Spill(NamedTuple):
     """Weights that do not fit in GPU memory, and are read from a tier at every step."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from mrc.catalog.system import RECOMPUTE
 from mrc.cost.tiers import Traffic
-from mrc.replay.fleet.design import CAPACITY, CAUSES, WRITES
+from mrc.replay.fleet.design import CAPACITY, CAUSES
 from mrc.replay.fleet.links import READ, WRITE
 from mrc.studies.fleet.trial import Trial
 from mrc.studies.result import Row, ratio
@@ -60,16 +60,8 @@ def describe_tiers(trial: Trial) -> list[Row]:
         )
         worn_years = ratio(own.tier.rated_years * (own.tier.rated_drive_writes_per_day or 0), daily)
         rows.append(
-            {
-                "name": own.level.name,
-                "size": own.capacity.label if own.capacity else "all" if own.level.backing else None,
-                "capacity": own.capacity.amount if own.capacity else None,
-                "capacity_unit": own.capacity.unit if own.capacity else None,
-                "capacity_bytes": own.rented_bytes and round(own.rented_bytes),
-                "instances": own.instances,
-                "policy": design.choice.text if design.choice else None,
-                "write": WRITES[outcome.design.tiers[own.numbers[0]].write] if level and design.choice else None,
-                "ttl_s": design.ttl_us and design.ttl_us / 1e6,
+            own.describe(design)
+            | {
                 "hits": hits,
                 "hit_ratio": ratio(hits, trial.total),
                 "read_bytes": traffic.read_bytes if trial.has_bytes else None,

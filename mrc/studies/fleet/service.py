@@ -57,21 +57,24 @@ def check_budgets(layout: Layout, *, timed: bool, other_tiers: tuple[str, ...] =
             raise MrcError("a budget on latency cannot be judged without times. Leave out --untimed, or give --rate.")
 
 
-def judge_budgets(trial: Trial) -> list[Row]:
-    return [row for budget in trial.layout.system.budgets for row in _judge(trial, budget)]
+def judge_budgets(trial: Trial, requests: Array | None = None) -> list[Row]:
+    """Over all scored steps, or over the chosen `requests` of a prefix trace."""
+    return [row for budget in trial.layout.system.budgets for row in _judge(trial, budget, requests)]
 
 
-def _judge(trial: Trial, budget: Budget) -> list[Row]:
+def _judge(trial: Trial, budget: Budget, requests: Array | None) -> list[Row]:
     codes = [code for code, name in enumerate(trial.classes[1]) if budget.class_name in (name, "*")]
+    chosen = np.isin(trial.step_classes, codes) & (True if requests is None else requests)
+    tally = trial.counts[codes] if requests is None else trial.request_tokens[chosen]
     sources = [*(own.level.name for own in trial.layout.placed), RECOMPUTE]
-    counts = dict(zip(sources, trial.counts[codes].sum(axis=(0, 2)).tolist(), strict=True))
+    counts = dict(zip(sources, tally.sum(axis=(0, 2), dtype=np.int64).tolist(), strict=True))
     measured = [
         (name, "share", limit, ratio(counts.get(name, 0), sum(counts.values())))
         for name, limit in budget.shares.items()
     ]
     for percent, limit_s in ((50, budget.p50_s), (99, budget.p99_s)):
         if limit_s is not None:
-            measured.append((f"p{percent}", "s", limit_s, trial.latency_s(percent, np.isin(trial.step_classes, codes))))
+            measured.append((f"p{percent}", "s", limit_s, trial.latency_s(percent, chosen)))
     return [
         {
             "class": budget.class_name,

@@ -1,6 +1,5 @@
 """The same system under other conditions: more load, no queues, other hit rates, and likely faults."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,17 +7,15 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from mrc.catalog import Catalog
 from mrc.catalog.system import System
 from mrc.cost.tiers import Traffic, read_time_s
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Runner
-from mrc.studies.fleet.layout import lay_out
+from mrc.studies.fleet.given import Given
 from mrc.studies.fleet.money import Ledger
 from mrc.studies.fleet.paths import link_use
 from mrc.studies.fleet.trial import Trial
 from mrc.studies.result import Row, ratio
-from mrc.studies.scoring import Rules
 from mrc.trace.transform import isolate
 
 #: The tipping load is bracketed to within this factor.
@@ -115,13 +112,13 @@ def by_context(trial: Trial) -> list[Row]:
     return rows
 
 
-def explain_observed(trial: Trial, catalog: Catalog, rules: Rules, observed: float) -> dict[str, Any]:
+def explain_observed(trial: Trial, given: Given, observed: float) -> dict[str, Any]:
     """Ways in which production may differ from the system as given, the one that comes nearest to `observed` first."""
     simulated = ratio(trial.hits, trial.total) or 0.0
     causes = []
     if abs(observed - simulated) > _CLOSE_ENOUGH:
-        for cause, message, system, runner in _variants(trial, rules, is_lower=observed < simulated):
-            layout = lay_out(system, catalog, runner.workload, trial.layout.design.seed, rules.retain_s)
+        for cause, message, system, runner in _variants(trial, given, is_lower=observed < simulated):
+            layout = given.lay_out(system, runner)
             other = Trial(runner, layout, timed=trial.is_timed, load=trial.load)
             hit_ratio = ratio(other.hits, other.total) or 0.0
             explains = (hit_ratio - simulated) / (observed - simulated)
@@ -136,7 +133,7 @@ def explain_observed(trial: Trial, catalog: Catalog, rules: Rules, observed: flo
     }
 
 
-def _variants(trial: Trial, rules: Rules, *, is_lower: bool) -> Iterator[tuple[str, str, System, Runner]]:
+def _variants(trial: Trial, given: Given, *, is_lower: bool) -> Iterator[tuple[str, str, System, Runner]]:
     layout, runner, workload = trial.layout, trial.runner, trial.runner.workload
     system = replace(layout.system, nodes=layout.design.nodes)
     least = runner.least_capacity([tier.choice for tier in layout.design.tiers if tier.choice])
@@ -151,14 +148,11 @@ def _variants(trial: Trial, rules: Rules, *, is_lower: bool) -> Iterator[tuple[s
         )
         return replace(system, levels=tuple(levels))
 
-    def rerun(changed: Rules, trace: Any) -> Runner:
-        return Runner(changed.prepare(trace, getattr(workload, "cost_per_depth", 0.0))[0], None, layout.design.seed)
-
     if not is_lower:
         yield "routing", "The router follows cached prefixes.", replace(system, router="kv-aware"), runner
         yield "capacity", "The caches are twice as large as given.", resized(2), runner
         if not workload.first_scored and len(workload.steps) > 1:
-            warm = rerun(dataclasses.replace(rules, warmup="50%", object_size=None), workload.trace)
+            warm = given.derive(workload.trace, warmup="50%")
             yield "warm-start", "Production starts warm, while the replay starts empty.", system, warm
         return
     yield (
@@ -179,5 +173,5 @@ def _variants(trial: Trial, rules: Rules, *, is_lower: bool) -> Iterator[tuple[s
     if workload.time_us is not None:
         yield "short-ttl", "Entries expire after five minutes.", replace(system, ttl_s=_SHORT_TTL_S), runner
     if workload.trace.has("tenant"):
-        apart = rerun(dataclasses.replace(rules, object_size=None), isolate(workload.trace, "tenant"))
+        apart = given.derive(isolate(workload.trace, "tenant"))
         yield "isolation", "Tenants share nothing, as with a cache salt.", system, apart

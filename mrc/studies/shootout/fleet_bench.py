@@ -16,6 +16,7 @@ from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Cell, Runner
 from mrc.studies.fleet import layout as layouts
 from mrc.studies.fleet import paths, service
+from mrc.studies.fleet.describe import trial_warnings
 from mrc.studies.fleet.money import Ledger
 from mrc.studies.fleet.routing import parse_router
 from mrc.studies.fleet.trial import Trial
@@ -23,7 +24,6 @@ from mrc.studies.result import Row, ratio
 from mrc.studies.scoring import Rules, first_scored_row
 from mrc.studies.shootout.options import Options, taken_by
 from mrc.studies.shootout.single_bench import with_seed
-from mrc.studies.simulate import trial_warnings
 from mrc.trace import Trace
 from mrc.units import as_list, require_positive
 

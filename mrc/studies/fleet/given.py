@@ -1,0 +1,79 @@
+"""The options that every study of a fleet takes: how to read the trace, the counting rules, and the system."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from mrc.catalog import Catalog
+from mrc.catalog.system import System
+from mrc.catalog.systems import load_system
+from mrc.cost.node import Node
+from mrc.cost.timing import Timing
+from mrc.errors import MrcError
+from mrc.files import PathLike, check_output
+from mrc.ingest import ReadOptions, input_paths
+from mrc.replay.runner import Runner
+from mrc.studies.command import as_flags
+from mrc.studies.fleet.layout import Layout, lay_out
+from mrc.studies.fleet.routing import parse_router
+from mrc.studies.scoring import Rules, check_seed
+from mrc.trace import Trace
+from mrc.units import as_list
+
+NODE_OPTIONS = ("model", "gpu", "gpus", "kv_dtype", "weight_bits", "gpu_price")
+SYSTEM_OPTIONS = (
+    *NODE_OPTIONS,
+    *("system", "nodes", "router", "policy", "tier", "write", "ttl", "budget", "chunk_tokens", "max_batch"),
+    *("group_delay", "class_order", "prefetch_lead", "timeout", "retries", "draft_tokens", "step_compute"),
+)
+# A TTL belongs to the system's tiers, and a fleet hits only leading blocks.
+_RULE_OPTIONS = tuple(field.name for field in fields(Rules) if field.name not in ("ttl", "hit_rule"))
+
+
+class Given:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = {name: value for name, value in options.items() if value is not None}
+        self.seed: int = self.options.get("seed", 0)
+        check_seed(self.seed)
+        self.rules = Rules(**{name: self.options[name] for name in _RULE_OPTIONS if name in self.options})
+        self.catalog = Catalog(self.options.get("catalog"))
+        others = set(self.options) - {*SYSTEM_OPTIONS, *_RULE_OPTIONS, "seed", "catalog"}
+        self.read = ReadOptions(**{name: self.options[name] for name in others})
+        self.system = self.system_with({})
+
+    def changed(self, **options: Any) -> "Given":
+        return Given(self.options | options)
+
+    def system_with(self, changes: dict[str, Any]) -> System:
+        options = {name: value for name, value in (self.options | changes).items() if name in SYSTEM_OPTIONS}
+        options |= {name: str(options[name]) for name in ("model", "policy") if name in options}
+        options |= {"class_order": as_list(options["class_order"])} if "class_order" in options else {}
+        parts = options.pop("system", None), self.catalog, options.pop("tier", ()), options.pop("budget", ())
+        system = load_system(*parts, **options)
+        parse_router(system.router)
+        return system
+
+    def flags_with(self, changes: dict[str, Any]) -> list[str]:
+        """The arguments of `mrc simulate` for `system_with(changes)`."""
+        return as_flags(
+            changes | {name: value for name, value in self.options.items() if name not in changes and value != 0}
+        )
+
+    def check_output(self, html: PathLike | None, trace: Any) -> None:
+        if html is not None:
+            files = (self.options.get(name) for name in ("system", "model", "catalog", "policy"))
+            check_output(html, [*input_paths(trace), *filter(None, files)])
+
+    def prepare(self, trace: Trace, **rules: Any) -> tuple[Runner, list[str]]:
+        timing = Timing.modelled(Node.of_system(self.system, self.catalog), batch=1)
+        workload, warnings = replace(self.rules, **rules).prepare(trace, timing.pair_s / timing.token_s)
+        return Runner(workload, None, self.seed), warnings
+
+    def derive(self, trace: Trace, **rules: Any) -> Runner:
+        """Like `prepare`, for a trace that was made from one already prepared."""
+        return self.prepare(trace, **{"object_size": None} | rules)[0]
+
+    def lay_out(self, system: System, runner: Runner) -> Layout:
+        layout = lay_out(system, self.catalog, runner.workload, self.seed, self.rules.retain_s)
+        if self.rules.partial_block and any(tier.choice and tier.choice.is_engine for tier in layout.design.tiers):
+            raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")
+        return layout

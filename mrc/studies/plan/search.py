@@ -1,0 +1,192 @@
+"""Find the cheapest candidate that meets a target.
+
+Candidates are taken in order of what their hardware costs, which wear and fees can only raise. Which of them are worth
+a replay depends neither on prices nor on the order, so a dearer part is never bought more, and a tighter target never
+costs less.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from mrc.cost.accounts import Overheads, dollars_by_part, total_usd
+from mrc.cost.tiers import rent_usd
+from mrc.errors import MrcError
+from mrc.policies.choice import Choice
+from mrc.replay.fleet.design import WRITE_THROUGH, RouterDesign, TierDesign
+from mrc.replay.runner import Runner
+from mrc.studies.fleet.given import Given
+from mrc.studies.fleet.layout import Layout
+from mrc.studies.fleet.trial import Trial
+from mrc.studies.plan.bounds import Bounds
+from mrc.studies.plan.judge import Verdict, judge
+from mrc.studies.plan.space import Candidate, Space, size_bytes
+
+#: Hardware is passed over if even one shared cache of its whole size misses the target by more than this factor, and
+#: so is a setting if the usual choice misses by more than that.
+_IDEAL_MARGIN, _SETTING_MARGIN = 1.1, 1.25
+#: More nodes are not tried once doubling them gains less than this share of the p99.
+_LEAST_GAIN = 0.02
+_MOST_DOUBLINGS = 6
+
+
+class Search:
+    def __init__(self, given: Given, runner: Runner, *, exhaustive: bool = False) -> None:
+        self.given, self.runner, self.bounds, self._exhaustive = given, runner, Bounds(runner), exhaustive
+        #: By the flags of each fleet that was replayed.
+        self.verdicts: dict[tuple[str, ...], Verdict] = {}
+        self.on_replay: Callable[[], None] = lambda: None
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._ideals: dict[tuple[str, int, int], float] = {}
+
+    def flags(self, space: Space, candidate: Candidate) -> tuple[str, ...]:
+        return tuple(self.given.flags_with(space.changes(candidate)))
+
+    def layout(self, space: Space, candidate: Candidate) -> Layout:
+        if (flags := self.flags(space, candidate)) not in self._layouts:
+            self._layouts[flags] = self.given.lay_out(self.given.system_with(space.changes(candidate)), self.runner)
+        return self._layouts[flags]
+
+    def verdict(self, space: Space, candidate: Candidate) -> Verdict:
+        if (flags := self.flags(space, candidate)) not in self.verdicts:
+            self.verdicts[flags] = judge(Trial(self.runner, self.layout(space, candidate), timed=True))
+            self.on_replay()
+        return self.verdicts[flags]
+
+    @property
+    def replays(self) -> int:
+        return len(self.verdicts) + len(self._ideals)
+
+    def cheapest(self, space: Space, target_s: float, factors: tuple[float, float] = (1, 1)) -> Candidate | None:
+        """`factors` scale the prices of GPUs and of storage. Ties go to the usual settings."""
+        best, lowest_usd = None, math.inf
+        for floor_usd, hardware in self._by_cost(space, target_s, factors):
+            if floor_usd >= lowest_usd * (1 - 1e-9):
+                break
+            if not self._exhaustive and self._ideal_p99_s(self.layout(space, hardware)) > target_s * _IDEAL_MARGIN:
+                continue
+            for candidate in space.variants(hardware):
+                if lowest_usd * (1 - 1e-9) > floor_usd and self._is_promising(space, candidate, target_s):
+                    verdict = self.verdict(space, candidate)
+                    if verdict.meets(target_s) and verdict.usd(*factors) < lowest_usd:
+                        best, lowest_usd = candidate, verdict.usd(*factors)
+        return best
+
+    def node_counts(self, space: Space, gpu: str | None) -> list[int]:
+        """From the fewest that could keep up to where more stop helping. Large fleets go in steps of 2%."""
+        if space.nodes is not None:
+            return list(space.nodes)
+        counts = [self.bounds.least_nodes(self._bare(space, gpu, 1))]
+        most, before_s = counts[0], math.inf
+        for _ in range(_MOST_DOUBLINGS):
+            most *= 2
+            p99_s = self._ideal_p99_s(self._bare(space, gpu, most), unbounded=True)
+            if p99_s > before_s * (1 - _LEAST_GAIN):
+                break
+            before_s = p99_s
+        while counts[-1] < most:
+            counts.append(max(counts[-1] + 1, round(counts[-1] * 1.02)))
+        return counts
+
+    def fits(self, space: Space, gpu: str | None) -> bool:
+        """Whether the model can run on that GPU with the least of the storages."""
+        try:
+            self._bare(space, gpu, 1)
+        except MrcError:
+            return False
+        return True
+
+    def usable_gpus(self, space: Space) -> list[str | None]:
+        """If there is none, laying out the first says why."""
+        return [gpu for gpu in space.gpus if self.fits(space, gpu)] or [space.gpus[0]]
+
+    def useful_storages(self, space: Space, nodes: int) -> list[tuple[tuple[str, str], ...]]:
+        """Without sizes beyond the first that holds the whole working set, unless that is for endurance."""
+        whole_bytes = (
+            self.bounds.working_set_blocks * self._bare(space, self.usable_gpus(space)[0], nodes).design.block_bytes
+        )
+        limits = {
+            name: min((size for size in map(size_bytes, sizes) if size >= whole_bytes), default=math.inf)
+            for name, sizes in space.sizes.items()
+            if not (self._exhaustive or self.given.catalog.tier(name).rated_drive_writes_per_day)
+        }
+        return [
+            sizes
+            for sizes in space.storages()
+            if all(size_bytes(size) <= limits.get(name, math.inf) for name, size in sizes)
+        ]
+
+    def _bare(self, space: Space, gpu: str | None, nodes: int) -> Layout:
+        return self.layout(space, Candidate(nodes, gpu, space.storages()[0]))
+
+    def _by_cost(
+        self, space: Space, target_s: float, factors: tuple[float, float]
+    ) -> Iterator[tuple[float, Candidate]]:
+        """Each fleet size is opened, and its storages priced, only when nothing cheaper is left."""
+        order = count()
+        queue: list[tuple[float, int, Candidate, list[int] | None]] = []
+        for gpu in self.usable_gpus(space):
+            if self._exhaustive or self.floor_p99_s(space, gpu) <= target_s:
+                first, *later = self.node_counts(space, gpu)
+                heapq.heappush(queue, (0.0, next(order), Candidate(first, gpu), later))
+        while queue:
+            floor_usd, _, candidate, larger = heapq.heappop(queue)
+            if larger is None:
+                yield floor_usd, candidate
+                continue
+            if larger:
+                next_usd = self._floor_usd(self._bare(space, candidate.gpu, larger[0]), (factors[0], 0))
+                heapq.heappush(queue, (next_usd, next(order), Candidate(larger[0], candidate.gpu), larger[1:]))
+            bare = self._bare(space, candidate.gpu, candidate.nodes)
+            if self._exhaustive or self._ideal_p99_s(bare, unbounded=True) <= target_s * _IDEAL_MARGIN:
+                for sizes in self.useful_storages(space, candidate.nodes):
+                    hardware = candidate._replace(sizes=sizes)
+                    heapq.heappush(
+                        queue, (self._floor_usd(self.layout(space, hardware), factors), next(order), hardware, None)
+                    )
+
+    def floor_p99_s(self, space: Space, gpu: str | None) -> float:
+        return float(np.percentile(self.bounds.own_prefill_s(self._bare(space, gpu, 1)), 99))
+
+    def _floor_usd(self, layout: Layout, factors: tuple[float, float]) -> float:
+        duration_s = self.bounds.duration_s
+        gpus = dollars_by_part(
+            layout.node, layout.system.ownership, duration_s * layout.design.nodes, Overheads(0, 0, 0, 0)
+        )
+        outer = [own for own in layout.placed if not own.tier.is_in_gpu]
+        rent = sum(rent_usd(own.tier, (own.rented_bytes or 0) * own.instances, duration_s) for own in outer)
+        return (total_usd(gpus) or 0) * factors[0] + rent * factors[1]
+
+    def _is_promising(self, space: Space, candidate: Candidate, target_s: float) -> bool:
+        if self._exhaustive:
+            return True
+        if self.bounds.wears_out(self.layout(space, candidate)):
+            return False
+        parent = space.parent(candidate)
+        if parent is None or self.bounds.wears_out(self.layout(space, parent)):
+            return True
+        return (
+            self._is_promising(space, parent, target_s)
+            and self.verdict(space, parent).p99_s <= target_s * _SETTING_MARGIN
+        )
+
+    def _ideal_p99_s(self, layout: Layout, *, unbounded: bool = False) -> float:
+        """With all of the fleet's room, rounded up to a power of two, as one cache that every node reads for free."""
+        design, whole = layout.design, self.bounds.working_set_blocks
+        room = sum(design.tiers[own.numbers[-1]].capacity * own.instances for own in layout.placed)
+        room = whole if unbounded or design.tiers[-1].is_complete else min(whole, 2 ** room.bit_length())
+        if (key := (layout.node.gpu.name, design.nodes, room)) not in self._ideals:
+            lru, in_gpu = Choice.parse("lru"), design.tiers[: design.gpu_tiers]
+            shared = TierDesign(
+                lru, max(room, 1), in_gpu[-1].route, WRITE_THROUGH, sharing_nodes=design.nodes, router_credit=1
+            )
+            tiers = replace(in_gpu[-1], choice=lru, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu)), shared
+            ideal = replace(design, tiers=tiers, top_tiers=1, gpu_tiers=1, router=RouterDesign("topology-aware"))
+            trial = Trial(self.runner, replace(layout, design=ideal, placement=None), timed=True)
+            self._ideals[key] = math.inf if trial.is_overloaded else trial.latency_s(99) or 0.0
+            self.on_replay()
+        return self._ideals[key]
