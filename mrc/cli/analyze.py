@@ -37,6 +37,12 @@ from mrc.cli.output import print_result, progress_bar
 @click.option(
     "--decode-batch", type=int, metavar="N", help="Sequences per decode step.  [default: what fits, up to 64]"
 )
+@click.option(
+    "--stream/--no-stream",
+    default=None,
+    help="Read a Parquet trace in pieces, for exact LRU in little memory.  [default: if it is large]",
+)
+@click.option("--sample", metavar="RATE", help="Estimate from this share of keys or conversations, such as 1%.")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="Sizes to replay at once.  [default: all cores]")
 @click.option("--debug", is_flag=True, help="Run policies uncompiled, for a debugger.")
 @ingest_options

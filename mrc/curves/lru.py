@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mrc.curves.runs import Runs
-from mrc.jit import kernel
+from mrc.jit import inplace_kernel, kernel
 from mrc.jit.arrays import Array
 from mrc.trace.blocks import BlockSteps
 
@@ -75,6 +75,20 @@ def resident_blocks(runs: Runs, request_count: int, capacity_blocks: int) -> Arr
     """How many leading blocks of each request an LRU cache holds when the request arrives."""
     held = np.clip(capacity_blocks - runs.distance, 0, runs.length)
     return np.bincount(runs.step, held, request_count).astype(np.int64)
+
+
+def resident_by_capacity(runs: Runs, request_count: int, capacities_blocks: Array) -> Array:
+    """`resident_blocks` with a row for each capacity."""
+    resident = np.zeros((len(capacities_blocks), request_count), np.int64)
+    _add_resident(runs, capacities_blocks, resident)
+    return resident
+
+
+@inplace_kernel
+def _add_resident(runs: Runs, capacities: Array, resident: Array) -> None:
+    for size in range(len(capacities)):
+        for run in range(len(runs.step)):
+            resident[size, runs.step[run]] += max(0, min(capacities[size] - runs.distance[run], runs.length[run]))
 
 
 @kernel

@@ -9,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mrc.curves.tally import Tally
-from mrc.jit import kernel
-from mrc.jit.arrays import Array
+from mrc.jit import kernel, struct
+from mrc.jit.arrays import Array, item_or
+from mrc.jit.bits import as_int
 from mrc.trace.blocks import BlockSteps
+
+WEIGHT_OF_ONE = 256
 
 
 class Runs(NamedTuple):
@@ -39,30 +42,66 @@ class Runs(NamedTuple):
         return offsets, self.where(np.argsort(self.previous_step))
 
 
+@struct
+class SpanStacks(NamedTuple):
+    """Each chain has a stack of spans: the top one is the latest, and each below it is older and reaches further."""
+
+    top_spans: Array
+    #: Per span: the one below it, the request that it came with, and its blocks, or 0 once it is covered.
+    below: Array
+    owners: Array
+    lengths: Array
+    #: Per request, the blocks that it was the last to touch.
+    owned: Tally
+
+    @classmethod
+    def empty(cls, chain_count: int, span_count: int, request_count: int) -> "SpanStacks":
+        below, owners, lengths = (np.zeros(span_count, np.int32) for _ in range(3))
+        return cls(np.full(chain_count, -1, np.int32), below, owners, lengths, Tally.of_size(request_count))
+
+    def push(
+        self, offsets: Array, chains: Array, lengths: Array, weights: Array | None, first_span: int, first_owner: int
+    ) -> Runs:
+        """Serve some requests, from those free slots on. A negative chain never comes again.
+
+        In the distances of other requests, a block counts as its span's weight over WEIGHT_OF_ONE.
+        """
+        # A run ends where a span does, or where an older one is covered.
+        most = 2 * len(chains) + first_span
+        runs = Runs(*(np.empty(most, dtype) for dtype in (np.int32, np.int32, np.int32, np.int32, np.int64)))
+        shift = 0 if weights is None else WEIGHT_OF_ONE.bit_length() - 1
+        count = _find_runs(offsets, chains, lengths, weights, shift, self, first_span, first_owner, runs)
+        return Runs(*(column[:count] for column in runs))
+
+
 def find_runs(blocks: BlockSteps) -> Runs:
-    most = 2 * len(blocks.span_chains)
-    runs = Runs(*(np.empty(most, dtype) for dtype in (np.int32, np.int32, np.int32, np.int32, np.int64)))
-    top_spans = np.full(len(blocks.chain_depths), -1, np.int32)
-    owned = Tally.of_size(len(blocks))
-    count = _find_runs(blocks.span_offsets, blocks.span_chains, blocks.span_blocks, top_spans, owned, runs)
-    return Runs(*(column[:count] for column in runs))
+    stacks = SpanStacks.empty(len(blocks.chain_depths), len(blocks.span_chains), len(blocks))
+    return stacks.push(blocks.span_offsets, blocks.span_chains, blocks.span_blocks, None, 0, 0)
 
 
 @kernel
-def _find_runs(offsets: Array, chains: Array, lengths: Array, top_spans: Array, owned: Tally, runs: Runs) -> int:
-    # Each chain has a stack of spans: the top one is the latest, and each below it is older and reaches further.
-    below = np.empty(len(chains), np.int32)
-    owners = np.empty(len(chains), np.int32)
-    count = 0
+def _find_runs(
+    offsets: Array,
+    chains: Array,
+    lengths: Array,
+    weights: Array | None,
+    weight_shift: int,
+    stacks: SpanStacks,
+    first_span: int,
+    first_owner: int,
+    runs: Runs,
+) -> int:
+    owned, count = stacks.owned, 0
     for request in range(len(offsets) - 1):
-        depth = 0
+        depth = weighed = 0
         previous_owner = -1
         for span in range(offsets[request], offsets[request + 1]):
-            top = top_spans[chains[span]]
+            chain, blocks, weight = chains[span], as_int(lengths[span]), as_int(item_or(weights, span, 1))
+            top = as_int(stacks.top_spans[chain]) if chain >= 0 else -1
             covered = 0
-            while top >= 0 and covered < lengths[span]:
-                owner = int(owners[top])
-                length = int(min(lengths[top], lengths[span])) - covered
+            while top >= 0 and covered < blocks:
+                owner = as_int(stacks.owners[top])
+                length = min(as_int(stacks.lengths[top]), blocks) - covered
                 if owner == previous_owner:
                     runs.length[count - 1] += length
                 else:
@@ -71,16 +110,20 @@ def _find_runs(offsets: Array, chains: Array, lengths: Array, top_spans: Array, 
                     runs.depth[count] = depth + covered
                     runs.length[count] = length
                     # The blocks before this run are all above it, and have just been taken from their owners.
-                    runs.distance[count] = owned.after(owner) + depth + covered
+                    runs.distance[count] = (owned.after(owner) >> weight_shift) + depth + covered
                     count += 1
                     previous_owner = owner
-                owned.add(owner, -length)
+                owned.add(owner, -length * weight)
                 covered += length
-                if lengths[top] <= lengths[span]:
-                    top = below[top]
-            below[span] = top
-            owners[span] = request
-            top_spans[chains[span]] = span
-            depth += int(lengths[span])
-        owned.add(request, depth)
+                if stacks.lengths[top] <= blocks:
+                    stacks.lengths[top] = 0
+                    top = as_int(stacks.below[top])
+            if chain >= 0:
+                stacks.below[first_span + span] = top
+                stacks.owners[first_span + span] = first_owner + request
+                stacks.lengths[first_span + span] = blocks
+                stacks.top_spans[chain] = first_span + span
+            depth += blocks
+            weighed += blocks * weight
+        owned.add(first_owner + request, weighed)
     return count

@@ -11,6 +11,7 @@ from mrc.policies.choice import Choice
 from mrc.policies.setup import Setup
 from mrc.policies.workload import PrefixWorkload, Workload
 from mrc.replay.faults import explained
+from mrc.replay.footprint import threads_that_fit
 from mrc.replay.single import Outcome, Replay
 
 
@@ -79,16 +80,17 @@ class Runner:
 
     def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
         """The outcomes in order. Every refusal comes before any replay."""
-        for cell in {cell.choice.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values():
-            if not self._is_one_pass(cell):
-                setup = self.setup(cell)
-                cell.choice.create(setup)
-                # Built once here, or each thread would build its own.
-                _ = setup.workload.facts
+        smallest = {cell.choice.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values()
+        setups = [(cell.choice, self.setup(cell)) for cell in smallest if not self._is_one_pass(cell)]
+        threads = threads_that_fit(setups, threads or usable_cores(), has_ttl=self.ttl_us is not None)
+        for choice, setup in setups:
+            choice.create(setup)
+            # Built once here, or each thread would build its own.
+            _ = setup.workload.facts
         if self._debug:
             yield from map(self.run, cells)
             return
-        pool = ThreadPoolExecutor(threads or usable_cores())
+        pool = ThreadPoolExecutor(threads)
         try:
             yield from pool.map(self.run, cells)
         finally:

@@ -182,6 +182,9 @@ def _curve_table(result: Result) -> Table:
     else:
         columns += [("Bytes missed", "miss_bytes", format_bytes), ("Miss time", "miss_time_s", format_duration)]
         columns.append(("Cost", "usd", usd))
+    if any(row.get("hit_ratio_error") is not None for row in rows):
+        after = [field for _, field, _ in columns].index("hit_ratio") + 1
+        columns.insert(after, ("Error", "hit_ratio_error", lambda share: f"{100 * share:.2f} pt"))
     columns.append(("Saved", "usd_saved", usd))
     optional: list[Column] = [
         ("Stranded", "stranded_tokens", spoken),

@@ -127,7 +127,7 @@ def ttl_surface(result: Result) -> Iterator[Figure]:
 def _windows(result: Result) -> Iterator[Figure]:
     over_time, size = result["over_time"], focus_size(result)
     unbounded, starts_s = over_time["unbounded"], over_time["window_starts_s"]
-    if len(unbounded["hit_ratios"]) < 2:
+    if unbounded is None or len(unbounded["hit_ratios"]) < 2:
         return
     caption = (
         f"Unbounded, the hit ratio ranges from {unbounded['lowest']:.0%} to {unbounded['highest']:.0%} between "

@@ -10,14 +10,16 @@ from mrc.cost.timing import Timing
 from mrc.errors import MrcError
 from mrc.files import PathLike, check_output
 from mrc.ingest import ReadOptions, input_paths, load
+from mrc.ingest.paths import as_inputs
 from mrc.policies.choice import OPT, Choice, parse_policies
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Cell, Runner
-from mrc.studies import summary
+from mrc.studies import caveats, summary
 from mrc.studies.capacities import Capacity
 from mrc.studies.command import recorded
-from mrc.studies.comparison import GROUPED_BY, Groups, against_baselines, find_winners
+from mrc.studies.comparison import GROUPED_BY, Groups, against_baselines, find_winners, with_baselines
 from mrc.studies.explorer import explore
+from mrc.studies.large.route import IN_MEMORY, Route
 from mrc.studies.over_time import Windows, describe_lifetimes
 from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.studies.result import Result, Row
@@ -29,8 +31,7 @@ if TYPE_CHECKING:
     from mrc.studies.fleet.split import SplitRunner
 
 Progress = Callable[[int, int], None]
-_NO_HIT_RATE = "no hit rate can be known"
-_KNOWN_WITHOUT_SHARING = ("policy", "size", "capacity", "capacity_unit", "capacity_bytes", "total")
+_MODEL_IS_UNUSED = "--model has no effect on an object trace, whose entries have their own sizes."
 
 
 @recorded
@@ -60,6 +61,8 @@ def analyze(
     backing: str | None = None,
     decode_batch: int | None = None,
     catalog: PathLike | None = None,
+    stream: bool | None = None,
+    sample: str | float | None = None,
     seed: int = 0,
     threads: int | None = None,
     debug: bool = False,
@@ -69,8 +72,9 @@ def analyze(
 ) -> Result:
     """Analyze `trace`: one or more paths, an Arrow table or a Polars frame. The options are those of the command.
 
-    `progress` is called with the number of finished and of all (policy, size) pairs.
+    `progress` is called with the number of finished and of all (policy, size) pairs, or past memory, rows to read.
     """
+    trace = as_inputs(trace)
     rules = Rules(block_size, partial_block, hit_rule, warmup, ttl, retain, rate, object_size)
     choices = choose_policies(policy, rules)
     asked = None if sizes is None else [parse_size(size) for size in as_list(sizes)]
@@ -83,6 +87,17 @@ def analyze(
     if html is not None:
         settings = [*filter(None, (model, catalog)), *(file for choice in choices for file in choice.own_files)]
         check_output(html, [*input_paths(trace), *settings])
+
+    assumed = {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
+    in_memory = [flag for flag, value in (("--nodes", nodes), ("--router", router)) if value is not None]
+    run = seed, threads, debug, progress
+    route = Route(
+        trace, ReadOptions(**read_options), rules, choices, asked, hardware, entries, backing, *run, in_memory
+    )
+    if (document := route.analyze(stream, sample)) is not None:
+        if model is not None and document["trace"]["kind"] == "object":
+            document["warnings"].append(_MODEL_IS_UNUSED)
+        return _result(document | {"assumptions": document["assumptions"] | assumed}, html)
 
     timing = Timing.modelled(node, batch=1)
     workload, warnings = rules.prepare(load(trace, ReadOptions(**read_options)), timing.pair_s / timing.token_s)
@@ -104,15 +119,20 @@ def analyze(
         capacities = pricing.scale.resolve_all(asked)
 
     document = _Analysis(runner, pricing, rules, choices, capacities, split).run(threads, progress)
-    document["assumptions"] |= {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
+    document["assumptions"] |= assumed
     if model is not None and not isinstance(workload, PrefixWorkload):
-        warnings.append("--model has no effect on an object trace, whose entries have their own sizes.")
+        warnings.append(_MODEL_IS_UNUSED)
     document["warnings"][:0] = warnings
+    if html is not None:
+        document["explorer"] = explore(runner, hardware) if hardware.nodes == 1 else None
+    return _result(document | {"method": IN_MEMORY}, html)
+
+
+def _result(document: dict[str, Any], html: PathLike | None) -> Result:
     result = Result(document)
     if html is not None:
         from mrc.report.analysis import write_html
 
-        document["explorer"] = explore(runner, hardware) if hardware.nodes == 1 else None
         write_html(result, html)
     return result
 
@@ -161,12 +181,12 @@ class _Analysis:
         windows = self._windows
         document = {
             "trace": summary.describe_trace(workload, pricing.scale),
-            "rules": self._rules.describe(workload) | self._policy_rules(),
+            "rules": self._rules.describe(workload) | caveats.policy_rules(self._choices),
             "assumptions": pricing.describe(),
             "warnings": [
                 *pricing.warnings(),
                 *summary.length_warnings(workload, windows, reuse.seen_before, lifetimes["ttl_for_95_s"]),
-                *self._bound_warnings(),
+                *caveats.bound_warnings(self._choices, self._rules, pricing.scale, self._capacities),
             ],
             "summary": ceiling
             | {
@@ -191,16 +211,12 @@ class _Analysis:
         if self._split is not None:
             document = _per_node(document, self._split)
         if isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload):
-            return _without_hits(document, workload.trace.provenance.warnings)
+            return caveats.without_hits(document, workload.trace.provenance.warnings)
         return document
 
     def _measure(self, no_cache: Row, threads: int | None, progress: Progress | None) -> list[list[Row]]:
-        """The rows of each policy asked for. LRU, and `opt` if there is any other, are run as baselines too."""
-        choices = list(self._choices)
-        if not any(choice.is_plain_lru for choice in choices):
-            choices.append(Choice.parse("lru"))
-        if all(choice.layers for choice in choices) and len(choices) > 1:
-            choices.append(Choice.parse(OPT))
+        """The rows of each policy asked for."""
+        choices = with_baselines(self._choices)
         pairs = [(choice, capacity) for choice in choices for capacity in self._capacities]
         cells = [Cell(choice, capacity.amount, capacity.in_bytes) for choice, capacity in pairs]
         rows: dict[str, list[Row]] = {choice.text: [] for choice in choices}
@@ -227,26 +243,6 @@ class _Analysis:
             for choice in self._choices
         ]
 
-    def _policy_rules(self) -> dict[str, str]:
-        described = {}
-        for choice in self._choices:
-            if not choice.layers:
-                described[OPT] = "offline; may bypass the newcomer; bounds the hits, not the dollars"
-            elif choice.layers[0].name == "belady":
-                described["belady"] = "offline; always admits"
-            elif choice.is_engine:
-                described["engines"] = "their own rules: the last prompt token is always computed"
-        return described
-
-    def _bound_warnings(self) -> list[str]:
-        if all(choice.layers for choice in self._choices):
-            return []
-        if self._rules.partial_block:
-            return ["With --partial-block, opt is approximate: it counts a short block like a full one when choosing."]
-        if self._pricing.scale.entry_bytes is None and any(capacity.in_bytes for capacity in self._capacities):
-            return ["Sizes differ, so opt in bytes is a proven bound on hits (PFOO-L or tighter), not a schedule."]
-        return []
-
 
 def _per_node(document: dict[str, Any], split: "SplitRunner") -> dict[str, Any]:
     """What one pass says of sizes holds only for a cache that sees all the traffic."""
@@ -255,19 +251,3 @@ def _per_node(document: dict[str, Any], split: "SplitRunner") -> dict[str, Any]:
         document["summary"]["sizes_reaching"] = document["lru_curve"] = []
         document["over_time"] |= {"ttl_surface": [], "ttl_by_size": []}
     return document
-
-
-def _without_hits(document: dict[str, Any], inherited: Iterable[str]) -> dict[str, Any]:
-    """A log of lengths alone hits nothing in the model, which says nothing about the real traffic."""
-    if not any(_NO_HIT_RATE in warning for warning in inherited):
-        document["warnings"].append(
-            f"The log has lengths but shows no sharing, so {_NO_HIT_RATE}. Log prompts or block hashes, or model the "
-            "sharing with `mrc synth --like`."
-        )
-    document["summary"] |= {"ceiling_hits": None, "ceiling_hit_ratio": None, "cheapest": None}
-    document["over_time"] |= {"unbounded": None, "windows": []}
-    curves = [
-        {field: value if field in _KNOWN_WITHOUT_SHARING else None for field, value in row.items()}
-        for row in document["curves"]
-    ]
-    return document | {"curves": curves, "winners": [], "winner_changes": [], "groups": [], "lru_curve": []}

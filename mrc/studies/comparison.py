@@ -5,11 +5,19 @@ import itertools
 import numpy as np
 
 from mrc.jit.arrays import Array
+from mrc.policies.choice import OPT, Choice
 from mrc.studies.result import Row, ratio
 from mrc.trace import Trace
 
 GROUPED_BY = ("tenant", "class", "model")
 _MOST_GROUPS = 50
+
+
+def with_baselines(choices: list[Choice]) -> list[Choice]:
+    """LRU, and `opt` if there is any other policy, are run as baselines too."""
+    if not any(choice.is_plain_lru for choice in choices):
+        choices = [*choices, Choice.parse("lru")]
+    return [*choices, Choice.parse(OPT)] if all(choice.layers for choice in choices) and choices[1:] else choices
 
 
 def against_baselines(row: Row, lru: Row, opt: Row | None, no_cache: Row) -> Row:

@@ -84,7 +84,7 @@ class PrefixTariff:
         self, hardware: Hardware, scale: Scale, duration_s: float | None, asked: Asked, new_blocks: int, models: int
     ) -> None:
         self._hardware, self.scale, self._duration_s = hardware, scale, duration_s
-        self._asked, self.total, self._new_blocks, self._model_count = asked, asked.tokens, new_blocks, models
+        self.asked, self.total, self._new_blocks, self._model_count = asked, asked.tokens, new_blocks, models
         self._block_tokens = scale.block_tokens or 1
         self._work = GpuWork.of_decoding(
             hardware.node, asked.output_tokens, asked.context_tokens, hardware.decode_batch
@@ -112,9 +112,9 @@ class PrefixTariff:
             stored_bytes = self.scale.distinct_entries * self._block_bytes(backing)
             reads = served.cached_tokens - served.hits, served.backed_requests
             held.append(Held(backing, stored_bytes, self._traffic(backing, *reads, self._new_blocks)))
-        output_tokens = self._asked.output_tokens
+        output_tokens = self.asked.output_tokens
         prefill_s = self._work.stretches_s(
-            self.total - served.cached_tokens, self._asked.squares - served.cached_squares
+            self.total - served.cached_tokens, self.asked.squares - served.cached_squares
         )
         bill = make_bill(held, self._duration_s, node.usd_per_s, prefill_s, self._work.decode_s)
         prefetched_bytes = served.prefetched * self._block_bytes(tier)

@@ -111,16 +111,20 @@ class Rules:
         return ObjectWorkload(kept, steps)
 
     def _times_us(self, trace: Trace, time_s: Array) -> Array | None:
-        if time_s[-1] > time_s[0]:
-            if self.rate is not None:
-                raise MrcError(f"--rate is for a trace without times, and {trace.origin} has them.")
-            # Each time is rounded by itself, so that a gap of exactly the TTL stays exact.
-            return _rounded(time_s * 1e6) - round(float(time_s[0]) * 1e6)
-        if self.rate is None:
+        if time_s[-1] > time_s[0] and self.rate is not None:
+            raise MrcError(f"--rate is for a trace without times, and {trace.origin} has them.")
+        if time_s[-1] <= time_s[0] and self.rate is None:
             return None
-        if len(time_s) / self.rate > _LONGEST_S:
+        return self.steps_in_us(time_s, 0, float(time_s[0]), float(time_s[-1]))
+
+    def steps_in_us(self, time_s: Array, first_step: int, start_s: float, end_s: float) -> Array:
+        """The times of the steps from `first_step` on, in a trace that is logged from `start_s` to `end_s`."""
+        if end_s > start_s or self.rate is None:
+            # Each time is rounded by itself, so that a gap of exactly the TTL stays exact.
+            return _rounded(time_s * 1e6) - round(start_s * 1e6)
+        if (first_step + len(time_s)) / self.rate > _LONGEST_S:
             raise MrcError(f"--rate {self.rate} is too low: the trace would last for millennia.")
-        return _rounded(np.arange(len(time_s)) * (1e6 / self.rate))
+        return _rounded(np.arange(first_step, first_step + len(time_s)) * (1e6 / self.rate))
 
     def _warmup_steps(self, step_count: int, time_us: Array | None) -> int:
         times = None if time_us is None else (int(time_us[-1]), time_us.searchsorted)

@@ -5,7 +5,6 @@ from typing import Any
 
 from mrc.catalog.systems import TierFlags
 from mrc.files import PathLike
-from mrc.ingest import load
 from mrc.policies.workload import PrefixWorkload
 from mrc.studies import summary
 from mrc.studies.command import recorded
@@ -14,6 +13,7 @@ from mrc.studies.fleet import service, what_if
 from mrc.studies.fleet.describe import describe_trial, hardware_of
 from mrc.studies.fleet.given import Given
 from mrc.studies.fleet.trial import Trial
+from mrc.studies.large.footprint import load_if_it_fits
 from mrc.studies.result import Result
 from mrc.units import parse_share, require_positive, split_quantity
 
@@ -68,7 +68,7 @@ def simulate(
     observed = None if observed_hit_rate is None else _hit_rate(observed_hit_rate)
     given.check_output(html, trace)
 
-    runner, warnings = given.prepare(load(trace, given.read))
+    runner, warnings = given.prepare(load_if_it_fits(trace, given.read))
     workload, layout = runner.workload, given.lay_out(given.system, runner)
     timed = not untimed and (workload.time_us is not None or not isinstance(workload, PrefixWorkload))
     if not (timed or untimed):

@@ -104,17 +104,20 @@ def reporting_rows(workload: Workload) -> Array:
 
 
 def length_warnings(workload: Workload, windows: Windows, seen_before: Array, ttl_for_95_s: float | None) -> list[str]:
-    found = []
-    scored = len(workload.steps) - workload.first_scored
+    found = few_steps_warnings(len(workload.steps) - workload.first_scored)
     duration_s = 0 if workload.time_us is None else workload.time_us[-1] / 1e6
-    if scored < _FEW_STEPS:
-        found.append(f"The trace is too short to plan on: only {scored:,} of its steps can be scored.")
-    elif ttl_for_95_s is not None and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s:
+    if not found and ttl_for_95_s is not None and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s:
         found.append(
             f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
             f"take over {format_duration(ttl_for_95_s)}. It cuts off slower ones, so large caches are undervalued."
         )
     return [*found, *warming_warnings(windows.sums(seen_before), windows.totals)]
+
+
+def few_steps_warnings(scored_steps: int) -> list[str]:
+    if scored_steps < _FEW_STEPS:
+        return [f"The trace is too short to plan on: only {scored_steps:,} of its steps can be scored."]
+    return []
 
 
 def warming_warnings(hits: Array, totals: Array) -> list[str]:

@@ -5,6 +5,7 @@ Each request becomes a few spans, and a span is the first blocks of one chain. N
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,18 @@ class BlockSteps:
         return np.asarray(np.minimum(hit_blocks * self.block_tokens, self.input_tokens))
 
 
+class ChainNames(NamedTuple):
+    """What the chains of a `BlockSteps` stand for: first the trace's own, then short blocks, then unshared tails."""
+
+    #: Of the trace's own: the id, the number of the parent or -1, and the token at which it starts.
+    ids: Array
+    parents: Array
+    start_tokens: Array
+    #: Of short blocks: the number of the chain that holds the last token, or -1 if unshared, and where that token ends.
+    short_chains: Array
+    short_end_tokens: Array
+
+
 def cut_into_blocks(
     trace: PrefixTrace, block_tokens: int, *, partial_block: bool = False, without_last_output: bool = False
 ) -> BlockSteps:
@@ -55,6 +68,13 @@ def cut_into_blocks(
 
     Engines hold no state for the last token that they sample; `without_last_output` leaves it out.
     """
+    return cut_and_name(trace, block_tokens, partial_block, without_last_output)[0]
+
+
+def cut_and_name(
+    trace: PrefixTrace, block_tokens: int, partial_block: bool, without_last_output: bool = False, first_row: int = 0
+) -> tuple[BlockSteps, ChainNames]:
+    """The same for a piece that comes after `first_row` rows, with what ties its chains to those of other pieces."""
     offsets, chain_ids, tokens = trace.paths()
     if not tokens.all():
         kept = tokens > 0
@@ -64,28 +84,27 @@ def cut_into_blocks(
     path_tokens = np.diff(np.append(0, np.cumsum(tokens))[offsets])
     stored_tokens = np.maximum(input_tokens, path_tokens - without_last_output)
     if stored_tokens.max() >= 2**31:
-        raise MrcError(f"{trace.origin}, row {stored_tokens.argmax() + 1}: the path is longer than 2**31 tokens.")
+        row = first_row + stored_tokens.argmax() + 1
+        raise MrcError(f"{trace.origin}, row {row}: the path is longer than 2**31 tokens.")
 
-    short_chains = np.full(len(trace), -1, np.int32)
+    short_chains, shorts = np.full(len(trace), -1, np.int32), np.zeros(0, np.int64)
     if partial_block:
         is_short = stored_tokens % block_tokens > 0
         is_known = is_short & (path_tokens >= stored_tokens)
         identity = -1 - np.arange(len(trace))
         identity[is_known] = chains[offsets[1:][is_known] - 1].astype(np.int64) << 31 | stored_tokens[is_known]
-        short_chains[is_short] = len(names) + dense_ids(identity[is_short])[0]
+        numbers, distinct = dense_ids(identity[is_short])
+        short_chains[is_short], shorts = len(names) + numbers, distinct.to_numpy()
     chain_count = max(len(names), int(short_chains.max()) + 1)
 
-    span_offsets, span_chains, span_blocks, chain_blocks, chain_depths, misplaced = _cut(
+    span_offsets, span_chains, span_blocks, chain_blocks, chain_depths, places, misplaced = _cut(
         offsets, chains, tokens, stored_tokens, short_chains, chain_count, block_tokens
     )
     if misplaced >= 0:
-        row = np.searchsorted(offsets, misplaced, side="right")
-        raise MrcError(
-            f"{trace.origin}, row {row} in time order: chain {chain_ids[misplaced]} starts at another place in the "
-            "tree than in an earlier row. Chain ids are local to a file; to join traces, give all the files to mrc."
-        )
+        row = first_row + int(np.searchsorted(offsets, misplaced, side="right"))
+        raise misplaced_chain(trace.origin, row, chain_ids[misplaced])
     stored_blocks = stored_tokens // block_tokens + (short_chains >= 0)
-    return BlockSteps(
+    blocks = BlockSteps(
         block_tokens=block_tokens,
         span_offsets=span_offsets,
         span_chains=span_chains,
@@ -96,6 +115,15 @@ def cut_into_blocks(
         lookup_blocks=np.where(stored_tokens == input_tokens, stored_blocks, input_tokens // block_tokens),
         input_tokens=input_tokens,
         stored_tokens=stored_tokens,
+    )
+    places, low_bits = places[: len(names)], 2**31 - 1
+    return blocks, ChainNames(names.to_numpy(), (places >> 31) - 2, places & low_bits, shorts >> 31, shorts & low_bits)
+
+
+def misplaced_chain(origin: str, row: int, chain_id: int) -> MrcError:
+    return MrcError(
+        f"{origin}, row {row} in time order: chain {chain_id} starts at another place in the tree than in an earlier "
+        "row. Chain ids are local to a file; to join traces, give all the files to mrc."
     )
 
 
@@ -108,7 +136,7 @@ def _cut(
     short_chains: Array,
     chain_count: int,
     block_tokens: int,
-) -> tuple[Array, Array, Array, Array, Array, int]:
+) -> tuple[Array, Array, Array, Array, Array, Array, int]:
     requests = len(stored_tokens)
     span_offsets = np.zeros(requests + 1, np.int64)
     span_chains = np.zeros(len(chains) + 2 * requests, np.int32)
@@ -152,4 +180,4 @@ def _cut(
             start = end
         span_offsets[request + 1] = spans
     used_chains = chain_blocks[:chain_count], chain_depths[:chain_count]
-    return span_offsets, span_chains[:spans], span_blocks[:spans], used_chains[0], used_chains[1], misplaced
+    return span_offsets, span_chains[:spans], span_blocks[:spans], used_chains[0], used_chains[1], places, misplaced

@@ -14,6 +14,16 @@ _MOST_TOKENS = 2**31 - 1
 
 def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:
     """`table` with the schema's types and in time order. Empty optional columns go; unknown columns stay."""
+    conformed = checked_columns(table, schema, origin)
+    if "time_s" in conformed.column_names:
+        time_s = conformed["time_s"].to_numpy()
+        if np.any(time_s[1:] < time_s[:-1]):
+            conformed = conformed.take(np.argsort(time_s, kind="stable"))
+    return conformed
+
+
+def checked_columns(table: pa.Table, schema: pa.Schema, origin: str, first_row: int = 0) -> pa.Table:
+    """The same in any order, for a table that comes after `first_row` rows of its file."""
     if table.num_rows == 0:
         raise MrcError(f"{origin}: the trace has no rows.")
     if len(set(table.column_names)) < table.num_columns:
@@ -24,14 +34,9 @@ def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:
             if not field.nullable:
                 raise MrcError(f"{origin}: the trace has no {field.name!r} column.")
         elif not field.nullable or table[field.name].null_count < table.num_rows:
-            columns[field.name] = _checked(_cast(table[field.name], field, origin), field, origin)
+            columns[field.name] = _checked(_cast(table[field.name], field, origin), field, origin, first_row)
     columns |= {name: table[name] for name in table.column_names if name not in schema.names}
-    conformed = pa.table(columns)
-    if "time_s" in columns:
-        time_s = columns["time_s"].to_numpy()
-        if np.any(time_s[1:] < time_s[:-1]):
-            conformed = conformed.take(np.argsort(time_s, kind="stable"))
-    return conformed
+    return pa.table(columns)
 
 
 def _cast(column: pa.ChunkedArray, field: pa.Field, origin: str) -> pa.ChunkedArray:
@@ -60,10 +65,10 @@ def _decoded(chunk: pa.DictionaryArray) -> pa.Array:
     return (values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values).take(chunk.indices)
 
 
-def _checked(column: pa.ChunkedArray, field: pa.Field, origin: str) -> pa.ChunkedArray:
+def _checked(column: pa.ChunkedArray, field: pa.Field, origin: str, first_row: int) -> pa.ChunkedArray:
     def refuse(is_bad: pa.ChunkedArray, problem: str) -> None:
         if pc.any(is_bad).as_py():
-            raise MrcError(f"{origin}, row {pc.index(is_bad, True).as_py() + 1}: {field.name} {problem}.")
+            raise MrcError(f"{origin}, row {first_row + pc.index(is_bad, True).as_py() + 1}: {field.name} {problem}.")
 
     if column.null_count and (not field.nullable or field.name in ALL_OR_NOTHING):
         refuse(column.is_null(), "is missing")
@@ -81,6 +86,6 @@ def _checked(column: pa.ChunkedArray, field: pa.Field, origin: str) -> pa.Chunke
         in_range = pc.and_(pc.greater_equal(tokens, 0), pc.less_equal(tokens, _MOST_TOKENS))
         is_whole = pc.and_(pc.struct_field(entries, "chain").is_valid(), in_range.fill_null(False))
         if (entry := pc.index(is_whole, False).as_py()) >= 0:
-            row = pc.list_parent_indices(column)[entry].as_py() + 1
+            row = first_row + pc.list_parent_indices(column)[entry].as_py() + 1
             raise MrcError(f"{origin}, row {row}: a path entry needs a chain and 0 to {_MOST_TOKENS:,} tokens.")
     return column

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from mrc.errors import MrcError
 from mrc.files import PathLike, atomic_output
-from mrc.trace.schema import FORMAT_VERSION, METADATA_KEY
+from mrc.trace.schema import FORMAT_VERSION, METADATA_KEY, OBJECT_SCHEMA
 from mrc.trace.types import ObjectTrace, PrefixTrace, Provenance, Trace
 
 _ROWS_PER_GROUP = 1 << 20
@@ -64,8 +64,12 @@ def read_trace(source: PathLike | IO[bytes], origin: str | None = None) -> Trace
     try:
         table = pq.ParquetFile(source).read()
     except (pa.ArrowException, OSError) as error:
-        raise MrcError(f"{origin}: the Parquet file is cut short, damaged or unreadable: {error}") from error
+        raise damaged(origin, error) from error
     return from_table(table, origin)
+
+
+def damaged(origin: str, error: Exception) -> MrcError:
+    return MrcError(f"{origin}: the Parquet file is cut short, damaged or unreadable: {error}")
 
 
 def is_trace_schema(schema: pa.Schema) -> bool:
@@ -73,11 +77,24 @@ def is_trace_schema(schema: pa.Schema) -> bool:
     return METADATA_KEY in (schema.metadata or {}) or {"path", "input_tokens"} <= set(schema.names)
 
 
+def is_bare_object_schema(schema: pa.Schema) -> bool:
+    """Other columns or types might mean something to the reader of key tables, and that one also cleans up keys."""
+    return {"key"} < set(schema.names) <= set(OBJECT_SCHEMA.names) and all(
+        field.type == OBJECT_SCHEMA.field(field.name).type or pa.types.is_dictionary(field.type) for field in schema
+    )
+
+
 def from_table(table: pa.Table, origin: str) -> Trace:
     """The trace in a table with mrc's columns, with or without its metadata."""
-    stored = (table.schema.metadata or {}).get(METADATA_KEY)
+    kind, provenance = header_of(table.schema, origin)
+    return (PrefixTrace if kind == "prefix" else ObjectTrace).build(table, provenance, origin)
+
+
+def header_of(schema: pa.Schema, origin: str) -> tuple[str, Provenance]:
+    """The kind of a trace, and where it came from."""
+    stored = (schema.metadata or {}).get(METADATA_KEY)
     if stored is None:
-        kind = "prefix" if {"path", "input_tokens"} <= set(table.column_names) else "object"
+        kind = "prefix" if {"path", "input_tokens"} <= set(schema.names) else "object"
         assumed = (
             f"{origin} has no mrc metadata. It is assumed to be of kind {kind}, in format version {FORMAT_VERSION}, "
             "with times in seconds. Any caveats from its conversion are lost."
@@ -85,7 +102,7 @@ def from_table(table: pa.Table, origin: str) -> Trace:
         header = _Header(FORMAT_VERSION, kind, Provenance(warnings=(assumed,)))
     else:
         header = _read_header(stored, origin)
-    return (PrefixTrace if header.kind == "prefix" else ObjectTrace).build(table, header.provenance, origin)
+    return header.kind, header.provenance
 
 
 def _read_header(stored: bytes, origin: str) -> _Header:

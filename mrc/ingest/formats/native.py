@@ -1,12 +1,10 @@
 """mrc's own traces, with or without their metadata."""
 
-import pyarrow as pa
-
 from mrc.errors import MrcError
 from mrc.ingest.content import Content
 from mrc.ingest.job import Reader
 from mrc.trace import from_table, is_trace_schema
-from mrc.trace.schema import OBJECT_SCHEMA
+from mrc.trace.parquet import is_bare_object_schema
 
 
 class Native(Reader):
@@ -15,11 +13,7 @@ class Native(Reader):
         if not content.is_table:
             return False
         schema = content.schema
-        # Other columns might mean something to the reader of key tables, and that one also cleans up keys.
-        is_bare_object_trace = {"key"} < set(schema.names) <= set(OBJECT_SCHEMA.names) and all(
-            field.type == OBJECT_SCHEMA.field(field.name).type or pa.types.is_dictionary(field.type) for field in schema
-        )
-        return is_trace_schema(schema) or (is_bare_object_trace and not content.file.columns)
+        return is_trace_schema(schema) or (is_bare_object_schema(schema) and not content.file.columns)
 
     def read(self, content: Content) -> None:
         if not content.is_table:

@@ -23,6 +23,7 @@ from mrc.replay.fleet.routers import Router
 from mrc.replay.fleet.scheduler import ENGINE, NODE, REQUEST, Scheduler
 from mrc.replay.fleet.shelf import KEY, ORDER, Hand, Shelf, SinceLastUse, operate
 from mrc.replay.fleet.steps import Steps
+from mrc.replay.footprint import require_room_for_fleet
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.single import UNTIMED_STEP_US, preload
 from mrc.replay.store import COUNT_CELLS, FETCHED_AHEAD, USED_AHEAD, Store
@@ -93,9 +94,16 @@ class _Builder:
         key_count = workload.steps.key_count
 
         self._shelf_counts = [-(-design.nodes // tier.sharing_nodes) * bool(tier.choice) for tier in design.tiers]
+        pin_sets = design.nodes if timed and steps.is_prefix else 1
+        shelved = [
+            (tier.choice, Setup(workload, tier.capacity, design.in_bytes, design.seed), count, bool(tier.ttl_us))
+            for tier, count in zip(design.tiers, self._shelf_counts, strict=True)
+            if tier.choice
+        ]
+        require_room_for_fleet(workload, shelved, pin_sets)
         self._presence = np.zeros((sum(self._shelf_counts), key_count), np.uint8)
         self._states = np.zeros((len(self._presence), STATE_CELLS), np.int64)
-        self._pins = np.zeros((design.nodes if timed and steps.is_prefix else 1, key_count), np.uint16)
+        self._pins = np.zeros((pin_sets, key_count), np.uint16)
         self.counts = np.zeros((len(design.tiers), COUNT_CELLS), np.int64)
         self.first_step = 0
         self._hand = self._make_hand(key_count)

@@ -11,7 +11,6 @@ import numpy as np
 from mrc.curves.lifetimes import ttl_keeping_s
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike
-from mrc.ingest import load
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Runner
 from mrc.studies import summary
@@ -19,6 +18,7 @@ from mrc.studies.command import recorded
 from mrc.studies.fleet import layout as layouts
 from mrc.studies.fleet.given import Given
 from mrc.studies.fleet.service import check_budgets
+from mrc.studies.large.footprint import load_if_it_fits
 from mrc.studies.plan import frontier, savings
 from mrc.studies.plan.engines import settings_for
 from mrc.studies.plan.savings import Pick
@@ -74,7 +74,7 @@ def plan(
         raise MrcError("one GPU price cannot stand for several GPUs. Give each its own in a --catalog file.")
     given.check_output(html, trace)
 
-    given, runner, warnings = _prepare(given, load(trace, given.read))
+    given, runner, warnings = _prepare(given, load_if_it_fits(trace, given.read))
     search, replays = Search(given, runner, exhaustive=exhaustive), count(1)
     if progress:
         search.on_replay = lambda: progress(next(replays), None)
