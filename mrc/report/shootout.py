@@ -72,7 +72,7 @@ def _with_margin(row: Row, field: str) -> str | None:
     if row[field] is None:
         return None
     shown, margin = (percent if field == "miss_ratio" else signed)(row[field]), row[f"{field}_margin"]
-    return shown if margin is None else f"{shown} ± {100 * margin:.1f}"
+    return shown if not margin else f"{shown} ± {100 * margin:.1f}"
 
 
 def _worst_place(row: Row) -> str:
@@ -108,11 +108,11 @@ def _answers(result: Result) -> list[str]:
 
 
 def _headlines(result: Result) -> list[tuple[str, str]]:
-    if not (ranked := _ranked(result)):
+    if len(ranked := _ranked(result)) < 2:
         return []
     shown: list[Column] = [("First by mean rank", "policy", str), ("Its miss reduction", "miss_reduction", signed)]
     shown += [("Its worst case", "worst_miss_reduction", signed), ("Its gap to opt", "gap_to_opt", _points)]
-    return [(label, show(ranked[0][field])) for label, field, show in shown if ranked[0][field] is not None]
+    return [(label, show(ranked[0][field])) for label, field, show in shown if ranked[0][field]]
 
 
 def _points(share: float) -> str:

@@ -1,6 +1,7 @@
 """The figures of a shootout. Each is drawn the same way for the page and for print."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from mrc.units import format_bytes, format_duration
 
 #: Beside LRU and opt. More lines than this cannot be told apart.
 _MOST_LINES = 6
-_MOST_BARS, _LONGEST_LABEL, _MOST_SIZE_LABELS = 14, 26, 7
+_MOST_BARS, _LONGEST_LABEL, _MOST_SIZE_LABELS = 14, 40, 7
 _DASHES = ["-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 2)), (0, (7, 2, 2, 2))]
 _SYSTEM_MEASURES: list[tuple[str, str, Callable[[float], str]]] = [
     ("effective_latency_ns", "Effective latency", lambda time_ns: format_duration(time_ns / 1e9)),
@@ -76,7 +77,8 @@ def panels(result: Result) -> Iterator[Chart]:
         draw = partial(_against_size, styles, "miss_ratio", "Miss ratio", None)
         yield Chart(f"miss-ratio-{name}", f"Miss ratio: {name}", caption, rows, draw)
         for field, label, show in _SYSTEM_MEASURES:
-            if own := [row for row in rows if row.get(field) is not None]:
+            own = [row for row in rows if row.get(field) is not None]
+            if len(distinct(own, field)) > 1:
                 draw = partial(_against_size, styles, field, label, show)
                 yield Chart(f"{label}-{name}", f"{label}: {name}", "Modelled, against the top tier's size.", own, draw)
 
@@ -94,7 +96,8 @@ def _styles(result: Result) -> tuple[Styles, str]:
 
 def _short(name: str) -> str:
     """The end is kept, since the policies of a grid differ there. Matplotlib hides a label that starts with _."""
-    name = name if len(name) <= _LONGEST_LABEL else f"{name[:9]}…{name[10 - _LONGEST_LABEL :]}"
+    name = re.sub(r"[^:+]*[/\\]|\.py(?=$|[:+])", "", name) or name
+    name = name if len(name) <= _LONGEST_LABEL else f"{name[:11]}…{name[12 - _LONGEST_LABEL :]}"
     return f" {name}" if name.startswith("_") else name
 
 
@@ -127,7 +130,7 @@ def _ranks(sizes: list[Any], policy_count: int, axes: Axes, rows: list[Row]) -> 
     for row in rows:
         y, x = names.index(row["policy"]), sizes.index(row["size_given"])
         grid[y, x] = row["rank"]
-        colour = "white" if row["rank"] - 1 < 0.35 * policy_count else INK
+        colour = "white" if row["rank"] - 1 < 0.3 * policy_count else INK
         axes.text(x, y, f"{row['rank']:.1f}", ha="center", va="center", color=colour, size="small")
     axes.pcolormesh(range(len(sizes)), range(len(names)), grid, cmap="Blues_r", vmin=0.5, vmax=policy_count + 0.5)
     axes.set_yticks(range(len(names)), [_short(str(name)) for name in names])
@@ -143,7 +146,7 @@ def _worst_cases(axes: Axes, rows: list[Row]) -> None:
     )
     axes.axvline(0, color=MUTED, linewidth=matplotlib.rcParams["axes.linewidth"])
     axes.hlines(places, worst, means, color=MUTED)
-    axes.plot(worst, places, "X", color=PALETTE[1], markerfacecolor="white", label="worst case")
+    axes.plot(worst, places, "x", color=PALETTE[1], markeredgewidth=1.5, label="worst case")
     axes.plot(means, places, "o", color=PALETTE[0], label="mean")
     axes.set_yticks(places, [_short(row["policy"]) for row in rows])
     axes.xaxis.set_major_locator(MaxNLocator(5))
@@ -158,10 +161,11 @@ def _against_size(
     size, show_size = ("capacity_bytes", format_bytes) if in_bytes else ("capacity", spoken)
     _lines(axes, styles, rows, lambda row: row[size], field)
     log_axis(axes.xaxis, show_size, base=2 if in_bytes else 10)
-    if len(sizes := sorted({row[size] for row in rows})) < 4 or sizes[-1] < 30 * sizes[0]:
-        ticks = [sizes[0], (sizes[0] * sizes[-1]) ** 0.5, sizes[-1]]
-        axes.set_xticks(ticks, [show_size(tick) for tick in ticks])
-    elif in_bytes:
-        axes.xaxis.get_major_locator().set_params(numticks=5)  # type: ignore[call-arg]
+    # A tick at each size that has room for its label. A share says more as what it came to.
+    labels = {row[size]: show_size(row[size]) if "%" in row["size_given"] else row["size_given"] for row in rows}
+    least_ratio, ticks = (max(labels) / min(labels)) ** 0.19, [min(labels)]
+    for amount in sorted(labels):
+        ticks += [amount] * (amount > ticks[-1] * least_ratio)
+    axes.set_xticks(ticks, [labels[tick] for tick in ticks])
     axes.yaxis.set_major_formatter(PercentFormatter(1) if show is None else FuncFormatter(lambda value, _: show(value)))
     axes.set(xlabel="Cache size" if in_bytes else "Cache size (entries)", ylabel=label)

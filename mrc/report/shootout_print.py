@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure as Canvas
 
 from mrc.report.html import csv_text
@@ -15,7 +16,7 @@ from mrc.studies.result import Result
 
 #: A column of the ACM and USENIX templates.
 COLUMN_INCHES = 3.33
-_HEIGHT_INCHES, _LEGEND_ROW_INCHES, _LEGEND_LETTERS = 2.0, 0.15, 62
+_HEIGHT_INCHES, _LEGEND_ROW_INCHES, _LEGEND_LETTERS = 2.0, 0.14, 76
 _STYLE: Any = {
     # Publishers refuse Type 3 fonts.
     "pdf.fonttype": 42,
@@ -54,6 +55,9 @@ def _drawn(chart: Chart) -> dict[str, bytes]:
     with matplotlib.rc_context(_STYLE):
         canvas = Canvas(figsize=(COLUMN_INCHES, _HEIGHT_INCHES), layout="constrained")
         chart.draw(axes := canvas.subplots(), chart.rows)
+        for line in axes.lines:
+            # Light colours would fade in grey.
+            line.set_color(tuple(0.75 * part for part in to_rgb(line.get_color())))
         if labels := axes.get_legend_handles_labels()[1]:
             columns = max(1, min(4, _LEGEND_LETTERS // (max(map(len, labels)) + 8)))
             canvas.legend(loc="outside upper center", ncols=columns, handlelength=3, columnspacing=1, borderpad=0)
