@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
-from matplotlib.colors import to_rgb
+from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.figure import Figure as Canvas
 
 from mrc.report.html import csv_text
@@ -57,7 +57,7 @@ def _drawn(chart: Chart) -> dict[str, bytes]:
         chart.draw(axes := canvas.subplots(), chart.rows)
         for line in axes.lines:
             # Light colours would fade in grey.
-            line.set_color(tuple(0.75 * part for part in to_rgb(line.get_color())))
+            line.set_color(to_hex(0.75 * to_rgba_array(line.get_color())[0, :3]))
         if labels := axes.get_legend_handles_labels()[1]:
             columns = max(1, min(4, _LEGEND_LETTERS // (max(map(len, labels)) + 8)))
             canvas.legend(loc="outside upper center", ncols=columns, handlelength=3, columnspacing=1, borderpad=0)

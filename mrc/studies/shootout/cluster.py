@@ -22,7 +22,7 @@ _ASK_EVERY_S = 2.0
 
 
 class Cluster:
-    def __init__(self, scheduler: Any, benches_per_trace: int, say: Callable[[str], None]) -> None:
+    def __init__(self, scheduler: Any, say: Callable[[str], None]) -> None:
         """`scheduler` is an address, or a Dask cluster or client."""
         try:
             import distributed
@@ -33,7 +33,7 @@ class Cluster:
             self._client: Any = scheduler if self._is_borrowed else distributed.Client(scheduler, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
             raise MrcError(f"cannot reach the Dask scheduler at {scheduler}: {error}.") from error
-        self._job_id, self._benches_per_trace, self._say = secrets.token_hex(8), benches_per_trace, say
+        self._job_id, self._say = secrets.token_hex(8), say
         self._threads, self._asked_s, self._submitted = -1, -_ASK_EVERY_S, 0
         self._rows: dict[str, Any] = {}
         self._under_way: set[Any] = set()
@@ -72,16 +72,22 @@ class Cluster:
             cell, rows = replace(cell, source=replace(source, trace=None)), self._rows[source.digest]
         self._submitted += 1
         task = self._client.submit(
-            worker.Order(self._job_id, code_version(), self._benches_per_trace, cell),
+            worker.Order(self._job_id, code_version(), cell),
             rows,
             key=f"cell-{self._job_id}{cell.key}",
-            # In order, so that a worker is done with a trace when it lets go of it.
+            # In order, so that few traces are in memory at a time.
             priority=-self._submitted,
         )
         future: Future[Finished] = Future()
         self._under_way.add(task)
         task.add_done_callback(lambda done: self._settle(done, future))
         return future
+
+    def forget(self, source_digest: str) -> None:
+        self._rows.pop(source_digest, None)
+        # `room` reports a scheduler that is gone.
+        with suppress(OSError, RuntimeError, AttributeError):
+            self._client.run(worker.forget, self._job_id, source_digest, on_error="ignore")
 
     def _settle(self, task: Any, future: Future[Finished]) -> None:
         try:

@@ -23,6 +23,9 @@ class Pool(Protocol):
 
     def submit(self, cell: Cell) -> Future[Finished]: ...
 
+    def forget(self, source_digest: str) -> None:
+        """No cell of this trace is under way or next."""
+
 
 @dataclass
 class Harvest:
@@ -52,6 +55,7 @@ class Dispatch:
         # waiting for a job that hangs would hang this one.
         waiting = deque((cell, False) for cell in missing)
         running: dict[Future[Finished], Cell] = {}
+        loaded: set[str] = set()
         while waiting or running:
             room = pool.room()
             while waiting and len(running) < room:
@@ -64,8 +68,13 @@ class Dispatch:
                     self.tell(f"{cell}: saved by another job")
                 else:
                     running[pool.submit(cell)] = cell
+                    loaded.add(cell.source_digest)
             for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
                 self._finish(running.pop(future), future.result())
+            needed = {cell.source_digest for cell in (*running.values(), *(waiting[0][:1] if waiting else ()))}
+            for source_digest in loaded - needed:
+                pool.forget(source_digest)
+            loaded &= needed
 
     def _finish(self, cell: Cell, finished: Finished) -> None:
         harvest = self.harvest

@@ -75,9 +75,14 @@ def enter_systems(listed: Listed) -> list[SystemEntrant]:
     return [
         SystemEntrant(None, None)
         if text.lower() == NO_SYSTEM
-        else SystemEntrant(name, text if text.lower() in system_presets() else str(listed.folder / text))
+        else SystemEntrant(name, _system_given(text, listed.folder))
         for name, text in zip(names, listed.items, strict=True)
     ]
+
+
+def _system_given(text: str, folder: Path) -> str:
+    is_file = text.lower() not in system_presets() and (Path(text).suffix or (folder / text).exists())
+    return str(folder / text) if is_file else text
 
 
 def enter_traces(spec: Spec, systems: list[SystemEntrant]) -> list[TraceEntrant]:

@@ -15,14 +15,14 @@ from mrc.studies.shootout.workshop import Finished, Workshop
 
 #: Ctrl-C is the parent's to handle, and a policy's modules must be found as the parent finds them.
 _START = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
-    f"from {__name__} import serve; serve(int(sys.argv[1]))"
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[1:]; "
+    f"from {__name__} import serve; serve()"
 )
 
 
 class _Child:
-    def __init__(self, benches_per_trace: int) -> None:
-        command = [sys.executable, "-c", _START, str(benches_per_trace), *sys.path]
+    def __init__(self) -> None:
+        command = [sys.executable, "-c", _START, *sys.path]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._process.stdin is not None
         # One pickler for all cells sends what they share only once.
@@ -38,10 +38,14 @@ class _Child:
             if self.has_ended:
                 return None
             answer = self._waiting[cell.key] = Future()
-        with self._sending, suppress(OSError, ValueError):
-            self._pickler.dump(cell)
-            self._orders.flush()
+        self.send(cell)
         return answer.result()
+
+    def send(self, order: Cell | str) -> None:
+        """A cell to run, or the digest of a trace to forget."""
+        with self._sending, suppress(OSError, ValueError):
+            self._pickler.dump(order)
+            self._orders.flush()
 
     def end(self) -> str:
         """Returns how it ended."""
@@ -65,9 +69,9 @@ class _Child:
 
 
 class GuardedThreads(Threads):
-    def __init__(self, count: int | None, benches_per_trace: int) -> None:
-        super().__init__(count, benches_per_trace)
-        self._benches_per_trace, self._is_closed = benches_per_trace, False
+    def __init__(self, count: int | None) -> None:
+        super().__init__(count)
+        self._is_closed = False
         self._children: dict[str, _Child] = {}
         self._starting, self._alone = threading.Lock(), threading.Lock()
 
@@ -77,6 +81,10 @@ class GuardedThreads(Threads):
         super().__exit__()
         for child in self._children.values():
             child.end()
+
+    def forget(self, source_digest: str) -> None:
+        for child in list(self._children.values()):
+            child.send(source_digest)
 
     def run(self, cell: Cell) -> Finished:
         finished = (child := self._child("shared")).run(cell)
@@ -90,13 +98,13 @@ class GuardedThreads(Threads):
     def _child(self, role: str) -> _Child:
         with self._starting:
             if not self._is_closed and (role not in self._children or self._children[role].has_ended):
-                self._children[role] = _Child(self._benches_per_trace)
+                self._children[role] = _Child()
             return self._children[role]
 
 
-def serve(benches_per_trace: int) -> None:
+def serve() -> None:
     """The child's side."""
-    answers, workshop, lock = os.fdopen(os.dup(1), "wb"), Workshop(benches_per_trace), threading.Lock()
+    answers, workshop, lock = os.fdopen(os.dup(1), "wb"), Workshop(), threading.Lock()
     # What a policy prints must not mix with the answers.
     os.dup2(2, 1)
 
@@ -109,6 +117,9 @@ def serve(benches_per_trace: int) -> None:
     orders = pickle.Unpickler(sys.stdin.buffer)
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
-            threading.Thread(target=answer, args=[orders.load()], daemon=True).start()
+            if isinstance(order := orders.load(), str):
+                workshop.forget(order)
+            else:
+                threading.Thread(target=answer, args=[order], daemon=True).start()
     # The parent is gone, and nobody would save what is under way.
     os._exit(0)

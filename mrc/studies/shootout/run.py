@@ -63,7 +63,7 @@ def shootout(
         baseline.check_overlap([cell.names for cell in cells if cell.names["policy"] in asked])
     _make_folders(folder, figure_folder, entrants)
 
-    harvest = _run_missing(cells, folder, scheduler, threads, len(systems), progress)
+    harvest = _run_missing(cells, folder, scheduler, threads, progress)
     if not harvest.records and not any(failure.traceback for failure in harvest.failures.values()):
         raise MrcError(f"no cell could run. {cells[0]}: {harvest.failures[cells[0].key].cause}")
     rows = make_rows(cells, harvest.records, policies)
@@ -105,14 +105,14 @@ def _make_folders(folder: Place, figure_folder: Place | None, entrants: list[Tra
 
 
 def _run_missing(
-    cells: list[Cell], folder: Place, scheduler: Any, threads: int | None, system_count: int, progress: Progress | None
+    cells: list[Cell], folder: Place, scheduler: Any, threads: int | None, progress: Progress | None
 ) -> Harvest:
     with Store(folder) as store:
         dispatch = Dispatch(cells, store, progress)
         if not (missing := dispatch.find_missing()):
             return dispatch.harvest
         local = GuardedThreads if any(cell.policy_digest for cell in missing) else Threads
-        pool = local(threads, system_count) if scheduler is None else Cluster(scheduler, system_count, dispatch.tell)
+        pool = local(threads) if scheduler is None else Cluster(scheduler, dispatch.tell)
         with pool:
             dispatch.run(missing, pool)
         return dispatch.harvest

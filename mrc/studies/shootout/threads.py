@@ -9,8 +9,8 @@ from mrc.studies.shootout.workshop import Finished, Workshop
 
 
 class Threads:
-    def __init__(self, count: int | None, benches_per_trace: int) -> None:
-        self._count, self._workshop = count or usable_cores(), Workshop(benches_per_trace)
+    def __init__(self, count: int | None) -> None:
+        self._count, self._workshop = count or usable_cores(), Workshop()
         self._pool = ThreadPoolExecutor(self._count)
 
     def __enter__(self) -> Self:
@@ -25,6 +25,9 @@ class Threads:
 
     def submit(self, cell: Cell) -> Future[Finished]:
         return self._pool.submit(self.run, cell)
+
+    def forget(self, source_digest: str) -> None:
+        self._workshop.forget(source_digest)
 
     def run(self, cell: Cell) -> Finished:
         return self._workshop.run(cell)

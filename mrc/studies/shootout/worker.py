@@ -18,19 +18,24 @@ _lock = threading.Lock()
 class Order:
     """One cell as a task. Dask would walk through the cell's fields if it were an argument."""
 
-    def __init__(self, job_id: str, version: str, benches_per_trace: int, cell: Cell) -> None:
-        self._job_id, self._version, self._benches_per_trace, self._cell = job_id, version, benches_per_trace, cell
+    def __init__(self, job_id: str, version: str, cell: Cell) -> None:
+        self._job_id, self._version, self._cell = job_id, version, cell
 
     def __call__(self, rows: Trace | None) -> Finished:
         if self._version != code_version():
             return Finished(None, f"a worker runs mrc {code_version()}, and this job {self._version}.")
         with _lock:
-            workshop = _workshops.pop(self._job_id, None) or Workshop(self._benches_per_trace)
+            workshop = _workshops.pop(self._job_id, None) or Workshop()
             _workshops[self._job_id] = workshop
             for old in list(_workshops)[:-_MOST_JOBS]:
                 del _workshops[old]
         cell = self._cell
         return workshop.run(cell if rows is None else replace(cell, source=Held(cell.source_digest, rows)))
+
+
+def forget(job_id: str, source_digest: str) -> None:
+    if workshop := _workshops.get(job_id):
+        workshop.forget(source_digest)
 
 
 def end_job(job_id: str) -> None:

@@ -1,4 +1,4 @@
-"""Runs cells, on a local thread or a worker, and keeps the latest traces loaded between them."""
+"""Runs cells, on a local thread or a worker, and keeps a trace loaded until it is told to forget it."""
 
 import threading
 import time
@@ -30,18 +30,17 @@ class Finished(NamedTuple):
     has_loaded: bool = False
 
 
-class _Latest:
-    """Makes each thing once, however many threads ask, and lets go of all but the latest few."""
+class _Once:
+    """Makes each thing once, however many threads ask."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._lock = most, threading.Lock()
-        self._slots: dict[object, tuple[threading.Lock, list[Any]]] = {}
+    def __init__(self) -> None:
+        self._slots: dict[str, tuple[threading.Lock, list[Any]]] = {}
 
-    def get(self, key: object, make: Callable[[], Kept]) -> Kept:
-        with self._lock:
-            lock, held = self._slots[key] = self._slots.pop(key, (threading.Lock(), []))
-            for old in list(self._slots)[: -self._most]:
-                del self._slots[old]
+    def forget(self, key: str) -> None:
+        self._slots.pop(key, None)
+
+    def get(self, key: str, make: Callable[[], Kept]) -> Kept:
+        lock, held = self._slots.setdefault(key, (threading.Lock(), []))
         with lock:
             if not held:
                 try:
@@ -56,9 +55,11 @@ class _Latest:
 
 
 class Workshop:
-    def __init__(self, benches_per_trace: int) -> None:
-        self._traces, self._benches_per_trace = _Latest(2), benches_per_trace
-        self._importing = threading.Lock()
+    def __init__(self) -> None:
+        self._traces, self._importing = _Once(), threading.Lock()
+
+    def forget(self, source_digest: str) -> None:
+        self._traces.forget(source_digest)
 
     def run(self, cell: Cell) -> Finished:
         loads: list[str] = []
@@ -80,9 +81,9 @@ class Workshop:
         return Finished(None, cause, trail, bool(loads))
 
     def _measure(self, cell: Cell, loads: list[str]) -> Row:
-        def load() -> tuple[Trace, _Latest]:
+        def load() -> tuple[Trace, _Once]:
             loads.append(cell.source_digest)
-            return load_as(cell.source, cell.names["trace"]), _Latest(self._benches_per_trace)
+            return load_as(cell.source, cell.names["trace"]), _Once()
 
         with self._importing:
             if policy_digest(cell.policy, *cell.setting.policies) != cell.policy_digest:

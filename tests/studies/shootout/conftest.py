@@ -28,10 +28,9 @@ def logs(tmp_path):
     return paths
 
 
-@pytest.fixture(scope="session")
-def mine(tmp_path_factory):
-    """One file for all tests, so that it compiles once."""
-    path = tmp_path_factory.mktemp("policy") / "mine.py"
+@pytest.fixture
+def mine(tmp_path):
+    path = tmp_path / "mine.py"
     path.write_text(POLICY)
     return path
 

@@ -1,7 +1,6 @@
 """Small traces, a user's policy, and ways to run a shootout and read what it wrote."""
 
 import os
-import re
 import subprocess
 import sys
 import time
@@ -12,12 +11,28 @@ import polars as pl
 from tests.conftest import ROOT
 
 SAMPLE = ROOT / "traces/sample.parquet"
-#: LRU, which stops in `create` at the capacity `stop_at` and does there what `then` says.
-POLICY = (
-    re.search(r"```python\n(.*?)```", (ROOT / "docs/writing-a-policy.md").read_text(), re.DOTALL)[1]
-    .replace("def create(cls, setup):", 'def create(cls, setup, stop_at=0, then=""):')
-    .replace("        return cls(", "        if setup.capacity == stop_at:\n            stop(then)\n        return cls(")
-    + """
+#: It stops at the capacity `stop_at` and does there what `then` says. Else it makes LRU, so that nothing new compiles.
+POLICY = """
+from typing import NamedTuple
+
+from mrc.policies import policy
+from mrc.policies.classic import fifo, lru
+
+
+@policy
+class Mine(NamedTuple):
+    unused: int
+
+    @classmethod
+    def create(cls, setup, stop_at=0, then=""):
+        if setup.capacity == stop_at:
+            stop(then)
+        return lru.Lru.create(setup)
+
+    def evict(self, cache, key): return key
+    def insert(self, cache, key): pass
+    def remove(self, cache, key): pass
+
 
 def stop(then):
     import os, pathlib, signal, time
@@ -32,7 +47,6 @@ def stop(then):
     while gate.exists():
         time.sleep(0.02)
 """
-)
 
 
 def keys(seed=0, count=2000):
@@ -49,9 +63,9 @@ def start(*args, **options):
     return subprocess.Popen([sys.executable, "-m", *map(str, args)], env=environment, **options)
 
 
-def wait_for(path, *processes):
-    """Until `path` exists. It fails if a process that should make it has ended."""
+def wait_for(path, has_ended):
+    """Until `path` exists. It fails if what should make it has ended."""
     while not path.exists():
-        assert all(process.poll() is None for process in processes)
+        assert has_ended() in (None, False)
         time.sleep(0.02)
     return path.read_text()

@@ -32,7 +32,7 @@ def cluster(tmp_path, gate):
         scheduler = launch("scheduler", "--port", 0, "--scheduler-file", file)
         own = "--scheduler-file", file, "--nthreads", 1, "--no-nanny", "--local-directory", folder
         workers = [launch("worker", *own) for _ in range(2)]
-        while not (text := wait_for(file, scheduler)).rstrip().endswith("}"):
+        while not (text := wait_for(file, scheduler.poll)).rstrip().endswith("}"):
             pass
         with distributed.Client(address := json.loads(text)["address"], set_as_default=False) as client:
             client.wait_for_workers(2, timeout=300)
@@ -56,7 +56,7 @@ def test_a_cluster_gives_the_local_table_also_when_a_worker_is_killed(cluster, l
     with ThreadPoolExecutor(1) as background:
         job = background.submit(mrc.shootout, traces, out, scheduler=address, **command)
         try:
-            (victim := workers[int(wait_for(gate.with_name("pid"), *workers.values()))]).kill()
+            (victim := workers[int(wait_for(gate.with_name("pid"), job.done))]).kill()
             victim.wait()
         finally:
             gate.unlink()
@@ -64,7 +64,9 @@ def test_a_cluster_gives_the_local_table_also_when_a_worker_is_killed(cluster, l
     mrc.shootout(traces, local := out.with_name("local"), **command)
     assert written(out).equals(written(local))
 
-    (failure,) = mrc.shootout(logs[0], out, policy="mine.py:stop_at=9:then=raise", sizes=9, scheduler=address)["failures"]
+    (failure,) = mrc.shootout(logs[0], out, policy="mine.py:stop_at=9:then=raise", sizes=9, scheduler=address)[
+        "failures"
+    ]
     assert failure["cause"].startswith("mine.py, line ")
     monkeypatch.setattr("mrc.studies.shootout.cluster.code_version", lambda: "next")
     with pytest.raises(mrc.MrcError, match=r"a worker runs mrc .*, and this job next"):

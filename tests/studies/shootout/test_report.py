@@ -14,7 +14,9 @@ HOSTILE = "=<script>$\\x$</script>/../\x1b[2J"
 def test_figures_come_at_column_width_with_their_data_and_names_stay_text(out, figures):
     result = mrc.shootout({HOSTILE: keys()}, out, policy="lru,fifo,opt", sizes="10,40", seeds=2, figures=figures)
     names = ["miss-ratio-script-x-script-2j", "miss-reduction", "rank", "worst-case"]
-    assert sorted(path.name for path in figures.iterdir()) == [f"{n}.{kind}" for n in names for kind in ("csv", "pdf", "svg")]
+    assert sorted(path.name for path in figures.iterdir()) == [
+        f"{n}.{kind}" for n in names for kind in ("csv", "pdf", "svg")
+    ]
     pdf = (figures / "miss-reduction.pdf").read_bytes()
     assert float(re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", pdf)[1]) == pytest.approx(3.33 * 72)
     assert b"/Type3" not in pdf

@@ -49,7 +49,7 @@ def test_an_edit_reruns_only_that_policy_and_never_the_running_job(logs, out, tm
     command = {"policy": ["lru", "fifo", policy], "sizes": "10,20", "threads": 1}
 
     def edit(*_):
-        policy.write_text(POLICY.replace("self.order.renew(key)", "pass"))
+        policy.write_text(POLICY.replace("lru.Lru", "fifo.Fifo"))
 
     def hits(name):
         return written(out).filter(policy=str(name))["hits"].to_list()
@@ -73,7 +73,7 @@ def test_a_trace_that_changes_under_a_job_is_not_saved_as_the_old_one(logs, out)
 def test_a_run_that_is_cut_off_resumes_and_equals_an_unbroken_one(run, logs, out, mine, gate, unguarded, sent, status):
     command = "shootout", *logs, "--policy", f"fifo,{mine}:stop_at=20", "--sizes", "10,20", "--threads", 1, "--out"
     with start("mrc", *command, out, stderr=subprocess.PIPE, text=True) as job:
-        wait_for(gate.with_name("pid"), job)
+        wait_for(gate.with_name("pid"), job.poll)
         job.send_signal(getattr(signal, sent))
         # The pipe closes only when the job's child has ended too.
         log = job.communicate()[1]
@@ -117,13 +117,15 @@ def test_damaged_cells_run_again(logs, out):
 def test_failing_cells_are_reported_while_the_rest_finish(run, logs, out, mine):
     logs[1].write_bytes(b"\x00\x01 not a log")
     policies = f"{mine}:stop_at=20:then={{raise,crash}},vllm"
-    result = run("shootout", *logs, "--policy", policies, "--sizes", "10,20", "-o", out, "--threads", 2, "--json", status=1)
+    result = run(
+        "shootout", *logs, "--policy", policies, "--sizes", "10,20", "-o", out, "--threads", 2, "--json", status=1
+    )
     document = json.loads(result.stdout)
     causes = {(row["trace"], row["policy"][-5:], row["size_given"]): row["cause"] for row in document["failures"]}
     assert "RuntimeError: out of ideas" in causes.pop(("a.csv", "raise", "20"))
     assert "it ended its process (Killed" in causes.pop(("a.csv", "crash", "20"))
     assert all("needs a trace of kind prefix" in causes.pop(("a.csv", "vllm", size)) for size in ("10", "20"))
-    assert [trace for (trace, *_), cause in causes.items() if "unknown format" in cause] == ["b.csv"] * 10 == [*next(zip(*causes, strict=True))]
+    assert [(trace, "unknown format" in cause) for (trace, *_), cause in causes.items()] == [("b.csv", True)] * 10
     assert written(out).select("capacity", "miss_reduction").rows() == [(10, 0), (10, 0)]
     assert "out of ideas" in (out / "report.html").read_text()
     assert "no cell could run" in run("shootout", logs[1], "--out", out, status=2).stderr
@@ -139,7 +141,7 @@ def test_two_jobs_share_a_folder_and_the_work(run, logs, out, mine, gate, unguar
             gate.unlink()
 
     with start("mrc", *command, out, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as first:
-        wait_for(gate.with_name("pid"), first)
+        wait_for(gate.with_name("pid"), first.poll)
         mrc.shootout(logs[0], out, policy=command[3], sizes="10,20", threads=1, progress=follow)
         cells = json.loads(first.communicate()[0])["cells"]
     # The cell that the first job holds is left for last, and the first job finds the others done.

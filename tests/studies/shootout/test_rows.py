@@ -60,7 +60,9 @@ def test_seeds_make_new_traffic_and_give_intervals(out):
     reductions = 1 - misses["fifo"] / misses["lru"]
     low, high = stats.t.interval(0.95, 2, reductions.mean(), stats.sem(reductions.mean(axis=1)))
     lru, fifo, opt = result["standings"]
-    assert (fifo["miss_reduction"], fifo["miss_reduction_margin"]) == pytest.approx(((low + high) / 2, (high - low) / 2))
+    assert (fifo["miss_reduction"], fifo["miss_reduction_margin"]) == pytest.approx(
+        ((low + high) / 2, (high - low) / 2)
+    )
     assert fifo["gap_to_opt"] == pytest.approx((misses["fifo"] - misses["opt"]).mean())
     assert fifo["worst_miss_reduction"] == pytest.approx(reductions.mean(axis=0).min())
     assert fifo["worst_size_given"] == ["5%", "20%"][np.argmin(reductions.mean(axis=0))]
@@ -69,7 +71,10 @@ def test_seeds_make_new_traffic_and_give_intervals(out):
 
 def test_tied_policies_share_their_ranks(out):
     by_size = mrc.shootout(keys(), out, policy="lru,fifo", sizes="20,100%")["by_size"]
-    assert [(row["size_given"], row["rank"]) for row in by_size if row["policy"] == "fifo"] == [("20", 2), ("100%", 1.5)]
+    assert [(row["size_given"], row["rank"]) for row in by_size if row["policy"] == "fifo"] == [
+        ("20", 2),
+        ("100%", 1.5),
+    ]
 
 
 def test_baselines_are_run_but_not_listed_and_each_trace_is_loaded_once(logs, out):
@@ -77,7 +82,9 @@ def test_baselines_are_run_but_not_listed_and_each_trace_is_loaded_once(logs, ou
     assert result["cells"] == {"total": 12, "ran": 12, "reused": 0, "failed": 0, "trace_loads": 2}
     table = pl.read_parquet(out / "results.parquet")
     assert table.select("trace", "policy").unique(maintain_order=True).rows() == [("a.csv", "fifo"), ("b.csv", "fifo")]
-    assert table.select((pl.col("miss_reduction") < 0) & (pl.col("gap_to_opt") > 0) & (pl.col("run_s") > 0)).min().item()
+    assert (
+        table.select((pl.col("miss_reduction") < 0) & (pl.col("gap_to_opt") > 0) & (pl.col("run_s") > 0)).min().item()
+    )
 
 
 def test_traces_and_outputs_may_be_urls(logs, out, tmp_path):

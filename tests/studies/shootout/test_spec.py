@@ -6,9 +6,13 @@ import re
 import pytest
 
 import mrc
+from mrc.studies.shootout.entrants import enter_policies
 from mrc.studies.shootout.grids import expand_policies
 from mrc.studies.shootout.places import without_secrets
+from mrc.studies.shootout.spec import read_spec
+from mrc.studies.shootout.threads import Threads
 from tests.conftest import ROOT
+from tests.policies.cases import COMPILES_ALL
 from tests.studies.shootout.scenes import written
 
 MANUAL = (ROOT / "docs/shootout.md").read_text()
@@ -90,16 +94,19 @@ def test_keys_in_a_url_stay_out_of_reports():
     assert without_secrets("s3://id:se/cret@bucket/a.csv?token=1") == "s3://bucket/a.csv"
 
 
-def test_the_classic_example_runs(run, out):
-    spec = ROOT / "reports/classic-shootout.toml"
-    result = json.loads(run("shootout", spec, "--out", out, "--seeds", 1, "--sizes", "3%", "--json").stdout)
-    assert (len(result["curves"]), result["passed"]) == (3 * 7, True)
-    assert written(out).filter(policy="s3fifo:small=0.2")["parameters"][0] == '{"small": 0.2}'
+@pytest.mark.parametrize(("name", "rows"), [("classic", 3 * 4), ("offload", 2 * 3)])
+def test_the_examples_run(name, rows, out):
+    """With policies that other tests compile, unless all are to be."""
+    spec = ROOT / f"reports/{name}-shootout.toml"
+    listed = enter_policies(read_spec(spec, dict.fromkeys(["policies", "sizes", "systems", "seeds"]), {}).policies)
+    result = mrc.shootout(spec, out, policy=None if COMPILES_ALL else "lru,opt", seeds=1)
+    assert (len(result["curves"]), result["passed"]) == (rows * (len(listed) if COMPILES_ALL else 2), True)
 
 
-def test_the_offload_example_runs(out):
-    result = mrc.shootout(ROOT / "reports/offload-shootout.toml", out, sizes="60GB")
-    assert (len(result["curves"]), result["passed"]) == (2 * 5, True)
+def test_rows_carry_their_parameters(logs, out, mine, monkeypatch):
+    monkeypatch.setattr("mrc.studies.shootout.run.GuardedThreads", Threads)
+    mrc.shootout(logs[0], out, policy={"name": str(mine), "stop_at": [1, 2]}, sizes=10)
+    assert [json.loads(text) for text in written(out)["parameters"]] == [{"stop_at": 1}, {"stop_at": 2}]
 
 
 def test_the_spec_in_the_manual_runs(logs, out, tmp_path):
