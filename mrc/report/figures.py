@@ -19,7 +19,7 @@ PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8
 INK, MUTED = "#1c2128", "#6a737d"
 _MARKERS = "osD^vPX<>"
 _SIZE_INCHES = (6.0, 3.6)
-_TIME_TICKS = 6
+_TIME_TICKS, _LEAST_BAR_ROWS = 6, 3
 _TICK_STEPS_S = (10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 604800)
 _STYLE = {
     "svg.fonttype": "none",
@@ -115,4 +115,6 @@ def bars(
     for container, own in zip(axes.containers, series.values(), strict=False):
         axes.bar_label(container, [show(value) if value else "" for value in own], padding=3, fontsize=10)  # type: ignore[arg-type]
     axes.set_yticks(range(len(names)), names)
+    margin = 0.5 + max(0, _LEAST_BAR_ROWS - len(names)) / 2
+    axes.set_ylim(len(names) - 1 + margin, -margin)
     axes.set(xlabel=label, xticks=[], xlim=(min(0, *values) * 1.25, max(0, *values) * 1.2 or 1))

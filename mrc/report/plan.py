@@ -109,7 +109,7 @@ def _saving(result: Result) -> list[str]:
         ]
         split = f": {listed(parts)}" if monthly > 0 and parts else ""
         text = f"That {change} ({percent(abs(saving['share']))}) against {baseline}{split}."
-    if saving["share_over_hbm_kv_router"] is not None and saving["share_over_hbm_kv_router"] >= 0:
+    if saving["share_over_hbm_kv_router"] is not None and saving["share_over_hbm_kv_router"] > 0:
         text += (
             " Against the cheapest HBM-only fleet with a KV router it saves "
             f"{percent(saving['share_over_hbm_kv_router'])}."
@@ -158,7 +158,7 @@ def _headlines(result: Result) -> list[tuple[str, str]]:
     figures: list[Column] = [("Per million tokens", "usd_per_mtok", usd), ("Per month", "usd_per_month", usd)]
     figures.append(("First token, p99", "ttft_p99_s", format_duration))
     found = [
-        (f"{label} (baseline {show(result['baseline'][field])})", show(result["best"][field]))
+        (f"{label}\nbaseline: {show(result['baseline'][field])}", show(result["best"][field]))
         for label, field, show in figures
     ]
     return found + ([("Saving on the baseline", percent(result["saving"]["share"]))] if result["saving"] else [])

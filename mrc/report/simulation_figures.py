@@ -80,11 +80,12 @@ def cost_parts(result: Result) -> Iterator[Figure]:
 def paths(result: Result) -> Iterator[Figure]:
     if result["misses"]["bytes"]:
         recomputed = next(row["bytes"] for row in result["misses"]["path"] if row["name"] == "recompute")
-        links = result["links"]
-        caption = "What crossed each link, beside the state that was computed. Writes far above reads are wasted wear."
+        top = result["tiers"][0]
+        links = [top | {"name": f"hit in {top['name']}", "written_bytes": 0}, *result["links"]]
+        caption = "What was in place, crossed each link, or was computed. Writes far above reads are wasted wear."
         with drawing("Bytes along each path", caption) as made:
             series = {"to the GPU": [*(link["read_bytes"] for link in links), recomputed]}
-            series |= {"from the GPU": [*(link["written_bytes"] for link in links), 0]} if links else {}
+            series |= {"from the GPU": [*(link["written_bytes"] for link in links), 0]} if result["links"] else {}
             bars(made.axes, [*(link["name"] for link in links), "computed"], series, format_bytes, "Bytes in the trace")
         yield made.figure
 

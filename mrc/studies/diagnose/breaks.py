@@ -48,13 +48,17 @@ def find_break(workload: PrefixWorkload, *, volatile: bool) -> Break | None:
     expected = np.where(goes_on, inputs[models], np.minimum(system, inputs[models])) * (models >= 0)
     shared, own_versions, old_versions = common_prefixes(paths, models)
     is_broken = shared + slack <= expected
+    least_breaks = max(_LEAST_BREAKS, _LEAST_SHARE_AT_DEPTH * np.count_nonzero(is_broken))
+    # Without the break, a prompt that is long enough would repeat the reply too.
+    stored = workload.steps.stored_tokens[models]
+    expected = np.where(goes_on & (inputs > stored), stored, expected)
     # What follows the system prompt, such as retrieved documents, is meant to change.
     is_broken &= (not volatile) | (system == 0) | (np.abs(shared - system) >= slack // 2)
     grain = max(16, trace.hash_block_tokens or 0)
     places = np.where((system > 0) & (shared == system), -1, shared // grain)
     lost = {
         int(place): int((expected - shared)[is_broken & (places == place)].sum())
-        for place in _crowded(places[is_broken])
+        for place in _crowded(places[is_broken], least_breaks)
     }
     for place in sorted(lost, key=lambda place: -lost[place]):
         is_here = is_broken & (np.abs(places - place) <= (place >= 0)) & ((places >= 0) == (place >= 0))
@@ -84,9 +88,9 @@ def _is_logged(trace: PrefixTrace) -> Array:
     )
 
 
-def _crowded(places: Array) -> Array:
+def _crowded(places: Array, least: float) -> Array:
     found, counts = np.unique(places, return_counts=True)
-    return np.asarray(found[counts >= max(_LEAST_BREAKS, _LEAST_SHARE_AT_DEPTH * len(places))])
+    return np.asarray(found[counts >= least])
 
 
 def _previous_with(groups: Array) -> Array:

@@ -15,6 +15,7 @@ from mrc.replay.runner import Runner
 from mrc.studies.diagnose.breaks import find_break, suspect_fork
 from mrc.studies.diagnose.text import Log
 from mrc.studies.fleet.given import Given
+from mrc.studies.fleet.layout import Layout
 from mrc.studies.fleet.money import Ledger
 from mrc.studies.fleet.paths import link_use
 from mrc.studies.fleet.trial import Trial
@@ -30,7 +31,7 @@ _LEAST_SHARE, _LEAST_ROLLOUT_SHARE = 0.03, 0.002
 #: What depends on a system that was only assumed has to cost more.
 _LEAST_SHARE_IF_ASSUMED = 0.1
 _FINE_BLOCK_TOKENS = 16
-_SATURATED, _LOOKS_FINE, _WIDER, _NOTICED_DELAY = 0.9, 0.5, 10, 1.1
+_SATURATED, _LOOKS_FINE, _WIDER, _NOTICED_DELAY = 0.7, 0.35, 10, 1.1
 KINDS = (
     "volatile-prefix",
     "isolation",
@@ -73,7 +74,9 @@ class _Walk:
         self.measured: dict[str, int] = {}
 
     def _replay(self, system: System, runner: Runner, *, timed: bool = False) -> Trial:
-        return Trial(runner, self._given.lay_out(system, runner), timed=timed)
+        """Routers go by load, so a fleet is replayed in time."""
+        layout = self._given.lay_out(system, runner)
+        return Trial(runner, layout, timed=timed or is_routed_in_time(layout, runner))
 
     def _cached(self, trial: Trial) -> Array:
         return np.asarray(trial.request_tokens[:, :-1].sum(axis=(1, 2), dtype=np.int64))
@@ -324,6 +327,10 @@ class _Walk:
                 is_raised=slow_s > _NOTICED_DELAY * quick_s,
                 **evidence,
             )
+
+
+def is_routed_in_time(layout: Layout, runner: Runner) -> bool:
+    return layout.design.nodes > 1 and scored_duration_s(runner.workload) is not None
 
 
 def _cache_hits(trial: Trial) -> int:

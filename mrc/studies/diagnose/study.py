@@ -9,7 +9,7 @@ from mrc.policies.workload import PrefixWorkload
 from mrc.studies import summary
 from mrc.studies.command import recorded
 from mrc.studies.diagnose.assumed import assume_system
-from mrc.studies.diagnose.causes import find_causes
+from mrc.studies.diagnose.causes import find_causes, is_routed_in_time
 from mrc.studies.diagnose.locality import describe_locality
 from mrc.studies.diagnose.text import Log
 from mrc.studies.explorer import explore
@@ -35,7 +35,7 @@ def diagnose(trace: Any, *, show_text: bool = False, html: PathLike | None = Non
     system, assumed = assume_system(given, runner) if is_assumed else (given.system, [])
     layout = given.lay_out(system, runner)
     trial, is_blind = (
-        Trial(runner, layout, timed=False),
+        Trial(runner, layout, timed=is_routed_in_time(layout, runner)),
         isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload),
     )
     findings, checked = (

@@ -38,7 +38,7 @@ def settings_for(layout: Layout) -> list[Row]:
     ]
     if layout.design.nodes > 1:
         command = _ROUTERS.get(layout.design.router.name)
-        lacks = [] if command else [f"the {layout.design.router.name} router"]
+        lacks = [] if command else [f"{layout.design.router.name} routing; use your load balancer's"]
         rows.append({"engine": "Router", "commands": [command] if command else [], "lacks": lacks})
     return rows
 

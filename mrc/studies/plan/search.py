@@ -27,7 +27,7 @@ from mrc.studies.plan.judge import Verdict, judge
 from mrc.studies.plan.space import Candidate, Space, size_bytes
 
 #: Hardware is passed over if even one shared cache of its whole size misses the target by more than this factor, and
-#: so is a setting if the usual choice misses by more than that.
+#: so is a refinement if the fleet without it misses by more than that.
 _IDEAL_MARGIN, _SETTING_MARGIN = 1.1, 1.25
 #: More nodes are not tried once doubling them gains less than this share of the p99.
 _LEAST_GAIN = 0.02
@@ -84,10 +84,11 @@ class Search:
         most, before_s = counts[0], math.inf
         for _ in range(_MOST_DOUBLINGS):
             most *= 2
-            p99_s = self._ideal_p99_s(self._bare(space, gpu, most), unbounded=True)
-            if p99_s > before_s * (1 - _LEAST_GAIN):
+            bare = self._bare(space, gpu, most)
+            p99_s, unbounded_s = self._ideal_p99_s(bare), self._ideal_p99_s(bare, unbounded=True)
+            if unbounded_s > max(before_s, p99_s) * (1 - _LEAST_GAIN):
                 break
-            before_s = p99_s
+            before_s = unbounded_s
         while counts[-1] < most:
             counts.append(max(counts[-1] + 1, round(counts[-1] * 1.02)))
         return counts

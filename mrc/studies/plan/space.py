@@ -18,9 +18,9 @@ PARTS = {
     "nvme": ("0", "3.84TB", "7.68TB", "15.36TB", "30.72TB", "61.44TB"),
     "pool": ("0", "1TiB", "2TiB", "4TiB", "8TiB", "16TiB", "32TiB", "64TiB"),
 }
-#: What vLLM, SGLang, LMCache and Dynamo offer. The first of each is tried first.
+#: What engines, routers and load balancers offer today. The first of each is tried first.
 SHIPPED = {
-    "router": ("kv-aware", "cache-aware", "round-robin"),
+    "router": ("kv-aware", "cache-aware", "sticky", "round-robin"),
     "write": ("write-through", "write-back", "selective"),
     "policy": ("lru", "arc"),
 }
@@ -58,7 +58,7 @@ class Space:
         for sizes in product(*self.sizes.values()):
             chosen = dict(zip(self.sizes, sizes, strict=True))
             has = {name for name, size in chosen.items() if size != NONE}
-            is_bare_ssd = "nvme" in has and "dram" in chosen and "dram" not in has
+            is_bare_ssd = "nvme" in has and len(self.sizes.get("dram", ())) > 1 and "dram" not in has
             found.append((is_bare_ssd or ("pool" in has and len(has) > 1), tuple(chosen.items())))
         return [sizes for is_odd, sizes in found if not is_odd] or [sizes for _, sizes in found]
 
@@ -86,8 +86,8 @@ class Space:
             yield hardware._replace(router=router, write=write, policy=policy, ttl=ttl)
 
     def parent(self, candidate: Candidate) -> Candidate | None:
-        """The candidate with its last unusual setting put back to the first choice."""
-        for name in reversed(SETTINGS):
+        """The candidate without its last refinement: a TTL, another policy, or selective writes."""
+        for name in ("ttl", "policy", *["write"] * (candidate.write == "selective")):
             if getattr(candidate, name) != (first := self.choices(candidate, name)[0]):
                 return candidate._replace(**{name: first})  # type: ignore[arg-type]
         return None
