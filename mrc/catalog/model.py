@@ -1,5 +1,7 @@
 """A model's geometry, and the bytes and operations that follow from it."""
 
+from pathlib import PurePath
+
 from mrc.catalog.entry import Entry, Positive, Strict, Whole, WholeOrZero
 
 
@@ -62,6 +64,12 @@ class Model(Entry, frozen=True, kw_only=True):
             raise ValueError("the model has no attention layer, so it has no KV blocks to cache")
         if self.full_layers < 0:
             raise ValueError("window, borrowing and recurrent layers add up to more than `layers`")
+
+    @property
+    def short_name(self) -> str:
+        """Without the folders of a config.json, so that a trace can carry it."""
+        path = PurePath(self.name)
+        return (path.parent.name or path.name) if path.name == "config.json" else path.name
 
     @property
     def attention_layers(self) -> int:

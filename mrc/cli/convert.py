@@ -17,7 +17,7 @@ from mrc.units import format_duration
 @click.option("--start", metavar="WHEN", help="Keep requests from this time on: 10m into the trace, or an ISO time.")
 @click.option("--end", metavar="WHEN", help="Keep requests before this time.")
 @click.option("--tenant", metavar="NAMES", default="", help="Keep these tenants, separated by commas.")
-@click.option("--model", metavar="NAMES", default="", help="Keep these models, separated by commas.")
+@click.option("--model", metavar="NAMES", default="", help="Keep these models; of expert routing, whose it is.")
 @click.option("--sample", metavar="SHARE", help="Keep this share of the conversations, such as 10%.")
 @click.option("--scale", type=float, metavar="X", help="Multiply the traffic by copying conversations.")
 @click.option("--seed", type=int, default=0, help="For --sample and --scale.")

@@ -33,6 +33,10 @@ _OPTIONS = (
     click.option(
         "--concurrency", type=int, metavar="N", help="Run N conversations at once, for logs with no common clock."
     ),
+    click.option("--routing-shape", metavar="LAYERSxTOPK", help="Of SGLang's routed experts.  [default: the model's]"),
+    click.option(
+        "--prompt-tokens", type=int, metavar="N", help="Prefill tokens, in expert routing that has no phases."
+    ),
 )
 
 

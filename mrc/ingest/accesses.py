@@ -11,7 +11,7 @@ from mrc.trace.types import Array
 
 _INTEGER = r"^[-+]?\d{1,20}(\.0*)?$"
 _ROUNDED = r"^\d[.,]\d+E\+\d\d$"
-_WHOLE_FIELDS = ("step", "layer", "head", "position")
+_WHOLE_FIELDS = ("step", "layer", "head", "position", "step_tokens")
 
 
 def access_columns(batch: Batch, *, with_size: bool = True) -> dict[str, pa.Array]:

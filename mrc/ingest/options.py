@@ -1,8 +1,10 @@
 """How to read inputs. Each field is the command-line flag of the same name."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from mrc.catalog import Model
 from mrc.errors import MrcError, unknown_name
 from mrc.ingest.fields import ALIASES, SECONDS_PER_UNIT, field_named
 
@@ -35,6 +37,12 @@ class ReadOptions:
     public_prefix: str | int | None = None
     #: Run this many conversations at once, each starting when another ends.
     concurrency: int | None = None
+    #: The layers and top-k of expert routing that does not say them, as `48x8`.
+    routing_shape: str | None = None
+    #: How many tokens of each sequence are its prompt, in expert routing that does not say.
+    prompt_tokens: int | None = None
+    #: What --model names, which expert routing is checked against. It has no flag of its own.
+    routed_model: Model | None = None
 
     def __post_init__(self) -> None:
         choices = {
@@ -47,7 +55,7 @@ class ReadOptions:
         for name, known in choices.items():
             if (value := getattr(self, name)) not in (None, *known):
                 raise unknown_name(f"--{name.replace('_', '-')}", str(value), known)
-        for name in ("source_block_size", "concurrency"):
+        for name in ("source_block_size", "concurrency", "prompt_tokens"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and 0 < value < 2**31):
                 raise MrcError(f"--{name.replace('_', '-')} must be a whole number above zero, not {value!r}.")
         if self.public_prefix is not None and self.isolate is None:
@@ -55,6 +63,14 @@ class ReadOptions:
         if self.public_prefix not in (None, "system") and not str(self.public_prefix).isdecimal():
             raise MrcError(f"--public-prefix is 'system' or a number of tokens, not {self.public_prefix!r}.")
         object.__setattr__(self, "column", self.columns())
+        self.layers_and_top_k()
+
+    def layers_and_top_k(self) -> tuple[int, int] | None:
+        if self.routing_shape is None:
+            return None
+        if not (match := re.fullmatch(r"\s*([1-9]\d{0,3})\s*[xX,]\s*([1-9]\d{0,3})\s*", str(self.routing_shape))):
+            raise MrcError(f"--routing-shape is the layers and the top-k, such as 48x8, not {self.routing_shape!r}.")
+        return int(match[1]), int(match[2])
 
     def columns(self) -> dict[str, str]:
         """`column` as a mapping from field to the name that the file gives it."""

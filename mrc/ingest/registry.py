@@ -31,10 +31,15 @@ FORMATS = {
         Format("lcs", "object", "libcachesim.Lcs", "libCacheSim's lcs binary traces, versions 1 to 8"),
         Format("oracleGeneral", "object", "libcachesim.OracleGeneral", "libCacheSim's oracleGeneral binary traces"),
         Format("vscsi", "object", "vscsi.Vscsi", "VMware vscsi block traces, versions 1 and 2"),
+        Format("npy", "object", "npy.RoutingArray", "NumPy arrays of expert routing: (tokens, layers, top-k)"),
         Format("cache2k", "object", "cache2k.Cache2k", "cache2k benchmark traces: big-endian 32-bit keys"),
         # Server logs come before the formats that are told by their records, since a log may quote any JSON.
         Format("vllm", "prefix", "vllm.Vllm", "vLLM server logs with --enable-log-requests, old and new"),
         Format("sglang", "prefix", "sglang.Sglang", "SGLang server logs with --log-requests, JSON or text"),
+        Format(
+            "routed-experts", "object", "routed_experts.RoutedExperts", "vLLM and SGLang responses with routed_experts"
+        ),
+        Format("topk", "object", "topk.TopKRows", "rows of token_idx, layer and topk_ids: the experts a token chose"),
         Format("weka", "prefix", "weka.Weka", "WEKA kv-cache-tester conversations: a file, a folder or an archive"),
         Format("dynamo", "prefix", "dynamo.Dynamo", "NVIDIA Dynamo request traces"),
         Format("ragpulse", "prefix", "ragpulse.RagPulse", "RAGPulse traces, with their files of chunk lengths"),

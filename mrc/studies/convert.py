@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mrc.catalog import Catalog, Model
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike, atomic_output, check_output
 from mrc.ingest import ReadOptions, input_paths, load
@@ -88,7 +89,12 @@ def convert(
     if seed < 0:
         raise MrcError(f"--seed must not be negative, not {seed}.")
 
-    trace = load(inputs, replace(options, concurrency=None, isolate=None, public_prefix=None))
+    routed_model = _routed_model(model)
+    trace = load(
+        inputs, replace(options, concurrency=None, isolate=None, public_prefix=None, routed_model=routed_model)
+    )
+    if routed_model and trace.has("step_tokens"):
+        model = ()
     for column, wanted in (("tenant", tenant), ("model", model)):
         if wanted:
             trace = transform.keep_labels(trace, column, [str(name) for name in as_list(wanted)])
@@ -108,6 +114,16 @@ def convert(
     else:
         _export(trace, to, export_block_size, destination, paths)
     return Conversion(trace, destination)
+
+
+def _routed_model(model: str | Iterable[str]) -> Model | None:
+    """For expert routing, --model says whose it is. For other logs it is a filter, and may be any name."""
+    if len(names := as_list(model) if model else []) != 1:
+        return None
+    try:
+        return Catalog().model(str(names[0]))
+    except MrcError:
+        return None
 
 
 def _output_format(to: str | None, output: Path, export_block_size: int | None) -> str:

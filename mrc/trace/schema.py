@@ -46,9 +46,22 @@ OBJECT_SCHEMA = pa.schema(
         ("position", pa.int64()),
         ("score", pa.float64()),
         ("phase", LABEL),
+        # The tokens of the forward pass that the step is a layer of.
+        ("step_tokens", pa.int32()),
+        # What the row's layer weighs without its routed experts.
+        ("dense_bytes", pa.int64()),
+        ("model", LABEL),
     ]
 )
 
 # Columns that hold a value in every row or in none.
 ALL_OR_NOTHING = ("time_s", "step", "size_bytes")
-NEVER_NEGATIVE = ("input_tokens", "output_tokens", "hash_block_tokens", "cached_tokens", "size_bytes", "cost")
+NEVER_NEGATIVE: tuple[str, ...] = (
+    "input_tokens",
+    "output_tokens",
+    "hash_block_tokens",
+    "cached_tokens",
+    "size_bytes",
+    "cost",
+)
+NEVER_NEGATIVE += ("step_tokens", "dense_bytes")

@@ -16,7 +16,7 @@ from mrc.studies.simulate import simulate
 Options = dict[str, Any]
 #: What a shootout sets for each cell, and what changes no figure in a row.
 _NOT_PASSED_ON = {"trace", "policy", "sizes", "system", "seed", "html", "progress", "threads", "debug"}
-_NOT_PASSED_ON |= {"tipping", "observed_hit_rate", "read_options"}
+_NOT_PASSED_ON |= {"tipping", "observed_hit_rate", "read_options", "routed_model"}
 
 
 class _Parameter(NamedTuple):

@@ -78,9 +78,9 @@ def test_routes_have_a_step_per_layer_of_a_prefill_or_of_a_decoded_token(write):
     preamble = "# route_trace v1\n# n_layer=2 n_expert=8\n# layer=0 expert_bytes=100\n# layer=1 expert_bytes=70\n"
     rows = "turn,phase,step,layer,slot,expert\n0,0,0,0,0,3\n0,0,1,0,0,4\n0,0,0,1,0,3\n0,1,2,1,0,3\n0,1,3,1,0,5\n"
     trace = read(write(preamble + rows))
-    assert (column(trace, "step"), column(trace, "key")) == ([0, 0, 1, 2, 3], [3, 4, 11, 11, 13])
+    assert (column(trace, "step"), column(trace, "key")) == ([0, 0, 1, 2, 3], [3, 4, 65539, 65539, 65541])
     assert (column(trace, "size_bytes"), column(trace, "phase")[2:4]) == ([100, 100, 70, 70, 70], ["prefill", "decode"])
-    with pytest.raises(MrcError, match="line 11: expert '8' is above 7"):
+    with pytest.raises(MrcError, match="line 11: expert '8' is out of range: it is above 7"):
         read(write(preamble + rows + "0,1,4,0,0,8\n"))
     with pytest.raises(MrcError, match="expert_bytes"):
         read(write(rows))
