@@ -63,7 +63,9 @@ def own_run(name, folder):
 
     workload, _ = Rules().prepare(ObjectTrace.build(pa.table({"key": np.load(folder / "keys.npy")}), Provenance(), ""))
     if name == CURVE:
-        return lambda: 1 - ObjectReuse(replace(workload.steps), False, None, 0, None).curve.hits_at(CAPACITY) / ACCESSES
+        return lambda: (
+            1 - ObjectReuse(replace(workload.steps), False, None, slice(None), None).curve.hits_at(CAPACITY) / ACCESSES
+        )
     setup, choice = Setup(workload, CAPACITY), Choice.parse(name)
     return lambda: 1 - np.count_nonzero(Replay(setup, choice.create(setup)).run().hits) / ACCESSES
 

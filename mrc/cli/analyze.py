@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from mrc.cli.ingest_options import ingest_options
-from mrc.cli.options import html_option, json_option, node_options, routing_options, rule_options
+from mrc.cli.options import html_option, json_option, node_options, routing_options, rule_options, token_loop_options
 from mrc.cli.output import print_result, progress_bar
 
 
@@ -31,9 +31,16 @@ from mrc.cli.output import print_result, progress_bar
 @rule_options
 @click.option("--hit-rule", default="leading", metavar="leading|any", help="Whether blocks behind a gap count as hits.")
 @node_options
-@click.option("--tier", default="dram", show_default=True, metavar="NAME", help="Where the cache lies.")
+@token_loop_options
+@click.option("--target-tokens-per-s", type=float, metavar="N", help="Find the GPU memory that experts need for this.")
+@click.option("--cpu-gb-s", type=float, metavar="N", help="How fast the CPU reads experts it computes.  [default: 60]")
+@click.option("--tier", metavar="NAME", help="Where the cache lies.  [default: dram; hbm for experts and decode KV]")
 @click.option("--tier-price", type=float, metavar="USD", help="Dollars per GB-month of that tier.")
-@click.option("--backing", metavar="NAME", help="A tier that serves misses.  [default: recompute; nvme for objects]")
+@click.option(
+    "--backing",
+    metavar="NAME",
+    help="A tier that serves misses.  [default: recompute; nvme for objects; dram behind hbm]",
+)
 @click.option(
     "--decode-batch", type=int, metavar="N", help="Sequences per decode step.  [default: what fits, up to 64]"
 )

@@ -35,9 +35,20 @@ rule_options = together(
     rule_options_but_ttl,
 )
 
+token_loop_options = together(
+    click.option("--phase", default="all", metavar="all|decode|prefill", help="Score only these steps of a model."),
+    click.option("--batch", type=int, metavar="N", help="Regroup a trace's decode tokens into batches of N."),
+    click.option("--stream-dense", is_flag=True, help="Cache dense layers too, beside the experts."),
+    click.option(
+        "--context-tokens", type=int, metavar="N", help="KV to keep room for, beside experts.  [default: 8192]"
+    ),
+)
+
 node_options_but_gpu = together(
     click.option("--model", metavar="NAME", help="A catalog name or a config.json.  [default: llama-3.1-70b]"),
-    click.option("--gpus", "--tp", type=int, metavar="N", help="GPUs per node, in tensor parallel.  [default: 8]"),
+    click.option(
+        "--gpus", "--tp", type=int, metavar="N", help="GPUs per node, in tensor parallel.  [default: 8; 1 for experts]"
+    ),
     click.option("--kv-dtype", metavar="bf16|fp8|fp4", help="The precision of the KV.  [default: the model's]"),
     click.option("--weight-bits", type=float, metavar="N", help="Bits per weight.  [default: the model's]"),
     click.option("--gpu-price", type=float, metavar="USD", help="Dollars per GPU-hour."),

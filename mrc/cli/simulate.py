@@ -6,7 +6,15 @@ from typing import Any
 import click
 
 from mrc.cli.ingest_options import ingest_options
-from mrc.cli.options import budget_option, html_option, json_option, node_options, rule_options, system_options
+from mrc.cli.options import (
+    budget_option,
+    html_option,
+    json_option,
+    node_options,
+    rule_options,
+    system_options,
+    token_loop_options,
+)
 from mrc.cli.output import print_result
 
 
@@ -22,6 +30,7 @@ from mrc.cli.output import print_result
 @html_option
 @node_options
 @rule_options
+@token_loop_options
 @ingest_options
 def simulate(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Replay a trace through a fleet: tiers, links, routing and queues.

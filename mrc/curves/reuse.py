@@ -84,14 +84,14 @@ class ObjectReuse:
     """Capacities are objects or bytes, and hits are a flag per access."""
 
     def __init__(
-        self, steps: ObjectSteps, in_bytes: bool, time_us: Array | None, first_scored: int, ttl_us: int | None
+        self, steps: ObjectSteps, in_bytes: bool, time_us: Array | None, scored_rows: slice | Array, ttl_us: int | None
     ) -> None:
         self._steps, self._in_bytes, self._time_us, self._ttl_us = steps, in_bytes, time_us, ttl_us
-        self._first_row = steps.first_access(first_scored)
+        self._scored = scored_rows
 
     @cached_property
     def curve(self) -> Curve:
-        return Curve.of_distances(self._live_distances[self._first_row :])
+        return Curve.of_distances(self._live_distances[self._scored])
 
     @cached_property
     def working_set(self) -> int:
@@ -127,7 +127,7 @@ class ObjectReuse:
         return hits, self._written(hits)
 
     def reuses(self) -> Reuses:
-        rows = self._first_row + np.flatnonzero(self.seen_before[self._first_row :])
+        rows = np.flatnonzero(self._where_scored(self.seen_before))
         return Reuses(self._ages_us()[rows], self._distances[rows].astype(np.int64) - 1, None, None)
 
     @cached_property
@@ -142,9 +142,12 @@ class ObjectReuse:
 
     @cached_property
     def _optimum(self) -> ObjectOptimum:
-        is_scored = self._live_distances != COLD
-        is_scored[: self._first_row] = False
-        return ObjectOptimum(self._steps, is_scored)
+        return ObjectOptimum(self._steps, self._where_scored(self._live_distances != COLD))
+
+    def _where_scored(self, flags: Array) -> Array:
+        kept = np.zeros(len(flags), bool)
+        kept[self._scored] = flags[self._scored]
+        return kept
 
     def _ages_us(self) -> Array:
         assert self._time_us is not None
@@ -152,9 +155,9 @@ class ObjectReuse:
         return np.asarray(time_us - time_us[self._steps.previous])
 
     def _written(self, hits: Array) -> int:
-        missed = ~hits[self._first_row :]
+        missed = ~hits[self._scored]
         if self._in_bytes and self._steps.sizes_bytes is not None:
-            return int(self._steps.sizes_bytes[self._first_row :].sum(where=missed))
+            return int(self._steps.sizes_bytes[self._scored].sum(where=missed))
         return int(np.count_nonzero(missed))
 
 

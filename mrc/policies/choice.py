@@ -72,6 +72,10 @@ class Choice:
         return int(sum(reaches))
 
     @property
+    def prefetches(self) -> bool:
+        return bool(self.reach) or any(layer.cls.traits.prefetches for layer in self.layers)
+
+    @property
     def own_files(self) -> list[str]:
         """The source files of the layers that are not built in."""
         return [inspect.getfile(cls) for _, cls, _ in self.layers if not cls.__module__.startswith("mrc.")]
@@ -94,7 +98,7 @@ class Choice:
                 raise self.refusal(f"{name} needs times, and the trace has none. Give --rate")
             if cls.traits.overrules and self.is_engine:
                 raise self.refusal(f"{name} overrules evictions, and an engine makes those by its own rules")
-            if (cls.traits.preload or self.reach) and self.is_offline:
+            if (cls.traits.preload or self.prefetches) and self.is_offline:
                 raise self.refusal("an offline policy knows the next use only of keys that were asked for")
 
     def create(self, setup: Setup) -> Policy:

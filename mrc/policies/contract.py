@@ -112,6 +112,8 @@ class Traits:
     engine: bool = False
     #: A part that overrules its policy's choice of victim, which an engine does not allow.
     overrules: bool = False
+    #: It fetches keys that were used before ahead of demand. One with a `reach` need not say so.
+    prefetches: bool = False
     #: It needs keys up to `reach(**parameters)` away from each accessed one to exist.
     reach: Callable[..., int] | None = None
     #: A part that keeps `reserve(**parameters)` of the capacity from the policy inside it.

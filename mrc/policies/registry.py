@@ -44,6 +44,9 @@ POLICIES = {
     "residency": "inference.residency:Residency",
     "regret": "inference.regret:Regret",
     "hazard": "inference.hazard:Hazard",
+    "least-stale": "token_loop.least_stale:LeastStale",
+    "lfru": "token_loop.fading:Lfru",
+    "ema": "token_loop.fading:Ema",
 }
 
 PARTS = {
@@ -56,6 +59,12 @@ PARTS = {
     "warm": "parts.warm:WarmStart",
     "prefetch": "parts.prefetch:SequentialPrefetch",
     "hot-zone": POLICIES["hot-zone"],
+    "layer-budget": "token_loop.budgets:LayerBudget",
+    "hot-experts": "token_loop.pinning:HotExperts",
+    "next-layer": "token_loop.next_layer:NextLayer",
+    "anchors": "token_loop.pinning:Anchors",
+    "head-budget": "token_loop.budgets:HeadBudget",
+    "rope-prefetch": "token_loop.rope_prefetch:RopePrefetch",
 }
 
 

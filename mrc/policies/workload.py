@@ -15,6 +15,7 @@ from mrc.policies.cache import NONE, Facts
 from mrc.trace import ObjectTrace, PrefixTrace
 from mrc.trace.accesses import ObjectSteps
 from mrc.trace.blocks import BlockSteps, cut_into_blocks
+from mrc.trace.passes import Passes, find_passes, is_token_loop
 from mrc.trace.types import dense_ids
 
 _ZERO = np.zeros(1, np.int32)
@@ -34,6 +35,15 @@ class PrefixWorkload:
     cost_per_depth: float = 0.0
 
     kind: ClassVar[str] = "prefix"
+    has_modelled_times: ClassVar[bool] = False
+
+    @property
+    def scored_steps(self) -> slice:
+        return slice(self.first_scored, None)
+
+    @property
+    def scored_rows(self) -> slice:
+        return self.scored_steps
 
     @cached_property
     def runs(self) -> Runs:
@@ -86,8 +96,47 @@ class ObjectWorkload:
     first_scored: int = 0
     #: The sorted values of all keys, where `with_neighbours` has added some that the trace never uses.
     key_values: Array | None = None
+    #: Per step, where only one phase is scored. The other is replayed like a warm-up.
+    is_in_phase: Array | None = None
+    #: The times are those of computing alone. A step that waits for a miss delays the next.
+    has_modelled_times: bool = False
 
     kind: ClassVar[str] = "object"
+
+    @cached_property
+    def is_scored(self) -> Array:
+        """Per step."""
+        is_scored = np.ones(len(self.steps), bool) if self.is_in_phase is None else self.is_in_phase.copy()
+        is_scored[: self.first_scored] = False
+        return is_scored
+
+    @cached_property
+    def scored_steps(self) -> slice | Array:
+        return slice(self.first_scored, None) if self.is_in_phase is None else np.flatnonzero(self.is_scored)
+
+    @cached_property
+    def scored_rows(self) -> slice | Array:
+        if self.is_in_phase is None:
+            return slice(self.steps.first_access(self.first_scored), None)
+        return np.flatnonzero(self.steps.per_access(self.is_scored))
+
+    @cached_property
+    def passes(self) -> Passes | None:
+        """Of a trace of what a model's layers read."""
+        return find_passes(self.trace) if is_token_loop(self.trace) else None
+
+    @cached_property
+    def step_tokens(self) -> tuple[Array, Array]:
+        """The input and the output tokens of each step. Those of a pass are booked on its last step."""
+        assert self.passes is not None
+        of_step = self.steps.per_step(self.passes.of_row)
+        tokens = self.passes.tokens[of_step] * (np.diff(of_step, append=-1) != 0)
+        return tokens * ~self.passes.is_decode[of_step], tokens * self.passes.is_decode[of_step]
+
+    @property
+    def decode_batch(self) -> int:
+        assert self.passes is not None
+        return int(self.passes.tokens[self.passes.is_decode].max(initial=1))
 
     @property
     def has_integer_keys(self) -> bool:

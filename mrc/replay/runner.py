@@ -33,11 +33,12 @@ class Runner:
     def reuse(self, in_bytes: bool = False) -> Reuse:
         if in_bytes not in self._reuses:
             workload = self.workload
-            scoring = workload.time_us, workload.first_scored, self.ttl_us
             if isinstance(workload, PrefixWorkload):
+                scoring = workload.time_us, workload.first_scored, self.ttl_us
                 self._reuses[in_bytes] = PrefixReuse(workload.steps, workload.runs, *scoring)
             else:
-                self._reuses[in_bytes] = ObjectReuse(workload.steps, in_bytes, *scoring)
+                scored = workload.time_us, workload.scored_rows, self.ttl_us
+                self._reuses[in_bytes] = ObjectReuse(workload.steps, in_bytes, *scored)
         return self._reuses[in_bytes]
 
     def least_capacity(self, choices: list[Choice]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -58,7 +59,11 @@ class Replay:
         else:
             now_us = int(self._time_us[first_scored]) if len(self._time_us) else first_scored * UNTIMED_STEP_US
             preload(self.store, first_scored, self.stream.first_row(first_scored), now_us, *preloaded)
-        self.serve(first_scored, len(self._workload.steps))
+        for index, (start, stop) in enumerate(pairwise(self._scoring_edges())):
+            before = counts.copy()
+            self.serve(start, stop)
+            if index % 2:
+                counts[:] = before
         return Outcome(
             hits=self.stream.hits,
             written=int(counts[WRITTEN]),
@@ -68,6 +73,14 @@ class Replay:
             # What the warm-up fetched may be used after it.
             prefetched_unused=max(0, int(counts[FETCHED_AHEAD] - counts[USED_AHEAD])),
         )
+
+    def _scoring_edges(self) -> list[int]:
+        """The steps after the warm-up at which scoring starts and stops in turn."""
+        workload = self._workload
+        if isinstance(workload, PrefixWorkload) or workload.is_in_phase is None:
+            return [workload.first_scored, len(workload.steps)]
+        changes = np.flatnonzero(np.diff(workload.is_in_phase[workload.first_scored :], prepend=True))
+        return [workload.first_scored, *(workload.first_scored + changes).tolist(), len(workload.steps)]
 
 
 def _open_stream(setup: Setup) -> tuple[Stream, int]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from mrc.files import PathLike
+from mrc.report import token_loop
 from mrc.report.page import UNKNOWN, Column, Page, Row, Table, count, listed, percent, spoken, usd
 from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration, parse_duration_s
@@ -13,7 +14,7 @@ _FOR_THE_TAIL = ("tail-lru", "length-aware")
 
 
 def describe(result: Result) -> Page:
-    tables = [_winner_table(result), _curve_table(result), *_group_tables(result)]
+    tables = [_winner_table(result), _curve_table(result), *token_loop.tables(result), *_group_tables(result)]
     return Page(
         title="Cache analysis",
         subject=describe_subject(result["trace"], result["rules"]),
@@ -50,6 +51,10 @@ def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:
         facts.append(f"blocks of {rules['block_size']}")
     else:
         facts = [_counted(trace["requests"], "access", "accesses"), _counted(trace["working_set"], "key", "keys")]
+    if token_loop.has_tokens(trace):
+        facts.append(f"{trace['input_tokens']:,} prefill and {trace['output_tokens']:,} decode tokens")
+    if rules.get("phase", "all") != "all":
+        facts.append(f"only {rules['phase']} scored")
     if trace["duration_s"]:
         facts.insert(1, format_duration(trace["duration_s"]))
     if trace["working_set_bytes"] is not None:
@@ -76,6 +81,10 @@ def _ttl(duration_s: float) -> str:
 
 
 def describe_node(assumptions: dict[str, Any]) -> str:
+    if assumptions["model"] is None:
+        return (
+            f"{assumptions['gpus']} x {assumptions['gpu']} at {usd(assumptions['gpu_details']['usd_per_hour'])} an hour"
+        )
     name = assumptions["model"] + (" (the default; set --model)" if assumptions.get("model_is_default") else "")
     bits = assumptions["weight_bits"], assumptions["kv_bits"]
     precision = "in bf16" if bits == (16, 16) else f"with {bits[0]:g}-bit weights and {bits[1]:g}-bit KV"
@@ -92,7 +101,8 @@ def _answers(result: Result) -> list[str]:
     if reaching := summary["sizes_reaching"]:
         steps = [f"{size['share']:.0%} at {'' if size['exact'] else 'about '}{size['size']}" for size in reaching]
         answers.append(f"Of that ceiling, LRU reaches {listed(steps)}.")
-    if best := summary["cheapest"]:
+    answers += token_loop.answers(result)
+    if (best := summary["cheapest"]) and not token_loop.has_tokens(result["trace"]):
         answers.append(_cheapest(best, summary["no_cache"], result["assumptions"]["tier"]))
     if winners := result["winners"]:
         changes = [f"{row['to']} from {row['up_to']}" for row in result["winner_changes"]]
@@ -101,7 +111,7 @@ def _answers(result: Result) -> list[str]:
         elif len({row["policy"] for row in winners}) == 1:
             answers.append(f"Most hits: no online policy shown beats {winners[0]['policy']} at any of these sizes.")
     over_time = result["over_time"]
-    if over_time["ttl_for_95_s"] is not None:
+    if over_time["ttl_for_95_s"] is not None and not result["rules"].get("step_times"):
         ttl_95, ttl_99 = (_ttl(over_time[f"ttl_for_{share}_s"]) for share in (95, 99))
         answers.append(f"A TTL of {ttl_95} keeps 95% of the possible hits, and one of {ttl_99} keeps 99%.")
     if len(over_time["window_totals"]) > 1:
@@ -144,7 +154,8 @@ def _basis(assumptions: dict[str, Any]) -> str:
     price = usd(assumptions["tier_details"]["usd_per_gb_month"])
     misses = "recomputed" if assumptions["backing"] == "recompute" else f"fetched from {assumptions['backing']}"
     caches = "one cache" if assumptions["nodes"] == 1 else f"{assumptions['nodes']:,} caches"
-    cache = f"{caches} in {assumptions['tier']} at {price} a GB-month, with misses {misses}"
+    is_paid_for = "context_tokens" in assumptions and assumptions["tier_details"]["rides_on"] == "memory"
+    cache = f"{caches} in {assumptions['tier']}{'' if is_paid_for else f' at {price} a GB-month'}, with misses {misses}"
     return (
         f"Costs are modelled: {describe_node(assumptions)}; {cache}."
         if "model" in assumptions
@@ -154,6 +165,8 @@ def _basis(assumptions: dict[str, Any]) -> str:
 
 def _glossary(rows: list[Row]) -> list[str]:
     found = ["Saved is over the scored trace, against no cache."] if rows[0]["usd"] is not None else []
+    if "tokens_per_s" in rows[0]:
+        found = [token_loop.GLOSSARY]
     if any(row["policy"] == "opt" or row["gap_closed"] is not None for row in rows):
         found.append("opt knows the future: it is a bound, not a policy that can be run.")
     if _compares_policies(rows):
@@ -179,13 +192,16 @@ def _curve_table(result: Result) -> Table:
     if result["trace"]["kind"] == "prefix":
         columns.insert(2, ("Blocks", "capacity", count))
         columns += [("Missed/output token", "miss_bytes_per_token", format_bytes), ("$/Mtok", "usd_per_mtok", usd)]
+    elif token_loop.has_tokens(result["trace"]):
+        columns += token_loop.PER_TOKEN_COLUMNS
     else:
         columns += [("Bytes missed", "miss_bytes", format_bytes), ("Miss time", "miss_time_s", format_duration)]
         columns.append(("Cost", "usd", usd))
     if any(row.get("hit_ratio_error") is not None for row in rows):
         after = [field for _, field, _ in columns].index("hit_ratio") + 1
         columns.insert(after, ("Error", "hit_ratio_error", lambda share: f"{100 * share:.2f} pt"))
-    columns.append(("Saved", "usd_saved", usd))
+    if not token_loop.has_tokens(result["trace"]):
+        columns.append(("Saved", "usd_saved", usd))
     optional: list[Column] = [
         ("Stranded", "stranded_tokens", spoken),
         ("Prefetched", "prefetched_bytes", format_bytes),

@@ -5,6 +5,7 @@ from typing import Any
 from mrc.files import PathLike
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.page import Column, Page, Row, Table, count, listed, percent, spoken, usd
+from mrc.report.token_loop import gigabytes
 from mrc.studies.result import Result
 from mrc.units import format_bytes, format_duration, format_number
 
@@ -84,6 +85,9 @@ def _money(result: Result) -> list[str]:
 
 def _work(result: Result) -> list[str]:
     work = result["throughput"]
+    if result["trace"]["kind"] == "object" and work.get("decode_tokens_per_s") and result["miss_bytes_per_token"]:
+        moved = f"{gigabytes(result['miss_bytes_per_token'])} GB"
+        return [f"Decode: {format_number(work['decode_tokens_per_s'])} tokens/s, with {moved} fetched for each."]
     if work.get("prefill_tokens_per_s") is None:
         return []
     return [

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from mrc.catalog import Catalog
 from mrc.cost.node import Node
-from mrc.cost.timing import Timing
 from mrc.errors import MrcError
 from mrc.files import PathLike, check_output
-from mrc.ingest import ReadOptions, input_paths, load
+from mrc.ingest import ReadOptions, input_paths
 from mrc.ingest.paths import as_inputs
 from mrc.policies.choice import OPT, Choice, parse_policies
 from mrc.policies.workload import PrefixWorkload
@@ -24,10 +23,16 @@ from mrc.studies.over_time import Windows, describe_lifetimes
 from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.studies.result import Result, Row
 from mrc.studies.scoring import Rules, check_seed, first_scored_row
-from mrc.units import as_list, parse_size
+from mrc.studies.token_loop.analysis import describe_weights, offload_warnings
+from mrc.studies.token_loop.loop import Stated
+from mrc.studies.token_loop.opening import open_workload, require_sizes
+from mrc.studies.token_loop.pricing import LoopPricing, loop_hardware
+from mrc.studies.token_loop.system import require_one_node
+from mrc.units import as_list, parse_size, require_positive
 from mrc.version import __version__
 
 if TYPE_CHECKING:
+    from mrc.jit.arrays import Array
     from mrc.studies.fleet.split import SplitRunner
 
 Progress = Callable[[int, int], None]
@@ -50,13 +55,19 @@ def analyze(
     retain: str | float | None = None,
     rate: float | None = None,
     object_size: str | int | None = None,
+    phase: str = "all",
+    batch: int | None = None,
+    stream_dense: bool = False,
+    context_tokens: int | None = None,
+    target_tokens_per_s: float | None = None,
+    cpu_gb_s: float | None = None,
     model: PathLike | None = None,
     gpu: str | None = None,
     gpus: int | None = None,
     kv_dtype: str | None = None,
     weight_bits: float | None = None,
     gpu_price: float | None = None,
-    tier: str = "dram",
+    tier: str | None = None,
     tier_price: float | None = None,
     backing: str | None = None,
     decode_batch: int | None = None,
@@ -75,12 +86,15 @@ def analyze(
     `progress` is called with the number of finished and of all (policy, size) pairs, or past memory, rows to read.
     """
     trace = as_inputs(trace)
-    rules = Rules(block_size, partial_block, hit_rule, warmup, ttl, retain, rate, object_size)
+    rules = Rules(block_size, partial_block, hit_rule, warmup, ttl, retain, rate, object_size, phase, batch)
     choices = choose_policies(policy, rules)
     asked = None if sizes is None else [parse_size(size) for size in as_list(sizes)]
     entries = Catalog(catalog)
     node = Node.choose(entries, model, gpu, gpus, kv_dtype, weight_bits, gpu_price)
-    hardware = Hardware.choose(entries, node, tier, backing, tier_price, decode_batch)
+    hardware = Hardware.choose(entries, node, tier or "dram", backing, tier_price, decode_batch)
+    for option, value in (("--target-tokens-per-s", target_tokens_per_s), ("--cpu-gb-s", cpu_gb_s)):
+        if value is not None:
+            require_positive(value, option)
     if asked == []:
         raise MrcError("give at least one size.")
     check_seed(seed)
@@ -90,6 +104,7 @@ def analyze(
 
     assumed = {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
     in_memory = [flag for flag, value in (("--nodes", nodes), ("--router", router)) if value is not None]
+    in_memory += ["--phase"] * (phase != "all") + ["--batch"] * bool(batch) + ["--stream-dense"] * stream_dense
     run = seed, threads, debug, progress
     route = Route(
         trace, ReadOptions(**read_options), rules, choices, asked, hardware, entries, backing, *run, in_memory
@@ -99,8 +114,14 @@ def analyze(
             document["warnings"].append(_MODEL_IS_UNUSED)
         return _result(document | {"assumptions": document["assumptions"] | assumed}, html)
 
-    timing = Timing.modelled(node, batch=1)
-    workload, warnings = rules.prepare(load(trace, ReadOptions(**read_options)), timing.pair_s / timing.token_s)
+    given = Stated(
+        model is not None, gpus is not None, kv_dtype, weight_bits, object_size, context_tokens, stream_dense
+    )
+    workload, warnings, loop = open_workload(trace, read_options, rules, entries, node, given)
+    require_sizes(loop, workload, has_counts=bool(asked) and all(size.unit != "bytes" for size in asked or ()))
+    require_one_node(loop, nodes)
+    if loop:
+        hardware = loop_hardware(entries, loop, tier, backing, tier_price)
     runner = Runner(workload, rules.ttl_us, seed, debug=debug)
     split = None
     if nodes is not None or router is not None:
@@ -111,6 +132,8 @@ def analyze(
     pricing: Pricing
     if isinstance(workload, PrefixWorkload):
         pricing = PrefixPricing(hardware, workload, runner.reuse().seen_before)
+    elif loop:
+        pricing = LoopPricing(hardware, workload, loop)
     else:
         pricing = ObjectPricing(hardware.for_objects(entries, backing), workload)
     if asked is None:
@@ -119,8 +142,12 @@ def analyze(
         capacities = pricing.scale.resolve_all(asked)
 
     document = _Analysis(runner, pricing, rules, choices, capacities, split).run(threads, progress)
-    document["assumptions"] |= assumed
-    if model is not None and not isinstance(workload, PrefixWorkload):
+    document |= describe_weights(
+        runner, loop, rules, choices, document["curves"], hardware.backing, cpu_gb_s, target_tokens_per_s
+    )
+    warnings += offload_warnings(document)
+    document["assumptions"] |= assumed | ({"model_is_default": False} if loop else {})
+    if model is not None and not isinstance(workload, PrefixWorkload) and not loop:
         warnings.append(_MODEL_IS_UNUSED)
     document["warnings"][:0] = warnings
     if html is not None:
@@ -178,14 +205,14 @@ class _Analysis:
         online = [own for own, choice in zip(rows, self._choices, strict=True) if not choice.is_offline]
         winners, changes = find_winners([list(at_size) for at_size in zip(*online, strict=True)])
         lifetimes = describe_lifetimes(workload, reuse, pricing.scale, same_unit, pricing.total)
-        windows = self._windows
+        windows, seen_before = self._windows, self._in_phase(reuse.seen_before)
         document = {
             "trace": summary.describe_trace(workload, pricing.scale),
             "rules": self._rules.describe(workload) | caveats.policy_rules(self._choices),
             "assumptions": pricing.describe(),
             "warnings": [
                 *pricing.warnings(),
-                *summary.length_warnings(workload, windows, reuse.seen_before, lifetimes["ttl_for_95_s"]),
+                *summary.length_warnings(workload, windows, seen_before, lifetimes["ttl_for_95_s"]),
                 *caveats.bound_warnings(self._choices, self._rules, pricing.scale, self._capacities),
             ],
             "summary": ceiling
@@ -204,7 +231,7 @@ class _Analysis:
                 "window_starts_s": windows.starts_s,
                 "window_first_steps": windows.first_steps,
                 "window_totals": windows.totals.tolist(),
-                "unbounded": windows.stability(reuse.seen_before),
+                "unbounded": windows.stability(seen_before),
                 "windows": self._window_rows,
             },
         }
@@ -230,8 +257,9 @@ class _Analysis:
                 rows[choice.text][-1]["hits_where_reported"] = int(outcome.hits[reporting].sum())
             if choice in self._choices:
                 names = {"policy": choice.text, "size": capacity.label, "capacity": capacity.amount}
-                self._window_rows.append(names | self._windows.stability(outcome.hits))
-                self._group_rows += [names | row for groups in self._groups for row in groups.rows(outcome.hits)]
+                hits = self._in_phase(outcome.hits)
+                self._window_rows.append(names | self._windows.stability(hits))
+                self._group_rows += [names | row for groups in self._groups for row in groups.rows(hits)]
             if progress:
                 progress(done, len(cells))
         lru, opt = next(rows[choice.text] for choice in choices if choice.is_plain_lru), rows.get(OPT)
@@ -242,6 +270,11 @@ class _Analysis:
             ]
             for choice in self._choices
         ]
+
+    def _in_phase(self, hits: "Array") -> "Array":
+        """Without the rows of a phase that is not scored."""
+        demand = self._pricing.demand
+        return hits if demand is None or isinstance(self._workload, PrefixWorkload) else hits & demand
 
 
 def _per_node(document: dict[str, Any], split: "SplitRunner") -> dict[str, Any]:

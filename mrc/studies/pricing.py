@@ -16,7 +16,7 @@ from mrc.policies.workload import ObjectWorkload, PrefixWorkload
 from mrc.replay.single import Outcome
 from mrc.studies.capacities import Capacity, Scale
 from mrc.studies.result import Row, ratio
-from mrc.studies.scoring import first_scored_row, scored_duration_s
+from mrc.studies.scoring import scored_duration_s
 from mrc.studies.sums import Asked, ObjectsServed, PrefixServed
 from mrc.units import require_positive
 
@@ -235,8 +235,8 @@ class ObjectTariff:
 class ObjectPricing(ObjectTariff):
     def __init__(self, hardware: Hardware, workload: ObjectWorkload) -> None:
         self._steps = steps = workload.steps
-        self._scored = slice(first_scored_row(workload), None)
-        self.demand: Array | None = None
+        self._scored = workload.scored_rows
+        self.demand = None if workload.is_in_phase is None else steps.per_access(workload.is_scored)
         self._costs = workload.facts.costs[self._scored] if workload.trace.has("cost") else None
         self._sizes_bytes = None if steps.sizes_bytes is None else steps.sizes_bytes[self._scored]
         totals = len(steps.keys[self._scored]), 0 if self._sizes_bytes is None else int(self._sizes_bytes.sum())

@@ -13,6 +13,8 @@ from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
 from mrc.trace import ObjectTrace, PrefixTrace, Trace
 from mrc.trace.accesses import group_into_steps
 from mrc.trace.blocks import cut_into_blocks
+from mrc.trace.passes import in_batches, is_decode_row, is_token_loop
+from mrc.trace.routing import PHASES
 from mrc.units import format_duration, parse_bytes, parse_duration_s, require_positive, split_quantity
 
 DEFAULT_BLOCK_TOKENS = 64
@@ -30,8 +32,14 @@ class Rules:
     retain: str | float | None = None
     rate: float | None = None
     object_size: str | int | None = None
+    phase: str = "all"
+    batch: int | None = None
 
     def __post_init__(self) -> None:
+        if self.phase not in ("all", *PHASES):
+            raise unknown_name("phase", self.phase, ("all", *PHASES))
+        if self.batch is not None and not (isinstance(self.batch, int) and self.batch > 0):
+            raise MrcError(f"--batch must be a whole number above zero, not {self.batch!r}.")
         if self.hit_rule not in HIT_RULES:
             raise unknown_name("hit rule", self.hit_rule, HIT_RULES)
         if self.block_size is not None and not 1 <= self.block_size < 2**30:
@@ -48,8 +56,20 @@ class Rules:
     def retain_s(self) -> float | None:
         return None if self.retain is None else parse_duration_s(self.retain, "--retain")
 
-    def prepare(self, trace: Trace, cost_per_token_of_depth: float = 0.0) -> tuple[Workload, list[str]]:
-        """The workload, and what the user should know about how it was made."""
+    def prepare(
+        self,
+        trace: Trace,
+        cost_per_token_of_depth: float = 0.0,
+        step_times: Callable[[ObjectWorkload], Array] | None = None,
+    ) -> tuple[Workload, list[str]]:
+        """The workload, and what the user should know about how it was made.
+
+        `step_times` models the seconds of each step, for an object trace without times.
+        """
+        if self.batch is not None and not is_token_loop(trace):
+            raise MrcError(f"--batch is for traces of experts or decode-time KV, and {trace.origin} is neither.")
+        if self.phase != "all" and not (is_token_loop(trace) or (trace.kind == "object" and trace.has("phase"))):
+            raise MrcError(f"--phase is for traces of experts or decode-time KV, and {trace.origin} has no phases.")
         warnings = list(trace.provenance.warnings)
         workload: Workload
         if isinstance(trace, PrefixTrace):
@@ -59,6 +79,9 @@ class Rules:
             workload = self._prepare_objects(trace, warnings)
             time_s = workload.steps.per_step(workload.trace.numbers("time_s", np.float64))
         time_us = self._times_us(trace, time_s)
+        if time_us is None and step_times and isinstance(workload, ObjectWorkload):
+            took_s = step_times(workload)
+            time_us, workload = _rounded((np.cumsum(took_s) - took_s) * 1e6), replace(workload, has_modelled_times=True)
         if time_us is None:
             problem = "every row has the same time" if trace.has("time_s") else "it has no times"
             for option, value in (("--ttl", self.ttl), ("--retain", self.retain)):
@@ -66,7 +89,11 @@ class Rules:
                     raise MrcError(f"{option} cannot be applied to {trace.origin}: {problem}. Give --rate.")
             warnings.append(f"The trace's duration is unknown, as {problem}, so rent and totals are null. Give --rate.")
             time_us = np.zeros(len(time_s), np.int64) if trace.has("time_s") else None
-        return replace(workload, time_us=time_us, first_scored=self._warmup_steps(len(time_s), time_us)), warnings
+        workload = replace(workload, time_us=time_us, first_scored=self._warmup_steps(len(time_s), time_us))
+        if isinstance(workload, ObjectWorkload) and not workload.is_scored.any():
+            after = " after its warm-up" if workload.first_scored else ""
+            raise MrcError(f"--phase {self.phase} leaves nothing to score: {trace.origin} has no such step{after}.")
+        return workload, warnings
 
     def describe(self, workload: Workload) -> dict[str, Any]:
         described: dict[str, Any] = {
@@ -77,7 +104,8 @@ class Rules:
             "rate_per_s": self.rate,
         }
         if isinstance(workload, ObjectWorkload):
-            return described | {"counts": "accesses", "hit_rule": "resident when its step begins"}
+            described |= {"counts": "accesses", "hit_rule": "resident when its step begins", "phase": self.phase}
+            return described | {"batch": self.batch, "step_times": "modelled" if workload.has_modelled_times else None}
         blocks = {"block_size": workload.steps.block_tokens, "partial_block": self.partial_block}
         return described | {"counts": "input tokens", "hit_rule": self.hit_rule} | blocks
 
@@ -100,15 +128,21 @@ class Rules:
                 f"--block-size, --partial-block and --hit-rule are for prefix traces, and {trace.origin} is an object "
                 "trace."
             )
-        if self.object_size is not None:
-            if trace.has("size_bytes"):
-                raise MrcError(f"--object-size would hide the sizes that {trace.origin} has.")
-            sizes = pa.array(np.full(len(trace), parse_bytes(self.object_size, "--object-size")))
-            trace = replace(trace, table=trace.table.append_column("size_bytes", sizes))
-        kept, steps = group_into_steps(trace)
+        trace = self.with_object_sizes(trace)
+        kept, steps = group_into_steps(trace if self.batch is None else in_batches(trace, self.batch))
         if kept.has("step") and len(np.unique(steps.per_step(kept.numbers("step", np.int64)))) < len(steps):
             warnings.append("Rows with the same step number lie apart. Each run of neighbouring rows counts as a step.")
-        return ObjectWorkload(kept, steps)
+        if self.phase == "all":
+            return ObjectWorkload(kept, steps)
+        return ObjectWorkload(kept, steps, is_in_phase=steps.per_step(is_decode_row(kept)) == (self.phase == "decode"))
+
+    def with_object_sizes(self, trace: ObjectTrace) -> ObjectTrace:
+        if self.object_size is None:
+            return trace
+        if trace.has("size_bytes"):
+            raise MrcError(f"--object-size would hide the sizes that {trace.origin} has.")
+        sizes = pa.array(np.full(len(trace), parse_bytes(self.object_size, "--object-size")))
+        return replace(trace, table=trace.table.append_column("size_bytes", sizes))
 
     def _times_us(self, trace: Trace, time_s: Array) -> Array | None:
         if time_s[-1] > time_s[0] and self.rate is not None:
@@ -162,8 +196,11 @@ def ttl_in_us(ttl_s: float | None) -> int | None:
 
 
 def scored_duration_s(workload: Workload) -> float | None:
-    if workload.time_us is None:
+    """None where the trace does not say. With one phase scored, the time that the other takes is left out."""
+    if workload.time_us is None or workload.has_modelled_times:
         return None
+    if isinstance(workload, ObjectWorkload) and workload.is_in_phase is not None:
+        return float(np.diff(workload.time_us).sum(where=workload.is_scored[:-1])) / 1e6 or None
     return float(workload.time_us[-1] - workload.time_us[workload.first_scored]) / 1e6 or None
 
 

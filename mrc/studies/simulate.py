@@ -56,6 +56,10 @@ def simulate(
     retain: str | float | None = None,
     rate: float | None = None,
     object_size: str | int | None = None,
+    phase: str = "all",
+    batch: int | None = None,
+    stream_dense: bool = False,
+    context_tokens: int | None = None,
     seed: int = 0,
     html: PathLike | None = None,
     **read_options: Any,
@@ -77,6 +81,7 @@ def simulate(
     trial = Trial(runner, layout, timed=timed, load=load_factor)
 
     document = describe_trial(trial, given.rules, tipping=tipping)
+    document["assumptions"] |= given.loop.describe() if given.loop else {}
     if observed is None and workload.trace.has("cached_tokens"):
         observed = (summary.compare_with_engine(workload, runner.reuse().seen_before) or {}).get("hit_ratio")
     document["observed"] = None if observed is None else what_if.explain_observed(trial, given, observed)

@@ -7,11 +7,12 @@ import numpy as np
 
 from mrc.curves.lru import KnownCurve
 from mrc.jit.arrays import Array
-from mrc.policies.workload import PrefixWorkload, Workload
+from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
 from mrc.studies.capacities import Capacity, Scale
 from mrc.studies.over_time import Windows
 from mrc.studies.result import Row, ratio
 from mrc.studies.scoring import scored_duration_s
+from mrc.trace.passes import Passes
 from mrc.units import format_duration
 
 _CEILING_PERCENTS = (50, 90, 99)
@@ -27,6 +28,9 @@ def describe_trace(workload: Workload, scale: Scale) -> dict[str, Any]:
         column: int(trace.numbers(column, np.int64).sum()) if is_prefix and trace.has(column) else None
         for column in ("input_tokens", "output_tokens")
     }
+    if isinstance(workload, ObjectWorkload) and workload.passes:
+        tokens = _tokens_of_passes(workload, workload.passes)
+    time_us = None if workload.has_modelled_times else workload.time_us
     return (
         {"kind": trace.kind, "requests": len(trace)}
         | tokens
@@ -35,13 +39,24 @@ def describe_trace(workload: Workload, scale: Scale) -> dict[str, Any]:
             "format": trace.provenance.format,
             "estimated": trace.provenance.estimated,
             "steps": len(workload.steps),
-            "duration_s": None if workload.time_us is None else int(workload.time_us[-1]) / 1e6,
+            "duration_s": None if time_us is None else int(time_us[-1]) / 1e6,
             "scored_duration_s": scored_duration_s(workload),
             "working_set": scale.distinct_entries,
             "working_set_unit": scale.entry_unit,
             "working_set_bytes": scale.working_set_bytes,
         }
     )
+
+
+def _tokens_of_passes(workload: ObjectWorkload, passes: Passes) -> dict[str, int | None]:
+    inputs, outputs = workload.step_tokens
+    touched_bytes = np.bincount(passes.of_row, workload.trace.numbers("size_bytes", np.float64))[passes.is_decode]
+    return {
+        "input_tokens": int(inputs.sum()),
+        "output_tokens": int(outputs.sum()),
+        "decode_batch": workload.decode_batch,
+        "bytes_per_pass": round(touched_bytes.mean()) if touched_bytes.any() else None,
+    }
 
 
 def shows_no_sharing(workload: PrefixWorkload) -> bool:
@@ -106,7 +121,11 @@ def reporting_rows(workload: Workload) -> Array:
 def length_warnings(workload: Workload, windows: Windows, seen_before: Array, ttl_for_95_s: float | None) -> list[str]:
     found = few_steps_warnings(len(workload.steps) - workload.first_scored)
     duration_s = 0 if workload.time_us is None else workload.time_us[-1] / 1e6
-    if not found and ttl_for_95_s is not None and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s:
+    if (
+        not (found or workload.has_modelled_times)
+        and ttl_for_95_s is not None
+        and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s
+    ):
         found.append(
             f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
             f"take over {format_duration(ttl_for_95_s)}. It cuts off slower ones, so large caches are undervalued."

@@ -23,8 +23,9 @@ NAMES = list(POLICIES | PARTS)
 ONLINE = [name for name in NAMES if not find_class(name).traits.offline]
 COMBINED = [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("hybrid:fetch=true:extent=3",)]
 STACKS = [("fifo", "second-sight", "size", "bypass", "retain"), ("lru", "tinylfu", "warm", "prefetch")]
+STACKS += [("fifo", "layer-budget", "hot-experts", "next-layer"), ("fifo", "anchors", "head-budget", "rope-prefetch")]
 FOR_OBJECTS = [name for name, place in POLICIES.items() if place.startswith("classic.")]
-FOR_OBJECTS += ["hybrid", "hot-zone", "regret", "prefetch"]
+FOR_OBJECTS += ["hybrid", "hot-zone", "regret", "prefetch", "least-stale", "lfru", "ema", "next-layer", "rope-prefetch"]
 
 
 def is_compiled(names, shape):
@@ -107,7 +108,7 @@ def test_stays_within_capacity_and_opt(name):
                 cache = run.store.cache
                 for _ in run.steps():
                     assert sum(map(cache.size, np.flatnonzero(cache.presence))) == cache.used() <= capacity
-                if not choice.reach and not case.rules.partial_block:
+                if not choice.prefetches and not case.rules.partial_block:
                     scored = slice(first_scored_row(runner.workload), None)
                     bound = runner.run(Cell(Choice.parse("opt"), capacity, case.in_bytes))
                     assert run.stream.hits[scored].sum() <= bound.hits.sum()
@@ -150,7 +151,7 @@ def test_every_part_combines_with_every_policy(name):
             choice = small_choice(name, part)
             traits = choice.layers[-1].cls.traits
             is_refused = (traits.overrules and choice.is_engine) or (
-                choice.is_offline and (traits.reach or traits.preload)
+                choice.is_offline and (choice.prefetches or traits.preload)
             )
             for case in cases_for(choice, [2], ttl="20s"):
                 if case.shape not in ("requests", "groups in bytes"):

@@ -21,7 +21,7 @@ WRITE_BACKLOG_LIMIT_S = 10.0
 #: counters leave out the warm-up, and their bytes are before `bytes_factor`.
 TIER = record(
     i8="""kind write sharing_nodes first_shelf selective_uses room joint_room last_identity
-    written written_bytes prefetch_read_bytes evictions expiries skipped_steps""",
+    written written_bytes prefetch_read_bytes prefetch_written_bytes evictions expiries skipped_steps""",
     f8="bytes_factor router_credit path_credit",
 )
 
@@ -157,6 +157,7 @@ class Hierarchy(NamedTuple):
         for tier in range(len(self.tiers) - 1, into, -1):
             if self.tiers[tier]["kind"] == CACHE and self.is_ready(self.shelf(tier, node), key):
                 source = tier
+        self.tiers[into]["prefetch_written_bytes"] += size_bytes * self.links.is_counting()
         if source < len(self.tiers):
             self.hand.keys[key]["arrives_s"] = self.read(source, node, key, 1, size_bytes, now_s)
             self.tiers[source]["prefetch_read_bytes"] += size_bytes * self.links.is_counting()

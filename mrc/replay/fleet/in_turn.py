@@ -37,7 +37,7 @@ class Accesses(NamedTuple):
 @helper
 def _open(steps: Steps, tiers: Hierarchy, router: Router, step: int, first_step: int) -> int:
     """Bring the fleet up to the step's time, and return the number of its keys."""
-    tiers.links.count_from_now(step >= steps.first_scored)
+    tiers.links.count_from_now(step >= steps.first_scored and fact(steps.is_in_phase, step) != 0)
     tiers.set_clock(steps.time_us[step], step)
     if step - IN_FLIGHT_PER_NODE * len(router.loads) >= first_step:
         router.end(step - IN_FLIGHT_PER_NODE * len(router.loads))

@@ -209,15 +209,17 @@ class _Builder:
     def accesses(self, workload: ObjectWorkload) -> Accesses:
         steps, timed_steps = workload.steps, len(workload.steps) * self.hierarchy.is_timed
         codes, names = workload.trace.labels("class")
+        # Decoding with no prefill in the trace reads KV that was written before it began.
+        has_context = bool(workload.passes and workload.passes.is_decode.all())
         return Accesses(
             sizes_bytes=np.zeros(1, np.int64) if steps.sizes_bytes is None else steps.sizes_bytes,
-            is_stored=np.array([name != "kv" for name in names])[codes],
+            is_stored=np.array([name != "kv" or has_context for name in names])[codes],
             outcomes=np.zeros(len(steps.keys), ACCESS),
             starts_s=np.zeros(timed_steps),
             ends_s=np.zeros(timed_steps),
             free_s=np.zeros(self._design.nodes),
             compute_s=self._design.step_compute_s,
-            has_times=workload.time_us is not None,
+            has_times=workload.time_us is not None and not workload.has_modelled_times,
         )
 
     def scheduler(self, workload: PrefixWorkload) -> Scheduler:

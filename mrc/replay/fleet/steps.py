@@ -11,6 +11,7 @@ from mrc.policies.cache import fact
 from mrc.policies.workload import PrefixWorkload, Workload
 
 _ONE = np.ones(1, np.int32)
+_ALL = np.ones(1, bool)
 
 
 @struct
@@ -23,16 +24,22 @@ class Steps(NamedTuple):
     is_prefix: bool
     first_scored: int
     largest: int
+    #: Per step, or one for all: whether it is in the phase that is scored.
+    is_in_phase: Array
 
     @classmethod
     def of(cls, workload: Workload, time_us: Array) -> Self:
         if isinstance(workload, PrefixWorkload):
             blocks = workload.steps
             spans = blocks.span_offsets, blocks.chain_offsets[blocks.span_chains].astype(np.uint32), blocks.span_blocks
-            return cls(*spans, time_us, True, workload.first_scored, max(1, blocks.largest_step))
+            return cls(*spans, time_us, True, workload.first_scored, max(1, blocks.largest_step), _ALL)
         steps = workload.steps
         offsets = np.arange(len(steps) + 1) if steps.offsets is None else steps.offsets
-        return cls(offsets, steps.keys, _ONE, time_us, False, workload.first_scored, int(np.diff(offsets).max()))
+        largest, is_in_phase = (
+            int(np.diff(offsets).max()),
+            _ALL if workload.is_in_phase is None else workload.is_in_phase,
+        )
+        return cls(offsets, steps.keys, _ONE, time_us, False, workload.first_scored, largest, is_in_phase)
 
     def total(self) -> int:
         return len(self.time_us)

@@ -48,6 +48,7 @@ def describe_trial(trial: Trial, rules: Rules, *, tipping: bool) -> dict[str, An
             "tiers": tiers,
             "links": links,
             "misses": paths.describe_misses(trial),
+            "miss_bytes_per_token": paths.miss_bytes_per_token(trial),
             "duration_s": trial.duration_s,
             "overloaded": trial.is_overloaded,
             "tipping_load": what_if.tipping_load(trial, ledger) if tipping else None,
@@ -91,7 +92,10 @@ def trial_warnings(trial: Trial, tiers: list[Row], links: list[Row]) -> list[str
         )
     if trial.outcome.accesses is not None and not trial.layout.design.tiers[-1].is_complete:
         found.append(
-            "No tier holds every object, so a miss of all tiers takes no time here. Add one, as --tier nvme=all."
+            "No tier holds every object, so a miss of all tiers is read over the host link in tokens/s and dollars, "
+            "and takes no time in a step. Add one, as --tier dram=all."
+            if workload.has_modelled_times
+            else "No tier holds every object, so a miss of all tiers takes no time here. Add one, as --tier nvme=all."
         )
     if not trial.has_bytes:
         found.append(

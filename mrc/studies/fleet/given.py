@@ -7,7 +7,6 @@ from mrc.catalog import Catalog
 from mrc.catalog.system import System
 from mrc.catalog.systems import load_system
 from mrc.cost.node import Node
-from mrc.cost.timing import Timing
 from mrc.errors import MrcError
 from mrc.files import PathLike, check_output
 from mrc.ingest import ReadOptions, input_paths
@@ -16,6 +15,9 @@ from mrc.studies.command import as_flags
 from mrc.studies.fleet.layout import Layout, lay_out
 from mrc.studies.fleet.routing import parse_router
 from mrc.studies.scoring import Rules, check_seed
+from mrc.studies.token_loop.loop import Stated, TokenLoop
+from mrc.studies.token_loop.opening import prepare_workload
+from mrc.studies.token_loop.system import fit_system
 from mrc.trace import Trace
 from mrc.units import as_list
 
@@ -25,6 +27,7 @@ SYSTEM_OPTIONS = (
     *("system", "nodes", "router", "policy", "tier", "write", "ttl", "budget", "chunk_tokens", "max_batch"),
     *("group_delay", "class_order", "prefetch_lead", "timeout", "retries", "draft_tokens", "step_compute"),
 )
+_EXPERT_OPTIONS = ("context_tokens", "stream_dense")
 # A TTL belongs to the system's tiers, and a fleet hits only leading blocks.
 _RULE_OPTIONS = tuple(field.name for field in fields(Rules) if field.name not in ("ttl", "hit_rule"))
 
@@ -36,9 +39,13 @@ class Given:
         check_seed(self.seed)
         self.rules = Rules(**{name: self.options[name] for name in _RULE_OPTIONS if name in self.options})
         self.catalog = Catalog(self.options.get("catalog"))
-        others = set(self.options) - {*SYSTEM_OPTIONS, *_RULE_OPTIONS, "seed", "catalog"}
+        others = set(self.options) - {*SYSTEM_OPTIONS, *_RULE_OPTIONS, *_EXPERT_OPTIONS, "seed", "catalog"}
         self.read = ReadOptions(**{name: self.options[name] for name in others})
         self.system = self.system_with({})
+        if self.system.model:
+            self.read = replace(self.read, routed_model=self.catalog.model(self.system.model))
+        #: Of the trace that was prepared last, if it is of experts or decode-time KV.
+        self.loop: TokenLoop | None = None
 
     def changed(self, **options: Any) -> "Given":
         return Given(self.options | options)
@@ -64,8 +71,9 @@ class Given:
             check_output(html, [*input_paths(trace), *filter(None, files)])
 
     def prepare(self, trace: Trace, **rules: Any) -> tuple[Runner, list[str]]:
-        timing = Timing.modelled(Node.of_system(self.system, self.catalog), batch=1)
-        workload, warnings = replace(self.rules, **rules).prepare(trace, timing.pair_s / timing.token_s)
+        own, node = replace(self.rules, **rules), Node.of_system(self.system, self.catalog)
+        stated = Stated.of_system(self.system, own.object_size, *map(self.options.get, _EXPERT_OPTIONS))
+        workload, warnings, self.loop = prepare_workload(trace, own, self.catalog, node, stated)
         return Runner(workload, None, self.seed), warnings
 
     def derive(self, trace: Trace, **rules: Any) -> Runner:
@@ -73,6 +81,7 @@ class Given:
         return self.prepare(trace, **{"object_size": None} | rules)[0]
 
     def lay_out(self, system: System, runner: Runner) -> Layout:
+        system = fit_system(system, self.loop, runner.workload) if self.loop else system
         layout = lay_out(system, self.catalog, runner.workload, self.seed, self.rules.retain_s)
         if self.rules.partial_block and any(tier.choice and tier.choice.is_engine for tier in layout.design.tiers):
             raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")

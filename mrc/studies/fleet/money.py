@@ -11,7 +11,7 @@ from mrc.cost.accounts import ELASTIC, PROVISIONED, RULES, NodeTime, Overheads, 
 from mrc.cost.node import HOURS_PER_MONTH
 from mrc.cost.tiers import fees_usd, read_time_s, rent_usd, wear_usd
 from mrc.jit.arrays import Array
-from mrc.policies.workload import PrefixWorkload
+from mrc.policies.workload import ObjectWorkload, PrefixWorkload
 from mrc.studies.fleet.paths import link_traffic, tier_traffic
 from mrc.studies.fleet.trial import Trial
 from mrc.studies.result import Row, ratio
@@ -24,6 +24,9 @@ class Ledger:
         if trial.outcome.prompts is not None:
             self._input_tokens = trial.request_tokens.sum(axis=(1, 2), dtype=np.int64)
             self._cached = trial.request_tokens[:, :-1].sum(axis=(1, 2), dtype=np.int64)
+        elif isinstance(trial.workload, ObjectWorkload) and trial.workload.passes:
+            self._input_tokens = trial.workload.step_tokens[0][trial.scored]
+            self._cached = np.zeros_like(self._input_tokens)
         self._output_tokens = int(trial.output_tokens.sum())
 
     @cached_property
@@ -48,11 +51,11 @@ class Ledger:
                 / design.scheduling.tokens_per_step
             )
         scheduler = trial.outcome.scheduler
-        before_s = float(trial.outcome.arrivals_s[trial.scored.start]) * (trial.workload.time_us is not None)
+        before_s = float(trial.outcome.arrivals_s[trial.workload.first_scored]) * (trial.workload.time_us is not None)
         return NodeTime(
             prefill_s=prefill_s,
             decode_s=decode_s,
-            waiting_s=waiting_s,
+            waiting_s=waiting_s + trial.unhoused_s,
             failed_retries_s=0.0 if scheduler is None else float(scheduler.requests["wasted_s"][trial.scored].sum()),
             wasted_speculation_s=self.wasted_draft_tokens * design.timing.token_s,
             provisioned_s=trial.duration_s and trial.duration_s * design.nodes,
@@ -160,7 +163,9 @@ class Ledger:
         found: Row = {"completed_requests": steps - failed, "failed_requests": failed}
         found["requests_per_s"] = ratio(steps - failed, duration_s)
         if not isinstance(trial.workload, PrefixWorkload):
-            return found
+            return found | (
+                {"decode_tokens_per_s": ratio(self._output_tokens, duration_s)} if self._output_tokens else {}
+            )
         effective = int((trial.output_tokens * self._is_on_time).sum())
         seen = np.minimum(trial.runner.reuse().seen_before[trial.scored], self._input_tokens)
         return found | {

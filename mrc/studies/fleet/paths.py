@@ -128,6 +128,14 @@ def describe_links(trial: Trial) -> list[Row]:
     return rows
 
 
+def miss_bytes_per_token(trial: Trial) -> float | None:
+    """What the top tier had to be given, on demand or ahead of it, for each output token."""
+    if not trial.has_bytes:
+        return None
+    missed_bytes = int(trial.counts_bytes[:, 1:].sum()) + trial.prefetched_bytes + streamed_weight_bytes(trial)
+    return ratio(missed_bytes, int(trial.output_tokens.sum()))
+
+
 def describe_misses(trial: Trial) -> dict[str, Any]:
     """Each axis sums to the whole, in count and in bytes. Streamed weights have bytes, but are no tokens."""
     layout, is_prefix = trial.layout, trial.outcome.prompts is not None

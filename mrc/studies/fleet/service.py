@@ -98,9 +98,9 @@ def describe_course(trial: Trial) -> list[Row]:
     edges_s = np.linspace(arrival_s.min(), arrival_s.max(), count + 1)
     windows = row_windows = np.clip(np.searchsorted(edges_s, arrival_s, side="right") - 1, 0, count - 1)
     if isinstance(workload, ObjectWorkload):
-        row_windows = workload.steps.per_access(np.append(np.zeros(trial.scored.start, int), windows))[
-            trial.scored_rows
-        ]
+        step_windows = np.zeros(len(workload.steps), int)
+        step_windows[trial.scored] = windows
+        row_windows = workload.steps.per_access(step_windows)[trial.scored_rows]
     counts, sizes_bytes = (trial.tally(row_windows, count, in_bytes=flag).sum(axis=2) for flag in (False, True))
     is_remote = np.array([own.tier.path != "next-tier" for own in trial.layout.placed] + [False])
     fetches = counts[:, is_remote].sum(axis=1)

@@ -67,7 +67,8 @@ class SplitRunner:
             table = table.set_column(table.column_names.index("step"), "step", [numbers])
         elif workload.trace.has("step"):
             table = table.drop_columns("step")
-        return rows, ObjectWorkload(*group_into_steps(replace(workload.trace, table=table)), time_us, first_scored)
+        part = ObjectWorkload(*group_into_steps(replace(workload.trace, table=table)), time_us, first_scored)
+        return rows, part if workload.is_in_phase is None else replace(part, is_in_phase=workload.is_in_phase[is_own])
 
 
 def _joined(parts: list[tuple[Array, Outcome]], row_count: int) -> Outcome:

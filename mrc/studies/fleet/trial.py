@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mrc.cost.node import GB
+from mrc.cost.tiers import Traffic, read_time_s
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload
 from mrc.replay.fleet.design import CAUSES
@@ -12,7 +14,7 @@ from mrc.replay.fleet.run import replay_fleet
 from mrc.replay.fleet.scheduler import FAILED
 from mrc.replay.runner import Runner
 from mrc.studies.fleet.layout import Layout
-from mrc.studies.scoring import first_scored_row, scored_duration_s
+from mrc.studies.scoring import scored_duration_s
 
 #: A system is overloaded if, in some quarter of the trace, most steps wait longer than both of these.
 OVERLOAD_WAIT_S, OVERLOAD_SERVICE_TIMES = 10.0, 20
@@ -40,8 +42,8 @@ class Trial:
         placement = layout.placement if placement is None else placement
         self.outcome = replay_fleet(runner, layout.design, timed=timed, speed=load, placement=placement)
         self.workload, self.is_timed = self.outcome.workload, timed
-        self.scored = slice(self.workload.first_scored, None)
-        self.scored_rows = slice(first_scored_row(self.workload), None)
+        self.scored = self.workload.scored_steps
+        self.scored_rows = self.workload.scored_rows
         #: The replay's tiers by the level that they stand for. One more stands for recomputing.
         self._levels = np.array(
             [at for at, own in enumerate(layout.placed) for _ in own.numbers] + [len(layout.placed)]
@@ -79,10 +81,34 @@ class Trial:
     @cached_property
     def duration_s(self) -> float | None:
         """How long the fleet is paid for: as long as the traffic lasts, or until it is done if it cannot keep up."""
+        if self.workload.has_modelled_times:
+            return self._busy_s()
         given_s = scored_duration_s(self.workload)
         if self.times is not None and (given_s is None or self.is_overloaded):
             return float(self.times.end_s.max() - self.times.arrival_s.min()) or None
         return None if given_s is None else given_s / self.load
+
+    @cached_property
+    def unhoused_s(self) -> float:
+        """The time that a model waits on the host link for what no tier holds."""
+        node = self.layout.node
+        if not self.workload.has_modelled_times or self.layout.design.tiers[-1].is_complete:
+            return 0.0
+        return int(self.counts_bytes[:, -1].sum()) / (node.gpu_count * node.gpu.host_link_gb_s * GB)
+
+    def _busy_s(self) -> float:
+        """Of a model whose scored steps run back to back."""
+        layout, busy_s, by_level_bytes = self.layout, self.unhoused_s, self.counts_bytes.sum(axis=(0, 2))
+        if self.times is not None:
+            return busy_s + float(self.times.service_s.sum())
+        fetched = zip(layout.placed, by_level_bytes.tolist(), self.counts.sum(axis=(0, 2)).tolist(), strict=False)
+        waits_s = [read_time_s(own.tier, Traffic(size_bytes, fetches=count)) for own, size_bytes, count in fetched]
+        return busy_s + sum(waits_s[1:]) + layout.design.step_compute_s * len(self.step_classes)
+
+    @property
+    def prefetched_bytes(self) -> int:
+        """Into the top tier, during the scored steps."""
+        return int(self.outcome.tiers["prefetch_written_bytes"][self.layout.placed[0].numbers].sum())
 
     @cached_property
     def request_tokens(self) -> Array:
@@ -147,9 +173,9 @@ class Trial:
 
     @cached_property
     def output_tokens(self) -> Array:
-        """Per scored request, those that it produced. Empty for an object trace."""
+        """Per scored request or step of a model, those that it produced. Empty for other object traces."""
         if isinstance(self.workload, ObjectWorkload):
-            return np.zeros(0, np.int64)
+            return self.workload.step_tokens[1][self.scored] if self.workload.passes else np.zeros(0, np.int64)
         produced = self.workload.trace.numbers("output_tokens", np.int64)[self.scored]
         return produced if self.times is None else np.where(self.times.has_failed, 0, produced)
 

@@ -29,6 +29,8 @@ def tipping_load(trial: Trial, ledger: Ledger) -> float | None:
     """The multiple of the trace's own rate at which the system becomes overloaded. None if no rate does it."""
     if trial.times is None or trial.workload.time_us is None or not ledger.time.provisioned_s:
         return None
+    if trial.workload.has_modelled_times:
+        return None
     span_s = float(np.ptp(trial.times.arrival_s))
     if trial.outcome.accesses is not None:
         # What a step of objects takes does not depend on when it runs.

@@ -9,7 +9,6 @@ from mrc.catalog.system import System
 from mrc.catalog.systems import load_system
 from mrc.cost.latency import effective_latency
 from mrc.cost.node import Node
-from mrc.cost.timing import Timing
 from mrc.errors import MrcError
 from mrc.policies.choice import OPT, Choice
 from mrc.policies.workload import PrefixWorkload
@@ -21,14 +20,18 @@ from mrc.studies.fleet.money import Ledger
 from mrc.studies.fleet.routing import parse_router
 from mrc.studies.fleet.trial import Trial
 from mrc.studies.result import Row, ratio
-from mrc.studies.scoring import Rules, first_scored_row
+from mrc.studies.scoring import Rules
 from mrc.studies.shootout.options import Options, taken_by
 from mrc.studies.shootout.single_bench import with_seed
+from mrc.studies.token_loop.loop import Stated
+from mrc.studies.token_loop.opening import prepare_workload
+from mrc.studies.token_loop.system import fit_system
 from mrc.trace import Trace
 from mrc.units import as_list, require_positive
 
+_FOR_EXPERTS = ("context_tokens", "stream_dense")
 #: The options that do not become keys of the system. Its TTL is one.
-_KEPT = {"catalog", "untimed", "load_factor", *(field.name for field in fields(Rules))} - {"ttl"}
+_KEPT = {"catalog", "untimed", "load_factor", *_FOR_EXPERTS, *(field.name for field in fields(Rules))} - {"ttl"}
 _MONEY = ("usd", "usd_per_mtok", "usd_per_output_mtok", "usd_per_month", "elastic_usd", "elastic_usd_per_mtok")
 
 
@@ -49,8 +52,9 @@ class FleetBench:
     def __init__(self, trace: Trace, options: Options, system: System) -> None:
         self._system, self._entries = system, Catalog(options.get("catalog"))
         self._rules, self._load = Rules(**taken_by(Rules, options)), options.get("load_factor", 1.0)
-        timing = Timing.modelled(Node.of_system(system, self._entries), batch=1)
-        workload, self._warnings = self._rules.prepare(trace, timing.pair_s / timing.token_s)
+        given = Stated.of_system(system, self._rules.object_size, *map(options.get, _FOR_EXPERTS))
+        node = Node.of_system(system, self._entries)
+        workload, self._warnings, self._loop = prepare_workload(trace, self._rules, self._entries, node, given)
         self._runner = Runner(workload)
         can_be_timed = workload.time_us is not None or not isinstance(workload, PrefixWorkload)
         self._is_timed = can_be_timed and not options.get("untimed")
@@ -59,6 +63,7 @@ class FleetBench:
         top, *others = self._system.levels
         top = replace(top, capacity=size, policy="lru" if policy == OPT else policy)
         system, runner = replace(self._system, levels=(top, *others)), with_seed(self._runner, seed)
+        system = fit_system(system, self._loop, runner.workload) if self._loop else system
         layout = layouts.lay_out(system, self._entries, runner.workload, seed, self._rules.retain_s)
         if self._rules.partial_block and any(tier.choice and tier.choice.is_engine for tier in layout.design.tiers):
             raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")
@@ -74,6 +79,7 @@ class FleetBench:
             warnings += trial_warnings(trial, tiers, [])
         rules = self._rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": system.ttl_s}
         assumptions = layouts.describe(layout) | {"load_factor": self._load}
+        assumptions |= self._loop.describe() if self._loop else {}
         return {"row": row, "rules": rules, "assumptions": assumptions, "warnings": warnings, "no_cache_usd": None}
 
 
@@ -97,7 +103,7 @@ def _bound(runner: Runner, layout: layouts.Layout) -> Row:
     """One cache as large as all the top tiers, their pinned parts included, can do whatever they can."""
     top, workload = layout.placed[0], runner.workload
     capacity = min(2**61, top.instances * sum(layout.design.tiers[number].capacity for number in top.numbers))
-    scored = slice(first_scored_row(workload), None)
+    scored = workload.scored_rows
     hits = runner.run(Cell(Choice.parse(OPT), capacity, layout.design.in_bytes)).hits[scored]
     total = workload.steps.input_tokens[scored].sum() if isinstance(workload, PrefixWorkload) else len(hits)
     return _counts(layout, int(hits.sum()), int(total))

@@ -7,7 +7,6 @@ from typing import Any
 
 from mrc.catalog import Catalog
 from mrc.cost.node import Node
-from mrc.cost.timing import Timing
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Cell, Runner
 from mrc.studies import summary
@@ -16,10 +15,14 @@ from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.studies.result import Row
 from mrc.studies.scoring import Rules
 from mrc.studies.shootout.options import Options, taken_by
+from mrc.studies.token_loop.loop import Stated
+from mrc.studies.token_loop.opening import prepare_workload, require_sizes
+from mrc.studies.token_loop.pricing import LoopPricing, loop_hardware
 from mrc.trace import Trace
 from mrc.units import parse_size
 
 _NODE = ("model", "gpu", "gpus", "kv_dtype", "weight_bits", "gpu_price")
+_GIVEN = ("kv_dtype", "weight_bits", "object_size", "context_tokens", "stream_dense")
 _HARDWARE = ("catalog", "tier", "backing", "tier_price", "decode_batch")
 
 
@@ -52,25 +55,29 @@ class WholeAnalysis:
 class SingleBench:
     def __init__(self, trace: Trace, options: Options) -> None:
         self._rules, entries, hardware = check_options(options)
-        timing = Timing.modelled(hardware.node, batch=1)
-        workload, warnings = self._rules.prepare(trace, timing.pair_s / timing.token_s)
+        given = Stated("model" in options, "gpus" in options, **{key: options[key] for key in _GIVEN if key in options})
+        workload, warnings, self._loop = prepare_workload(trace, self._rules, entries, hardware.node, given)
         self._runner, self._building = Runner(workload, self._rules.ttl_us), threading.Lock()
         self._pricing: Pricing
         if isinstance(workload, PrefixWorkload):
             self._pricing = PrefixPricing(hardware, workload, self._runner.reuse().seen_before)
+        elif self._loop:
+            hardware = loop_hardware(entries, self._loop, *map(options.get, ("tier", "backing", "tier_price")))
+            self._pricing = LoopPricing(hardware, workload, self._loop)
         else:
             self._pricing = ObjectPricing(hardware.for_objects(entries, options.get("backing")), workload)
         self.shows_no_sharing = isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload)
         self._reporting = summary.reporting_rows(workload) if workload.trace.has("cached_tokens") else None
         self._common: dict[str, Any] = {
             "rules": self._rules.describe(workload),
-            "assumptions": self._pricing.describe() | {"model_is_default": "model" not in options},
+            "assumptions": self._pricing.describe() | {"model_is_default": "model" not in options and not self._loop},
             "warnings": [*warnings, *self._pricing.warnings()],
             "no_cache_usd": self._pricing.without_cache()["usd"],
         }
 
     def measure(self, policy: str, size: str, seed: int) -> Row:
         (choice,) = choose_policies([policy], self._rules)
+        require_sizes(self._loop, self._runner.workload, has_counts=parse_size(size).unit != "bytes")
         capacity, runner = self._pricing.scale.resolve(parse_size(size)), with_seed(self._runner, seed)
         cell = Cell(choice, capacity.amount, capacity.in_bytes)
         if choice.is_plain_lru or not choice.layers:
@@ -87,6 +94,6 @@ class SingleBench:
 
 
 def make_bench(trace: Trace, options: Options) -> SingleBench | WholeAnalysis:
-    is_plain = set(options) <= {*taken_by(Rules, options), *_NODE, *_HARDWARE}
+    is_plain = set(options) <= {*taken_by(Rules, options), *_NODE, *_HARDWARE, *_GIVEN}
     bench = SingleBench(trace, options) if is_plain else None
     return WholeAnalysis(trace, options) if bench is None or bench.shows_no_sharing else bench

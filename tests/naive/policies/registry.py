@@ -1,7 +1,7 @@
 """The twin of every registered policy and part."""
 
 from tests.naive.cache import Cache
-from tests.naive.policies import classic, engines, hazard, inference, parts
+from tests.naive.policies import classic, engines, hazard, inference, parts, token_loop
 from tests.naive.policies.base import Twin
 
 TWINS = {
@@ -38,6 +38,15 @@ TWINS = {
     "leaf-first": parts.LeafFirst,
     "warm": parts.WarmStart,
     "prefetch": parts.SequentialPrefetch,
+    "least-stale": token_loop.LeastStale,
+    "lfru": token_loop.Lfru,
+    "ema": token_loop.Ema,
+    "layer-budget": token_loop.LayerBudget,
+    "hot-experts": token_loop.HotExperts,
+    "next-layer": token_loop.NextLayer,
+    "anchors": token_loop.Anchors,
+    "head-budget": token_loop.HeadBudget,
+    "rope-prefetch": token_loop.RopePrefetch,
 }
 
 ENGINE_TWINS = {

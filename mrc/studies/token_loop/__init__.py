@@ -1,0 +1,1 @@
+"""What `analyze` and `simulate` add for traces of expert weights and decode-time KV."""
