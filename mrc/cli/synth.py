@@ -20,14 +20,15 @@ from mrc.units import format_duration
 @click.option("--rate", type=float, help="Scale the traffic to this many requests a second, on average.")
 @click.option("--context", type=float, metavar="TIMES", help="Multiply prompt lengths and the context limit.")
 @click.option("--arrivals", metavar="RECIPE", help="Vary the rate as another recipe does, such as bursty.")
+@click.option("--model", metavar="NAME", help="For moe and decode: a catalog name or a config.json.")
 @click.option("--set", multiple=True, metavar="KEY=VALUE", help="Change any key, such as pause_share=0.2.")
 @click.option("--save-recipe", metavar="FILE", help="Also write the recipe, with all options applied.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def synth(as_json: bool, like: tuple[str, ...], **options: Any) -> None:
     """Generate a trace from a preset or a TOML recipe, or a twin of a real trace.
 
-    RECIPE is chat, bursty, agent, rag, zipf or a file. With --like, it lends its sharing to the times and lengths
-    of that trace.
+    RECIPE is chat, bursty, agent, rag, moe, decode, zipf or a file. With --like, it lends its sharing to the times
+    and lengths of that trace.
 
     \b
     mrc synth chat -o trace.parquet
@@ -48,7 +49,8 @@ def synth(as_json: bool, like: tuple[str, ...], **options: Any) -> None:
         return
     if totals := written.trace:
         rows = f"{totals['requests']:,} {'requests' if totals['kind'] == 'prefix' else 'accesses'}"
-        click.echo(f"Wrote {rows} over {format_duration(totals['duration_s'])} to {written.output}.")
+        lasting = "" if totals["duration_s"] is None else f" over {format_duration(totals['duration_s'])}"
+        click.echo(f"Wrote {rows}{lasting} to {written.output}.")
     else:
         click.echo(f"Wrote the recipe to {written.output}.")
     if fit := written.fit:

@@ -86,6 +86,7 @@ def synth(
     rate: float | None = None,
     context: float | None = None,
     arrivals: RecipeSource | None = None,
+    model: PathLike | None = None,
     set: Settings = (),
     save_recipe: PathLike | None = None,
 ) -> Trace | Written:
@@ -106,7 +107,8 @@ def synth(
     if suffix in _OTHER_FORMATS:
         raise MrcError(f"{output}: synth writes a trace as .parquet or a recipe as .toml, not {suffix}.")
     wants_trace = suffix != ".toml"
-    overrides = Overrides(seed, requests, duration, users, rate, context, arrivals, read_settings(set))
+    settings = read_settings(set) | ({} if model is None else {"model": str(model)})
+    overrides = Overrides(seed, requests, duration, users, rate, context, arrivals, settings)
     if like is not None:
         draft = _imitate(like, recipe, overrides, needs_recipe=not wants_trace or save_recipe is not None)
     elif recipe is not None:
@@ -151,9 +153,11 @@ def _imitate(like: Any, donor: RecipeSource | None, overrides: Overrides, *, nee
 def _totalled(pieces: Iterable[pa.Table], totals: dict[str, Any]) -> Iterator[pa.Table]:
     first_s = None
     for piece in pieces:
-        first_s = piece["time_s"][0].as_py() if first_s is None else first_s
         totals["requests"] = totals.get("requests", 0) + len(piece)
-        totals["duration_s"] = piece["time_s"][-1].as_py() - first_s
+        totals["duration_s"] = None
+        if "time_s" in piece.column_names:
+            first_s = piece["time_s"][0].as_py() if first_s is None else first_s
+            totals["duration_s"] = piece["time_s"][-1].as_py() - first_s
         for column in ("input_tokens", "output_tokens", "size_bytes"):
             if column in piece.column_names:
                 totals[column] = totals.get(column, 0) + pc.sum(piece[column]).as_py()

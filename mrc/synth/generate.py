@@ -10,6 +10,7 @@ from mrc.errors import MrcError
 from mrc.synth.dice import Dice
 from mrc.synth.merge import in_time_order
 from mrc.synth.recipe import Recipe
+from mrc.synth.token_loop import TokenLoop
 from mrc.synth.workload import Setting
 
 
@@ -22,6 +23,9 @@ def setting_of(recipe: Recipe, place: int) -> Setting:
 
 def tables(recipe: Recipe, origin: str) -> Iterator[pa.Table]:
     """The trace in pieces, in time order."""
+    if recipe.token_loop:
+        yield from _untimed(recipe, recipe.token_loop)
+        return
     streams = [workload.batches(setting_of(recipe, place)) for place, workload in enumerate(recipe.workloads)]
     rows = 0
     for table in in_time_order(streams, recipe.end_s, recipe.requests or math.inf):
@@ -33,3 +37,13 @@ def tables(recipe: Recipe, origin: str) -> Iterator[pa.Table]:
     if rows < (recipe.requests or 1):
         wanted = f"the {recipe.requests:,} asked for" if recipe.requests else "one in its duration"
         raise MrcError(f"{origin}: the traffic ends after {rows:,} rows, short of {wanted}. Raise its rate or `end`.")
+
+
+def _untimed(recipe: Recipe, loop: TokenLoop) -> Iterator[pa.Table]:
+    if recipe.requests is None:
+        yield from (batch.rows for batch in loop.batches(setting_of(recipe, 0)))
+        return
+    rows_left, pieces = recipe.requests, loop.tables(setting_of(recipe, 0), math.inf)
+    while rows_left:
+        yield (table := next(pieces).slice(0, rows_left))
+        rows_left -= len(table)

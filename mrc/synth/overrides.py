@@ -43,10 +43,15 @@ class Overrides:
         """A changed copy of the document."""
         document = copy.deepcopy(document)
         lacks_length = not any(name in document for name in _LENGTH_KEYS)
-        parse_recipe(document | {"requests": 1} if lacks_length else document, origin)
+        given = parse_recipe(document | {"requests": 1} if lacks_length else document, origin)
+        if given.token_loop and (self.arrivals is not None or self.rate is not None):
+            raise MrcError(f"{origin}: the trace has no times, so --rate and --arrivals do not apply.")
         if self.arrivals is not None:
             donor, donor_origin = load_document(self.arrivals)
-            _take_arrival_shape(document, Overrides(requests=1).applied_to(donor, donor_origin))
+            donor = Overrides(requests=1).applied_to(donor, donor_origin)
+            if "arrivals" not in donor["workload"][0]:
+                raise MrcError(f"--arrivals: {donor_origin} has none.")
+            _take_arrival_shape(document, donor)
         options = {"seed": self.seed, "requests": self.requests, "duration": self.duration}
         for name, value in [*self.settings.items(), *(pair for pair in options.items() if pair[1] is not None)]:
             _set_key(document, name, value)

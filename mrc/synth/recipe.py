@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 from mrc.errors import MrcError, unknown_name
 from mrc.synth.conversations import Conversations
+from mrc.synth.decode import Decode
 from mrc.synth.events import EVENTS, Event
 from mrc.synth.keys import LONGEST_S, PERIOD, Document, ListOf, Number, OneOf, Table, impossible, key, text
+from mrc.synth.moe import Moe
 from mrc.synth.objects import Objects
+from mrc.synth.token_loop import TokenLoop
 from mrc.synth.workload import Scale, Workload
 from mrc.trace import Trace
 
@@ -15,6 +18,8 @@ _MOST_ROWS, _MOST_UNRECORDED_ROWS = 10**11, 10**9
 KINDS: dict[str, type[Workload]] = {
     "conversations": Conversations,
     "objects": Objects,
+    "moe": Moe,
+    "decode": Decode,
 }
 WORKLOAD = OneOf(KINDS, default="conversations", also=("preset",))
 
@@ -34,7 +39,11 @@ class Recipe:
     events: tuple[Event, ...] = key(ListOf(OneOf(EVENTS)), "things that happen to the traffic", (), name="event")
 
     def check(self, where: str) -> None:
-        if (self.duration_s is None) == (self.requests is None):
+        if self.token_loop and len(self.workloads) > 1:
+            raise MrcError("a moe or decode workload is one model at work, and must be the only one of its recipe.")
+        if self.token_loop and self.duration_s is not None:
+            raise MrcError("a moe or decode trace has no times, so no duration. Set tokens, or give requests.")
+        if not self.token_loop and (self.duration_s is None) == (self.requests is None):
             raise MrcError('give exactly one of duration (such as "4h") and requests.')
         names = [workload.name for workload in self.workloads]
         if not names:
@@ -82,6 +91,10 @@ class Recipe:
         return tuple(
             event for event in self.events if event.workload in (None, workload.name) and workload.can_feel(event)
         )
+
+    @property
+    def token_loop(self) -> TokenLoop | None:
+        return next((workload for workload in self.workloads if isinstance(workload, TokenLoop)), None)
 
     @property
     def end_s(self) -> float:

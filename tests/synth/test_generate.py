@@ -13,7 +13,10 @@ def columns(trace):
     return frame(trace).drop("path") if trace.kind == "prefix" else pl.from_arrow(trace.table)
 
 
-@pytest.mark.parametrize("preset", presets())
+TIMED = [name for name in presets() if name not in ("moe", "decode")]
+
+
+@pytest.mark.parametrize("preset", TIMED)
 def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset):
     first, again, other = (mrc.synth(preset, requests=2000, seed=seed) for seed in (7, 7, 8))
     assert first.table.equals(again.table)
@@ -21,7 +24,7 @@ def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset):
     assert type(first).build(first.table, Provenance(), "checked").table.equals(first.table)
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", TIMED)
 def test_a_trace_does_not_depend_on_its_batches_or_on_where_it_stops(preset, monkeypatch):
     settings = {"arrivals.lead_in": "20m", "arrivals.rate": 0.3}
     whole = columns(mrc.synth(preset, requests=6000, set=settings))
