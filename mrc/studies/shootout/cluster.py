@@ -2,6 +2,7 @@
 
 import copy
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -46,7 +47,7 @@ class Cluster:
         with suppress(Exception):
             if self._client.status == "running":
                 self._client.cancel(list(self._under_way))
-                self._client.run(worker.end_job, self._job_id, on_error="ignore")
+                self._on_all_workers(worker.end_job).join(_ASK_EVERY_S)
         if not self._is_borrowed:
             self._client.close()
 
@@ -85,9 +86,18 @@ class Cluster:
 
     def forget(self, source_digest: str) -> None:
         self._rows.pop(source_digest, None)
-        # `room` reports a scheduler that is gone.
-        with suppress(OSError, RuntimeError, AttributeError):
-            self._client.run(worker.forget, self._job_id, source_digest, on_error="ignore")
+        self._on_all_workers(worker.forget, source_digest)
+
+    def _on_all_workers(self, function: Callable[..., None], *args: str) -> threading.Thread:
+        """It only frees memory, so a worker that has just died must not hold the job up until Dask's timeout."""
+
+        def call() -> None:
+            with suppress(Exception):
+                self._client.run(function, self._job_id, *args, on_error="ignore")
+
+        thread = threading.Thread(target=call, daemon=True)
+        thread.start()
+        return thread
 
     def _settle(self, task: Any, future: Future[Finished]) -> None:
         try:

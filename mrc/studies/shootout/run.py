@@ -2,12 +2,15 @@
 
 import io
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mrc.errors import MrcError
 from mrc.files import PathLike, check_output
+from mrc.ingest.paths import as_inputs, is_path
+from mrc.studies.command import as_flags, running
 from mrc.studies.result import Result, Row
 from mrc.studies.shootout.cells import Cell, make_cells
 from mrc.studies.shootout.cluster import Cluster
@@ -15,7 +18,7 @@ from mrc.studies.shootout.digests import code_version, digest_of
 from mrc.studies.shootout.dispatch import Dispatch, Harvest, Progress
 from mrc.studies.shootout.entrants import TraceEntrant, enter_policies, enter_systems, enter_traces
 from mrc.studies.shootout.guarded import GuardedThreads
-from mrc.studies.shootout.places import Place
+from mrc.studies.shootout.places import Place, without_secrets
 from mrc.studies.shootout.regression import RESULTS, Baseline
 from mrc.studies.shootout.spec import read_spec
 from mrc.studies.shootout.standings import find_standings
@@ -49,6 +52,7 @@ def shootout(
     `options` are those of `analyze` and `simulate`. `scheduler` is an address, or a Dask cluster or client. A cell
     that fails raises nothing: it is listed in `failures`, and `passed` is false.
     """
+    traces = traces if isinstance(traces, Mapping) else as_inputs(traces)
     options = {name: value for name, value in options.items() if value is not None}
     spec = read_spec(traces, {"policies": policy, "sizes": sizes, "systems": system, "seeds": seeds}, options)
     if threads is not None and (threads < 1 or scheduler is not None):
@@ -86,7 +90,13 @@ def shootout(
     for place in (own_table := folder / "tables" / f"{own_name}.parquet", folder / RESULTS):
         place.write(content.getvalue())
     result = Result(document | {"table": own_table.shown})
-    _write_report(result, folder, figure_folder)
+    flags = {"out": out, "policy": policy and spec.policies.items, "sizes": sizes and spec.sizes}
+    flags |= {"system": system and spec.systems.items, **_seed_flag(seeds and spec.seeds)} | options
+    token = running.set(_command(traces, flags | {"against": against, "tolerance": tolerance or None}))
+    try:
+        _write_report(result, folder, figure_folder)
+    finally:
+        running.reset(token)
     return result
 
 
@@ -150,6 +160,17 @@ def _settings(cells: list[Cell], harvest: Harvest) -> list[Row]:
                 tuple(names.values()), names | {field: record[field] for field in ("rules", "assumptions")}
             )
     return list(found.values())
+
+
+def _seed_flag(seeds: Any) -> Row:
+    """To `--seeds`, one number is a count."""
+    return {"seed": seeds[0]} if seeds and len(seeds) == 1 else {"seeds": seeds or None}
+
+
+def _command(traces: Any, flags: Row) -> str:
+    inputs = list(traces.values()) if isinstance(traces, Mapping) else traces
+    words = [*(str(item) if is_path(item) else "TABLE" for item in inputs), *as_flags(flags)]
+    return shlex.join(["mrc", "shootout", *map(without_secrets, words)])
 
 
 def _write_report(result: Result, folder: Place, figure_folder: Place | None) -> None:

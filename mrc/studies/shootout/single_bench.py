@@ -43,7 +43,7 @@ def with_seed(runner: Runner, seed: int) -> Runner:
 class WholeAnalysis:
     """Runs all of `analyze` for each cell. It is slower than `SingleBench`, and heeds every option."""
 
-    def __init__(self, trace: Trace, options: Options) -> None:
+    def __init__(self, trace: Trace | list[str], options: Options) -> None:
         self._trace, self._options = trace, options
 
     def measure(self, policy: str, size: str, seed: int) -> Row:

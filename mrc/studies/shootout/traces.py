@@ -12,6 +12,7 @@ from mrc.errors import MrcError
 from mrc.ingest import ReadOptions, input_paths, load
 from mrc.ingest.loading import reshape
 from mrc.ingest.paths import STDIN, expand, is_clutter, is_path, reading_order
+from mrc.studies.large.footprint import require_room_to_load, trace_files
 from mrc.studies.shootout.digests import digest_of, file_digest, stream_digest
 from mrc.studies.shootout.options import Options
 from mrc.studies.shootout.places import Place, is_url, without_secrets
@@ -48,11 +49,17 @@ class Files:
         with tempfile.TemporaryDirectory(prefix="mrc-") as scratch:
             folders = {item: Path(scratch, str(at)) for at, item in enumerate(self.inputs) if is_url(item)}
             copied = {item: _contents(item, folder) for item, folder in folders.items()}
-            trace = load([folders.get(item, item) for item in self.inputs], ReadOptions(**self.reading))
-        found = [part for item in self.inputs for part in copied.get(item) or _contents(item)]
-        if digest_of(found) != self.content:
-            raise MrcError(f"{without_secrets(self.inputs[0])} changed after the shootout began. Run it again.")
+            paths = [folders.get(item, item) for item in self.inputs]
+            advice = "Give --sample, or --stream with --policy lru, and the trace as one local Parquet file."
+            require_room_to_load(trace_files(paths), advice)
+            trace = load(paths, ReadOptions(**self.reading))
+        self.check_unchanged(copied)
         return trace
+
+    def check_unchanged(self, copied: dict[str, list[tuple[str, str]]]) -> None:
+        """`copied` holds the contents of the URLs, as they were fetched."""
+        if digest_of([part for item in self.inputs for part in copied.get(item) or _contents(item)]) != self.content:
+            raise MrcError(f"{without_secrets(self.inputs[0])} changed after the shootout began. Run it again.")
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from mrc.studies.shootout.cells import Cell
 from mrc.studies.shootout.digests import digest_of, policy_digest
 from mrc.studies.shootout.fleet_bench import FleetBench
 from mrc.studies.shootout.own_files import paths_holding
+from mrc.studies.shootout.places import is_url
 from mrc.studies.shootout.single_bench import SingleBench, WholeAnalysis, make_bench
-from mrc.studies.shootout.traces import load_as
+from mrc.studies.shootout.traces import Files, load_as
 from mrc.trace import Trace
 
 Kept = TypeVar("Kept")
@@ -88,11 +89,26 @@ class Workshop:
         with self._importing:
             if policy_digest(cell.policy, *cell.setting.policies) != cell.policy_digest:
                 raise MrcError("a module that the policy draws on has been edited, or differs on a worker.")
-        trace, benches = self._traces.get(cell.source_digest, load)
-        bench = benches.get(digest_of(cell.setting), lambda: _bench_for(cell, trace))
+        bench: SingleBench | WholeAnalysis | FleetBench
+        if unloaded := _left_on_disk(cell):
+            bench = WholeAnalysis(list(unloaded.inputs), cell.setting.options | unloaded.reading)
+        else:
+            trace, benches = self._traces.get(cell.source_digest, load)
+            bench = benches.get(digest_of(cell.setting), lambda: _bench_for(cell, trace))
         start_s = time.perf_counter()
         record = bench.measure(cell.policy, cell.names["size_given"], cell.names["seed"])
-        return record | {"run_s": time.perf_counter() - start_s}
+        run_s = time.perf_counter() - start_s
+        if unloaded:
+            unloaded.check_unchanged({})
+        return record | {"run_s": run_s}
+
+
+def _left_on_disk(cell: Cell) -> Files | None:
+    """A trace that is streamed or sampled may not fit in memory, so `analyze` reads it in pieces for each cell."""
+    source, options = cell.source, cell.setting.options
+    if isinstance(source, Files) and not any(map(is_url, source.inputs)):
+        return source if "sample" in options or options.get("stream") else None
+    return None
 
 
 def _bench_for(cell: Cell, trace: Trace) -> SingleBench | WholeAnalysis | FleetBench:

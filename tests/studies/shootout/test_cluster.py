@@ -17,7 +17,7 @@ LOCAL = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0
 
 
 @pytest.fixture
-def cluster(tmp_path, gate):
+def cluster(tmp_path, gate, monkeypatch):
     """The scheduler's address and the workers by process id. They run in a folder of their own."""
     (folder := tmp_path / "elsewhere").mkdir()
     with ExitStack() as stack:
@@ -29,7 +29,10 @@ def cluster(tmp_path, gate):
             return process
 
         file = folder / "scheduler.json"
-        scheduler = launch("scheduler", "--port", 0, "--scheduler-file", file)
+        with monkeypatch.context() as patch:
+            # Or it tries the killed worker for 30 s.
+            patch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "3s")
+            scheduler = launch("scheduler", "--port", 0, "--scheduler-file", file)
         own = "--scheduler-file", file, "--nthreads", 1, "--no-nanny", "--local-directory", folder
         workers = [launch("worker", *own) for _ in range(2)]
         while not (text := wait_for(file, scheduler.poll)).rstrip().endswith("}"):

@@ -35,4 +35,5 @@ def test_the_terminal_names_the_winner_and_a_log_gets_plain_lines(run, logs, out
     result = run("shootout", *logs, "--policy", "fifo,lru", "--sizes", "10,40", "--out", out)
     assert "lru ranks first, with a mean rank of 1.00 among 2 online policies." in result.stdout
     assert re.findall(r"^\[(\d+)/12\] ", result.stderr, re.MULTILINE) == [str(done) for done in range(13)]
+    assert "--policy fifo,lru --sizes 10,40" in (out / "report.html").read_text()
     assert "\x1b" not in result.stdout + result.stderr

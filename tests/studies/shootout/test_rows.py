@@ -23,6 +23,7 @@ def fields_of(expected, rows):
         (SAMPLE, "5%", {"hit_rule": "any", "warmup": "20%", "model": "qwen3-32b", "backing": "nvme", "tier": "cxl"}),
         (SAMPLE, "5%", {"nodes": 3}),
         (SAMPLE, "5%", {"isolate": "tenant", "block_size": 32, "seed": 3}),
+        (SAMPLE, "5%,20%", {"sample": "50%"}),
         (keys(), "10,20%", {}),
         (keys(), "10", {"object_size": "1MiB", "rate": 5}),
         (pl.read_parquet(SAMPLE).with_columns(cached_tokens=pl.col("input_tokens") // 2), "5%", {}),
@@ -67,6 +68,12 @@ def test_seeds_make_new_traffic_and_give_intervals(out):
     assert fifo["worst_miss_reduction"] == pytest.approx(reductions.mean(axis=0).min())
     assert fifo["worst_size_given"] == ["5%", "20%"][np.argmin(reductions.mean(axis=0))]
     assert [(row["policy"], row["rank"]) for row in (lru, fifo, opt)] == [("lru", 1), ("fifo", 2), ("opt", None)]
+
+
+def test_a_streamed_trace_is_never_loaded(out):
+    result = mrc.shootout(SAMPLE, out, policy="lru", sizes="5%", stream=True)
+    assert result["cells"]["trace_loads"] == 0
+    assert result["curves"][0]["hits"] == mrc.analyze(SAMPLE, policy="lru", sizes="5%")["curves"][0]["hits"]
 
 
 def test_tied_policies_share_their_ranks(out):
