@@ -20,7 +20,7 @@ class Asked(NamedTuple):
 
     @classmethod
     def of(cls, input_tokens: Array, output_tokens: Array) -> "Asked":
-        context_tokens = float(output_tokens @ (input_tokens + output_tokens / 2))
+        context_tokens = _dot(output_tokens, input_tokens + output_tokens / 2)
         return cls(int(input_tokens.sum()), squares(input_tokens), int(output_tokens.sum()), context_tokens)
 
 
@@ -66,5 +66,9 @@ def added(first: Sums, second: Sums) -> Sums:
 
 
 def squares(tokens: Array) -> float:
-    lengths = tokens.astype(np.float64)
-    return float(lengths @ lengths)
+    return _dot(tokens, tokens)
+
+
+def _dot(first: Array, second: Array) -> float:
+    # Not `@`: between many small products, the threads of BLAS spin for longer than the products take.
+    return float(np.einsum("i,i", first, second, dtype=np.float64))

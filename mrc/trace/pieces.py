@@ -50,7 +50,7 @@ class Pieces:
         def read(columns: list[str]) -> Iterator[pa.RecordBatch]:
             try:
                 with pq.ParquetFile(path, pre_buffer=False) as file:
-                    yield from file.iter_batches(PIECE_ROWS, columns=columns)
+                    yield from file.iter_batches(PIECE_ROWS, columns=columns, use_threads=False)
             except (pa.ArrowException, OSError) as error:
                 raise damaged(str(path), error) from error
 
