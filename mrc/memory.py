@@ -17,6 +17,8 @@ _CGROUP_V2 = "", "memory.max", "memory.current", ("active_file", "inactive_file"
 class TooLargeError(MrcError):
     """A job that would run out of memory."""
 
+    needed_bytes: float = 0
+
 
 def available_bytes(root: Path = Path("/")) -> int | None:
     """The least of what the machine and each enclosing cgroup have left. None where the system does not say."""
@@ -33,10 +35,12 @@ def fits(needed_bytes: float) -> bool:
 def require(needed_bytes: float, what: str, advice: str) -> None:
     available = available_bytes()
     if available is not None and needed_bytes > available:
-        raise TooLargeError(
+        error = TooLargeError(
             f"{what} would take about {format_bytes(needed_bytes)} of memory, and {format_bytes(available)} is "
             f"available. {advice} To try anyway, set {LIMIT_VARIABLE} to a larger size."
         )
+        error.needed_bytes = needed_bytes
+        raise error
 
 
 def share_that_fits(needed_bytes: float) -> float:

@@ -76,8 +76,8 @@ class Chains:
     def add(self, cut: Cut, is_chosen: Array) -> Array:
         """Take in some of a piece's chains. Returns the blocks that each adds to the working set."""
         chosen = np.flatnonzero(is_chosen & cut.can_recur)
-        if self._numbering.growth_bytes(len(chosen)):
-            self.require_room(self._numbering.growth_bytes(len(chosen)))
+        if growth_bytes := self._numbering.growth_bytes(len(chosen)):
+            self.require_room(growth_bytes)
         numbers = self._numbering.number(cut.identities[chosen])
         self._blocks, self._places = grown(self._blocks, len(self)), grown(self._places, len(self))
         has_moved = (self._places[numbers] != _NO_PLACE) & (self._places[numbers] != cut.places[chosen])

@@ -24,20 +24,23 @@ from mrc.trace.blocks import cut_into_blocks
 
 class Miniature:
     def __init__(self, job: Job, sample: Sample) -> None:
-        self._job, pieces = job, job.timeline.pieces
-        whole_bytes, what = in_memory_bytes(pieces), f"A sample of {100 * sample.rate:g}% of {pieces.origin}"
-        memory.require(whole_bytes * sample.rate, what, f"Give {memory.sample_that_fits(whole_bytes)}.")
+        self._job, self._rate, self._row_count = job, sample.rate, 0
+        self._require_room(in_memory_bytes(job.timeline.pieces) * sample.rate)
         self._tables: list[pa.Table] = []
         self._facts: list[tuple[Array, Array, Array]] = []
 
     def __len__(self) -> int:
-        return sum(map(len, self._tables))
+        return self._row_count
 
     def add(self, table: pa.Table, parts: Array, steps: Array, time_us: Array) -> None:
         """Keep the sampled rows. For each row, the arrays have its part, its step's number and its time."""
         rows = np.flatnonzero(parts != LEFT_OUT)
         self._tables.append(table.take(rows))
         self._facts.append((parts[rows], steps[rows], time_us[rows]))
+        self._row_count += len(rows)
+        # A few hot keys can make a sample several times as long as its rate says.
+        pieces = self._job.timeline.pieces
+        self._require_room(in_memory_bytes(pieces) * len(self) / pieces.row_count)
 
     def runner(self, share: Share) -> Runner | None:
         """None if that share has nothing to score."""
@@ -68,10 +71,18 @@ class Miniature:
         return Runner(workload, timeline.rules.ttl_us, job.seed, debug=job.debug)
 
     def outcomes(self, runner: Runner, cells: list[Cell]) -> Iterator[Outcome]:
-        for outcome in runner.run_all(cells, self._job.threads):
-            if self._job.timeline.rules.hit_rule == "any" and outcome.stranded is not None:
-                outcome = replace(outcome, hits=outcome.hits + outcome.stranded, stranded=None)
-            yield outcome
+        try:
+            for outcome in runner.run_all(cells, self._job.threads):
+                yield outcome.counting_stranded() if self._job.timeline.rules.hit_rule == "any" else outcome
+        except memory.TooLargeError as error:
+            # The runner takes the sample for the whole trace, and so would advise too high a rate.
+            self._require_room(error.needed_bytes)
+            raise
+
+    def _require_room(self, needed_bytes: float) -> None:
+        what = f"A sample of {100 * self._rate:g}% of {self._job.timeline.pieces.origin}"
+        if not memory.fits(needed_bytes):
+            memory.require(needed_bytes, what, f"Give {memory.sample_that_fits(needed_bytes / self._rate)}.")
 
 
 def empty_sample(job: Job, sample: Sample) -> MrcError:

@@ -14,6 +14,7 @@ from mrc.studies.capacities import Capacity, Scale
 from mrc.studies.comparison import GROUPED_BY
 from mrc.studies.large.accesses import Accesses, Totals, read_accesses
 from mrc.studies.large.breakdown import Breakdown
+from mrc.studies.large.footprint import in_memory_bytes
 from mrc.studies.large.method import BoundedCurve, Findings, Job
 from mrc.studies.large.timeline import Piece
 from mrc.studies.summary import drawn_amounts
@@ -76,7 +77,7 @@ class ObjectStream:
         if growth_bytes := self._keys.growth_bytes(len(accesses.identities)):
             self._require_room(growth_bytes + known * KEY_STACK_BYTES_PER_KEY)
         if known > _MOST_KEYS:
-            raise memory.TooLargeError(f"{self._origin} has over {_MOST_KEYS:,} keys. Keep only some with --sample 1%.")
+            raise memory.TooLargeError(f"{self._origin} has over {_MOST_KEYS:,} keys. {self._advice()}")
         keys = self._keys.number(accesses.identities)
         if offsets is not None:
             least["objects"] = max(least["objects"], int(np.diff(offsets).max()))
@@ -107,7 +108,10 @@ class ObjectStream:
 
     def _require_room(self, needed_bytes: int) -> None:
         what = f"Keeping {len(self._keys):,} keys of {self._origin}"
-        memory.require(needed_bytes, what, "Keep only some with --sample 1%.")
+        memory.require(needed_bytes, what, self._advice())
+
+    def _advice(self) -> str:
+        return f"Keep only some with {memory.sample_that_fits(in_memory_bytes(self._job.timeline.pieces))}."
 
 
 class _Counter:

@@ -58,7 +58,7 @@ class Route:
                 if stream:
                     raise
                 can_sample = pieces is not None and not self._obstacle(pieces) and not isinstance(error, UnsortedError)
-                by_sample = f" {memory.sample_that_fits(needed_bytes)} fits, with any policy." if can_sample else ""
+                by_sample = f" {memory.sample_that_fits(needed_bytes)} estimates any policy." if can_sample else ""
                 require_room_to_load(files, f"{error}{by_sample}")
                 return None
         require_room_to_load(files, "Leave out --no-stream.")

@@ -70,3 +70,9 @@ def test_fewer_sizes_are_replayed_at_once_where_memory_is_short(monkeypatch):
     for limit, threads in (("100MB", 8), ("3.5MB", 3), ("1.2MB", 1)):
         monkeypatch.setenv(LIMIT_VARIABLE, limit)
         assert threads_that_fit([(Choice.parse("fifo"), Setup(workload, 10))], 8, has_ttl=False) == threads
+
+
+def test_a_sample_too_large_to_replay_is_refused_with_a_rate_of_the_whole_trace(monkeypatch):
+    monkeypatch.setenv(LIMIT_VARIABLE, "1GiB")
+    with pytest.raises(mrc.MrcError, match=r"A sample of 20% .* Give --sample 0.5%"):
+        mrc.analyze(unshared(range(1000), 10**8), policy="fifo", sample="20%")
