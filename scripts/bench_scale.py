@@ -1,8 +1,8 @@
 """The CPU time and peak memory of `mrc analyze --policy lru` on traces past memory.
 
-python scripts/bench_scale.py [--folder DIR] [PRESET:ROWS[:RATE] ...]
+python scripts/bench_scale.py [--folder DIR] [PRESET:ROWS[:stream|:RATE] ...]
 
-Each figure is one whole process, from start to exit, with its kernels already compiled. A case with a rate is sampled.
+Each figure is one whole process, from start to exit, with its kernels already compiled. A rate is for --sample.
 The default cases write 7 GB of traces. Exits 1 if a prefix trace takes 8 GiB or an object trace 4 GiB.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from measuring import MRC, measure, print_machine, print_table
 
-CASES = ["agent:3000000", "agent:30000000", "chat:10000000", "zipf:500000000", "zipf:500000000:1%"]
+CASES = ["agent:3000000:stream", "agent:30000000", "zipf:500000000"]
 MOST_GIB = {"prefix": 8, "object": 4}
 ACCESSES_PER_KEY, FEW_ROWS = 50, 300_000
 
@@ -29,10 +29,11 @@ def written(preset, rows, folder):
 
 
 def run(case, folder):
-    preset, rows, *rate = case.split(":")
-    command = [*MRC, "analyze", "--policy", "lru", "--json"]
-    measure([*command, written(preset, FEW_ROWS, folder), *(["--sample", *rate] if rate else ["--stream"])])
-    cpu_s, peak_mib, output = measure([*command, written(preset, int(rows), folder), *["--sample"] * len(rate), *rate])
+    preset, rows, *how = case.split(":")
+    rate = [word for word in how if word != "stream"]
+    command, flags = [*MRC, "analyze", "--policy", "lru", "--json"], ["--sample", *rate] if rate else ["--stream"]
+    measure([*command, written(preset, FEW_ROWS, folder), *flags])
+    cpu_s, peak_mib, output = measure([*command, written(preset, int(rows), folder), *(flags if how else [])])
     result = json.loads(output)
     trace, method = result["trace"], result["method"]
     held = (

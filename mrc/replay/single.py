@@ -1,7 +1,7 @@
 """Replay a trace through one cache."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -30,6 +30,10 @@ class Outcome:
     evictions: int | None = None
     prefetched: int = 0
     prefetched_unused: int = 0
+
+    def counting_stranded(self) -> "Outcome":
+        """As under `--hit-rule any`."""
+        return self if self.stranded is None else replace(self, hits=self.hits + self.stranded, stranded=None)
 
 
 class Replay:

@@ -105,6 +105,7 @@ def analyze(
     assumed = {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
     in_memory = [flag for flag, value in (("--nodes", nodes), ("--router", router)) if value is not None]
     in_memory += ["--phase"] * (phase != "all") + ["--batch"] * bool(batch) + ["--stream-dense"] * stream_dense
+    in_memory += ["--context-tokens"] * (context_tokens is not None)
     run = seed, threads, debug, progress
     route = Route(
         trace, ReadOptions(**read_options), rules, choices, asked, hardware, entries, backing, *run, in_memory
@@ -250,8 +251,8 @@ class _Analysis:
         reporting = summary.reporting_rows(self._workload) if self._workload.trace.has("cached_tokens") else None
         for done, outcome in enumerate((self._split or self._runner).run_all(cells, threads), 1):
             choice, capacity = pairs[done - 1]
-            if self._rules.hit_rule == "any" and outcome.stranded is not None:
-                outcome = replace(outcome, hits=outcome.hits + outcome.stranded, stranded=None)
+            if self._rules.hit_rule == "any":
+                outcome = outcome.counting_stranded()
             rows[choice.text].append({"policy": choice.text} | self._pricing.row(capacity, outcome))
             if reporting is not None:
                 rows[choice.text][-1]["hits_where_reported"] = int(outcome.hits[reporting].sum())

@@ -90,10 +90,9 @@ class Pieces:
             schema = pa.schema([field for field in schema if field.name in columns])
         names = [name for name in self.columns if columns is None or name in schema.names]
         first_row, last_time_s, filled = 0, -np.inf, None
-        for batch in self._read(names):
-            if not len(batch):
-                continue
-            table = checked_columns(pa.Table.from_batches([batch]), schema, self.origin, first_row)
+        # Without a column, a piece would forget its length.
+        for batch in _evenly(self._read(names or self.columns[:1])):
+            table = checked_columns(batch, schema, self.origin, first_row)
             own = {name for name in ALL_OR_NOTHING if name in table.column_names}
             if filled is not None and own != filled:
                 name = min(own ^ filled)
@@ -110,9 +109,21 @@ class Pieces:
             if "key" in table.column_names and table["key"].type == pa.uint64():
                 # Another piece may have no key above int64, and has then been given that type.
                 table = table.set_column(table.column_names.index("key"), "key", [table["key"].to_numpy().view("i8")])
-            # A piece with no columns left would forget its length.
-            yield table if table.num_columns else pa.table({"": pa.nulls(len(batch))})
+            yield table
             first_row, filled = first_row + len(batch), own
+
+
+def _evenly(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Pieces of one length, so that no estimate depends on how a file is laid out."""
+    held: list[pa.RecordBatch] = []
+    for batch in batches:
+        held.append(batch)
+        if sum(map(len, held)) >= PIECE_ROWS:
+            table = pa.Table.from_batches(held)
+            yield table.slice(0, PIECE_ROWS)
+            held = table.slice(PIECE_ROWS).to_batches()
+    if any(map(len, held)):
+        yield pa.Table.from_batches(held)
 
 
 def step_starts(table: pa.Table) -> Array | None:

@@ -1,6 +1,6 @@
 """Any policy on a sample of a prefix trace's subtrees.
 
-LRU is streamed: hits in the top are counted for every request, and those below it are scaled up from the sample.
+LRU is streamed: hits in the top and within a piece are counted for every request, and the rest are scaled up.
 Another policy is replayed on the sampled requests beside LRU, and what it gains or loses is added to that estimate.
 """
 
@@ -145,13 +145,13 @@ class PrefixSample:
             return []
         return [
             f"Few sampled conversations overlap in time: {self._overlap.mean:.1f} on average. Whether one finds its "
-            "blocks in a small cache then hangs on a few others, and the hit ratio may be off by several points. "
-            f"Raise --sample until {_FEW_OVERLAPPING} or more overlap."
+            "blocks in a small cache then hangs on a few others, and a policy's hit ratio may be off by several "
+            f"points. Raise --sample until {_FEW_OVERLAPPING} or more overlap."
         ]
 
 
 class _Estimate:
-    """LRU on all requests from one share: the top as counted, and the rest in proportion to the tokens below it."""
+    """LRU on all requests from one share: `Split.top` as counted, and the rest in proportion to its tokens."""
 
     def __init__(self, job: Job, share: Share, chain_count: int, amounts: list[int], drawn: list[int]) -> None:
         self.share, self._stack, self._ttl_us = share, ChainStack(chain_count), job.timeline.rules.ttl_us
@@ -166,7 +166,8 @@ class _Estimate:
         is_kept, is_sampled = split.spans(self.share), self.share.holds(split.parts)
         offsets = np.append(0, np.cumsum(is_kept))[whole.span_offsets]
         spans = chains[is_kept], whole.span_blocks[is_kept]
-        runs, ages_us = self._stack.push(offsets, *spans, piece.time_us, split.weights(self.share)[is_kept])
+        weights = split.weights(self.share)[is_kept]
+        runs, ages_us = split.with_recent(*self._stack.push(offsets, *spans, piece.time_us, weights))
         live = live_runs(runs, ages_us, self._ttl_us)
         if self._is_priced:
             self._kept.add(split.blocks(self.share), runs, ages_us, piece.first_scored)

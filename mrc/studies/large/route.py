@@ -20,7 +20,13 @@ from mrc.units import Size, parse_share
 #: A trace that would take more than this in memory is streamed, if it can be.
 STREAM_ABOVE_BYTES = 2 << 30
 _LEAST_RATE = 1e-6
-_LEFT_OUT = ["reuse times", "TTL tables", "working sets by window and context", "the engine's reported hits"]
+_LEFT_OUT = [
+    "reuse times",
+    "TTL tables",
+    "working sets by window and context",
+    "the engine's reported hits",
+    "the report's sliders",
+]
 _LEFT_OUT_OF_A_SAMPLE = [*_LEFT_OUT, "windows", "groups", "percentiles of missed tokens"]
 IN_MEMORY: dict[str, Any] = {"name": "in-memory", "sample_rate": None, "left_out": []}
 

@@ -5,11 +5,13 @@ Every request keeps its way through the top, and a subtree below it, as a rule a
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from mrc.curves.lru import resident_blocks
 from mrc.curves.numbering import Numbering, grown, scattered
-from mrc.curves.runs import WEIGHT_OF_ONE
+from mrc.curves.runs import WEIGHT_OF_ONE, Runs, find_runs
 from mrc.curves.sampling import Sample, Share, Top
 from mrc.jit.arrays import Array
 from mrc.studies.large.chains import Cut, cuts
@@ -38,8 +40,6 @@ class Split:
         self.cut, blocks = cut, cut.blocks
         identities, can_recur = cut.identities[blocks.span_chains], cut.can_recur[blocks.span_chains]
         self._in_top = top.spans_in(blocks, identities, can_recur)
-        #: The requests as far as they lie in the top.
-        self.top = _cut_to(blocks, cut.per_request(blocks.span_blocks * self._in_top))
         below = blocks.span_offsets[:-1] + cut.per_request(self._in_top)
         #: Whether each request goes on to a subtree that others can reach, and what names that.
         self.has_subtree = (below < blocks.span_offsets[1:]) & np.append(can_recur, False)[below]
@@ -50,6 +50,30 @@ class Split:
             is_logged = (below == blocks.span_offsets[1:]) & cut.trace.table["conversation"].is_valid().to_numpy()
             own = np.where(is_logged, cut.trace.numbers("conversation", np.int64), own)
         self.parts = sample.parts(np.where(self.has_subtree, self.subtrees, own))
+
+    @cached_property
+    def top(self) -> BlockSteps:
+        """The requests as far as they are counted exactly: in the top, and in blocks that came earlier in the piece."""
+        blocks = self.cut.blocks
+        return _cut_to(blocks, np.maximum(self.cut.per_request(blocks.span_blocks * self._in_top), self._recent_blocks))
+
+    def with_recent(self, runs: Runs, ages_us: Array) -> tuple[Runs, Array]:
+        """A sample's runs, in which the reuses within the piece give way to the exact ones of all requests.
+
+        A sample is worst at these: in a short gap, one sampled conversation more or less multiplies the distance.
+        """
+        recent, time_us = self._recent_runs, self.cut.piece.time_us
+        is_older = runs.depth >= self._recent_blocks[runs.step]
+        joined = Runs(*map(np.append, recent, runs.where(is_older)))
+        return joined, np.append(time_us[recent.step] - time_us[recent.previous_step], ages_us[is_older])
+
+    @cached_property
+    def _recent_runs(self) -> Runs:
+        return find_runs(self.cut.blocks)
+
+    @cached_property
+    def _recent_blocks(self) -> Array:
+        return resident_blocks(self._recent_runs, len(self.cut.blocks), 2**62)
 
     def spans(self, share: Share) -> Array:
         """Whether each span is kept."""
@@ -66,7 +90,7 @@ class Split:
         return np.where(self._in_top, WEIGHT_OF_ONE, round(WEIGHT_OF_ONE / share.rate))
 
     def blocks(self, share: Share) -> BlockSteps:
-        """The sampled requests whole, and the others as far as they lie in the top."""
+        """The sampled requests whole, and the others as far as they are counted exactly."""
         whole = self.cut.blocks
         return _cut_to(whole, np.where(share.holds(self.parts), whole.stored_blocks, self.top.stored_blocks))
 

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from dataclasses import replace
 from typing import Any
 
 from mrc.catalog import Catalog
@@ -85,8 +84,8 @@ class SingleBench:
             with self._building:
                 runner.reuse(cell.in_bytes)
         outcome = runner.run(cell)
-        if self._rules.hit_rule == "any" and outcome.stranded is not None:
-            outcome = replace(outcome, hits=outcome.hits + outcome.stranded, stranded=None)
+        if self._rules.hit_rule == "any":
+            outcome = outcome.counting_stranded()
         row = self._pricing.row(capacity, outcome)
         if self._reporting is not None:
             row["hits_where_reported"] = int(outcome.hits[self._reporting].sum())

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import mrc
@@ -43,13 +44,20 @@ def test_a_sample_of_everything_is_exact(tmp_path, monkeypatch, options):
         assert {row["hit_ratio_error"] for row in sampled["curves"]} == {0}
 
 
-def test_an_estimate_does_not_depend_on_the_size_of_a_piece(tmp_path, monkeypatch):
+def test_an_estimate_does_not_depend_on_how_a_file_is_laid_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 70)
     for make, own in ((requests_file, {"block_size": 2}), (accesses_file, {})):
         file, results = make(tmp_path, count=300), []
         for rows in (23, 1000):
-            monkeypatch.setattr(pieces, "PIECE_ROWS", rows)
+            pq.write_table(pq.read_table(file), file, row_group_size=rows)
             results.append(mrc.analyze(file, sample=0.5, sizes="10,40", warmup=9, **own).to_dict())
         assert_same(*results)
+
+
+def test_reuses_within_a_piece_are_exact():
+    trace, options = conversations(500, 20), {"policy": "lru", "sizes": "50,200,800", "ttl": "15s"}
+    sampled, exact = (mrc.analyze(trace, sample=rate, **options).curves["hits"].to_list() for rate in ("10%", None))
+    assert sampled == exact
 
 
 def test_shards_is_the_misses_of_a_shrunken_cache_scaled_up():
@@ -71,8 +79,10 @@ def test_parts_are_equal_and_seeds_differ():
 @pytest.mark.parametrize(
     ("make", "sizes"), [(lambda: zipf_keys(100_000), "2000,8000"), (lambda: conversations(3000, 300), "1500,4000")]
 )
-def test_estimates_are_near_and_their_stated_error_is_of_the_right_size(make, sizes):
+def test_estimates_are_near_and_their_stated_error_is_of_the_right_size(make, sizes, monkeypatch):
     trace = make()
+    # Many reuses must lie across pieces, or there would be little to estimate.
+    monkeypatch.setattr(pieces, "PIECE_ROWS", len(trace) // 10)
     exact = mrc.analyze(trace, sizes=sizes).curves["hit_ratio"].to_numpy()
     curves = [mrc.analyze(trace, sizes=sizes, sample="20%", seed=seed).curves for seed in range(6)]
     errors = np.array([own["hit_ratio"].to_numpy() - exact for own in curves])
@@ -81,7 +91,8 @@ def test_estimates_are_near_and_their_stated_error_is_of_the_right_size(make, si
     assert 1 / 3 < np.sqrt((stated**2).mean() / (errors**2).mean()) < 3
 
 
-def test_the_shared_top_is_counted_for_every_request():
+def test_the_shared_top_is_counted_for_every_request(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 50)
     trace = requests(range(1000), [[(0, 640), (1 + request, 640)] for request in range(1000)])
     result = mrc.analyze(trace, policy="lru", sizes=20, sample="5%")
     assert result["curves"][0]["hits"] == 999 * 640
