@@ -4,6 +4,8 @@ The model runs with full attention. For each of the last tokens, a KV head reads
 its query heads give them, and always the block being written. Each sequence is a user, and all decode side by side.
 """
 
+import inspect
+
 import capturing
 import numpy as np
 import pyarrow as pa
@@ -22,13 +24,15 @@ class Recorder:
     def __init__(self, decode_tokens: int, block_tokens: int, top_k: int) -> None:
         self._decode_tokens, self._block_tokens, self._top_k = decode_tokens, block_tokens, top_k
         self.layers: tuple[int, ...] = ()
+        #: Latent attention stores one vector for all heads, so they read as one.
+        self.is_latent = False
         #: By layer: block positions and their shares of attention, each shaped (tokens, heads, top-k).
         self.found: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def __call__(self, module, query, key, value, attention_mask, **keywords):
         if keywords.get("s_aux") is not None or keywords.get("softcap"):
             # Sinks and capped logits are known only to the model's own plain attention.
-            plain = type(module).forward.__globals__.get("eager_attention_forward")
+            plain = getattr(inspect.getmodule(module), "eager_attention_forward", None)
             if plain is None:
                 raise MrcError("the model changes its attention in a way that this script cannot follow.")
             places = torch.arange(key.shape[2], device=key.device)
@@ -53,6 +57,8 @@ class Recorder:
         if cap := keywords.get("softcap"):
             logits = torch.tanh(logits / cap) * cap
         shares = logits.masked_fill(~self._is_visible(last, places, keywords), -torch.inf).softmax(-1).mean(1)
+        if self.is_latent:
+            heads, shares = 1, shares.mean(0, keepdim=True)
         padded = torch.nn.functional.pad(shares, (0, -tokens % self._block_tokens))
         blocks = padded.reshape(heads, len(last), -1, self._block_tokens).sum(-1).transpose(0, 1).cpu().numpy()
         ranked = blocks.copy()
@@ -79,6 +85,7 @@ def main() -> None:
     AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
     network, model, sequences = capturing.load(arguments, attn_implementation=_NAME)
     recorder.layers, users = tuple(range(model.layers)), []
+    recorder.is_latent = model.latent is not None
     if model.attention_layers == model.layers:
         recorder.layers = spread_layers(model.layers, min(arguments.layers, model.layers))
     for ids in sequences:

@@ -21,11 +21,13 @@ from tests.policies.cases import BLOCK_TOKENS, COMPILES_ALL, COST_PER_TOKEN, SHA
 
 NAMES = list(POLICIES | PARTS)
 ONLINE = [name for name in NAMES if not find_class(name).traits.offline]
-COMBINED = [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("hybrid:fetch=true:extent=3",)]
+COMBINED = [("lfru", "layer-budget", "hot-experts", "next-layer"), ("ema", "anchors", "head-budget", "rope-prefetch")]
+COMBINED += [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("hybrid:fetch=true:extent=3",)]
 STACKS = [("fifo", "second-sight", "size", "bypass", "retain"), ("lru", "tinylfu", "warm", "prefetch")]
-STACKS += [("fifo", "layer-budget", "hot-experts", "next-layer"), ("fifo", "anchors", "head-budget", "rope-prefetch")]
+STACKS += [("fifo", "hot-experts", "next-layer"), ("fifo", "anchors", "rope-prefetch"), ("fifo", "head-budget")]
 FOR_OBJECTS = [name for name, place in POLICIES.items() if place.startswith("classic.")]
 FOR_OBJECTS += ["hybrid", "hot-zone", "regret", "prefetch", "least-stale", "lfru", "ema", "next-layer", "rope-prefetch"]
+FOR_OBJECTS += ["head-budget"]
 
 
 def is_compiled(names, shape):
@@ -73,8 +75,8 @@ def test_every_name_has_a_twin():
 
 
 def test_every_part_is_compiled_somewhere():
-    # hazard is built on leaf-first.
-    assert set(PARTS) <= {*POLICIES, "leaf-first", *(name for stack in STACKS for name in stack)}
+    # hazard is built on leaf-first, and the two budgets are one struct.
+    assert set(PARTS) <= {*POLICIES, "leaf-first", "layer-budget", *(name for stack in STACKS for name in stack)}
 
 
 @pytest.mark.parametrize("names", [(name,) for name in (NAMES if COMPILES_ALL else POLICIES)] + STACKS, ids="+".join)
