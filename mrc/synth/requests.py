@@ -89,5 +89,6 @@ class Requests:
                 "model": self.model.column(),
                 "class": self.request_class.column(),
                 "path": path_column(*self.paths),
+                "system_tokens": self.system_tokens,
             }
         )

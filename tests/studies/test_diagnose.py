@@ -74,7 +74,7 @@ def chat_log(path, field=lambda rng, conversation, time_s: "", salted=False, con
     return path
 
 
-@pytest.mark.parametrize("options", [{}, {"nodes": 2, "router": "kv-aware", "tier": "dram=1TiB", "ttl": "1h"}])
+@pytest.mark.parametrize("options", [{}, {"nodes": 2, "router": "sticky", "tier": "dram=1TiB", "ttl": "1h"}])
 def test_a_healthy_trace_raises_nothing(generated, tmp_path, options):
     assert kinds(generated(), **options) == []
     assert kinds(chat_log(tmp_path / "log.jsonl"), **options) == []

@@ -32,7 +32,7 @@ def assume_system(given: Given, runner: Runner) -> tuple[System, list[str]]:
         assert work is not None
         busy_s = work.prefill_s(runner.reuse().seen_before[workload.first_scored :]) + work.decode_s
         nodes = max(1, math.ceil(busy_s / max(duration_s, 60) / _BUSY_SHARE)) if duration_s else 1
-        system = replace(system, nodes=min(nodes, 1000), router=given.options.get("router", "kv-aware"))
+        system = replace(system, nodes=min(nodes, 1000), router=given.options.get("router", "sticky"))
         notes = [f"{nodes:,} node{'s' * (nodes > 1)}" + f" behind a {system.router} router" * (nodes > 1)]
     notes.append("HBM only")
     if system.ttl_s is None and (ttl_s := _logged_ttl_s(workload)):

@@ -16,13 +16,14 @@ from mrc.trace.transform import with_column
 _LEAST_BREAKS, _LEAST_SHARE_AT_DEPTH = 5, 0.2
 #: A field is volatile if this share of the breaks replace a version that itself came with a break.
 _REPEATING_SHARE = 0.3
-_LEAST_LOST_TOKENS = 64
+#: A rollout has most of its breaks within this share of the requests.
+_BRIEF_SHARE = 0.5
+_LEAST_LOST_TOKENS, _AFTER_SYSTEM = 64, -10
 # For a suspicion: nearly all requests fork at one depth, early in long prompts.
 _LEAST_REQUESTS, _FORKING_SHARE, _EARLY_SHARE, _LONG_TOKENS = 20, 0.8, 0.25, 512
 
 
 class Break(NamedTuple):
-    is_volatile: bool
     depth_tokens: int
     requests: int
     #: The different continuations at that depth.
@@ -32,65 +33,54 @@ class Break(NamedTuple):
     mended: PrefixTrace
 
 
-def find_break(workload: PrefixWorkload, *, volatile: bool) -> Break | None:
-    """The costliest break of one kind.
+def find_break(workload: PrefixWorkload, seen_before: Array, *, volatile: bool) -> Break | None:
+    """The costliest break of one kind."""
+    trace, paths = workload.trace, workload.trace.paths()
+    slack, grain = max(_LEAST_LOST_TOKENS, 2 * (trace.hash_block_tokens or 0)), max(16, trace.hash_block_tokens or 0)
+    models, expected, deserved, system = _expectations(workload)
+    shared, own_versions, old_versions = common_prefixes(paths, models)
+    is_parted = shared + slack <= expected
+    is_missed = is_parted & (seen_before + workload.steps.block_tokens + slack <= deserved)
+    least_breaks = max(_LEAST_BREAKS, _LEAST_SHARE_AT_DEPTH * np.count_nonzero(is_missed))
+    # What follows the system prompt, such as retrieved documents, is meant to change. It is one place at any depth.
+    places = np.where((system > 0) & (np.abs(shared - system) < slack // 2), _AFTER_SYSTEM, shared // grain)
+    found, counts = np.unique(places[is_missed], return_counts=True)
+    crowded = found[(counts >= least_breaks) & ((found != _AFTER_SYSTEM) | (not volatile))].tolist()
+    for place in sorted(crowded, key=lambda place: -(deserved - shared)[is_missed & (places == place)].sum()):
+        is_here = is_parted & (np.abs(places - place) <= 1)
+        rows = np.flatnonzero(is_here & is_missed)
+        repeats = np.isin(old_versions[rows], own_versions[rows]).mean() >= _REPEATING_SHARE
+        is_brief = np.ptp(np.percentile(rows, [10, 90])) <= _BRIEF_SHARE * len(trace)
+        if repeats if volatile else is_brief and not repeats:
+            mended = path_column(*graft(paths, models, np.where(is_here, deserved, shared), is_here))
+            fixed = replace(trace, table=with_column(trace.table, "path", mended))
+            return Break(
+                int(np.median(shared[rows])), len(rows), len(np.unique(own_versions[rows])), int(rows[0]), fixed
+            )
+    return None
 
-    A request should repeat the prompt before it in its conversation, unless it is shorter, and else the system prompt
-    of the last request from its tenant with one of that length.
+
+def _expectations(workload: PrefixWorkload) -> tuple[Array, Array, Array, Array]:
+    """Per request: an earlier one, how much of it it must repeat, how much it then would, and its system prompt.
+
+    That is the prompt before it in its conversation, unless that is longer. Otherwise it is the system prompt of its
+    tenant's last request with one of the same length.
     """
     trace, inputs = workload.trace, workload.steps.input_tokens
-    paths, slack = trace.paths(), max(_LEAST_LOST_TOKENS, 2 * (trace.hash_block_tokens or 0))
     system = np.minimum(trace.numbers("system_tokens", np.int64), inputs)
     same_system = _previous_with(first_seen_ids(trace.labels("tenant")[0].astype(np.int64), system))
     before = np.where(_is_logged(trace), workload.lineage.previous, -1)
     goes_on = (before >= 0) & (inputs >= inputs[before])
     models = np.where(before >= 0, before, np.where(system > 0, same_system, -1))
     expected = np.where(goes_on, inputs[models], np.minimum(system, inputs[models])) * (models >= 0)
-    shared, own_versions, old_versions = common_prefixes(paths, models)
-    is_broken = shared + slack <= expected
-    least_breaks = max(_LEAST_BREAKS, _LEAST_SHARE_AT_DEPTH * np.count_nonzero(is_broken))
-    # Without the break, a prompt that is long enough would repeat the reply too.
-    stored = workload.steps.stored_tokens[models]
-    expected = np.where(goes_on & (inputs > stored), stored, expected)
-    # What follows the system prompt, such as retrieved documents, is meant to change.
-    is_broken &= (not volatile) | (system == 0) | (np.abs(shared - system) >= slack // 2)
-    grain = max(16, trace.hash_block_tokens or 0)
-    places = np.where((system > 0) & (shared == system), -1, shared // grain)
-    lost = {
-        int(place): int((expected - shared)[is_broken & (places == place)].sum())
-        for place in _crowded(places[is_broken], least_breaks)
-    }
-    for place in sorted(lost, key=lambda place: -lost[place]):
-        is_here = is_broken & (np.abs(places - place) <= (place >= 0)) & ((places >= 0) == (place >= 0))
-        rows = np.flatnonzero(is_here)
-        repeats = np.isin(old_versions[rows], own_versions[rows]).mean() >= _REPEATING_SHARE
-        # A rollout gives many conversations one new version, while edits give each its own.
-        is_together = (
-            len(np.unique(own_versions[rows])) <= len(rows) / 2 or np.mean(goes_on[rows] & (places[rows] == -1)) > 0.5
-        )
-        if repeats if volatile else is_together and not repeats:
-            mended = path_column(*graft(paths, models, np.where(is_here, expected, shared), is_here))
-            fixed = replace(trace, table=with_column(trace.table, "path", mended))
-            return Break(
-                volatile,
-                int(np.median(shared[rows])),
-                len(rows),
-                len(np.unique(own_versions[rows])),
-                int(rows[0]),
-                fixed,
-            )
-    return None
+    with_reply = workload.steps.stored_tokens[models]
+    return models, expected, np.where(goes_on & (inputs > with_reply), with_reply, expected), system
 
 
 def _is_logged(trace: PrefixTrace) -> Array:
     return np.asarray(
         trace.table["conversation"].is_valid() if trace.has("conversation") else np.zeros(len(trace), bool)
     )
-
-
-def _crowded(places: Array, least: float) -> Array:
-    found, counts = np.unique(places, return_counts=True)
-    return np.asarray(found[counts >= least])
 
 
 def _previous_with(groups: Array) -> Array:

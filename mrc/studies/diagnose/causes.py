@@ -112,11 +112,7 @@ class _Walk:
     ) -> None:
         self.measured[kind] = lost = self.measured.get(kind, 0) + max(0, lost)
         least = _LEAST_ROLLOUT_SHARE if kind == "rollout" else _LEAST_SHARE
-        least = (
-            _LEAST_SHARE_IF_ASSUMED
-            if self._is_assumed and kind in ("capacity", "one-hit-wonders", "routing")
-            else least
-        )
+        least = _LEAST_SHARE_IF_ASSUMED if self._is_assumed and kind in ("capacity", "one-hit-wonders") else least
         if (is_raised or lost >= max(1, least * self._first.total)) and kind not in self.findings:
             usd = max(0.0, saved_s) * self._first.layout.node.usd_per_s if self._first.has_bytes else None
             months = (scored_duration_s(self._first.workload) or 0) / 3600 / HOURS_PER_MONTH
@@ -157,7 +153,10 @@ class _Walk:
             workload = self._runner.workload
             assert isinstance(workload, PrefixWorkload)
             self.measured.setdefault(kind, 0)
-            if kind in self.findings or (found := find_break(workload, volatile=volatile)) is None:
+            if (
+                kind in self.findings
+                or (found := find_break(workload, self._runner.reuse().seen_before, volatile=volatile)) is None
+            ):
                 continue
             at_s = None if workload.time_us is None else int(workload.time_us[found.first_row]) / 1e6
             if volatile:
@@ -230,7 +229,8 @@ class _Walk:
         self._remove("short-ttl", words, replace_struct(system, ttl_s=None, levels=lasting))
 
     def routing(self) -> None:
-        if (nodes := self._trial.layout.design.nodes) == 1:
+        nodes = self._trial.layout.design.nodes
+        if nodes == 1 or (self._is_assumed and self._system.router == "sticky"):
             return
         options = [replace_struct(self._system, router=router, nodes=nodes) for router in ("kv-aware", "sticky")]
         best = max(options, key=lambda system: _cache_hits(self._replay(system, self._runner)))
