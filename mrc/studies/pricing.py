@@ -207,7 +207,8 @@ class ObjectTariff:
         to_bytes, to_count = (1.0, 1 / (mean_bytes or 1)) if capacity.in_bytes else (mean_bytes, 1.0)
         miss_bytes = total_bytes - hit_bytes + round(counted.prefetched * to_bytes)
         served = Traffic(hit_bytes, round(counted.written * to_bytes), hits, counted.written * to_count, hits)
-        fetched = Traffic(miss_bytes, 0, misses + counted.prefetched * to_count, 0, misses)
+        fetches = misses if counted.fetches is None else counted.fetches
+        fetched = Traffic(miss_bytes, 0, misses + counted.prefetched * to_count, 0, fetches)
         stored_bytes = self.scale.working_set_bytes or 0
         rented_bytes = capacity.size_bytes or capacity.amount * stored_bytes / self.scale.distinct_entries
         held = [

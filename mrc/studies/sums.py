@@ -56,6 +56,8 @@ class ObjectsServed(NamedTuple):
     written: int = 0
     prefetched: int = 0
     prefetched_unused: int = 0
+    #: Round trips to the backing tier. None for one to each miss.
+    fetches: int | None = None
 
 
 Sums = TypeVar("Sums", Asked, PrefixServed)

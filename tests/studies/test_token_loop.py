@@ -118,6 +118,14 @@ def test_bytes_speed_and_dollars_per_token(toy):
     assert everything["usd_per_mtok"] * (PROMPT + DECODED) == pytest.approx(everything["usd_per_output_mtok"] * DECODED)
 
 
+def test_a_step_waits_out_the_latency_once(toy):
+    toy["catalog"].write_text(CATALOG.replace("latency_s = 0", "latency_s = 1"))
+    row = analyze(sizes="1B", phase="decode", **toy)["curves"][0]
+    assert 1 / row["link_tokens_per_s"] == pytest.approx(LAYERS * (1 + TOP_K * EXPERT_BYTES / 1e9))
+    fleet = simulate(tier=["hbm=1B", "dram=all"], phase="decode", **toy)
+    assert fleet["throughput"]["decode_tokens_per_s"] == pytest.approx(row["tokens_per_s"], rel=0.01)
+
+
 def test_a_ttl_runs_on_the_modelled_step_time(toy):
     kept, expired = (analyze(sizes=24, ttl=ttl, **toy)["curves"][0]["hits"] for ttl in ("1h", "0.1ms"))
     assert expired == 0 < kept

@@ -101,7 +101,9 @@ class Trial:
         layout, busy_s, by_level_bytes = self.layout, self.unhoused_s, self.counts_bytes.sum(axis=(0, 2))
         if self.times is not None:
             return busy_s + float(self.times.service_s.sum())
-        fetched = zip(layout.placed, by_level_bytes.tolist(), self.counts.sum(axis=(0, 2)).tolist(), strict=False)
+        # A step waits out a tier's latency once at most.
+        fetches = np.minimum(self.counts.sum(axis=(0, 2)), len(self.step_classes))
+        fetched = zip(layout.placed, by_level_bytes.tolist(), fetches.tolist(), strict=False)
         waits_s = [read_time_s(own.tier, Traffic(size_bytes, fetches=count)) for own, size_bytes, count in fetched]
         return busy_s + sum(waits_s[1:]) + layout.design.step_compute_s * len(self.step_classes)
 

@@ -112,9 +112,12 @@ class _Card:
     def _speed(self, outcome: Outcome) -> float:
         return float(self._over_link(outcome.hits[self._rows], outcome.prefetched)["tokens_per_s"])
 
+    def _missing_steps(self, is_hit: Array) -> int:
+        return int(np.count_nonzero(np.bincount(self._steps[~is_hit])))
+
     def _over_link(self, is_hit: Array, prefetched_bytes: int) -> Row:
         moved_bytes = int(self._sizes_bytes.sum(where=~is_hit)) + prefetched_bytes
-        waiting_s = read_time_s(self._backing, Traffic(moved_bytes, fetches=int(np.count_nonzero(~is_hit))))
+        waiting_s = read_time_s(self._backing, Traffic(moved_bytes, fetches=self._missing_steps(is_hit)))
         return self._figures("link", is_hit, moved_bytes, self._compute_s + waiting_s)
 
     def _on_cpu(self, is_hit: Array, refilled_bytes: int) -> Row:
@@ -123,7 +126,7 @@ class _Card:
         A cache still takes in what its policy admits. That goes on in the background, as fast as the link allows.
         """
         cpu_s = int(self._sizes_bytes.sum(where=~is_hit)) / (self._cpu_gb_s * GB)
-        round_trips_s = 2 * self._backing.latency_s * len(np.unique(self._steps[~is_hit]))
+        round_trips_s = 2 * self._backing.latency_s * self._missing_steps(is_hit)
         busy_s = max(self._compute_s + cpu_s + round_trips_s, read_time_s(self._backing, Traffic(refilled_bytes)))
         return self._figures("cpu", is_hit, refilled_bytes, busy_s)
 

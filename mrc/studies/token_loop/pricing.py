@@ -12,6 +12,7 @@ from mrc.replay.single import Outcome
 from mrc.studies.capacities import Capacity
 from mrc.studies.pricing import Hardware, ObjectPricing
 from mrc.studies.result import Row, ratio
+from mrc.studies.sums import ObjectsServed
 from mrc.studies.token_loop.loop import TokenLoop
 
 _PER_TOKEN = ("weight_miss_bytes", "expert_miss_bytes", "link_tokens_per_s", "tokens_per_s")
@@ -37,11 +38,17 @@ class LoopPricing(ObjectPricing):
         is_decode = workload.passes.is_decode[workload.steps.per_step(workload.passes.of_row)][workload.scored_steps]
         compute_s = loop.step_compute_s(workload)[workload.scored_steps]
         self._prefill_s, self._decode_s = float(compute_s[~is_decode].sum()), float(compute_s[is_decode].sum())
+        self._row_steps = workload.steps.per_access(np.arange(len(workload.steps)))[self._scored]
         codes, names = workload.trace.labels("class")
         self._classes, self._class_names = codes[self._scored], names
 
     def describe(self) -> dict[str, Any]:
         return self._loop.describe() | self._hardware.describe()
+
+    def served(self, outcome: Outcome) -> ObjectsServed:
+        """The misses of a step are fetched together, so it waits out the latency once."""
+        missing_steps = np.count_nonzero(np.bincount(self._row_steps[~outcome.hits[self._scored]]))
+        return super().served(outcome)._replace(fetches=int(missing_steps))
 
     def row(self, capacity: Capacity, outcome: Outcome) -> Row:
         row = super().row(capacity, outcome)
