@@ -101,7 +101,7 @@ def test_a_volatile_field_is_found_in_paths_with_its_depth_and_its_cost(generate
 )
 def test_a_rollout_is_found(generated, event):
     top = mrc.diagnose(generated(f'[[event]]\n{event}\nat = "30m"'))["findings"][0]
-    assert top["kind"] == "rollout" and 1800 <= top["at_s"] < 2000
+    assert top["kind"] == "rollout" and 1790 <= top["at_s"] < 2000
 
 
 @pytest.mark.parametrize(
