@@ -1,6 +1,5 @@
 """The `mrc` command. Command modules import nothing heavy until they run, so `--help` is instant."""
 
-import os
 from typing import Any
 
 import click
@@ -53,5 +52,3 @@ def main() -> None:
     mrc synth chat -o trace.parquet
     mrc analyze trace.parquet --html report.html
     """
-    # mrc does no large linear algebra, and idle BLAS threads spin while NumPy loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

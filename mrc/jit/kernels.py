@@ -15,6 +15,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from mrc.jit.folder import kernel_folder
@@ -88,7 +90,10 @@ def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, f
         with _compiling:
             previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
             try:
-                return numba.njit(signature, cache=True, **options)(copy).overloads[signature]
+                return (
+                    _stored(copy, signature, options)
+                    or numba.njit(signature, cache=True, **options)(copy).overloads[signature]
+                )
             except (OSError, EOFError, pickle.PickleError):
                 # A full disk or a damaged cache file costs time, not the run. The next run writes the files afresh.
                 for damaged in folder.glob(f"*/*{copy.__qualname__}*"):
@@ -96,6 +101,18 @@ def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, f
             finally:
                 numba.config.CACHE_DIR = previous
     return numba.njit(signature, **options)(copy).overloads[signature]
+
+
+def _stored(function: Any, signature: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The result on disk, if any. Numba's own way there first imports all that compiling could need, SciPy included."""
+    dispatcher = numba.njit(cache=True, **options)(function)
+    try:
+        load = dispatcher._cache._load_overload
+    except AttributeError:
+        return None
+    with global_compiler_lock:
+        rtsys.initialize(dispatcher.targetctx)
+        return load(signature, dispatcher.targetctx)
 
 
 def _class_sources(members: Any) -> Iterator[bytes]:
