@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from mrc.catalog import Catalog
 from mrc.catalog.systems import presets as system_presets
 from mrc.errors import MrcError
 from mrc.ingest.paths import STDIN, as_inputs, is_path
@@ -103,6 +104,9 @@ def enter_traces(spec: Spec, systems: list[SystemEntrant]) -> list[TraceEntrant]
             # It stands in for missing times, which a recipe never has.
             options.pop("rate", None)
         own = sort_options(options, **kinds)
+        if model := (priced := own.single | own.fleet).get("model"):
+            # A log of expert routing is read with the model's layers and expert size.
+            own.reading["routed_model"] = Catalog(priced.get("catalog")).model(model)
         sources: dict[int, Source]
         if recipe is None:
             sources = dict.fromkeys(spec.seeds or [0], source_of(inputs, own.reading))

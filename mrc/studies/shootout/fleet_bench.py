@@ -114,12 +114,10 @@ def _row(trial: Trial, tiers: list[Row]) -> Row:
     shares = [ratio(tier["hits"], trial.hits) or 0.0 for tier in tiers]
     latency_ns = effective_latency([own.tier for own in layout.placed], shares)["effective_latency_ns"]
     prefetched_bytes = sum(tier["prefetch_read_bytes"] for tier in tiers) if trial.has_bytes else None
-    miss_bytes = None if prefetched_bytes is None else paths.describe_misses(trial)["bytes"] + prefetched_bytes
     return (
         _counts(layout, top["hits"], trial.total)
         | {
-            "miss_bytes": miss_bytes,
-            "miss_bytes_per_token": ratio(miss_bytes, int(trial.output_tokens.sum())),
+            "miss_bytes_per_token": paths.miss_bytes_per_token(trial),
             "read_bytes": top["read_bytes"],
             "written_bytes": top["written_bytes"],
             "system_hits": trial.hits,

@@ -141,14 +141,17 @@ def _failure(cell: Cell, harvest: Harvest) -> Row:
 
 def _warnings(cells: list[Cell], harvest: Harvest) -> list[str]:
     """Each kind once, as its first cell words it, with the traces that it concerns."""
-    texts: dict[str, str] = {}
+    texts: dict[str, dict[str, None]] = defaultdict(dict)
     places: dict[str, dict[str, None]] = defaultdict(dict)
     for cell in cells:
         for text in harvest.records.get(cell.key, {}).get("warnings", ()):
             kind = re.sub(r"\d[\d.,]*( ?\w+)?", "", text)
-            texts.setdefault(kind, text)
+            texts[kind][text] = None
             places[kind][" on ".join(filter(None, (cell.names["trace"], cell.names["system"])))] = None
-    return [f"{', '.join(places[kind])}: {text}" for kind, text in texts.items()]
+    return [
+        f"{', '.join(places[kind])}: {first}{' (These figures are of one cell; others differ.)' * bool(others)}"
+        for kind, (first, *others) in texts.items()
+    ]
 
 
 def _settings(cells: list[Cell], harvest: Harvest) -> list[Row]:

@@ -7,8 +7,9 @@ from typing import Any
 from mrc.catalog import Catalog
 from mrc.cost.node import Node
 from mrc.policies.workload import PrefixWorkload
+from mrc.replay.footprint import threads_that_fit
 from mrc.replay.runner import Cell, Runner
-from mrc.studies import summary
+from mrc.studies import caveats, summary
 from mrc.studies.analyze import analyze, choose_policies
 from mrc.studies.pricing import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.studies.result import Row
@@ -79,17 +80,20 @@ class SingleBench:
         require_sizes(self._loop, self._runner.workload, has_counts=parse_size(size).unit != "bytes")
         capacity, runner = self._pricing.scale.resolve(parse_size(size)), with_seed(self._runner, seed)
         cell = Cell(choice, capacity.amount, capacity.in_bytes)
-        if choice.is_plain_lru or not choice.layers:
-            # Or each thread would build its own.
-            with self._building:
+        # What cells share is built under the lock, or each thread would build its own.
+        with self._building:
+            if choice.is_plain_lru or not choice.layers:
                 runner.reuse(cell.in_bytes)
+            else:
+                threads_that_fit([(choice, runner.setup(cell))], 1, has_ttl=runner.ttl_us is not None)
         outcome = runner.run(cell)
         if self._rules.hit_rule == "any":
             outcome = outcome.counting_stranded()
         row = self._pricing.row(capacity, outcome)
         if self._reporting is not None:
             row["hits_where_reported"] = int(outcome.hits[self._reporting].sum())
-        return self._common | {"row": row}
+        warnings = caveats.bound_warnings([choice], self._rules, self._pricing.scale, [capacity])
+        return self._common | {"row": row, "warnings": [*self._common["warnings"], *warnings]}
 
 
 def make_bench(trace: Trace, options: Options) -> SingleBench | WholeAnalysis:

@@ -91,7 +91,8 @@ class Workshop:
                 raise MrcError("a module that the policy draws on has been edited, or differs on a worker.")
         bench: SingleBench | WholeAnalysis | FleetBench
         if unloaded := _left_on_disk(cell):
-            bench = WholeAnalysis(list(unloaded.inputs), cell.setting.options | unloaded.reading)
+            reading = {name: value for name, value in unloaded.reading.items() if name != "routed_model"}
+            bench = WholeAnalysis(list(unloaded.inputs), cell.setting.options | reading)
         else:
             trace, benches = self._traces.get(cell.source_digest, load)
             bench = benches.get(digest_of(cell.setting), lambda: _bench_for(cell, trace))

@@ -42,7 +42,7 @@ def test_a_cell_with_a_system_is_its_simulation_with_the_top_tier_changed(option
     fifo, lru, opt = result["curves"]
     tiers = ["hbm=60GB,policy=fifo", *filter(None, [options.get("tier")])]
     expected = mrc.simulate(SAMPLE, system="dram-offload", tipping=False, **options | {"tier": tiers})
-    same = ["total", "ttft_p99_s", "usd_per_mtok", "elastic_usd", "effective_latency_ns"]
+    same = ["total", "ttft_p99_s", "usd_per_mtok", "elastic_usd", "miss_bytes_per_token", "effective_latency_ns"]
     assert [fifo[field] for field in same] == [expected[field] for field in same]
     assert (fifo["hits"], fifo["system_hits"]) == (expected["tiers"][0]["hits"], expected["hits"])
     assert fifo["tier_dram_hit_ratio"] == expected["tiers"][1]["hit_ratio"]
@@ -74,6 +74,15 @@ def test_a_streamed_trace_is_never_loaded(out):
     result = mrc.shootout(SAMPLE, out, policy="lru", sizes="5%", stream=True)
     assert result["cells"]["trace_loads"] == 0
     assert result["curves"][0]["hits"] == mrc.analyze(SAMPLE, policy="lru", sizes="5%")["curves"][0]["hits"]
+
+
+def test_a_log_of_expert_routing_is_read_with_the_model(out, tmp_path):
+    np.save(log := tmp_path / "routing.npy", np.random.default_rng(0).random((20, 32, 8)).argsort()[..., :2])
+    expected = mrc.analyze(log, policy="lru", sizes="20GB", model="mixtral-8x7b")["curves"]
+    assert (
+        fields_of(expected, mrc.shootout(log, out, policy="lru", sizes="20GB", model="mixtral-8x7b")["curves"])
+        == expected
+    )
 
 
 def test_tied_policies_share_their_ranks(out):
