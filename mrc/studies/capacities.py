@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from mrc.errors import MrcError
+from mrc.studies.result import Row, ratio
 from mrc.trace.accesses import ObjectSteps
 from mrc.trace.blocks import BlockSteps
 from mrc.units import Size, format_bytes
@@ -25,6 +26,19 @@ class Capacity(NamedTuple):
     @property
     def in_bytes(self) -> bool:
         return self.unit == "bytes"
+
+    def with_hits(self, hits: int, total: int) -> Row:
+        """The first fields of a row of results."""
+        return {
+            "size": self.label,
+            "capacity": self.amount,
+            "capacity_unit": self.unit,
+            "capacity_bytes": self.size_bytes,
+            "hits": hits,
+            "total": total,
+            "hit_ratio": ratio(hits, total),
+            "miss_ratio": ratio(total - hits, total),
+        }
 
 
 def told_apart(sizes: list[Capacity]) -> list[Capacity]:

@@ -266,22 +266,18 @@ Pricing = PrefixPricing | ObjectPricing
 
 def _row(capacity: Capacity, hits: int, total: int, held: list[Held], bill: Bill | None) -> Row:
     """The fields that every row has, in their order."""
-    return {
-        "size": capacity.label,
-        "capacity": capacity.amount,
-        "capacity_unit": capacity.unit,
-        "capacity_bytes": capacity.size_bytes,
-        "hits": hits,
-        "total": total,
-        "hit_ratio": ratio(hits, total),
-        "miss_ratio": ratio(total - hits, total),
-        "miss_bytes": None,
-        "miss_bytes_per_token": None,
-        "miss_time_s": None,
-        "read_bytes": held[0].traffic.read_bytes if held else None,
-        "written_bytes": held[0].traffic.written_bytes if held else None,
-        "backing_read_bytes": held[1].traffic.read_bytes if held[1:] else None,
-        "usd_per_mtok": None,
-        "usd_per_output_mtok": None,
-        "usd": bill and bill.usd,
-    } | (bill._asdict() if bill else dict.fromkeys(Bill._fields))
+    return (
+        capacity.with_hits(hits, total)
+        | {
+            "miss_bytes": None,
+            "miss_bytes_per_token": None,
+            "miss_time_s": None,
+            "read_bytes": held[0].traffic.read_bytes if held else None,
+            "written_bytes": held[0].traffic.written_bytes if held else None,
+            "backing_read_bytes": held[1].traffic.read_bytes if held[1:] else None,
+            "usd_per_mtok": None,
+            "usd_per_output_mtok": None,
+            "usd": bill and bill.usd,
+        }
+        | (bill._asdict() if bill else dict.fromkeys(Bill._fields))
+    )

@@ -86,17 +86,7 @@ class FleetBench:
 def _counts(layout: layouts.Layout, hits: int, total: int) -> Row:
     capacity = layout.placed[0].capacity
     assert capacity is not None
-    return {
-        "size": capacity.label,
-        "capacity": capacity.amount,
-        "capacity_unit": capacity.unit,
-        "capacity_bytes": capacity.size_bytes,
-        "hits": hits,
-        "total": total,
-        "hit_ratio": ratio(hits, total),
-        "miss_ratio": ratio(total - hits, total),
-        "nodes": layout.design.nodes,
-    }
+    return capacity.with_hits(hits, total) | {"nodes": layout.design.nodes}
 
 
 def _bound(runner: Runner, layout: layouts.Layout) -> Row:

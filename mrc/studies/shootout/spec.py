@@ -94,8 +94,8 @@ def _is_spec(item: Any) -> bool:
 
 def _read_file(path: Path) -> Options:
     stored = read_toml(path)
-    if not isinstance(version := stored.get("version", SPEC_VERSION), int) or version > SPEC_VERSION:
-        raise MrcError(f"{path} is of version {version!r}, and this mrc reads up to {SPEC_VERSION}. Upgrade mrc.")
+    if not (version := str(stored.get("version", SPEC_VERSION))).isdecimal() or int(version) > SPEC_VERSION:
+        raise MrcError(f"{path} is of version {version}, and this mrc reads up to {SPEC_VERSION}. Upgrade mrc.")
     table = spelled(stored, _KEYS, str(path))
     options = table.get("options", {})
     if isinstance(options, dict) and (late := [key for key in _LISTS if key in options]):
