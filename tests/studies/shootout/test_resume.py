@@ -69,15 +69,24 @@ def test_a_trace_that_changes_under_a_job_is_not_saved_as_the_old_one(logs, out)
     assert "b.csv changed after the shootout began" in failure["cause"]
 
 
-@pytest.mark.parametrize(("sent", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
-def test_a_run_that_is_cut_off_resumes_and_equals_an_unbroken_one(run, logs, out, mine, gate, unguarded, sent, status):
+def test_an_interrupted_run_does_only_what_is_missing(logs, out):
+    def interrupt(done, *_):
+        if done == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        mrc.shootout(logs, out, policy="lru", sizes="10,20", progress=interrupt)
+    assert mrc.shootout(logs, out, policy="lru", sizes="10,20")["cells"]["ran"] == 1
+
+
+def test_a_killed_run_resumes_and_equals_an_unbroken_one(run, logs, out, mine, gate, unguarded):
     command = "shootout", *logs, "--policy", f"fifo,{mine}:stop_at=20", "--sizes", "10,20", "--threads", 1, "--out"
     with start("mrc", *command, out, stderr=subprocess.PIPE, text=True) as job:
         wait_for(gate.with_name("pid"), job.poll)
-        job.send_signal(getattr(signal, sent))
+        job.kill()
         # The pipe closes only when the job's child has ended too.
         log = job.communicate()[1]
-    assert job.returncode == status
+    assert job.returncode == -signal.SIGKILL
     assert "[1/16] fifo at 10 of a.csv: " in log
     assert "Traceback" not in log
     gate.unlink()
