@@ -101,6 +101,16 @@ def _short(name: str) -> str:
     return f" {name}" if name.startswith("_") else name
 
 
+def _folded(name: str) -> str:
+    """On two lines if it is long, to leave the plot its width."""
+    name = _short(name)
+    joints = [match.start() for match in re.finditer(r"[+:]", name)]
+    if len(name) <= _LONGEST_LABEL // 2 or not joints:
+        return name
+    middle = min(joints, key=lambda joint: abs(2 * joint - len(name)))
+    return f"{name[:middle]}\n{name[middle:]}"
+
+
 def _lines(axes: Axes, styles: Styles, rows: list[Row], place: Callable[[Row], float], field: str) -> None:
     for name, style in styles.items():
         if own := sorted((row for row in rows if row["policy"] == name), key=place):
@@ -133,7 +143,7 @@ def _ranks(sizes: list[Any], policy_count: int, axes: Axes, rows: list[Row]) -> 
         colour = "white" if row["rank"] - 1 < 0.3 * policy_count else INK
         axes.text(x, y, f"{row['rank']:.1f}", ha="center", va="center", color=colour, size="small")
     axes.pcolormesh(range(len(sizes)), range(len(names)), grid, cmap="Blues_r", vmin=0.5, vmax=policy_count + 0.5)
-    axes.set_yticks(range(len(names)), [_short(str(name)) for name in names])
+    axes.set_yticks(range(len(names)), [_folded(name) for name in names])
     axes.invert_yaxis()
     axes.grid(visible=False)
     _label_sizes(axes, sizes)
@@ -148,8 +158,8 @@ def _worst_cases(axes: Axes, rows: list[Row]) -> None:
     axes.hlines(places, worst, means, color=MUTED)
     axes.plot(worst, places, "x", color=PALETTE[1], markeredgewidth=1.5, label="worst case")
     axes.plot(means, places, "o", color=PALETTE[0], label="mean")
-    axes.set_yticks(places, [_short(row["policy"]) for row in rows])
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.set_yticks(places, [_folded(row["policy"]) for row in rows])
+    axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="Miss reduction against LRU", ylim=(len(rows) - 0.5, -0.5))
 

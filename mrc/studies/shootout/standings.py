@@ -38,7 +38,10 @@ def find_standings(table: pl.DataFrame) -> dict[str, list[Row]]:
         .join(worst, "policy", "left", maintain_order="left")
         .sort("rank", -pl.col("miss_reduction"), nulls_last=True, maintain_order=True)
     )
-    by_size = _over_seeds(ranked, ["size_given", "policy"], list(_GAINS))
+    smallest_first = ranked.sort(
+        pl.coalesce("capacity_bytes", "capacity").mean().over("size_given"), maintain_order=True
+    )
+    by_size = _over_seeds(smallest_first, ["size_given", "policy"], list(_GAINS))
     return {"standings": overall.to_dicts(), "by_size": by_size.to_dicts(), "means": means.to_dicts()}
 
 
