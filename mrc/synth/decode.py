@@ -111,7 +111,9 @@ class _Heads:
             now + (slots.uniform("age") * workload.hitter_tokens).astype(np.int64), workload.hitter_tokens
         )
         passages = slots.numbered(lives)
-        starts = (passages.uniform("place") * self._context_tokens + ages * workload.drift) // workload.block_tokens
+        # One that drifts two blocks past the prompt starts over, or a long-lived one would leave the context for good.
+        places = passages.uniform("place") * self._context_tokens + ages * workload.drift
+        starts = places % (self._context_tokens + 2 * workload.block_tokens) // workload.block_tokens
         positions = starts.astype(np.int64)[..., None] + np.arange(workload.hitter_blocks)
         pulls = self._hitter_pulls + workload.hitter_spread * normal(passages, "pull")
         return positions.reshape(*starts.shape[:-1], -1), np.repeat(pulls, workload.hitter_blocks, axis=-1)
