@@ -14,7 +14,7 @@ from pathlib import Path
 
 from measuring import MRC, measure, print_machine, print_table
 
-CASES = ["agent:3000000:stream", "agent:30000000", "zipf:500000000"]
+CASES = ["agent:3000000", "agent:3000000:stream", "agent:30000000", "zipf:500000000"]
 MOST_GIB = {"prefix": 8, "object": 4}
 ACCESSES_PER_KEY, FEW_ROWS = 50, 300_000
 

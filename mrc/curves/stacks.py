@@ -11,8 +11,11 @@ from mrc.curves.tally import Tally
 from mrc.jit import inplace_kernel
 from mrc.jit.arrays import Array, bounds, item_or
 from mrc.jit.bits import as_int, load_early
+from mrc.memory import TooLargeError
 
 _ACCESSES_AHEAD = 16
+#: A stack has about two slots for each key or span, numbered in 32 bits.
+MOST_ENTRIES = 10**9
 #: At the peak, which is while slots are packed.
 KEY_STACK_BYTES_PER_KEY, CHAIN_STACK_BYTES_PER_CHAIN = 56, 200
 
@@ -71,6 +74,8 @@ class ChainStack:
     def _pack(self, coming_spans: int, coming_requests: int) -> None:
         old = self._stacks
         alive = np.flatnonzero(old.lengths[: self._spans])
+        if len(alive) + coming_spans > MOST_ENTRIES:
+            raise TooLargeError(f"the LRU stack has over {MOST_ENTRIES:,} entries. Give --sample, or a lower one.")
         owners, owner_ranks = np.unique(old.owners[alive], return_inverse=True)
         # The spare last element turns -1, for no span, into -1.
         ranks = np.full(self._spans + 1, -1, np.int32)

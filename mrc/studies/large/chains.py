@@ -7,7 +7,7 @@ import numpy as np
 
 from mrc import memory
 from mrc.curves.numbering import Numbering, grown, scattered
-from mrc.curves.stacks import CHAIN_STACK_BYTES_PER_CHAIN
+from mrc.curves.stacks import CHAIN_STACK_BYTES_PER_CHAIN, MOST_ENTRIES
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload
 from mrc.studies.capacities import Scale
@@ -78,6 +78,8 @@ class Chains:
         chosen = np.flatnonzero(is_chosen & cut.can_recur)
         if growth_bytes := self._numbering.growth_bytes(len(chosen)):
             self.require_room(growth_bytes)
+        if len(self) > MOST_ENTRIES:
+            raise memory.TooLargeError(f"{self._origin} has over {MOST_ENTRIES:,} chains. {self._advice}")
         numbers = self._numbering.number(cut.identities[chosen])
         self._blocks, self._places = grown(self._blocks, len(self)), grown(self._places, len(self))
         has_moved = (self._places[numbers] != _NO_PLACE) & (self._places[numbers] != cut.places[chosen])

@@ -8,7 +8,7 @@ from mrc import memory
 from mrc.curves.distances import COLD
 from mrc.curves.grid import GridCurve, stairs
 from mrc.curves.numbering import Numbering, grown
-from mrc.curves.stacks import KEY_STACK_BYTES_PER_KEY, KeyStack, ages_us
+from mrc.curves.stacks import KEY_STACK_BYTES_PER_KEY, MOST_ENTRIES, KeyStack, ages_us
 from mrc.jit.arrays import Array
 from mrc.studies.capacities import Capacity, Scale
 from mrc.studies.comparison import GROUPED_BY
@@ -21,9 +21,6 @@ from mrc.studies.summary import drawn_amounts
 from mrc.studies.sums import ObjectsServed
 from mrc.trace.pieces import NotStreamableError
 from mrc.units import format_bytes
-
-# A stack has about two slots for each key, numbered in 32 bits.
-_MOST_KEYS = 2**30
 
 
 class ObjectStream:
@@ -76,8 +73,8 @@ class ObjectStream:
         known, offsets, sizes, least = len(self._keys), accesses.offsets, accesses.sizes_bytes, self._smallest_exact
         if growth_bytes := self._keys.growth_bytes(len(accesses.identities)):
             self._require_room(growth_bytes + known * KEY_STACK_BYTES_PER_KEY)
-        if known > _MOST_KEYS:
-            raise memory.TooLargeError(f"{self._origin} has over {_MOST_KEYS:,} keys. {self._advice()}")
+        if known > MOST_ENTRIES:
+            raise memory.TooLargeError(f"{self._origin} has over {MOST_ENTRIES:,} keys. {self._advice()}")
         keys = self._keys.number(accesses.identities)
         if offsets is not None:
             least["objects"] = max(least["objects"], int(np.diff(offsets).max()))
