@@ -15,7 +15,7 @@ from measuring import print_table
 
 import mrc
 
-CASES = ["zipf:10000000:1%", "agent:1000000:10%", "chat:1000000:10%", "agent:1000000:1%", "rag:1000000:10%"]
+CASES = ["zipf:10000000:1%", "agent:1000000:10%", "chat:1000000:10%", "agent:1000000:1%"]
 LARGE_SHARES, SMALL_SHARES = np.arange(1, 21) / 20, 2.0 ** np.arange(-13, -4)
 
 
