@@ -3,6 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
+from mrc.jit.bits import load_early
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import policy
 from mrc.policies.setup import Setup
@@ -23,6 +24,10 @@ class Clock(NamedTuple):
     @classmethod
     def create(cls, setup: Setup) -> Self:
         return cls(setup.queue(), setup.per_key(np.bool_))
+
+    def expect(self, cache: Cache, key: int) -> None:
+        self.order.expect(key)
+        load_early(self.was_used, key)
 
     def hit(self, cache: Cache, key: int) -> None:
         self.was_used[key] = True

@@ -19,6 +19,9 @@ class Fifo(NamedTuple):
     def create(cls, setup: Setup) -> Self:
         return cls(setup.queue())
 
+    def expect(self, cache: Cache, key: int) -> None:
+        self.order.expect(key)
+
     def evict(self, cache: Cache, key: int) -> int:
         return self.order.pop(cache)
 

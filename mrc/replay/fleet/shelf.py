@@ -167,7 +167,7 @@ def operate(shelf: Shelf) -> None:
         if end > start or order["is_whole"]:
             shelf.take(hand.falling if is_falling else hand.offered, start, end, is_falling)
         start = end
-    if end_offered > first_offered:
+    if end_offered > first_offered or order["falling_end"]:
         store.prefetch(fact(hand.row_sizes_bytes, cache.row()))
     for index in range(first_offered, end_offered):
         cache.pins.add(as_int(hand.offered[index]), -1)
