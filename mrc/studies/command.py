@@ -47,8 +47,10 @@ def recorded(study: Study) -> Study:
         words = [os.fspath(item) if isinstance(item, str | os.PathLike) else "TABLE" for item in inputs]
         for name, value in options.items():
             default = defaults.get(name, 0)
-            if name != "trace" and as_flags({name: value}) != as_flags({name: default}):
-                words += as_flags({f"no_{name}": True} if default is True else {name: value})
+            if value is False and (default is True or default is None):
+                words += as_flags({f"no_{name}": True})
+            elif name != "trace" and as_flags({name: value}) != as_flags({name: default}):
+                words += as_flags({name: value})
         token = running.set(running.get() or shlex.join(["mrc", study.__name__, *words]))
         try:
             return study(*traces, **options)

@@ -5,14 +5,13 @@ from typing import Any
 
 from mrc.catalog.systems import TierFlags
 from mrc.files import PathLike
-from mrc.policies.workload import PrefixWorkload
 from mrc.studies import summary
 from mrc.studies.command import recorded
 from mrc.studies.explorer import explore
 from mrc.studies.fleet import service, what_if
 from mrc.studies.fleet.describe import describe_trial, hardware_of
 from mrc.studies.fleet.given import Given
-from mrc.studies.fleet.trial import Trial
+from mrc.studies.fleet.trial import Trial, can_be_timed
 from mrc.studies.large.footprint import load_if_it_fits
 from mrc.studies.result import Result
 from mrc.units import parse_share, require_positive, split_quantity
@@ -74,7 +73,7 @@ def simulate(
 
     runner, warnings = given.prepare(load_if_it_fits(trace, given.read))
     workload, layout = runner.workload, given.lay_out(given.system, runner)
-    timed = not untimed and (workload.time_us is not None or not isinstance(workload, PrefixWorkload))
+    timed = not untimed and can_be_timed(workload)
     if not (timed or untimed):
         warnings.append("Without times, requests are served one at a time, as with --untimed.")
     service.check_budgets(layout, timed=timed)

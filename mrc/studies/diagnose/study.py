@@ -9,9 +9,10 @@ from mrc.policies.workload import PrefixWorkload
 from mrc.studies import summary
 from mrc.studies.command import recorded
 from mrc.studies.diagnose.assumed import assume_system
-from mrc.studies.diagnose.causes import find_causes, is_routed_in_time
+from mrc.studies.diagnose.causes import find_causes
 from mrc.studies.diagnose.locality import describe_locality
 from mrc.studies.diagnose.text import Log
+from mrc.studies.diagnose.walk import is_routed_in_time
 from mrc.studies.explorer import explore
 from mrc.studies.fleet import layout as layouts
 from mrc.studies.fleet.describe import hardware_of

@@ -33,7 +33,8 @@ _RULE_OPTIONS = tuple(field.name for field in fields(Rules) if field.name not in
 
 
 class Given:
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], system: System | None = None) -> None:
+        """A `system` takes the place of the options that describe one."""
         self.options = {name: value for name, value in options.items() if value is not None}
         self.seed: int = self.options.get("seed", 0)
         check_seed(self.seed)
@@ -41,7 +42,7 @@ class Given:
         self.catalog = Catalog(self.options.get("catalog"))
         others = set(self.options) - {*SYSTEM_OPTIONS, *_RULE_OPTIONS, *_EXPERT_OPTIONS, "seed", "catalog"}
         self.read = ReadOptions(**{name: self.options[name] for name in others})
-        self.system = self.system_with({})
+        self.system = system or self.system_with({})
         if self.system.model:
             self.read = replace(self.read, routed_model=self.catalog.model(self.system.model))
         #: Of the trace that was prepared last, if it is of experts or decode-time KV.
@@ -82,7 +83,7 @@ class Given:
 
     def lay_out(self, system: System, runner: Runner) -> Layout:
         system = fit_system(system, self.loop, runner.workload) if self.loop else system
-        layout = lay_out(system, self.catalog, runner.workload, self.seed, self.rules.retain_s)
+        layout = lay_out(system, self.catalog, runner.workload, runner.seed, self.rules.retain_s)
         if self.rules.partial_block and any(tier.choice and tier.choice.is_engine for tier in layout.design.tiers):
             raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")
         return layout

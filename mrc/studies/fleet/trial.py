@@ -8,7 +8,7 @@ import numpy as np
 from mrc.cost.node import GB
 from mrc.cost.tiers import Traffic, read_time_s
 from mrc.jit.arrays import Array
-from mrc.policies.workload import ObjectWorkload
+from mrc.policies.workload import ObjectWorkload, Workload
 from mrc.replay.fleet.design import CAUSES
 from mrc.replay.fleet.run import replay_fleet
 from mrc.replay.fleet.scheduler import FAILED
@@ -19,6 +19,11 @@ from mrc.studies.scoring import scored_duration_s
 #: A system is overloaded if, in some quarter of the trace, most steps wait longer than both of these.
 OVERLOAD_WAIT_S, OVERLOAD_SERVICE_TIMES = 10.0, 20
 _OVERLOAD_FAILED_SHARE = 0.01
+
+
+def can_be_timed(workload: Workload) -> bool:
+    """Steps of objects can run back to back, but requests need arrival times."""
+    return workload.time_us is not None or isinstance(workload, ObjectWorkload)
 
 
 class Times(NamedTuple):

@@ -1,72 +1,52 @@
 """Cells with a system: a replay of the fleet, with the cell's size and policy in its top tier."""
 
-from dataclasses import fields
-
 from msgspec.structs import replace
 
-from mrc.catalog import Catalog
 from mrc.catalog.system import System
-from mrc.catalog.systems import load_system
 from mrc.cost.latency import effective_latency
 from mrc.cost.node import Node
-from mrc.errors import MrcError
 from mrc.policies.choice import OPT, Choice
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.runner import Cell, Runner
 from mrc.studies.fleet import layout as layouts
 from mrc.studies.fleet import paths, service
 from mrc.studies.fleet.describe import trial_warnings
+from mrc.studies.fleet.given import SYSTEM_OPTIONS, Given
 from mrc.studies.fleet.money import Ledger
-from mrc.studies.fleet.routing import parse_router
-from mrc.studies.fleet.trial import Trial
+from mrc.studies.fleet.trial import Trial, can_be_timed
 from mrc.studies.result import Row, ratio
-from mrc.studies.scoring import Rules
-from mrc.studies.shootout.options import Options, taken_by
+from mrc.studies.shootout.options import Options
 from mrc.studies.shootout.single_bench import with_seed
-from mrc.studies.token_loop.loop import Stated
-from mrc.studies.token_loop.opening import prepare_workload
-from mrc.studies.token_loop.system import fit_system
 from mrc.trace import Trace
-from mrc.units import as_list, require_positive
+from mrc.units import require_positive
 
-_FOR_EXPERTS = ("context_tokens", "stream_dense")
-#: The options that do not become keys of the system. Its TTL is one.
-_KEPT = {"catalog", "untimed", "load_factor", *_FOR_EXPERTS, *(field.name for field in fields(Rules))} - {"ttl"}
 _MONEY = ("usd", "usd_per_mtok", "usd_per_output_mtok", "usd_per_month", "elastic_usd", "elastic_usd_per_mtok")
+_OF_THE_REPLAY = ("untimed", "load_factor")
+
+
+def _given(options: Options, system: System | None = None) -> Given:
+    return Given({key: value for key, value in options.items() if key not in _OF_THE_REPLAY}, system)
 
 
 def choose_system(given: str, options: Options) -> tuple[Options, System]:
     """The options that are left, and the system as the others change it."""
-    kept = {key: value for key, value in options.items() if key in _KEPT}
-    changes = {key: value for key, value in options.items() if key not in _KEPT}
-    if "class_order" in changes:
-        changes["class_order"] = as_list(changes["class_order"])
-    entries = Catalog(kept.get("catalog"))
-    system = load_system(given, entries, changes.pop("tier", ()), changes.pop("budget", ()), **changes)
-    Rules(**taken_by(Rules, kept)), Node.of_system(system, entries), parse_router(system.router)
-    require_positive(kept.get("load_factor", 1), "--load-factor")
-    return kept, system
+    chosen = _given(options | {"system": given})
+    Node.of_system(chosen.system, chosen.catalog)
+    require_positive(options.get("load_factor", 1), "--load-factor")
+    return {key: value for key, value in options.items() if key not in SYSTEM_OPTIONS}, chosen.system
 
 
 class FleetBench:
     def __init__(self, trace: Trace, options: Options, system: System) -> None:
-        self._system, self._entries = system, Catalog(options.get("catalog"))
-        self._rules, self._load = Rules(**taken_by(Rules, options)), options.get("load_factor", 1.0)
-        given = Stated.of_system(system, self._rules.object_size, *map(options.get, _FOR_EXPERTS))
-        node = Node.of_system(system, self._entries)
-        workload, self._warnings, self._loop = prepare_workload(trace, self._rules, self._entries, node, given)
-        self._runner = Runner(workload)
-        can_be_timed = workload.time_us is not None or not isinstance(workload, PrefixWorkload)
-        self._is_timed = can_be_timed and not options.get("untimed")
+        self._given, self._load = _given(options, system), options.get("load_factor", 1.0)
+        self._runner, self._warnings = self._given.prepare(trace)
+        self._is_timed = can_be_timed(self._runner.workload) and not options.get("untimed")
 
     def measure(self, policy: str, size: str, seed: int) -> Row:
-        top, *others = self._system.levels
+        given, (top, *others) = self._given, self._given.system.levels
         top = replace(top, capacity=size, policy="lru" if policy == OPT else policy)
-        system, runner = replace(self._system, levels=(top, *others)), with_seed(self._runner, seed)
-        system = fit_system(system, self._loop, runner.workload) if self._loop else system
-        layout = layouts.lay_out(system, self._entries, runner.workload, seed, self._rules.retain_s)
-        if self._rules.partial_block and any(tier.choice and tier.choice.is_engine for tier in layout.design.tiers):
-            raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")
+        system, runner = replace(given.system, levels=(top, *others)), with_seed(self._runner, seed)
+        layout = given.lay_out(system, runner)
         service.check_budgets(layout, timed=self._is_timed)
         warnings = [*self._warnings, *layout.warnings]
         if policy == OPT:
@@ -77,9 +57,9 @@ class FleetBench:
             row = _row(trial, tiers)
             warnings = [text for text in warnings if not (trial.duration_s and "duration is unknown" in text)]
             warnings += trial_warnings(trial, tiers, [])
-        rules = self._rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": system.ttl_s}
+        rules = given.rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": system.ttl_s}
         assumptions = layouts.describe(layout) | {"load_factor": self._load}
-        assumptions |= self._loop.describe() if self._loop else {}
+        assumptions |= given.loop.describe() if given.loop else {}
         return {"row": row, "rules": rules, "assumptions": assumptions, "warnings": warnings, "no_cache_usd": None}
 
 
