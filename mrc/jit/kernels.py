@@ -20,7 +20,8 @@ from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from mrc.jit.folder import kernel_folder
-from mrc.jit.structs import INLINED, StructType, image_of, is_struct
+from mrc.jit.inlining import INLINED
+from mrc.jit.structs import StructType, image_of, is_struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

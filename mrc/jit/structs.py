@@ -25,11 +25,10 @@ from numba.extending import (
     unbox,
 )
 
+from mrc.jit.inlining import INLINED
+
 Class = TypeVar("Class", bound=type)
 
-# Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more
-# than a policy's own work.
-INLINED = {"_nrt": False, "forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _WORD_BYTES = 8
 _structs: set[type] = set()
 

@@ -13,7 +13,8 @@ from mrc.replay.single import Replay
 from tests.policies.cases import Case, small_choice
 from tests.policies.scenes import accesses, beside_lru
 
-OVERRULED = [name for name in POLICIES if not find_class(name).traits.engine]
+TRAITS = {name: find_class(name).traits for name in POLICIES}
+OVERRULED = [name for name, traits in TRAITS.items() if "prefix" in traits.kinds and not traits.engine]
 # These can turn a block away after its child has come in.
 REFUSING = {"gdsf", "regret"}
 

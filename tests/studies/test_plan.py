@@ -189,7 +189,7 @@ def test_how_far_to_trust_it(agents):
     assert plan.opportunity["policy"] == "hazard" and any("too short to value" in text for text in plan.warnings)
 
 
-def test_the_next_tib_breaks_even_where_analyze_says_and_warming_softens_a_rollout():
+def test_the_next_tib_breaks_even_where_analyze_says():
     paths = [[(number % 30, 50_000), (100 + number, 1024)] for number in range(300)]
     plan = planned(
         requests(np.arange(300) * 4.0, paths, conversation=range(300)),
@@ -205,8 +205,13 @@ def test_the_next_tib_breaks_even_where_analyze_says_and_warming_softens_a_rollo
     ]
     saved_usd = small["prefill_usd"] - large["prefill_usd"] - large["waiting_usd"]
     assert row["break_even_usd_per_gb_month"] == pytest.approx(1.46 * saved_usd / large["rent_usd"], rel=0.03)
-    cold, warmed = (row["hit_ratio"] for row in plan["stress"] if row["case"].startswith("Prompt rollout"))
-    assert warmed > cold
+
+
+def test_warming_the_shared_prefixes_softens_a_rollout():
+    paths = [[(number % 10, 20_480), (100 + number, 1024)] for number in range(300)]
+    plan = planned(requests(np.arange(300) * 4.0, paths), ttft_p99="60s", trust=True, nodes=1, vary="nodes")
+    calm, cold, warmed = (row["hit_ratio"] for row in plan["stress"] if "rollout" in row["case"])
+    assert cold == pytest.approx(calm * 65 / 75) and warmed == calm
 
 
 def test_settings_carry_the_plan_and_say_what_an_engine_lacks(agents):
