@@ -21,6 +21,7 @@ class Bounds:
         self.duration_s = scored_duration_s(runner.workload) or 0.0
         self.ceiling = runner.reuse().seen_before[self._scored]
         self.inputs = runner.workload.steps.input_tokens[self._scored]
+        self.blocks = int(runner.workload.steps.stored_blocks.sum())
         self.working_set_blocks = runner.workload.steps.key_count
 
     def least_nodes(self, layout: Layout) -> int:

@@ -20,9 +20,7 @@ def survey(search: Search, space: Space) -> list[Point]:
         counts = search.node_counts(space, gpu)
         wanted = np.geomspace(counts[0], counts[-1], _FLEET_SIZES)
         for nodes in sorted({min(counts, key=lambda count: abs(count - goal)) for goal in wanted}):
-            options = [
-                next(space.variants(Candidate(nodes, gpu, sizes))) for sizes in search.useful_storages(space, nodes)
-            ]
+            options = [next(space.variants(Candidate(nodes, gpu, sizes))) for sizes in search.useful_storages(space)]
             options = [
                 option for option in options if not search.bounds.wears_out(search.layout(space, option))
             ] or options[:1]

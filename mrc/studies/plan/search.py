@@ -24,14 +24,22 @@ from mrc.studies.fleet.layout import Layout
 from mrc.studies.fleet.trial import Trial
 from mrc.studies.plan.bounds import Bounds
 from mrc.studies.plan.judge import Verdict, judge
-from mrc.studies.plan.space import Candidate, Space, size_bytes
+from mrc.studies.plan.space import NONE, Candidate, Space, size_bytes
 
-#: Hardware is passed over if even one shared cache of its whole size misses the target by more than this factor, and
-#: so is a refinement if the fleet without it misses by more than that.
-_IDEAL_MARGIN, _SETTING_MARGIN = 1.1, 1.25
+#: A candidate is passed over if something that should do better misses the target by more than these factors: one
+#: shared cache of its whole size, a fleet with more storage or nodes, or the same without its refinements.
+_IDEAL_MARGIN, _RICHER_MARGIN, _SETTING_MARGIN = 1.1, 1.05, 1.1
+#: Larger fleets stand in for smaller ones from this size on, at three sizes for each doubling.
+_LEAST_ANCHOR = 8
+#: The search stops after this much work, which is some minutes.
+_MOST_REPLAYED_BLOCKS = 2e9
 #: More nodes are not tried once doubling them gains less than this share of the p99.
 _LEAST_GAIN = 0.02
-_MOST_DOUBLINGS = 6
+_MOST_DOUBLINGS, _LAYOUTS_KEPT = 6, 256
+
+
+def _anchor(nodes: int) -> int:
+    return nodes if nodes <= _LEAST_ANCHOR else math.ceil(2 ** (math.ceil(3 * math.log2(nodes) - 1e-9) / 3))
 
 
 class Search:
@@ -40,6 +48,7 @@ class Search:
         #: By the flags of each fleet that was replayed.
         self.verdicts: dict[tuple[str, ...], Verdict] = {}
         self.on_replay: Callable[[], None] = lambda: None
+        self.was_cut_short = False
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._ideals: dict[tuple[str, int, int], float] = {}
 
@@ -48,6 +57,8 @@ class Search:
 
     def layout(self, space: Space, candidate: Candidate) -> Layout:
         if (flags := self.flags(space, candidate)) not in self._layouts:
+            if len(self._layouts) >= _LAYOUTS_KEPT:
+                self._layouts.clear()
             self._layouts[flags] = self.given.lay_out(self.given.system_with(space.changes(candidate)), self.runner)
         return self._layouts[flags]
 
@@ -66,6 +77,9 @@ class Search:
         best, lowest_usd = None, math.inf
         for floor_usd, hardware in self._by_cost(space, target_s, factors):
             if floor_usd >= lowest_usd * (1 - 1e-9):
+                break
+            if not self._exhaustive and self.replays * self.bounds.blocks > _MOST_REPLAYED_BLOCKS:
+                self.was_cut_short = True
                 break
             if not self._exhaustive and self._ideal_p99_s(self.layout(space, hardware)) > target_s * _IDEAL_MARGIN:
                 continue
@@ -105,10 +119,10 @@ class Search:
         """If there is none, laying out the first says why."""
         return [gpu for gpu in space.gpus if self.fits(space, gpu)] or [space.gpus[0]]
 
-    def useful_storages(self, space: Space, nodes: int) -> list[tuple[tuple[str, str], ...]]:
+    def useful_storages(self, space: Space) -> list[tuple[tuple[str, str], ...]]:
         """Without sizes beyond the first that holds the whole working set, unless that is for endurance."""
         whole_bytes = (
-            self.bounds.working_set_blocks * self._bare(space, self.usable_gpus(space)[0], nodes).design.block_bytes
+            self.bounds.working_set_blocks * self._bare(space, self.usable_gpus(space)[0], 1).design.block_bytes
         )
         limits = {
             name: min((size for size in map(size_bytes, sizes) if size >= whole_bytes), default=math.inf)
@@ -144,7 +158,7 @@ class Search:
                 heapq.heappush(queue, (next_usd, next(order), Candidate(larger[0], candidate.gpu), larger[1:]))
             bare = self._bare(space, candidate.gpu, candidate.nodes)
             if self._exhaustive or self._ideal_p99_s(bare, unbounded=True) <= target_s * _IDEAL_MARGIN:
-                for sizes in self.useful_storages(space, candidate.nodes):
+                for sizes in self.useful_storages(space):
                     hardware = candidate._replace(sizes=sizes)
                     heapq.heappush(
                         queue, (self._floor_usd(self.layout(space, hardware), factors), next(order), hardware, None)
@@ -165,19 +179,27 @@ class Search:
     def _is_promising(self, space: Space, candidate: Candidate, target_s: float) -> bool:
         if self._exhaustive:
             return True
+        lead = space.lead(candidate)
+        richest = space.lead(lead._replace(sizes=self._richest(space, lead)))
+        counts = self.node_counts(space, lead.gpu)
+        larger = (counts[-1], 2 ** (lead.nodes - 1).bit_length(), _anchor(lead.nodes)) * (lead.nodes >= _LEAST_ANCHOR)
+        for nodes in (*(min(nodes, counts[-1]) for nodes in larger), lead.nodes):
+            better = richest._replace(nodes=nodes)
+            if better != candidate and self.verdict(space, better).p99_s > target_s * _RICHER_MARGIN:
+                return False
         if self.bounds.wears_out(self.layout(space, candidate)):
             return False
-        parent = space.parent(candidate)
-        if parent is None or self.bounds.wears_out(self.layout(space, parent)):
-            return True
-        return (
-            self._is_promising(space, parent, target_s)
-            and self.verdict(space, parent).p99_s <= target_s * _SETTING_MARGIN
-        )
+        return candidate == lead or self.verdict(space, lead).p99_s <= target_s * _SETTING_MARGIN
+
+    def _richest(self, space: Space, candidate: Candidate) -> tuple[tuple[str, str], ...]:
+        """The most storage of the same kinds."""
+        kinds = [size == NONE for _, size in candidate.sizes]
+        alike = [sizes for sizes in self.useful_storages(space) if [size == NONE for _, size in sizes] == kinds]
+        return max(alike, key=lambda sizes: [size_bytes(size) for _, size in sizes], default=candidate.sizes)
 
     def _ideal_p99_s(self, layout: Layout, *, unbounded: bool = False) -> float:
         """With all of the fleet's room, rounded up to a power of two, as one cache that every node reads for free."""
-        design, whole = layout.design, self.bounds.working_set_blocks
+        design, whole = replace(layout.design, nodes=_anchor(layout.design.nodes)), self.bounds.working_set_blocks
         room = sum(design.tiers[own.numbers[-1]].capacity * own.instances for own in layout.placed)
         room = whole if unbounded or design.tiers[-1].is_complete else min(whole, 2 ** room.bit_length())
         if (key := (layout.node.gpu.name, design.nodes, room)) not in self._ideals:

@@ -85,12 +85,11 @@ class Space:
         for router, write, policy, ttl in product(*(self.choices(hardware, name) for name in SETTINGS)):
             yield hardware._replace(router=router, write=write, policy=policy, ttl=ttl)
 
-    def parent(self, candidate: Candidate) -> Candidate | None:
-        """The candidate without its last refinement: a TTL, another policy, or selective writes."""
-        for name in ("ttl", "policy", *["write"] * (candidate.write == "selective")):
-            if getattr(candidate, name) != (first := self.choices(candidate, name)[0]):
-                return candidate._replace(**{name: first})  # type: ignore[arg-type]
-        return None
+    def lead(self, candidate: Candidate) -> Candidate:
+        """The candidate with the usual policy, no TTL, and the way of writing that gives it the most room."""
+        writes, policies, ttls = (self.choices(candidate, name) for name in SETTINGS[1:])
+        write = "write-back" if "write-back" in writes else writes[0]
+        return candidate._replace(write=write, policy=policies[0], ttl=ttls[0])
 
     def changes(self, candidate: Candidate) -> dict[str, Any]:
         """The options of `simulate` that turn the base into the candidate."""

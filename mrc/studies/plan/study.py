@@ -33,8 +33,9 @@ from mrc.version import __version__
 
 Values = str | int | Iterable[str | int] | None
 Prices = str | Iterable[str] | Mapping[str, float]
-#: Without --block-size, blocks are made larger until one replay has no more than this many, or a prompt this few.
-_MOST_BLOCKS, _LEAST_BLOCKS_PER_PROMPT = 1_000_000, 32
+#: Without --block-size, blocks are made larger until one replay has no more than this many, or until what
+#: each prompt loses at its end, half a block, is this share of the misses that no cache saves.
+_MOST_BLOCKS, _MOST_ADDED_MISSES = 1_000_000, 0.1
 
 
 @recorded
@@ -125,7 +126,8 @@ def _prepare(given: Given, trace: Trace) -> tuple[Given, Runner, list[str]]:
     blocks = runner.workload.steps
     if not blocks.input_tokens[runner.workload.first_scored :].any():
         raise MrcError(f"{trace.origin} has no input tokens to plan for.")
-    excess = min(blocks.stored_blocks.sum() / _MOST_BLOCKS, blocks.stored_blocks.mean() / _LEAST_BLOCKS_PER_PROMPT)
+    largest_tokens = 2 * _MOST_ADDED_MISSES * (blocks.input_tokens - runner.reuse().seen_before).mean()
+    excess = min(blocks.stored_blocks.sum() / _MOST_BLOCKS, largest_tokens / blocks.block_tokens)
     if given.rules.block_size is None and excess >= 2:
         given = given.changed(block_size=blocks.block_tokens * 2 ** int(math.log2(excess)))
         runner, warnings = given.prepare(trace)
@@ -226,6 +228,11 @@ class _Planner:
                 and not (layout.system.gpu_price or layout.system.ownership)
             )
             document["other_gpus"] = checks.other_gpus() if is_open else []
+        if search.was_cut_short:
+            document["warnings"].append(
+                f"The search was cut short after {search.replays:,} replays, so a cheaper fleet may exist. Plan on the "
+                "busiest hour (mrc convert --start, --end), or narrow the choice with --nodes, --tier or --router."
+            )
         if not baseline.verdict.meets(target_s):
             document["warnings"].append("The baseline does not meet the target, so the two are not alike in service.")
         return document
