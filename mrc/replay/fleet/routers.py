@@ -152,7 +152,10 @@ class Router(NamedTuple):
             tier = tiers.locate(node, as_int(tiers.step_keys[position]))
             if tier < len(tiers.tiers):
                 own = tiers.tiers[tier]
-                credit += own["router_credit"] if self.settings[0]["rule"] == KV_AWARE else own["path_credit"]
+                worth = own["router_credit"] if self.settings[0]["rule"] == KV_AWARE else own["path_credit"]
+                if worth == 0 and tiers.hand.is_prefix:
+                    break
+                credit += worth
                 if tier != previous and tiers.is_timed:
                     wait_s, previous = max(wait_s, tiers.links.backlog_s(tier, node, READ, now_s)), tier
             elif tiers.hand.is_prefix:

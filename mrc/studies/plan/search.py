@@ -9,6 +9,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -49,6 +50,8 @@ class Search:
         self.verdicts: dict[tuple[str, ...], Verdict] = {}
         self.on_replay: Callable[[], None] = lambda: None
         self.was_cut_short = False
+        for name in ("flags", "node_counts", "useful_storages", "_richest"):
+            setattr(self, name, cache(getattr(self, name)))
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._ideals: dict[tuple[str, int, int], float] = {}
 

@@ -41,7 +41,7 @@ class Candidate(NamedTuple):
     ttl: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Space:
     base: System
     #: None for any number.

@@ -24,7 +24,7 @@ from mrc.units import format_bytes, format_duration
 _TIB = 2**40
 _GROWTHS, _RESAMPLES, _PRICE_SWING = (2, 10), 8, 0.3
 #: A grown trace is replayed only up to this many blocks, and at so many fleet sizes.
-_MOST_GROWN_BLOCKS, _GROWTH_TRIES = 50_000_000, 4
+_MOST_GROWN_BLOCKS, _GROWTH_TRIES = 20_000_000, 4
 _AFTER_ROLLOUT_S = 300
 _UNSHIPPED_POLICY = "hazard"
 
