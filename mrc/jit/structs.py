@@ -45,6 +45,10 @@ class StructType(numba.types.Type):  # type: ignore[misc]
     def key(self) -> Any:
         return self.cls, self.members
 
+    def __hash__(self) -> int:
+        """The name has a digest of the members, and is far quicker to hash than they are."""
+        return hash(self.name)
+
     def __reduce__(self) -> Any:
         return _struct_type, (self.cls, self.members)
 

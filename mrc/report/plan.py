@@ -114,6 +114,8 @@ def _saving(result: Result) -> list[str]:
             " Against the cheapest HBM-only fleet with a KV router it saves "
             f"{percent(saving['share_over_hbm_kv_router'])}."
         )
+    if result["hbm_kv_router"] is None:
+        text += " No HBM-only fleet with a KV router was found that meets the target."
     if saving["purchase_usd"]:
         months = saving["payback_months"]
         text += f" The purchase of {usd(saving['purchase_usd'])} " + (

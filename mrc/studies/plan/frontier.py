@@ -18,7 +18,7 @@ def survey(search: Search, space: Space) -> list[Point]:
     points = []
     for gpu in search.usable_gpus(space):
         counts = search.node_counts(space, gpu)
-        wanted = np.geomspace(counts[0], counts[-1], _FLEET_SIZES)
+        wanted = np.geomspace(counts[0], search.helpful_nodes(space, gpu), _FLEET_SIZES)
         for nodes in sorted({min(counts, key=lambda count: abs(count - goal)) for goal in wanted}):
             options = [next(space.variants(Candidate(nodes, gpu, sizes))) for sizes in search.useful_storages(space)]
             options = [

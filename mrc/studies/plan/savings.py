@@ -47,7 +47,8 @@ def split_saving(search: Search, baseline: Pick, best: Pick, target_s: float) ->
     monthly = [baseline.verdict.figures["usd_per_month"]]
     for space in (resized, routed, replace(whole, settings=usual)):
         found = pick(search, space, target_s)
-        monthly.append(found.verdict.figures["usd_per_month"] if found else monthly[-1])
+        # From a baseline that misses the target, a step can cost more. It is then credited with nothing.
+        monthly.append(min(monthly[-1], found.verdict.figures["usd_per_month"]) if found else monthly[-1])
     monthly.append(best.verdict.figures["usd_per_month"])
     return {
         "usd_per_month": monthly[0] - monthly[4],

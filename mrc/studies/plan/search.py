@@ -34,8 +34,9 @@ _IDEAL_MARGIN, _RICHER_MARGIN, _SETTING_MARGIN = 1.1, 1.05, 1.1
 _LEAST_ANCHOR = 8
 #: The search stops after this much work, which is some minutes.
 _MOST_REPLAYED_BLOCKS = 2e9
-#: More nodes are not tried once doubling them gains less than this share of the p99.
+#: More nodes have stopped helping once doubling them gains less than this share of the p99.
 _LEAST_GAIN = 0.02
+_SPARE_FACTOR, _LEAST_MOST_NODES = 2, 32
 _MOST_DOUBLINGS, _LAYOUTS_KEPT = 6, 256
 
 
@@ -94,11 +95,20 @@ class Search:
         return best
 
     def node_counts(self, space: Space, gpu: str | None) -> list[int]:
-        """From the fewest that could keep up to where more stop helping. Large fleets go in steps of 2%."""
+        """From the fewest that could keep up. A poor router may need far more than an ideal fleet gains from."""
         if space.nodes is not None:
             return list(space.nodes)
         counts = [self.bounds.least_nodes(self._bare(space, gpu, 1))]
-        most, before_s = counts[0], math.inf
+        most = max(_SPARE_FACTOR * self.helpful_nodes(space, gpu), _LEAST_MOST_NODES)
+        while counts[-1] < most:
+            counts.append(max(counts[-1] + 1, round(counts[-1] * 1.02)))
+        return counts
+
+    def helpful_nodes(self, space: Space, gpu: str | None) -> int:
+        """Where more nodes stop helping an ideal fleet."""
+        if space.nodes is not None:
+            return space.nodes[-1]
+        most, before_s = self.bounds.least_nodes(self._bare(space, gpu, 1)), math.inf
         for _ in range(_MOST_DOUBLINGS):
             most *= 2
             bare = self._bare(space, gpu, most)
@@ -106,9 +116,7 @@ class Search:
             if unbounded_s > max(before_s, p99_s) * (1 - _LEAST_GAIN):
                 break
             before_s = unbounded_s
-        while counts[-1] < most:
-            counts.append(max(counts[-1] + 1, round(counts[-1] * 1.02)))
-        return counts
+        return most
 
     def fits(self, space: Space, gpu: str | None) -> bool:
         """Whether the model can run on that GPU with the least of the storages."""

@@ -19,6 +19,7 @@ from mrc.studies.fleet import layout as layouts
 from mrc.studies.fleet.given import Given
 from mrc.studies.fleet.service import check_budgets
 from mrc.studies.large.footprint import load_if_it_fits
+from mrc.studies.over_time import Windows
 from mrc.studies.plan import frontier, savings
 from mrc.studies.plan.engines import settings_for
 from mrc.studies.plan.savings import Pick
@@ -135,6 +136,8 @@ def _prepare(given: Given, trace: Trace) -> tuple[Given, Runner, list[str]]:
             f"To search quickly, blocks are {given.rules.block_size:,} tokens here. Smaller ones hit a little more; "
             "give --block-size to choose."
         )
+    windows = Windows(runner.workload, blocks.input_tokens)
+    warnings += summary.length_warnings(runner.workload, windows, runner.reuse().seen_before, None)
     if summary.shows_no_sharing(runner.workload):  # type: ignore[arg-type]
         warnings.append("The log shows no sharing, so the plan counts on no hits. `mrc synth --like` can model some.")
     return given, runner, warnings
@@ -190,7 +193,7 @@ class _Planner:
                 baseline.verdict, best.verdict, purchase
             )
             saving["share_over_hbm_kv_router"] = rival and ratio(monthly[0] - monthly[1], monthly[0])
-        checks, points = Trust(search, best, target_s), frontier.undominated([*self._points, best[1:]])
+        checks, points = Trust(search, best, target_s), frontier.undominated([*self._points, *self._around_best()])
         document: dict[str, Any] = {
             "trace": summary.describe_trace(search.runner.workload, layout.scale),
             "rules": search.given.rules.describe(search.runner.workload),
@@ -236,6 +239,13 @@ class _Planner:
         if not baseline.verdict.meets(target_s):
             document["warnings"].append("The baseline does not meet the target, so the two are not alike in service.")
         return document
+
+    def _around_best(self) -> list[frontier.Point]:
+        """The plan, and the same on a few more nodes."""
+        space, candidate, _ = self.best
+        counts = [nodes for nodes in self._search.node_counts(space, candidate.gpu) if nodes > candidate.nodes]
+        near = [candidate, *(candidate._replace(nodes=nodes) for nodes in counts[:2] if candidate.nodes > 1)]
+        return [(own, self._search.verdict(space, own)) for own in near]
 
     def _what_binds(self) -> Row:
         search, best, target_s = self._search, self.best, self._target_s
