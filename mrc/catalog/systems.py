@@ -32,7 +32,9 @@ def load_system(
     """The preset or file `given`, or one node with its HBM. `changes` that are not None replace its keys."""
     where, table = _read(given)
     table = spelled_out(table, field_names(System), where)
-    if not isinstance(version := table.get("version", SYSTEM_VERSION), int) or version > SYSTEM_VERSION:
+    if not isinstance(version := table.get("version", SYSTEM_VERSION), int):
+        raise MrcError(f"{where}: version must be a whole number without quotes, not {version!r}.")
+    if version > SYSTEM_VERSION:
         raise MrcError(f"{where} is of version {version}, and this mrc reads up to {SYSTEM_VERSION}. Upgrade mrc.")
     scheduler = spelled_out(table.get("scheduler", {}), field_names(Scheduler), f"{where}, [scheduler]")
     for key, value in changes.items():

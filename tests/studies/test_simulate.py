@@ -374,6 +374,7 @@ def test_a_system_that_cannot_exist_is_refused_with_the_reason(options, reason):
         ("[[tier]]\nname = 'dram'\ncapacity = '1TB'\n[[tier]]\nname = 'hbm'", "must come before"),
         ("[tier]\nname = 'dram'", r"\[\[tier\]\]"),
         ("version = 2", "Upgrade mrc"),
+        ("version = '1'", "without quotes"),
         ("nodez = 2", "Did you mean 'nodes'"),
         ("[scheduler]\ntimeout = 'soon'", "not a duration"),
         ("[link.spine]\nlatency = '1us'", "no speed"),
