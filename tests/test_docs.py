@@ -1,7 +1,7 @@
 """The README and the manual: every command parses, every link leads somewhere, and the examples run.
 
-An example runs if its inputs are in the project or made by one before it. Those that would compile further policies run
-only under MRC_TEST_COMPILE_ALL=1.
+An example runs if its inputs are in the project or made by one before it. Those that would compile further policies or
+generate a large trace run only under MRC_TEST_COMPILE_ALL=1.
 """
 
 import re
@@ -35,9 +35,9 @@ def parsed(words):
 
 
 def is_quick(words, options):
-    return not (
-        options.get("policy") not in (None, (), ("lru,opt",)) or "policy=" in " ".join(words) or words[0] == "shootout"
-    )
+    compiles_policies = options.get("policy") not in (None, (), ("lru,opt",)) or "policy=" in " ".join(words)
+    is_large = words[0] == "shootout" or (words[0] == "synth" and "--users" in words)
+    return not (compiles_policies or is_large)
 
 
 @each_page
