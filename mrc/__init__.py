@@ -4,23 +4,22 @@ Each command is the function of the same name. They load on first use, so import
 """
 
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mrc.errors import MrcError
 from mrc.version import __version__
 
 if TYPE_CHECKING:
-    from mrc.studies.analyze import analyze
-    from mrc.studies.check_policy import check_policy
-    from mrc.studies.convert import convert
-    from mrc.studies.cost import cost
-    from mrc.studies.diagnose.study import diagnose
-    from mrc.studies.listing import list_names
-    from mrc.studies.plan.study import plan
-    from mrc.studies.shootout.run import shootout
-    from mrc.studies.simulate import simulate
-    from mrc.studies.synth import synth
+    from mrc.analysis.analyze import analyze
+    from mrc.analysis.calculator import cost
+    from mrc.analysis.policy_checks import check_policy
+    from mrc.api.convert import convert
+    from mrc.api.listing import list_names
+    from mrc.api.simulate import simulate
+    from mrc.batch.run import shootout
+    from mrc.diagnosis.diagnose import diagnose
+    from mrc.generators.synthesis import synth
+    from mrc.planning.plan import plan
 
 __all__ = [
     "MrcError",
@@ -38,16 +37,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analyze": "mrc.studies.analyze",
-    "check_policy": "mrc.studies.check_policy",
-    "convert": "mrc.studies.convert",
-    "cost": "mrc.studies.cost",
-    "diagnose": "mrc.studies.diagnose.study",
-    "list_names": "mrc.studies.listing",
-    "plan": "mrc.studies.plan.study",
-    "shootout": "mrc.studies.shootout.run",
-    "simulate": "mrc.studies.simulate",
-    "synth": "mrc.studies.synth",
+    "analyze": "mrc.analysis.analyze",
+    "check_policy": "mrc.analysis.policy_checks",
+    "convert": "mrc.api.convert",
+    "cost": "mrc.analysis.calculator",
+    "diagnose": "mrc.diagnosis.diagnose",
+    "list_names": "mrc.api.listing",
+    "plan": "mrc.planning.plan",
+    "shootout": "mrc.batch.run",
+    "simulate": "mrc.api.simulate",
+    "synth": "mrc.generators.synthesis",
 }
 
 
@@ -55,10 +54,3 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mrc' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
-
-
-class _CommandPackage(ModuleType):
-    """Importing `mrc.cost` or `mrc.synth` rebinds a name that is also a command's. So those packages are callable."""
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return __getattr__(self.__name__.removeprefix("mrc."))(*args, **options)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from measuring import MRC, SHARED_DATA, measure, print_machine, print_table
 
+from mrc.fleet.setup import FleetSetup
+from mrc.fleet.simulation import SimulationRun
 from mrc.ingest import load
-from mrc.studies.fleet.given import Given
-from mrc.studies.fleet.trial import Trial
 from mrc.trace.transform import scale
 
 PEER_CPU_S, REPEATS = 14, 5
@@ -23,12 +23,12 @@ TIERS = {"pool": "pool=4096GiB", "1 TiB DRAM": "dram=1TiB", "SSD": "nvme=4TiB"}
 
 def replayed(trace, **options):
     """The replay, and its least CPU time. Reading the trace and compiling are left out."""
-    given = Given({"write": "write-through"} | options)
+    given = FleetSetup({"write": "write-through"} | options)
     runner, _ = given.prepare(trace)
     times_s = []
     for _ in range(REPEATS):
         start_s = time.process_time()
-        trial = Trial(runner, given.lay_out(given.system, runner), timed=True)
+        trial = SimulationRun(runner, given.lay_out(given.system, runner), timed=True)
         times_s.append(time.process_time() - start_s)
     return trial, min(times_s)
 

@@ -56,9 +56,9 @@ def own_run(name, folder):
 
     from mrc.curves.reuse import ObjectReuse
     from mrc.policies import Setup
-    from mrc.policies.choice import Choice
+    from mrc.policies.spec import PolicySpec
+    from mrc.replay.scoring import Rules
     from mrc.replay.single import Replay
-    from mrc.studies.scoring import Rules
     from mrc.trace import ObjectTrace, Provenance
 
     workload, _ = Rules().prepare(ObjectTrace.build(pa.table({"key": np.load(folder / "keys.npy")}), Provenance(), ""))
@@ -66,7 +66,7 @@ def own_run(name, folder):
         return lambda: (
             1 - ObjectReuse(replace(workload.steps), False, None, slice(None), None).curve.hits_at(CAPACITY) / ACCESSES
         )
-    setup, choice = Setup(workload, CAPACITY), Choice.parse(name)
+    setup, choice = Setup(workload, CAPACITY), PolicySpec.parse(name)
     return lambda: 1 - np.count_nonzero(Replay(setup, choice.create(setup)).run().hits) / ACCESSES
 
 

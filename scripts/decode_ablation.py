@@ -5,9 +5,9 @@ import tomllib
 from pathlib import Path
 
 import mrc
+from mrc.generators.sources import presets
 from mrc.ingest import load
 from mrc.report.token_loop import gigabytes
-from mrc.synth.sources import presets
 
 SPEC = Path(__file__).resolve().parent.parent / "reports" / "decode-ablation.toml"
 HEADINGS = "Policy", "HBM hits", "Step", "Effective latency", "Fetched GB/token", "Of it prefetched", "Tokens/s"

@@ -11,8 +11,8 @@ import polars as pl
 from scipy.optimize import least_squares
 
 import mrc
-from mrc.synth.recipe import parse_recipe
-from mrc.synth.sources import load_document
+from mrc.generators.recipe import parse_recipe
+from mrc.generators.sources import load_document
 from mrc.trace import read_trace
 from mrc.trace.routing import KEYS_PER_LAYER
 

@@ -51,7 +51,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--folder", type=Path, help="Keep the traces here, and use those that are there.")
     given = parser.parse_args()
-    headings = ["Trace", "Policy", "Sample", "Error", "Stated", "Error, small sizes", "Stated"]
+    headings = ["Trace", "Policy", "Sample", "Error", "ModelOverrides", "Error, small sizes", "ModelOverrides"]
     with tempfile.TemporaryDirectory() as scratch:
         found = rows(given.cases, given.policy, given.seeds, given.folder or Path(scratch))
         print_table([*headings, "Within twice the stated", "Overlapping"], found)

@@ -17,7 +17,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=60_000)]
 
 
-class Level(Strict, frozen=True, kw_only=True):
+class TierConfig(Strict, frozen=True, kw_only=True):
     """One tier of the stack. What it leaves unset follows the system."""
 
     name: str
@@ -103,7 +103,7 @@ class System(Strict, frozen=True, kw_only=True):
     ttl_s: Positive | None = None
     #: How long a node is paid for before it serves.
     startup_s: NotNegative = 0
-    levels: tuple[Level, ...] = field(name="tier", default=())
+    levels: tuple[TierConfig, ...] = field(name="tier", default=())
     links: dict[str, Link] = field(name="link", default={})
     scheduler: Scheduler = Scheduler()
     budgets: tuple[Budget, ...] = field(name="budget", default=())

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mrc.catalog.hardware import Link, Tier
 from mrc.catalog.lookup import Catalog
 from mrc.catalog.settings import checked, field_names, spelled_out
-from mrc.catalog.system import EVERYTHING, SYSTEM_VERSION, Accounting, Budget, Level, Ownership, Scheduler, System
+from mrc.catalog.system import EVERYTHING, SYSTEM_VERSION, Accounting, Budget, Ownership, Scheduler, System, TierConfig
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike, read_toml
 from mrc.units import parse_share, split_quantity
@@ -77,7 +77,7 @@ def with_level(system: System, catalog: Catalog, name: str, capacity: str | int 
     level = next((level for level in system.levels if level.name == name), None)
     levels = list(system.levels)
     if level is None:
-        level = Level(name=name, hardware=catalog.tier(name))
+        level = TierConfig(name=name, hardware=catalog.tier(name))
         levels.insert(_place_for(name, [other.name for other in levels], catalog), level)
     changed = replace(level, capacity=capacity, **settings)
     kept = (changed if other.name == name else other for other in levels if other.name != name or capacity != 0)
@@ -161,9 +161,9 @@ def _place_for(name: str, names: list[str], catalog: Catalog) -> int:
     return next((place for place, rank in enumerate(ranks) if rank > order.index(name)), len(names))
 
 
-def _level(table: Table, catalog: Catalog, origin: str) -> Level:
+def _level(table: Table, catalog: Catalog, origin: str) -> TierConfig:
     name, where = table["name"], f"{origin}, tier {table['name']}"
-    own_keys = [key for key in field_names(Level) if key != "hardware"]
+    own_keys = [key for key in field_names(TierConfig) if key != "hardware"]
     table = spelled_out(table, [*own_keys, "like", *field_names(Tier)], where)
     like = catalog.tier(str(table.pop("like"))) if "like" in table else catalog.tiers.get(name)
     own = {key: table.pop(key) for key in own_keys if key in table}
@@ -178,7 +178,7 @@ def _level(table: Table, catalog: Catalog, origin: str) -> Level:
         own |= {"capacity": None, "backing": True}
     if isinstance(own.get("capacity"), float):
         own["capacity"] = str(own["capacity"])
-    return checked(own | {"hardware": hardware}, Level, where)
+    return checked(own | {"hardware": hardware}, TierConfig, where)
 
 
 def _link(name: str, table: Any, origin: str) -> Link:

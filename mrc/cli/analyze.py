@@ -62,8 +62,8 @@ def analyze(traces: tuple[str, ...], sizes: tuple[str, ...], as_json: bool, **op
     mrc analyze trace.parquet
     mrc analyze log.jsonl --policy lru,arc,opt --sizes 1TiB,4TiB --html report.html
     """
+    from mrc.analysis.analyze import analyze
     from mrc.report.analysis import chart, describe
-    from mrc.studies.analyze import analyze
 
     with nullcontext() if options["debug"] else progress_bar("Analyzing") as progress:
         result = analyze(traces, sizes=",".join(sizes) if sizes else None, progress=progress, **options)

@@ -17,7 +17,7 @@ def check_policy(policy: str, as_json: bool) -> None:
     mrc check-policy ./policies/lru_k.py
     mrc check-policy s3fifo:small=0.2+second-sight
     """
-    from mrc.studies.check_policy import check_policy
+    from mrc.analysis.policy_checks import check_policy
 
     result = check_policy(policy)
     if as_json:

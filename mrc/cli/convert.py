@@ -33,7 +33,7 @@ def convert(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
     mrc convert 'logs/*.jsonl.gz' -o trace.parquet
     mrc convert access.csv --column key=url -o trace.parquet
     """
-    from mrc.studies.convert import convert
+    from mrc.api.convert import convert
 
     summary = convert(inputs, output, **options).to_dict()
     for warning in summary["warnings"]:

@@ -25,7 +25,7 @@ def cost(as_json: bool, **options: Any) -> None:
     mrc cost --system cxl-four-tier --hits hbm=97,cxl=2.7,nvme=0.3
     mrc cost --calibrate timings.csv -o fitted.toml
     """
+    from mrc.analysis.calculator import cost
     from mrc.report.cost import describe
-    from mrc.studies.cost import cost
 
     print_result(cost(**options), describe, as_json=as_json)

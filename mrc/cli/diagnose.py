@@ -25,7 +25,7 @@ def diagnose(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
     mrc diagnose server.log --show-text
     mrc diagnose trace.parquet --nodes 4 --tier dram=1TiB --ttl 5m --html findings.html
     """
+    from mrc.diagnosis.diagnose import diagnose
     from mrc.report.diagnosis import describe
-    from mrc.studies.diagnose.study import diagnose
 
     print_result(diagnose(traces, **options), describe, as_json=as_json, html=options["html"])

@@ -19,7 +19,7 @@ def list_names(what: str, catalog: str | None, as_json: bool) -> None:
     mrc list policies
     mrc list gpus --json
     """
-    from mrc.studies.listing import list_names
+    from mrc.api.listing import list_names
 
     rows = list_names(what, catalog=catalog)
     if as_json:

@@ -49,8 +49,8 @@ def plan(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
     mrc plan trace.parquet --ttft-p99 8s --html plan.html
     mrc plan trace.parquet --ttft-p99 2s --current fleet.toml --vary dram,nodes --purchase dram=9
     """
+    from mrc.planning.plan import plan
     from mrc.report.plan import describe
-    from mrc.studies.plan.study import plan
 
     with progress_bar("Replaying fleets") as progress:
         result = plan(traces, progress=progress, **options)

@@ -50,8 +50,8 @@ def shootout(context: click.Context, /, traces: tuple[str, ...], as_json: bool, 
     mrc shootout monday.parquet tuesday.parquet --policy lru,arc,opt --sizes 1TiB,4TiB --out results
     mrc shootout reports/classic-shootout.toml --out results --figures figures
     """
+    from mrc.batch.run import REPORT, shootout
     from mrc.report.shootout import describe
-    from mrc.studies.shootout.run import REPORT, shootout
 
     # A flag that was left out must not override the spec.
     given = {key: options[key] for key in options if context.get_parameter_source(key) != ParameterSource.DEFAULT}

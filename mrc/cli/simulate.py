@@ -41,8 +41,8 @@ def simulate(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
     mrc simulate trace.parquet --nodes 4 --router kv-aware --tier dram=1TiB
     mrc simulate trace.parquet --system fleet.toml --budget chat:nvme=0.5%,p99=2s --html report.html
     """
+    from mrc.api.simulate import simulate
     from mrc.report.simulation import describe
-    from mrc.studies.simulate import simulate
 
     result = simulate(traces, **options)
     print_result(result, describe, as_json=as_json, html=options["html"])

@@ -36,7 +36,7 @@ def synth(as_json: bool, like: tuple[str, ...], **options: Any) -> None:
     mrc synth rag -o mine.toml
     mrc synth --like production.jsonl -o twin.toml
     """
-    from mrc.studies.synth import Written, synth
+    from mrc.generators.synthesis import Written, synth
 
     if like and sys.stderr.isatty():
         click.echo("Fitting a twin ...", err=True)

@@ -15,7 +15,7 @@ import platformdirs
 
 _PACKAGE = Path(__file__).parent.parent
 # Data flows one way, so no kernel imports these.
-_WITHOUT_KERNELS = {"catalog", "cli", "cost", "report", "studies"}
+_WITHOUT_KERNELS = {"analysis", "api", "batch", "catalog", "cli", "diagnosis", "options", "planning", "report"}
 _FOLDERS_KEPT = 12
 
 

@@ -1,1 +1,1 @@
-"""The loops that drive policies."""
+"""One cache under a policy."""

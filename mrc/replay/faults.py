@@ -8,9 +8,9 @@ from pathlib import Path
 from numba.core.errors import NumbaError
 
 from mrc.errors import MrcError
-from mrc.policies.choice import Choice
 from mrc.policies.lint import find_fault
 from mrc.policies.registry import blame
+from mrc.policies.spec import PolicySpec
 from mrc.replay.store import BrokenPolicyError
 
 _WRAPPING = re.compile(
@@ -20,7 +20,7 @@ _WRAPPING = re.compile(
 
 
 @contextmanager
-def explained(choice: Choice) -> Iterator[None]:
+def explained(choice: PolicySpec) -> Iterator[None]:
     try:
         yield
     except BrokenPolicyError as error:

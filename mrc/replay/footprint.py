@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mrc import memory
-from mrc.policies.choice import Choice
 from mrc.policies.setup import Setup
+from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import PrefixWorkload, Workload
 
 # Per key: the peak while the facts of blocks are worked out.
@@ -20,7 +20,7 @@ _FLEET_BYTES, _PIN_BYTES = 32, 2
 _FEW_KEYS = 1 << 14
 
 
-def threads_that_fit(setups: Iterable[tuple[Choice, Setup]], threads: int, *, has_ttl: bool) -> int:
+def threads_that_fit(setups: Iterable[tuple[PolicySpec, Setup]], threads: int, *, has_ttl: bool) -> int:
     """How many of these caches can be replayed at once, up to `threads`. Refuses if none can."""
     for choice, setup in setups:
         if setup.key_count > _FEW_KEYS:
@@ -33,7 +33,7 @@ def threads_that_fit(setups: Iterable[tuple[Choice, Setup]], threads: int, *, ha
     return threads
 
 
-def require_room_for_fleet(workload: Workload, tiers: list[tuple[Choice, Setup, int, bool]], pin_sets: int) -> None:
+def require_room_for_fleet(workload: Workload, tiers: list[tuple[PolicySpec, Setup, int, bool]], pin_sets: int) -> None:
     """Each tier comes with the number of its caches, and whether it has a TTL."""
     key_count, caches = workload.steps.key_count, sum(count for _, _, count, _ in tiers)
     if key_count * caches <= _FEW_KEYS:
@@ -50,7 +50,7 @@ def _facts_bytes(workload: Workload) -> int:
     return workload.steps.key_count * _FACTS_BYTES * are_to_come
 
 
-def _cache_bytes(choice: Choice, setup: Setup, has_ttl: bool) -> int:
+def _cache_bytes(choice: PolicySpec, setup: Setup, has_ttl: bool) -> int:
     try:
         # Arrays of zeros take no memory until they are written.
         policy_bytes = _array_bytes(choice.create(setup), {id(array) for array in setup.workload.facts})

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from mrc.curves.reuse import ObjectReuse, PrefixReuse, Reuse
 from mrc.jit import uncompiled
-from mrc.policies.choice import Choice
 from mrc.policies.setup import Setup
+from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import PrefixWorkload, Workload
 from mrc.replay.faults import explained
 from mrc.replay.footprint import threads_that_fit
@@ -16,7 +16,7 @@ from mrc.replay.single import Outcome, Replay
 
 
 class Cell(NamedTuple):
-    choice: Choice
+    choice: PolicySpec
     capacity: int
     in_bytes: bool = False
 
@@ -41,7 +41,7 @@ class Runner:
                 self._reuses[in_bytes] = ObjectReuse(workload.steps, in_bytes, *scored)
         return self._reuses[in_bytes]
 
-    def least_capacity(self, choices: list[Choice]) -> int:
+    def least_capacity(self, choices: list[PolicySpec]) -> int:
         """The smallest cache, in entries, that all of `choices` can run in."""
         if not isinstance(self.workload, PrefixWorkload) or not any(choice.is_engine for choice in choices):
             return 1

@@ -6,7 +6,7 @@ from typing import Any
 from mrc.files import PathLike
 from mrc.report import token_loop
 from mrc.report.page import UNKNOWN, Column, Page, Row, Table, count, listed, percent, spoken, usd
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_bytes, format_duration, parse_duration_s
 
 _GROUPS_SHOWN = 12

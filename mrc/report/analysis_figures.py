@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter
 from mrc.report.analysis import focus_size
 from mrc.report.figures import MUTED, PALETTE, Figure, drawing, line, log_axis, percent_axis, series_styles, time_axis
 from mrc.report.page import Row, count, spoken, usd
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_bytes, format_duration
 
 _SURFACE_COLUMNS = 9

@@ -2,7 +2,7 @@
 
 from mrc.report.analysis import describe_node
 from mrc.report.page import Column, Page, Table, percent, spoken, usd
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_bytes, format_duration
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from mrc.files import PathLike
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.page import Column, Note, Page, Row, Section, Table, count, percent, spoken, usd
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_number
 
 if TYPE_CHECKING:

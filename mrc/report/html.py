@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 
 from mrc.files import PathLike, atomic_output
+from mrc.options.flags import running
 from mrc.report.figures import Figure
 from mrc.report.page import Page, Row, flatten
-from mrc.studies.command import running
-from mrc.studies.result import Result
+from mrc.results import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

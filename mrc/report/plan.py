@@ -8,7 +8,7 @@ from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.diagnosis import findings_section
 from mrc.report.page import Column, Note, Page, Row, Section, Table, count, listed, percent, usd
 from mrc.report.simulation import link_table, tier_table
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_duration, format_number
 
 _USUAL = {"policy": "lru", "write": "write-through"}

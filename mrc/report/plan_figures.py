@@ -8,7 +8,7 @@ from mrc.report.diagnosis import findings_figure
 from mrc.report.figures import INK, MUTED, PALETTE, Figure, bars, drawing, label_axis, line
 from mrc.report.page import usd
 from mrc.report.simulation import part_name
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_duration
 
 #: Fleets slower than this multiple of the plan's p99 would flatten the rest.

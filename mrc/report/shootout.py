@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from mrc.batch.cells import describe_cell
 from mrc.files import PathLike
 from mrc.report.page import Column, Page, Row, Table, count, flatten, listed, percent, usd
-from mrc.studies.result import Result
-from mrc.studies.shootout.cells import describe_cell
+from mrc.results import Result
 from mrc.units import format_bytes, format_duration, format_number
 
 #: Longer tables are cut. The page's CSV link and results.parquet hold every row.

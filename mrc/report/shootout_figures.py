@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from mrc.report.figures import INK, MUTED, PALETTE, Figure, drawing, log_axis, series_styles
 from mrc.report.page import Row, spoken
 from mrc.report.shootout import distinct
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_bytes, format_duration
 
 #: Beside LRU and opt. More lines than this cannot be told apart.

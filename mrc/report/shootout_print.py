@@ -12,7 +12,7 @@ from matplotlib.figure import Figure as Canvas
 
 from mrc.report.html import csv_text
 from mrc.report.shootout_figures import Chart, overviews, panels
-from mrc.studies.result import Result
+from mrc.results import Result
 
 #: A column of the ACM and USENIX templates.
 COLUMN_INCHES = 3.33

@@ -6,7 +6,7 @@ from mrc.files import PathLike
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.page import Column, Page, Row, Table, count, listed, percent, spoken, usd
 from mrc.report.token_loop import gigabytes
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_bytes, format_duration, format_number
 
 _AXES = {"what": "absent", "path": "path", "why": "cause"}

@@ -17,7 +17,7 @@ from mrc.report.figures import (
 )
 from mrc.report.page import Row, count, spoken, usd
 from mrc.report.simulation import part_name
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_bytes, format_duration
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mrc.report.page import Column, Row, Table, count, percent, usd
-from mrc.studies.result import Result
+from mrc.results import Result
 from mrc.units import format_bytes, format_number
 
 PER_TOKEN_COLUMNS: list[Column] = [

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from mrc.cli.analyze import analyze
-from mrc.policies.choice import parameter_defaults
 from mrc.policies.registry import PARTS, POLICIES, find_class
+from mrc.policies.spec import parameter_defaults
 from tests.conftest import ROOT
 
 SAMPLE = ROOT / "traces/sample.parquet"

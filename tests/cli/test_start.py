@@ -1,8 +1,8 @@
+import pkgutil
 import subprocess
 import sys
 
-import pytest
-
+import mrc
 from mrc.cli import COMMANDS
 from tests.conftest import ROOT
 
@@ -33,7 +33,5 @@ def test_help_imports_nothing_heavy():
     assert not HEAVY & set(modules.split())
 
 
-@pytest.mark.parametrize("first", ["import mrc", "import mrc.cost.node", "from mrc import cost; import mrc"])
-def test_cost_is_a_function_and_a_package_in_any_import_order(first):
-    calls = "print(mrc.cost().kv_bytes_per_token, mrc.cost(kv_dtype='fp8').kv_bytes_per_token, mrc.cost.node.__name__)"
-    assert python(f"{first}; {calls}") == "327680 163840 mrc.cost.node\n"
+def test_no_package_has_the_name_of_a_command():
+    assert not {module.name for module in pkgutil.iter_modules(mrc.__path__)} & set(mrc.__all__)

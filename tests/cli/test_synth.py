@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import polars as pl
@@ -10,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import mrc
-from mrc.synth.sources import presets
+from mrc.generators.sources import presets
 from mrc.trace import read_trace
 
 ROOT = Path(__file__).parents[2]
@@ -32,13 +30,6 @@ def test_the_sample_is_what_its_recipe_makes():
     stored, made = read_trace(ROOT / "traces/sample.parquet").table, mrc.synth(ROOT / "traces/sample.toml").table
     assert stored["time_s"].to_numpy() == pytest.approx(made["time_s"].to_numpy(), abs=1e-4)
     assert stored.drop_columns("time_s").to_pylist() == made.drop_columns("time_s").to_pylist()
-
-
-@pytest.mark.parametrize("first", ["import mrc", "import mrc.synth.recipe", "from mrc import synth; import mrc"])
-def test_the_function_and_the_package_share_a_name_in_any_import_order(first):
-    calls = "print(len(mrc.synth('zipf', requests=5)), len(mrc.synth('zipf', requests=6)), mrc.synth.recipe.__name__)"
-    done = subprocess.run([sys.executable, "-c", f"{first}; {calls}"], cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout == "5 6 mrc.synth.recipe\n", done.stderr
 
 
 def test_a_preset_written_as_a_recipe_gives_the_same_trace(run, tmp_path):

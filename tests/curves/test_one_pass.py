@@ -16,15 +16,15 @@ from mrc.curves.lifetimes import (
 )
 from mrc.curves.tally import Tally
 from mrc.jit import uncompiled
-from mrc.policies.choice import Choice
+from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell
-from mrc.studies.scoring import Rules, first_scored_row
+from mrc.replay.scoring import Rules, first_scored_row
 from tests.naive import curves as naive
 from tests.naive.policies.registry import replay
 from tests.naive.steps import access_steps, prefix_trace, random_accesses, random_requests, request_steps
 from tests.policies.cases import BLOCK_TOKENS, SHAPES, Case
 
-LRU, OPT = Choice.parse("lru"), Choice.parse("opt")
+LRU, OPT = PolicySpec.parse("lru"), PolicySpec.parse("opt")
 RULES = [{}, {"ttl": "3s"}, {"warmup": "30%"}, {"ttl": "8s", "warmup": "5s"}]
 
 

@@ -1,6 +1,6 @@
 """Linking the rows of a lengths-only trace into conversations, with plain lists."""
 
-from mrc.synth.overlay import WAITING_ROOM
+from mrc.generators.overlay import WAITING_ROOM
 
 
 def openers(rows):

@@ -2,7 +2,7 @@
 
 from itertools import count, takewhile
 
-from mrc.synth.history import APPEND, EDIT, OPEN, REGENERATE
+from mrc.generators.history import APPEND, EDIT, OPEN, REGENERATE
 
 
 def common_length(first, second):

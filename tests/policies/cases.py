@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass, replace
 
-from mrc.policies.choice import Choice
+from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
+from mrc.replay.scoring import Rules
 from mrc.replay.single import Replay
-from mrc.studies.scoring import Rules
 from tests.naive import steps as naive
 
 COMPILES_ALL = bool(os.environ.get("MRC_TEST_COMPILE_ALL"))
@@ -31,7 +31,7 @@ SMALL = {
 
 
 def small_choice(*names):
-    return Choice.parse("+".join(name + SMALL.get(name, "") for name in names))
+    return PolicySpec.parse("+".join(name + SMALL.get(name, "") for name in names))
 
 
 @dataclass

@@ -119,7 +119,7 @@ def test_check_policy_finds_the_fault(run, written, old, new, check, problem):
 def test_the_examples_pass_check_policy(run, example, monkeypatch):
     if example != "returning_first.py" and not COMPILES_ALL:
         # Each kind of trace is one more compilation.
-        monkeypatch.setattr("mrc.studies.check_policy._suits", lambda trial: trial.name == "requests")
+        monkeypatch.setattr("mrc.analysis.policy_checks._suits", lambda trial: trial.name == "requests")
     lines = run("check-policy", ROOT / "policies" / example).stdout.splitlines()
     assert [line.split()[0] for line in lines] == ["ok"] * 6
 

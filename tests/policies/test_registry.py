@@ -11,11 +11,11 @@ import pytest
 
 from mrc import MrcError
 from mrc.jit import uncompiled
-from mrc.policies.choice import Choice
 from mrc.policies.registry import PARTS, POLICIES, find_class
+from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell
+from mrc.replay.scoring import first_scored_row
 from mrc.replay.single import Replay
-from mrc.studies.scoring import first_scored_row
 from tests.naive.policies.registry import ENGINE_TWINS, TWINS, replay
 from tests.policies.cases import BLOCK_TOKENS, COMPILES_ALL, COST_PER_TOKEN, SHAPES, Case, small_choice
 
@@ -112,7 +112,7 @@ def test_stays_within_capacity_and_opt(name):
                     assert sum(map(cache.size, np.flatnonzero(cache.presence))) == cache.used() <= capacity
                 if not choice.prefetches and not case.rules.partial_block:
                     scored = slice(first_scored_row(runner.workload), None)
-                    bound = runner.run(Cell(Choice.parse("opt"), capacity, case.in_bytes))
+                    bound = runner.run(Cell(PolicySpec.parse("opt"), capacity, case.in_bytes))
                     assert run.stream.hits[scored].sum() <= bound.hits.sum()
 
 
@@ -133,13 +133,13 @@ def test_sees_no_future_and_repeats(name):
 
 
 def test_the_seed_changes_the_draws():
-    case, choice = Case.random("accesses", 1), Choice.parse("random")
+    case, choice = Case.random("accesses", 1), PolicySpec.parse("random")
     assert len({tuple(case.replay(case.runner(seed), choice, 8).hits) for seed in range(4)}) > 1
 
 
 @pytest.mark.parametrize("name", list(ENGINE_TWINS))
 def test_an_engine_refuses_a_cache_below_the_largest_request(name):
-    case, choice = Case.random("requests", 0), Choice.parse(name)
+    case, choice = Case.random("requests", 0), PolicySpec.parse(name)
     runner = case.runner()
     largest = max(-(-step.stored_tokens // BLOCK_TOKENS) for step in case.naive_steps(engine=True))
     with pytest.raises(MrcError, match=f"largest request: {largest} blocks"):
@@ -162,7 +162,7 @@ def test_every_part_combines_with_every_policy(name):
                     with pytest.raises(MrcError, match="cannot run"):
                         case.replay(case.runner(), choice, 100)
                 elif choice.is_engine:
-                    outcome, bound = (case.runner().run(Cell(one, 30)) for one in (choice, Choice.parse("opt")))
+                    outcome, bound = (case.runner().run(Cell(one, 30)) for one in (choice, PolicySpec.parse("opt")))
                     assert 0 < outcome.hits[10:].sum() <= bound.hits.sum()
                 else:
                     assert_equals_twin(case.first_half(), choice, [10])

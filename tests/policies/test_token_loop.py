@@ -9,9 +9,9 @@ import pytest
 import mrc
 from mrc import MrcError
 from mrc.jit import uncompiled
-from mrc.policies.choice import Choice
+from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell
-from mrc.studies.scoring import Rules
+from mrc.replay.scoring import Rules
 from tests.naive.policies.registry import replay
 from tests.policies.cases import Case
 
@@ -59,7 +59,7 @@ def kv_case(seed, shape):
 
 def run(case, policy, capacity):
     with uncompiled():
-        return case.runner().run(Cell(Choice.parse(policy), capacity, case.in_bytes))
+        return case.runner().run(Cell(PolicySpec.parse(policy), capacity, case.in_bytes))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_equals_its_twin_and_sees_no_future(make, policy):
         case = make(seed, shape)
         for capacity in (3, 8, 14) if make is expert_case else (9, 40):
             outcome = run(case, policy, capacity)
-            cache, hits, _ = replay(Choice.parse(policy).layers, case.naive_steps(), capacity)
+            cache, hits, _ = replay(PolicySpec.parse(policy).layers, case.naive_steps(), capacity)
             assert outcome.hits.tolist() == hits
             assert (outcome.written, outcome.prefetched) == (cache.written, cache.prefetched)
         half = run(case.first_half(), policy, capacity).hits.tolist()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mrc
-from tests.studies.traffic import requests
+from tests.traffic import requests
 
 NAMES = ["<script>alert(1)</script>", "=cmd()"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

@@ -6,7 +6,7 @@ from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int, mix
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import Count, Policy, Share, policy
-from mrc.policies.parts.limbo import Limbo
+from mrc.policies.parts.deferred import DeferredEvictions
 from mrc.policies.setup import Setup
 from mrc.policies.structures.queues import Queues
 
@@ -28,7 +28,7 @@ class HotZone(NamedTuple):
     """
 
     inner: Policy
-    limbo: Limbo
+    limbo: DeferredEvictions
     zone: Queues
     #: 1 + the key in each slot, or 0.
     slots: Array
@@ -41,7 +41,7 @@ class HotZone(NamedTuple):
     @classmethod
     def create(cls, setup: Setup, inner: Policy, share: Share = _SHARE, hits: Count = 2) -> Self:
         slots = np.zeros(int(np.clip(setup.share(share) // setup.typical_size, 1, 2**28)), np.int32)
-        state = Limbo.empty(setup), setup.queues(1), slots, setup.per_key(np.int32)
+        state = DeferredEvictions.empty(setup), setup.queues(1), slots, setup.per_key(np.int32)
         return cls(inner, *state, setup.share(share), hits, setup.seed << 40)
 
     def hit(self, cache: Cache, key: int) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from mrc.jit.arrays import Array
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import Policy, policy
-from mrc.policies.parts.limbo import Limbo
+from mrc.policies.parts.deferred import DeferredEvictions
 from mrc.policies.setup import Setup
 
 
@@ -18,12 +18,12 @@ class LeafFirst(NamedTuple):
     """
 
     inner: Policy
-    limbo: Limbo
+    limbo: DeferredEvictions
     children: Array
 
     @classmethod
     def create(cls, setup: Setup, inner: Policy) -> Self:
-        return cls(inner, Limbo.empty(setup), setup.per_key(np.int32))
+        return cls(inner, DeferredEvictions.empty(setup), setup.per_key(np.int32))
 
     def hit(self, cache: Cache, key: int) -> None:
         self.limbo.hit(self.inner, cache, key)

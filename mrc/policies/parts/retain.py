@@ -3,7 +3,7 @@ from typing import NamedTuple, Self
 from mrc.jit.arrays import Array
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import Amount, Policy, policy
-from mrc.policies.parts.limbo import Limbo
+from mrc.policies.parts.deferred import DeferredEvictions
 from mrc.policies.setup import Setup
 from mrc.policies.structures.queues import Queues
 
@@ -19,14 +19,14 @@ class Retain(NamedTuple):
     """
 
     inner: Policy
-    limbo: Limbo
+    limbo: DeferredEvictions
     by_age: Queues
     last_use_us: Array
     retain_us: int
 
     @classmethod
     def create(cls, setup: Setup, inner: Policy, for_s: Amount = 60) -> Self:
-        return cls(inner, Limbo.empty(setup), setup.queues(2), setup.per_key(), round(for_s * 1e6))
+        return cls(inner, DeferredEvictions.empty(setup), setup.queues(2), setup.per_key(), round(for_s * 1e6))
 
     def begin(self, cache: Cache) -> None:
         while True:

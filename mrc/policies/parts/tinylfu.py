@@ -5,7 +5,7 @@ import numpy as np
 from mrc.jit.arrays import Array
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import Count, Policy, policy
-from mrc.policies.parts.limbo import Limbo
+from mrc.policies.parts.deferred import DeferredEvictions
 from mrc.policies.setup import Setup
 from mrc.policies.structures.sketch import Sketch
 
@@ -19,7 +19,7 @@ class TinyLfu(NamedTuple):
     """
 
     inner: Policy
-    limbo: Limbo
+    limbo: DeferredEvictions
     sketch: Sketch
     uses_since_halving: Array
     halving_period: int
@@ -27,7 +27,7 @@ class TinyLfu(NamedTuple):
     @classmethod
     def create(cls, setup: Setup, inner: Policy, period: Count = 10) -> Self:
         entries = max(1, setup.capacity // setup.typical_size)
-        state = Limbo.empty(setup), Sketch.for_entries(entries, setup.seed), np.zeros(1, np.int64)
+        state = DeferredEvictions.empty(setup), Sketch.for_entries(entries, setup.seed), np.zeros(1, np.int64)
         return cls(inner, *state, min(period * entries, 2**62))
 
     def hit(self, cache: Cache, key: int) -> None:

@@ -8,7 +8,7 @@ from mrc.jit import struct
 from mrc.jit.arrays import Array
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import Count, Policy, Share, policy
-from mrc.policies.parts.limbo import Limbo
+from mrc.policies.parts.deferred import DeferredEvictions
 from mrc.policies.setup import Setup
 from mrc.policies.structures.heap import Heap
 from mrc.policies.token_loop import places
@@ -16,7 +16,7 @@ from mrc.policies.token_loop import places
 
 @struct
 class _Keeper(NamedTuple):
-    limbo: Limbo
+    limbo: DeferredEvictions
     #: Per key.
     is_kept: Array
 
@@ -54,7 +54,7 @@ class Anchors(NamedTuple):
     @classmethod
     def create(cls, setup: Setup, inner: Policy, blocks: Count = 1) -> Self:
         positions = places.positions(setup)
-        return cls(inner, _Keeper(Limbo.empty(setup), (positions >= 0) & (positions < blocks)))
+        return cls(inner, _Keeper(DeferredEvictions.empty(setup), (positions >= 0) & (positions < blocks)))
 
     def hit(self, cache: Cache, key: int) -> None:
         self.keeper.limbo.hit(self.inner, cache, key)
@@ -86,7 +86,7 @@ class HotExperts(NamedTuple):
 
     @classmethod
     def create(cls, setup: Setup, inner: Policy, share: Share = 0.5) -> Self:
-        keeper = _Keeper(Limbo.empty(setup), setup.per_key(np.bool_))
+        keeper = _Keeper(DeferredEvictions.empty(setup), setup.per_key(np.bool_))
         return cls(inner, keeper, setup.heap(), setup.per_key(), np.array([setup.share(share)]))
 
     def hit(self, cache: Cache, key: int) -> None:

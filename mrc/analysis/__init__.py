@@ -1,0 +1,1 @@
+"""What a cache or a fleet would hit and cost."""

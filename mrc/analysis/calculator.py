@@ -1,0 +1,113 @@
+"""`mrc cost`: what a model needs and what a token costs, without a trace."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mrc.catalog import Catalog, Tier
+from mrc.catalog.systems import load_system
+from mrc.errors import MrcError, unknown_name
+from mrc.files import PathLike
+from mrc.pricing.elastic import GpuWork
+from mrc.pricing.latency import effective_latency
+from mrc.pricing.node import Node
+from mrc.pricing.tiers import Traffic, fees_usd, read_time_s, rent_usd
+from mrc.results import Result, Row, ratio
+from mrc.units import as_list, require_positive, split_quantity
+
+
+def cost(
+    *,
+    model: PathLike | None = None,
+    gpu: str | None = None,
+    gpus: int | None = None,
+    kv_dtype: str | None = None,
+    weight_bits: float | None = None,
+    gpu_price: float | None = None,
+    catalog: PathLike | None = None,
+    context: int = 8192,
+    system: PathLike | None = None,
+    hits: str | Mapping[str, float] | None = None,
+    calibrate: PathLike | None = None,
+    output: PathLike | None = None,
+) -> Result:
+    """The options are those of the command. `context` is the prompt length, in tokens, that is priced."""
+    require_positive(context, "--context")
+    entries = Catalog(catalog)
+    given = {"gpu": gpu, "gpus": gpus, "kv_dtype": kv_dtype, "weight_bits": weight_bits, "gpu_price": gpu_price}
+    chosen = load_system(system, entries, (), (), model=model and str(model), **given)
+    node = Node.of_system(chosen, entries)
+    fits: list[Row] = []
+    warnings: list[str] = []
+    if calibrate is not None:
+        from mrc.pricing import measurements as calibration
+
+        rows, warnings = calibration.read_measurements(
+            calibrate, entries, node, only_model=bool(model), only_gpu=bool(gpu)
+        )
+        fitted, fits = calibration.calibrate(rows, Path(calibrate).name)
+        node = replace(node, gpu=next((own for own in fitted if own.name == node.gpu.name), node.gpu))
+        if output is not None:
+            calibration.write_catalog(fitted, output, [calibrate, *filter(None, (catalog, system, model))])
+    elif output is not None:
+        raise MrcError("--output writes fitted GPUs, so it needs --calibrate.")
+    stack = {level.name: level.hardware for level in chosen.levels} if system else entries.tiers
+    geometry = node.model
+    work = GpuWork.of_requests(node, np.array([context], np.float64), np.ones(1), None)
+    prefill_s = work.prefill_s(np.zeros(1))
+    tiers = []
+    for tier in map(node.attach, stack.values()):
+        prompt = Traffic(read_bytes=context * node.kv_bytes_per_token(tier), reads=1, fetches=1)
+        fetch_s, usd_per_s = read_time_s(tier, prompt), rent_usd(tier, prompt.read_bytes, 1)
+        saved_usd = (prefill_s - fetch_s) * node.usd_per_s - fees_usd(tier, prompt)
+        price = {"usd_per_gb_month": tier.usd_per_gb_month, "usd_per_mtok_hour": usd_per_s * 3600 * 1e6 / context}
+        tiers.append(
+            {"name": tier.name, "fetch_s": fetch_s, **price, "break_even_s": ratio(max(0, saved_usd), usd_per_s)}
+        )
+    return Result(
+        {
+            "model": geometry.name,
+            "kv_bytes_per_token": geometry.kv_bytes_per_token,
+            "kv_copies": geometry.kv_copies(node.gpu_count),
+            "resident_kv_bytes_per_token": node.resident_kv_bytes_per_token,
+            "kv_bytes_per_token_all_layers": geometry.kv_bytes_per_token_all_layers,
+            "fixed_bytes_per_sequence": geometry.fixed_bytes_per_sequence,
+            "parameters": geometry.parameters,
+            "active_parameters": geometry.active_parameters,
+            "weight_bytes": geometry.weight_bytes,
+            "expert_bytes": geometry.expert_bytes or None,
+            "hbm_kv_tokens": max(0, node.free_memory_bytes) // node.resident_kv_bytes_per_token,
+            "context_tokens": context,
+            "prefill_s": prefill_s,
+            "prefill_usd_per_mtok": prefill_s * node.usd_per_s * 1e6 / context,
+            "decode_usd_per_mtok": work.decode_s * node.usd_per_s * 1e6,
+            **_latency(stack, hits),
+            "calibration": fits,
+            "tiers": tiers,
+            "assumptions": node.describe()
+            | {"model_is_default": chosen.model is None, "decode_batch": work.decode_batch},
+            "warnings": warnings + node.warnings(),
+        }
+    )
+
+
+def _latency(tiers: dict[str, Tier], hits: str | Mapping[str, float] | None) -> dict[str, Any]:
+    """`hits` gives each tier's share in percent."""
+    if hits is None:
+        return {"effective_latency_ns": None, "loaded_latency_ns": None, "latency_parts": []}
+    pairs = hits.items() if isinstance(hits, Mapping) else (str(item).partition("=")[::2] for item in as_list(hits))
+    percents: dict[str, Any] = {}
+    for given, text in pairs:
+        name, (amount, unit) = given.strip().lower(), split_quantity(text) or (None, "")
+        if name not in tiers:
+            raise unknown_name("tier in --hits:", name, tiers)
+        if amount is None or unit not in ("", "%") or name in percents:
+            raise MrcError(f"--hits needs one percentage for {name}, as in hbm=97,cxl=2.7,nvme=0.3.")
+        percents[name] = amount
+    if abs(sum(percents.values()) - 100) > 1e-6:
+        raise MrcError(f"the shares in --hits must sum to 100, and sum to {float(sum(percents.values())):g}.")
+    names = [name for name in tiers if name in percents]
+    return effective_latency([tiers[name] for name in names], [float(percents[name] / 100) for name in names])

@@ -1,0 +1,119 @@
+"""Any policy on a sample of an object trace's keys, in a cache shrunk by the same rate.
+
+For LRU this is SHARDS (Waldspurger et al., 2015). Misses are scaled up and hits are the rest, which is its correction
+for the sample's size: whether a few hot keys fall in the sample decides its hits, and hardly changes its misses.
+"""
+
+import numpy as np
+
+from mrc.analysis.costs import ObjectPricing
+from mrc.analysis.large.accesses import Totals, read_accesses
+from mrc.analysis.large.method import BoundedCurve, Findings, Job
+from mrc.analysis.large.miniature import Miniature, empty_sample
+from mrc.analysis.summary import drawn_amounts
+from mrc.curves.grid import GridCurve, stairs
+from mrc.curves.sampling import Sample, Share
+from mrc.policies.workload import ObjectWorkload
+from mrc.pricing.sums import ObjectsServed
+from mrc.replay.capacities import Capacity, Scale
+from mrc.replay.runner import Cell, Runner
+
+_FEW_OBJECTS = 100
+
+
+class ObjectSample:
+    def __init__(self, job: Job, sample: Sample) -> None:
+        self._job, self._sample, self._totals = job, sample, Totals(job)
+        for choice in job.choices:
+            if choice.reach:
+                raise choice.refusal("it prefetches neighbouring keys, which --sample leaves out")
+            choice.check(job.timeline.stand_in)
+        self._miniature = Miniature(job, sample)
+        for piece, accesses in read_accesses(job.timeline, None):
+            self._totals.add(piece, accesses)
+            table = accesses.trace.table
+            if job.timeline.rules.object_size is not None:
+                table = table.append_column("size_bytes", [accesses.sizes_bytes])
+            steps = accesses.per_row(piece.first_step + np.arange(len(piece.time_us)))
+            self._miniature.add(table, sample.parts(accesses.identities), steps, accesses.per_row(piece.time_us))
+        if (runner := self._miniature.runner(sample.shares()[0])) is None:
+            raise empty_sample(job, sample)
+        self._runner, self._own_scale = runner, self._pricing(runner).scale
+        own = self._own_scale
+        size_bytes = None if own.working_set_bytes is None else round(own.working_set_bytes / sample.rate)
+        self.scale = Scale("objects", round(own.distinct_entries / sample.rate), size_bytes, own.entry_bytes)
+
+    def default_sizes(self) -> list[Capacity]:
+        sizes = self.scale.round_sizes()
+        return [size for size in sizes if not self._is_too_small(size)] or sizes[-1:]
+
+    def measure(self, capacities: list[Capacity]) -> Findings:
+        sample, (whole, *parts) = self._sample, self._sample.shares()
+        tariff, no_cache = self._totals.tariff(self.scale)
+        served = self._estimate(self._runner, whole, capacities)
+        by_part = [
+            self._estimate(runner, part, capacities) for part in parts if (runner := self._miniature.runner(part))
+        ]
+        rows = [tariff.price(capacities[cell % len(capacities)], own) for cell, own in enumerate(served)]
+        for cell, row in enumerate(rows):
+            ratios = [own[cell].hits / tariff.total for own in by_part]
+            row["hit_ratio_error"] = sample.error(row["hit_ratio"], ratios) if len(ratios) == len(parts) else None
+        warnings = []
+        if small := [size.label for size in capacities if self._is_too_small(size)]:
+            warnings.append(
+                f"At {', '.join(small)}, the shrunken cache holds fewer than {_FEW_OBJECTS} objects, which is too few "
+                "to stand for the real one. Raise --sample."
+            )
+        starts = range(0, len(rows), len(capacities))
+        return Findings(
+            tariff,
+            no_cache,
+            rows={
+                choice.text: rows[start : start + len(capacities)]
+                for choice, start in zip(self._job.choices, starts, strict=True)
+            },
+            lru=self._lru_curve([size for size in capacities if size.unit == capacities[0].unit]),
+            counts=self._totals.counts,
+            details={"sampled_rows": len(self._miniature), "sampled_keys": self._own_scale.distinct_entries},
+            warnings=warnings,
+        )
+
+    def _estimate(self, runner: Runner, share: Share, capacities: list[Capacity]) -> list[ObjectsServed]:
+        """For each policy and then each size."""
+        pricing, totals = self._pricing(runner), self._totals
+        cells = [
+            Cell(choice, max(1, round(size.amount * share.rate)), size.in_bytes)
+            for choice in self._job.choices
+            for size in capacities
+        ]
+
+        def scaled(amount: int, most: float = np.inf) -> int:
+            return round(min(amount / share.rate, most))
+
+        return [
+            ObjectsServed(
+                hits=totals.accesses - scaled(pricing.total - own.hits, totals.accesses),
+                hit_bytes=totals.size_bytes - scaled(pricing.total_bytes - own.hit_bytes, totals.size_bytes),
+                miss_cost=totals.cost and min((own.miss_cost or 0) / share.rate, totals.cost),
+                written=scaled(own.written),
+                prefetched=scaled(own.prefetched),
+                prefetched_unused=scaled(own.prefetched_unused),
+            )
+            for own in map(pricing.served, self._miniature.outcomes(runner, cells))
+        ]
+
+    def _lru_curve(self, capacities: list[Capacity]) -> BoundedCurve:
+        rate, total = self._sample.rate, self._totals.accesses
+        reuse, amounts = self._runner.reuse(capacities[0].in_bytes), GridCurve(drawn_amounts(capacities)).capacities
+        misses = self._pricing(self._runner).total - reuse.curve.hits_at(np.rint(amounts * rate).astype(np.int64))
+        hits = total - np.rint(np.minimum(misses / rate, total)).astype(np.int64)
+        return BoundedCurve(stairs(amounts, hits), getattr(reuse, "smallest_exact", 0) / rate)
+
+    def _pricing(self, runner: Runner) -> ObjectPricing:
+        assert isinstance(runner.workload, ObjectWorkload)
+        return ObjectPricing(self._job.hardware, runner.workload)
+
+    def _is_too_small(self, size: Capacity) -> bool:
+        own = self._own_scale
+        per_object = (own.working_set_bytes or 0) / own.distinct_entries if size.in_bytes else 1
+        return self._sample.rate < 1 and size.amount * self._sample.rate < _FEW_OBJECTS * per_object

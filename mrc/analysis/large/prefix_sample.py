@@ -1,0 +1,233 @@
+"""Any policy on a sample of a prefix trace's subtrees.
+
+LRU is streamed: hits in the top and within a piece are counted for every request, and the rest are scaled up.
+Another policy is replayed on the sampled requests beside LRU, and what it gains or loses is added to that estimate.
+"""
+
+from typing import cast
+
+import numpy as np
+
+from mrc.analysis.costs import PrefixPricing
+from mrc.analysis.large.chains import Chains, Requests, block_tokens, cuts
+from mrc.analysis.large.method import BoundedCurve, Findings, Job
+from mrc.analysis.large.miniature import Miniature, empty_sample
+from mrc.analysis.large.prefix_counter import PrefixCounter, add_to_curve, live_runs
+from mrc.analysis.large.subtrees import Overlap, Split, find_top
+from mrc.analysis.summary import drawn_amounts
+from mrc.curves.grid import GridCurve, stairs
+from mrc.curves.sampling import Sample, Share
+from mrc.curves.stacks import ChainStack
+from mrc.jit.arrays import Array
+from mrc.policies.spec import PolicySpec
+from mrc.policies.workload import PrefixWorkload
+from mrc.pricing.sums import Asked, PrefixServed, squares
+from mrc.replay.capacities import Capacity
+from mrc.replay.runner import Cell
+from mrc.results import ratio
+
+_FEW_OVERLAPPING = 10
+_LRU = PolicySpec.parse("lru")
+
+
+class PrefixSample:
+    def __init__(self, job: Job, sample: Sample) -> None:
+        self._job, self._sample, self._requests = job, sample, Requests(job)
+        self._others = [choice for choice in job.choices if not choice.is_plain_lru]
+        for choice in self._others:
+            choice.check(job.timeline.stand_in)
+        self._miniature = Miniature(job, sample) if self._others else None
+        self._top, self._overlap = find_top(job.timeline, sample), Overlap()
+        self._chains = Chains(job.timeline.pieces.origin, "Lower --sample.")
+        self._top_blocks = sampled_blocks = 0
+        whole = sample.shares()[0]
+        for cut in cuts(job.timeline, (*Requests.COLUMNS, *Split.COLUMNS)):
+            split = Split(cut, self._top, sample)
+            self._requests.add(cut)
+            self._overlap.add(split, whole)
+            new_blocks, in_top = self._chains.add(cut, split.chains(split.spans(whole))), split.chains()
+            self._top_blocks += int(new_blocks[in_top].sum())
+            sampled_blocks += int(new_blocks[~in_top].sum())
+        self._chains.require_room()
+        self.scale = self._requests.scale(self._top_blocks + round(sampled_blocks / sample.rate))
+
+    def default_sizes(self) -> list[Capacity]:
+        return self.scale.round_sizes(self._least_blocks(self._others))
+
+    def measure(self, capacities: list[Capacity]) -> Findings:
+        job, sample, amounts = self._job, self._sample, [size.amount for size in capacities]
+        for choice in self._others:
+            if min(amounts) < (least := self._least_blocks([choice])):
+                raise choice.refusal(
+                    f"like the engine, it needs a cache that holds the largest request. Shrunk by --sample, that takes "
+                    f"{least:,} blocks, not {min(amounts):,}"
+                )
+        whole, *parts = estimates = self._stream(capacities)
+        if not whole.is_known:
+            raise empty_sample(job, sample)
+        lru, asked = whole.served(), self._requests.asked
+        lru_hits = [estimate.hits_at(amounts) for estimate in estimates]
+        gains = [self._gains(estimate, amounts) for estimate in estimates]
+        if gains[0] is None:
+            raise empty_sample(job, sample)
+        has_errors = all(part.is_known for part in parts) and all(gain is not None for gain in gains)
+        tariff, rows = self._requests.tariff(self.scale, whole.new_blocks()), {}
+        for choice in job.choices:
+            gained = [(gain or {}).get(choice.text, np.zeros((len(amounts), len(lru[0])))) for gain in gains]
+            rows[choice.text] = [
+                tariff.price(size, _within(asked, np.array(lru[index]) + gained[0][index]))
+                for index, size in enumerate(capacities)
+            ]
+            for index, row in enumerate(rows[choice.text]):
+                first, *rest = (hits[index] + gain[index, 0] for hits, gain in zip(lru_hits, gained, strict=True))
+                row["hit_ratio_error"] = ratio(sample.error(first, rest), asked.tokens) if has_errors else None
+        return Findings(
+            tariff,
+            no_cache=tariff.price(self.scale.of(0, "blocks"), whole.no_cache()),
+            rows=rows,
+            lru=BoundedCurve(stairs(whole.capacities, whole.hits())),
+            counts=self._requests.counts,
+            details={
+                "sampled_rows": whole.sampled_requests,
+                "sampled_conversations": len(self._overlap),
+                "overlapping_conversations": self._overlap.mean,
+                "top_blocks": self._top_blocks,
+            },
+            warnings=self._warnings(),
+            shows_no_sharing=self._requests.shows_no_sharing,
+        )
+
+    def _stream(self, capacities: list[Capacity]) -> "list[_Estimate]":
+        job, (whole, *parts) = self._job, self._sample.shares()
+        amounts, drawn = [size.amount for size in capacities], drawn_amounts(capacities)
+        # The parts give only the error of the hits, so nothing is priced for them.
+        estimates = [_Estimate(job, whole, len(self._chains), amounts, drawn)]
+        estimates += [_Estimate(job, part, len(self._chains), [], drawn) for part in parts]
+        for cut in cuts(job.timeline, Split.COLUMNS if self._miniature is None else None):
+            split, piece = Split(cut, self._top, self._sample), cut.piece
+            chains = self._chains.numbers(cut, split.chains(split.spans(whole)))
+            for estimate in estimates:
+                estimate.add(split, chains, is_replayed=self._miniature is not None)
+            if self._miniature is not None:
+                steps = piece.first_step + np.arange(len(cut.blocks))
+                self._miniature.add(cut.trace.table, split.parts, steps, piece.time_us)
+        return estimates
+
+    def _gains(self, estimate: "_Estimate", amounts: list[int]) -> dict[str, Array] | None:
+        """For each other policy, what it serves more than LRU at each size, scaled to the whole trace."""
+        if self._miniature is None:
+            return {}
+        if (runner := self._miniature.runner(estimate.share)) is None:
+            return None
+        reuse, rate = runner.reuse(), estimate.share.rate
+        pricing = PrefixPricing(self._job.hardware, cast(PrefixWorkload, runner.workload), reuse.seen_before)
+        shrunk = []
+        for amount, hits in zip(amounts, estimate.sampled_hits_at(amounts), strict=True):
+            # The top is whole in the miniature, and a cache holds an unknown part of it. Between none and all, take
+            # the size at which LRU serves these requests as it does in the stream.
+            least, most = rate * amount, rate * amount + (1 - rate) * min(self._top_blocks, amount)
+            matching = reuse.curve.capacity_for(hits) if hits < reuse.curve.ceiling else most
+            shrunk.append(max(round(min(max(matching, least), most)), runner.least_capacity(self._others)))
+        cells = [Cell(choice, amount) for choice in (_LRU, *self._others) for amount in shrunk]
+        served = np.array([pricing.served(outcome) for outcome in self._miniature.outcomes(runner, cells)], np.float64)
+        lru, *others = served.reshape(1 + len(self._others), len(amounts), -1)
+        asked, own = self._requests.asked, pricing.asked
+        factors = _by_field(ratio(asked.tokens, own.tokens) or 0, ratio(asked.squares, own.squares) or 0)
+        return {choice.text: (sums - lru) * factors for choice, sums in zip(self._others, others, strict=True)}
+
+    def _least_blocks(self, choices: list[PolicySpec]) -> int:
+        if not any(choice.is_engine for choice in choices):
+            return 1
+        return int(-(-self._requests.largest_tokens // block_tokens(self._job.timeline)) / self._sample.rate)
+
+    def _warnings(self) -> list[str]:
+        if self._sample.rate == 1 or self._overlap.mean >= _FEW_OVERLAPPING:
+            return []
+        return [
+            f"Few sampled conversations overlap in time: {self._overlap.mean:.1f} on average. Whether one finds its "
+            "blocks in a small cache then hangs on a few others, and a policy's hit ratio may be off by several "
+            f"points. Raise --sample until {_FEW_OVERLAPPING} or more overlap."
+        ]
+
+
+class _Estimate:
+    """LRU on all requests from one share: `Split.top` as counted, and the rest in proportion to its tokens."""
+
+    def __init__(self, job: Job, share: Share, chain_count: int, amounts: list[int], drawn: list[int]) -> None:
+        self.share, self._stack, self._ttl_us = share, ChainStack(chain_count), job.timeline.rules.ttl_us
+        self._top, self._kept = PrefixCounter(job, amounts, drawn), PrefixCounter(job, amounts, drawn)
+        self._sampled, self._is_priced = GridCurve(drawn), bool(amounts)
+        self.capacities, self.sampled_requests = self._sampled.capacities, 0
+        #: The scored tokens below the top and their squares: of all requests, and of the sampled ones.
+        self._below = np.zeros((2, 2))
+
+    def add(self, split: Split, chains: Array, *, is_replayed: bool) -> None:
+        piece, whole, top = split.cut.piece, split.cut.blocks, split.top
+        is_kept, is_sampled = split.spans(self.share), self.share.holds(split.parts)
+        offsets = np.append(0, np.cumsum(is_kept))[whole.span_offsets]
+        spans = chains[is_kept], whole.span_blocks[is_kept]
+        weights = split.weights(self.share)[is_kept]
+        runs, ages_us = split.with_recent(*self._stack.push(offsets, *spans, piece.time_us, weights))
+        live = live_runs(runs, ages_us, self._ttl_us)
+        if self._is_priced:
+            self._kept.add(split.blocks(self.share), runs, ages_us, piece.first_scored)
+            top_ages_us = ages_us[runs.depth < top.stored_blocks[runs.step]]
+            self._top.add(top, runs.in_prompts(top.stored_blocks), top_ages_us, piece.first_scored)
+        else:
+            add_to_curve(self._kept.grid, whole, live, piece.first_scored)
+            add_to_curve(self._top.grid, top, live, piece.first_scored)
+        if is_replayed:
+            add_to_curve(self._sampled, whole, live.where(is_sampled[live.step]), piece.first_scored)
+        self.sampled_requests += int(np.count_nonzero(is_sampled))
+        scored = slice(piece.first_scored, None)
+        prompts, in_top = whole.input_tokens[scored], top.hit_tokens(top.stored_blocks)[scored]
+        for sums, rows in zip(self._below, (np.ones(len(prompts), np.bool_), is_sampled[scored]), strict=True):
+            sums += (prompts[rows] - in_top[rows]).sum(), squares(prompts[rows]) - squares(in_top[rows])
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._below[1, 0] or not self._below[0, 0])
+
+    def hits(self) -> Array:
+        top = self._top.grid.hits
+        return np.asarray(top + np.rint((self._kept.grid.hits - top) * self._factors()[0]).astype(np.int64))
+
+    def hits_at(self, amounts: list[int]) -> Array:
+        return np.asarray(self.hits()[np.searchsorted(self.capacities, amounts)])
+
+    def sampled_hits_at(self, amounts: list[int]) -> list[int]:
+        return cast(list[int], self._sampled.hits[np.searchsorted(self.capacities, amounts)].tolist())
+
+    def served(self) -> list[PrefixServed]:
+        return list(map(self._scaled, self._top.served, self._kept.served))
+
+    def no_cache(self) -> PrefixServed:
+        return self._scaled(self._top.no_cache, self._kept.no_cache)
+
+    def new_blocks(self) -> int:
+        return round(self._top.new_blocks + (self._kept.new_blocks - self._top.new_blocks) / self.share.rate)
+
+    def _scaled(self, top: PrefixServed, kept: PrefixServed) -> PrefixServed:
+        return _rounded(np.array(top) + (np.array(kept) - np.array(top)) * _by_field(*self._factors()))
+
+    def _factors(self) -> tuple[float, float]:
+        tokens, squared = (ratio(whole, sampled) or 0.0 for whole, sampled in self._below.T.tolist())
+        return tokens, squared
+
+
+def _by_field(factor: float, squares_factor: float) -> Array:
+    return np.array([squares_factor if name == "cached_squares" else factor for name in PrefixServed._fields])
+
+
+def _rounded(sums: Array) -> PrefixServed:
+    return PrefixServed(*(max(0, round(value)) for value in sums.tolist()))
+
+
+def _within(asked: Asked, sums: Array) -> PrefixServed:
+    """An estimate may stray past what is possible."""
+    served = _rounded(sums)
+    return served._replace(
+        hits=min(served.hits, asked.tokens),
+        cached_tokens=min(max(served.cached_tokens, served.hits), asked.tokens),
+        cached_squares=min(served.cached_squares, asked.squares),
+    )

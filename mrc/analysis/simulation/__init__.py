@@ -1,0 +1,1 @@
+"""What `mrc simulate` reports of one fleet."""

@@ -1,0 +1,155 @@
+"""The head of an analysis: what the trace is, what it could hit at best, and how far to trust that."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mrc.analysis.over_time import Windows
+from mrc.curves.lru import KnownCurve
+from mrc.jit.arrays import Array
+from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
+from mrc.replay.capacities import Capacity, Scale
+from mrc.replay.scoring import scored_duration_s
+from mrc.results import Row, ratio
+from mrc.trace.passes import Passes
+from mrc.units import format_duration
+
+_CEILING_PERCENTS = (50, 90, 99)
+_CURVE_POINTS = 120
+_FEW_STEPS = 500
+_WARMING_RISE = 0.02
+_LONG_REUSE_SHARE = 0.25
+
+
+def describe_trace(workload: Workload, scale: Scale) -> dict[str, Any]:
+    trace, is_prefix = workload.trace, isinstance(workload, PrefixWorkload)
+    tokens = {
+        column: int(trace.numbers(column, np.int64).sum()) if is_prefix and trace.has(column) else None
+        for column in ("input_tokens", "output_tokens")
+    }
+    if isinstance(workload, ObjectWorkload) and workload.passes:
+        tokens = _tokens_of_passes(workload, workload.passes)
+    time_us = None if workload.has_modelled_times else workload.time_us
+    return (
+        {"kind": trace.kind, "requests": len(trace)}
+        | tokens
+        | {
+            "name": trace.origin,
+            "format": trace.provenance.format,
+            "estimated": trace.provenance.estimated,
+            "steps": len(workload.steps),
+            "duration_s": None if time_us is None else int(time_us[-1]) / 1e6,
+            "scored_duration_s": scored_duration_s(workload),
+            "working_set": scale.distinct_entries,
+            "working_set_unit": scale.entry_unit,
+            "working_set_bytes": scale.working_set_bytes,
+        }
+    )
+
+
+def _tokens_of_passes(workload: ObjectWorkload, passes: Passes) -> dict[str, int | None]:
+    inputs, outputs = workload.step_tokens
+    touched_bytes = np.bincount(passes.of_row, workload.trace.numbers("size_bytes", np.float64))[passes.is_decode]
+    return {
+        "input_tokens": int(inputs.sum()),
+        "output_tokens": int(outputs.sum()),
+        "decode_batch": workload.decode_batch,
+        "bytes_per_pass": round(touched_bytes.mean()) if touched_bytes.any() else None,
+    }
+
+
+def shows_no_sharing(workload: PrefixWorkload) -> bool:
+    """Whether the log has lengths alone."""
+    has_tokens = bool(workload.steps.input_tokens.any())
+    return has_tokens and not len(workload.runs.step) and not np.any(workload.trace.paths()[2])
+
+
+def describe_ceiling(reuse: KnownCurve, scale: Scale, unit: str, total: int) -> dict[str, Any]:
+    """The hits of an unbounded cache, and the LRU sizes that reach shares of them."""
+    curve = reuse.curve
+    reaching = []
+    for percent in _CEILING_PERCENTS if curve.ceiling else ():
+        amount = max(1, curve.capacity_for(-(-curve.ceiling * percent // 100)))
+        reaching.append(
+            {"share": percent / 100, **size_fields(scale.of(amount, unit)), "exact": reuse.is_exact(amount)}
+        )
+    return {"ceiling_hits": curve.ceiling, "ceiling_hit_ratio": ratio(curve.ceiling, total), "sizes_reaching": reaching}
+
+
+def sample_curve(reuse: KnownCurve, scale: Scale, capacities: list[Capacity], total: int) -> list[Row]:
+    """The exact LRU curve at many more sizes than were asked for, to draw."""
+    sizes = [scale.of(amount, capacities[0].unit) for amount in drawn_amounts(capacities) if reuse.is_exact(amount)]
+    hits = reuse.curve.hits_at(np.array([size.amount for size in sizes], np.int64)).tolist()
+    return [
+        {"capacity": size.amount, "capacity_bytes": size.size_bytes, "hit_ratio": ratio(hit, total)}
+        for size, hit in zip(sizes, hits, strict=True)
+    ]
+
+
+def drawn_amounts(capacities: list[Capacity]) -> list[int]:
+    amounts = [capacity.amount for capacity in capacities]
+    grid = {math.ceil(amount) for amount in np.geomspace(min(amounts), max(amounts), _CURVE_POINTS)[:-1]}
+    return sorted(grid | {*amounts})
+
+
+def cheapest(rows: list[Row]) -> Row | None:
+    fields = "policy", "size", "capacity", "capacity_bytes", "hit_ratio", "usd", "usd_per_mtok", "usd_saved"
+    priced = [row for row in rows if row["usd"] is not None]
+    return {field: min(priced, key=lambda row: row["usd"])[field] for field in fields} if priced else None
+
+
+def compare_with_engine(workload: Workload, seen_before: Array) -> Row | None:
+    """The engine's own count of cached tokens beside the unbounded one, over the requests that logged it."""
+    if not workload.trace.has("cached_tokens") or not isinstance(workload, PrefixWorkload):
+        return None
+    logged = reporting_rows(workload)
+    total, cached = workload.steps.input_tokens[logged].sum(), workload.trace.numbers("cached_tokens", np.int64)[logged]
+    counts = {"requests": len(logged), "total": int(total), "cached_tokens": int(cached.sum())}
+    return counts | {
+        "hit_ratio": ratio(counts["cached_tokens"], counts["total"]),
+        "unbounded_hits": int(seen_before[logged].sum()),
+    }
+
+
+def reporting_rows(workload: Workload) -> Array:
+    """The scored requests for which the engine logged its cached tokens."""
+    rows = np.flatnonzero(workload.trace.numbers("cached_tokens", np.int64, -1) >= 0)
+    return rows[rows >= workload.first_scored]
+
+
+def length_warnings(workload: Workload, windows: Windows, seen_before: Array, ttl_for_95_s: float | None) -> list[str]:
+    found = few_steps_warnings(len(workload.steps) - workload.first_scored)
+    duration_s = 0 if workload.time_us is None else workload.time_us[-1] / 1e6
+    if (
+        not (found or workload.has_modelled_times)
+        and ttl_for_95_s is not None
+        and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s
+    ):
+        found.append(
+            f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
+            f"take over {format_duration(ttl_for_95_s)}. It cuts off slower ones, so large caches are undervalued."
+        )
+    return [*found, *warming_warnings(windows.sums(seen_before), windows.totals)]
+
+
+def few_steps_warnings(scored_steps: int) -> list[str]:
+    if scored_steps < _FEW_STEPS:
+        return [f"The trace is too short to plan on: only {scored_steps:,} of its steps can be scored."]
+    return []
+
+
+def warming_warnings(hits: Array, totals: Array) -> list[str]:
+    """From the hits of an unbounded cache in each window."""
+    found, half = [], len(totals) // 2
+    overall, later = ratio(hits.sum(), totals.sum()), ratio(hits[half:].sum(), totals[half:].sum())
+    if overall is not None and later is not None and later - overall > _WARMING_RISE:
+        found.append(
+            f"The cache is still warming up: unbounded, it hits {later:.1%} in the second half and {overall:.1%} "
+            "overall. Give a longer trace, or leave the start unscored with --warmup."
+        )
+    return found
+
+
+def size_fields(size: Capacity) -> Row:
+    return {"size": size.label, "capacity": size.amount, "capacity_unit": size.unit, "capacity_bytes": size.size_bytes}

@@ -1,0 +1,75 @@
+"""A cache inside the token loop as bytes per token, tokens a second and dollars."""
+
+from typing import Any
+
+import numpy as np
+
+from mrc.analysis.costs import Hardware, ObjectPricing
+from mrc.catalog import Catalog
+from mrc.policies.workload import ObjectWorkload
+from mrc.pricing.elastic import Bill, Held, make_bill
+from mrc.pricing.sums import ObjectsServed
+from mrc.pricing.tiers import Traffic, read_time_s
+from mrc.replay.capacities import Capacity
+from mrc.replay.single import Outcome
+from mrc.replay.token_loop import TokenLoop
+from mrc.results import Row, ratio
+
+_PER_TOKEN = ("weight_miss_bytes", "expert_miss_bytes", "link_tokens_per_s", "tokens_per_s")
+
+
+def loop_hardware(
+    catalog: Catalog, loop: TokenLoop, tier: str | None, backing: str | None, tier_price: float | None
+) -> Hardware:
+    """The cache is in GPU memory and misses come from the host's, unless the user says otherwise."""
+    backing = backing or ("nvme" if tier and tier.lower() in ("dram", "cxl") else "dram")
+    return Hardware.choose(catalog, loop.node, tier or "hbm", backing, tier_price).for_objects(catalog, backing)
+
+
+class LoopPricing(ObjectPricing):
+    """The GPU computes a step and waits for its misses, one after the other. Its price includes its own memory."""
+
+    def __init__(self, hardware: Hardware, workload: ObjectWorkload, loop: TokenLoop) -> None:
+        super().__init__(hardware, workload)
+        self._loop = loop
+        inputs, outputs = (tokens[workload.scored_steps] for tokens in workload.step_tokens)
+        self._input_tokens, self._output_tokens = int(inputs.sum()), int(outputs.sum())
+        assert workload.passes is not None
+        is_decode = workload.passes.is_decode[workload.steps.per_step(workload.passes.of_row)][workload.scored_steps]
+        compute_s = loop.step_compute_s(workload)[workload.scored_steps]
+        self._prefill_s, self._decode_s = float(compute_s[~is_decode].sum()), float(compute_s[is_decode].sum())
+        self._row_steps = workload.steps.per_access(np.arange(len(workload.steps)))[self._scored]
+        codes, names = workload.trace.labels("class")
+        self._classes, self._class_names = codes[self._scored], names
+
+    def describe(self) -> dict[str, Any]:
+        return self._loop.describe() | self._hardware.describe()
+
+    def served(self, outcome: Outcome) -> ObjectsServed:
+        """The misses of a step are fetched together, so it waits out the latency once."""
+        missing_steps = np.count_nonzero(np.bincount(self._row_steps[~outcome.hits[self._scored]]))
+        return super().served(outcome)._replace(fetches=int(missing_steps))
+
+    def row(self, capacity: Capacity, outcome: Outcome) -> Row:
+        row = super().row(capacity, outcome)
+        if self._steps.sizes_bytes is None:
+            return row | dict.fromkeys(_PER_TOKEN)
+        missed_bytes = self._steps.sizes_bytes[self._scored] * ~outcome.hits[self._scored]
+        by_class = dict(zip(self._class_names, np.bincount(self._classes, missed_bytes).tolist(), strict=False))
+        busy_s, tier = self._prefill_s + self._decode_s + row["miss_time_s"], self._hardware.tier
+        if not tier.is_in_gpu:
+            busy_s += read_time_s(tier, Traffic(row["read_bytes"], fetches=row["hits"]))
+        return row | {
+            "miss_bytes_per_token": ratio(row["miss_bytes"], self._output_tokens),
+            "weight_miss_bytes": round(by_class.get("weight", 0) + by_class.get("expert", 0)),
+            "expert_miss_bytes": round(by_class.get("expert", 0)),
+            "link_tokens_per_s": ratio(self._output_tokens or None, row["miss_time_s"]),
+            "tokens_per_s": ratio(self._output_tokens or None, busy_s),
+            "usd_per_mtok": ratio(row["usd"], (self._input_tokens + self._output_tokens) / 1e6),
+            "usd_per_output_mtok": ratio(row["usd"], self._output_tokens / 1e6),
+        }
+
+    def _bill(self, held: list[Held]) -> Bill:
+        held = [own for own in held if not own.tier.is_in_gpu]
+        busy_s = self._prefill_s + self._decode_s + sum(read_time_s(tier, traffic) for tier, _, traffic in held)
+        return make_bill(held, self._duration_s or busy_s, self._loop.node.usd_per_s, self._prefill_s, self._decode_s)

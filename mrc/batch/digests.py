@@ -1,0 +1,65 @@
+"""Fingerprints of everything that a cell's result depends on."""
+
+import hashlib
+import json
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import mrc
+from mrc.errors import MrcError
+from mrc.jit.kernels import sources_in_reach
+from mrc.policies.spec import PolicySpec
+
+_CHUNK_BYTES = 1 << 22
+#: They change no figure. Presets of recipes enter a key as the recipe itself.
+_WITHOUT_EFFECT = {"cli", "report", "presets"}
+
+
+def digest_of(*values: Any) -> str:
+    text = json.dumps(msgspec.to_builtins(values, enc_hook=str, str_keys=True), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def stream_digest(stream: Any, copy: Any = None) -> str:
+    digest = hashlib.sha256()
+    while chunk := stream.read(_CHUNK_BYTES):
+        digest.update(chunk)
+        if copy is not None:
+            copy.write(chunk)
+    return digest.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """The file is read again only if it has been touched."""
+    try:
+        status = path.stat()
+        return _digest_as_of(path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except OSError as error:
+        raise MrcError(f"{path}: cannot read: {error.strerror}.") from error
+
+
+@lru_cache(maxsize=1 << 16)
+def _digest_as_of(path: Path, *_stamp: int) -> str:
+    with path.open("rb") as stream:
+        return stream_digest(stream)
+
+
+@cache
+def code_version() -> str:
+    """The release, and a hash of the sources and the catalog, since a checkout changes between releases."""
+    package = Path(mrc.__file__).parent
+    named = {
+        path.relative_to(package).as_posix(): path for kind in ("py", "toml") for path in package.rglob(f"*.{kind}")
+    }
+    digests = {name: file_digest(path) for name, path in named.items() if not _WITHOUT_EFFECT & set(name.split("/"))}
+    return f"{mrc.__version__}+{digest_of(digests)[:12]}"
+
+
+def policy_digest(*policies: str) -> str | None:
+    """The source of the layers that are not built in, and of the modules that they draw on. None if there are none."""
+    modules = [layer.cls.__module__ for text in policies for layer in PolicySpec.parse(text).layers]
+    sources = [source for module in modules for source in sources_in_reach(module, set())]
+    return hashlib.sha256(b"".join(sources)).hexdigest() if sources else None

@@ -1,0 +1,115 @@
+"""Files and folders, here or at a URL that Arrow's file systems open."""
+
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+
+from mrc.errors import MrcError
+from mrc.files import PathLike, atomic_output
+
+
+def is_url(given: object) -> bool:
+    return isinstance(given, str) and bool(re.match(r"[a-zA-Z][\w+.-]+://", given))
+
+
+def without_secrets(text: str) -> str:
+    """A URL may carry keys before its host and in its query, and reports get passed around."""
+    return re.sub(r"(?<=://)[^?]*@|\?.*", "", text) if is_url(text) else text
+
+
+@dataclass(frozen=True)
+class StoragePath:
+    system: Any
+    path: str
+    #: What messages call it.
+    shown: str
+
+    @classmethod
+    def at(cls, given: PathLike) -> "StoragePath":
+        if not str(given):
+            raise MrcError("a path is empty.")
+        if not is_url(given):
+            return cls(pafs.LocalFileSystem(), Path(given).expanduser().absolute().as_posix(), str(given))
+        shown = without_secrets(str(given))
+        try:
+            system, path = pafs.FileSystem.from_uri(given)
+        except (pa.ArrowException, OSError, ValueError, ImportError) as error:
+            raise MrcError(f"{shown}: Arrow cannot open this URL: {str(error).replace(str(given), shown)}") from error
+        return cls(system, path, shown)
+
+    def __truediv__(self, name: str) -> "StoragePath":
+        return StoragePath(self.system, f"{self.path.rstrip('/')}/{name}", f"{self.shown.rstrip('/')}/{name}")
+
+    @property
+    def local(self) -> Path | None:
+        return Path(self.path) if isinstance(self.system, pafs.LocalFileSystem) else None
+
+    @property
+    def is_folder(self) -> bool:
+        return self._is(pafs.FileType.Directory)
+
+    @property
+    def is_file(self) -> bool:
+        return self._is(pafs.FileType.File)
+
+    def names_below(self) -> list[str]:
+        with self.faults("list"):
+            found = self.system.get_file_info(pafs.FileSelector(self.path, recursive=True))
+        return [info.path.removeprefix(self.path).lstrip("/") for info in found if info.is_file]
+
+    def make_folder(self) -> None:
+        with self.faults("make the folder"):
+            if self.local:
+                self.local.mkdir(parents=True, exist_ok=True)
+            elif not self.is_folder:
+                self.system.create_dir(self.path)
+
+    @contextmanager
+    def reading(self) -> Iterator[Any]:
+        with self.faults("read"), self.system.open_input_stream(self.path, compression=None) as stream:
+            yield stream
+
+    def read(self) -> bytes:
+        with self.reading() as stream:
+            return bytes(stream.read())
+
+    def write(self, content: bytes) -> None:
+        """A reader finds the old content or the new, never a part."""
+        if self.local:
+            with atomic_output(self.local) as local_scratch:
+                local_scratch.write_bytes(content)
+            return
+        scratch = f"{self.path}.{secrets.token_hex(6)}.tmp"
+        with self.faults("write"):
+            with self.system.open_output_stream(scratch, compression=None) as stream:
+                stream.write(content)
+            self.system.move(scratch, self.path)
+
+    @contextmanager
+    def through_local_file(self) -> Iterator[Path]:
+        """A path for a writer that knows only local files, and is atomic itself."""
+        if self.local:
+            yield self.local
+            return
+        with tempfile.TemporaryDirectory(prefix="mrc-") as folder:
+            yield Path(folder, "output")
+            self.write(Path(folder, "output").read_bytes())
+
+    @contextmanager
+    def faults(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            raise MrcError(f"{self.shown}: cannot {verb}: {getattr(error, 'strerror', None) or error}.") from error
+
+    def _is(self, kind: Any) -> bool:
+        with self.faults("read"):
+            return bool(self.system.get_file_info(self.path).type == kind)

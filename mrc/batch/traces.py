@@ -1,0 +1,136 @@
+"""A trace as a cell names it: small enough to send, with a digest of its content and a way to load it."""
+
+import hashlib
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+
+from mrc.batch.digests import digest_of, file_digest, stream_digest
+from mrc.batch.options import Options
+from mrc.batch.storage import StoragePath, is_url, without_secrets
+from mrc.errors import MrcError
+from mrc.generators.keys import Document
+from mrc.generators.synthesis import synth
+from mrc.ingest import ReadOptions, input_paths, load
+from mrc.ingest.footprint import require_room_to_load, trace_files
+from mrc.ingest.loading import reshape
+from mrc.ingest.paths import STDIN, expand, is_clutter, is_path, reading_order
+from mrc.trace import ObjectTrace, PrefixTrace, Trace
+
+
+@dataclass(frozen=True)
+class Files:
+    """Paths or URLs that are read as one trace."""
+
+    inputs: tuple[str, ...]
+    reading: Options
+    content: str
+
+    @classmethod
+    def of(cls, inputs: list[str], reading: Options) -> "Files":
+        """Paths become absolute, since a worker has its own current folder."""
+        content = digest_of([part for item in inputs for part in _contents(item)])
+        return cls(tuple(item if is_url(item) else str(Path(item).absolute()) for item in inputs), reading, content)
+
+    @property
+    def digest(self) -> str:
+        tokenizer = Path(self.reading.get("tokenizer") or "")
+        vocabulary = sorted(tokenizer.glob("*token*")) if tokenizer.name else []
+        return digest_of(self.content, self.reading, [file_digest(path) for path in vocabulary if path.is_file()])
+
+    @property
+    def local_paths(self) -> list[Path]:
+        return [path for item in self.inputs if (path := StoragePath.at(item).local)]
+
+    def load(self) -> Trace:
+        with tempfile.TemporaryDirectory(prefix="mrc-") as scratch:
+            folders = {item: Path(scratch, str(at)) for at, item in enumerate(self.inputs) if is_url(item)}
+            copied = {item: _contents(item, folder) for item, folder in folders.items()}
+            paths = [folders.get(item, item) for item in self.inputs]
+            advice = "Give --sample, or --stream with --policy lru, and the trace as one local Parquet file."
+            require_room_to_load(trace_files(paths), advice)
+            trace = load(paths, ReadOptions(**self.reading))
+        self.check_unchanged(copied)
+        return trace
+
+    def check_unchanged(self, copied: dict[str, list[tuple[str, str]]]) -> None:
+        """`copied` holds the contents of the URLs, as they were fetched."""
+        if digest_of([part for item in self.inputs for part in copied.get(item) or _contents(item)]) != self.content:
+            raise MrcError(f"{without_secrets(self.inputs[0])} changed after the shootout began. Run it again.")
+
+
+@dataclass(frozen=True)
+class Generated:
+    recipe: Document
+    reading: Options
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.recipe, self.reading)
+
+    def load(self) -> Trace:
+        trace = synth(self.recipe)
+        assert isinstance(trace, PrefixTrace | ObjectTrace)
+        return reshape(trace, ReadOptions(**self.reading))
+
+
+@dataclass(frozen=True)
+class Held:
+    """A table, or a pipe that can be read only once."""
+
+    digest: str
+    #: None on its way to a worker, to which the rows are sent once and not with every cell.
+    trace: Trace | None = field(repr=False)
+
+    @classmethod
+    def of(cls, inputs: list[Any], reading: Options) -> "Held":
+        trace, sink = load(inputs, ReadOptions(**reading)), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, trace.table.schema) as writer:
+            writer.write_table(trace.table.combine_chunks())
+        return cls(digest_of(hashlib.sha256(sink.getvalue()).hexdigest(), trace.provenance), trace)
+
+    def load(self) -> Trace:
+        assert self.trace is not None
+        return self.trace
+
+
+Source = Files | Generated | Held
+
+
+def source_of(inputs: list[Any], reading: Options) -> Files | Held:
+    is_lasting = all(is_path(item) and item != STDIN for item in inputs) and all(
+        path.is_file() for item in inputs if not is_url(item) for path in expand(item)
+    )
+    return Files.of([str(item) for item in inputs], reading) if is_lasting else Held.of(inputs, reading)
+
+
+def load_as(source: Source, name: str) -> Trace:
+    return replace(source.load(), origin=name)
+
+
+def _contents(item: str, copy_to: Path | None = None) -> list[tuple[str, str]]:
+    """The ending and the digest of each file. Endings count, because they tell binary formats apart."""
+    if not is_url(item):
+        return [(path.suffix, file_digest(path)) for path in input_paths(item)]
+    place = StoragePath.at(item)
+    files = {PurePosixPath(place.path).name: place}
+    if place.is_folder:
+        names = [name for name in place.names_below() if not is_clutter(PurePosixPath(name))]
+        files = {name: place / name for name in sorted(names, key=reading_order)}
+    if not files or not (place.is_folder or place.is_file):
+        raise MrcError(f"{place.shown}: {'no such file or folder' if files else 'the folder holds no logs'}.")
+    return [(Path(name).suffix, _fetch(file, copy_to and copy_to / name, name)) for name, file in files.items()]
+
+
+def _fetch(file: StoragePath, copy: Path | None, name: str) -> str:
+    if ".." in PurePosixPath(name).parts:
+        raise MrcError(f"{file.shown}: the name leads out of its folder.")
+    with file.reading() as stream:
+        if copy is None:
+            return stream_digest(stream)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with copy.open("wb") as written:
+            return stream_digest(stream, written)

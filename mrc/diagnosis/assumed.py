@@ -1,0 +1,57 @@
+"""The system to diagnose when the user gave none: as much as the log shows, and otherwise a plain fleet."""
+
+import math
+
+import numpy as np
+from msgspec.structs import replace
+
+from mrc.analysis.summary import reporting_rows
+from mrc.catalog.system import System
+from mrc.catalog.systems import with_level
+from mrc.curves.lru import resident_blocks
+from mrc.fleet.setup import FleetSetup
+from mrc.policies.workload import PrefixWorkload
+from mrc.replay.runner import Runner
+from mrc.replay.scoring import scored_duration_s
+from mrc.units import format_duration
+
+_BUSY_SHARE = 0.7
+_TTLS_S = (30, 60, 120, 300, 600, 1800, 3600)
+_LEAST_REPORTS = 50
+
+
+def assume_system(given: FleetSetup, runner: Runner) -> tuple[System, list[str]]:
+    """The system, and what was assumed in words."""
+    system, workload, notes = given.system, runner.workload, []
+    if not isinstance(workload, PrefixWorkload):
+        return with_level(system, given.catalog, "hbm", "10%"), ["a cache of 10% of the working set"]
+    if system.nodes is None and workload.trace.has("node") and None not in workload.trace.labels("node")[1]:
+        system, notes = replace(system, router="recorded"), ["the logged nodes"]
+    elif system.nodes is None:
+        work, duration_s = given.lay_out(system, runner).work, scored_duration_s(workload)
+        assert work is not None
+        busy_s = work.prefill_s(runner.reuse().seen_before[workload.first_scored :]) + work.decode_s
+        nodes = max(1, math.ceil(busy_s / max(duration_s, 60) / _BUSY_SHARE)) if duration_s else 1
+        system = replace(system, nodes=min(nodes, 1000), router=given.options.get("router", "sticky"))
+        notes = [f"{nodes:,} node{'s' * (nodes > 1)}" + f" behind a {system.router} router" * (nodes > 1)]
+    notes.append("HBM only")
+    if system.ttl_s is None and (ttl_s := _logged_ttl_s(workload)):
+        system = replace(system, ttl_s=ttl_s)
+        notes.append(f"a TTL of {format_duration(ttl_s)}, which fits the cached tokens in the log")
+    return system, notes
+
+
+def _logged_ttl_s(workload: PrefixWorkload) -> float | None:
+    """A TTL that explains the engine's own counts twice as well as any size does."""
+    if workload.time_us is None or len(rows := reporting_rows(workload)) < _LEAST_REPORTS:
+        return None
+    runs, blocks, logged = workload.runs, workload.steps, workload.trace.numbers("cached_tokens", np.int64)[rows]
+    ages_s = (workload.time_us[runs.step] - workload.time_us[runs.previous_step]) / 1e6
+
+    def error(ttl_s: float, capacity: int) -> int:
+        hits = blocks.hit_tokens(resident_blocks(runs.where(ages_s < ttl_s), len(blocks), capacity))
+        return int(np.abs(hits[rows] - logged).sum())
+
+    by_size = min(error(math.inf, int(capacity)) for capacity in np.geomspace(1, max(1, blocks.key_count), 40))
+    best_s = min(_TTLS_S, key=lambda ttl_s: error(ttl_s, blocks.key_count))
+    return best_s if 2 * error(best_s, blocks.key_count) < by_size else None

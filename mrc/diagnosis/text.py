@@ -1,0 +1,70 @@
+"""Causes that only the log itself can show, by reading it again with one thing changed."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mrc.diagnosis.spans import Fixer, Sampler, Span, find_spans
+from mrc.errors import MrcError
+from mrc.ingest import ReadOptions, load
+from mrc.ingest.job import Alteration
+from mrc.ingest.paths import STDIN, as_inputs
+from mrc.ingest.prompt_stores import BYTES_PER_TOKEN
+from mrc.results import Row
+from mrc.trace import Trace
+
+_SHOWN_VALUES, _SHOWN_CONTEXT_BYTES = 3, 40
+
+
+class Log:
+    def __init__(self, inputs: Any, options: ReadOptions, *, show_text: bool = False) -> None:
+        self._inputs, self._options, self._show_text = as_inputs(inputs), options, show_text
+        self._sample, self._alteration = Sampler(), Alteration()
+        self.warnings: list[str] = []
+        self._can_reread = not any(isinstance(item, str) and item == STDIN for item in self._inputs)
+        try:
+            self.trace = load(self._inputs, options, Alteration(self._sample))
+        except MrcError as error:
+            if "--lengths-only" not in str(error) or not self._can_reread:
+                raise
+            self.trace = load(self._inputs, replace(options, lengths_only=True))
+            self._sample.prompts.clear()
+            self.warnings.append(str(error).partition(" To read just")[0])
+
+    def with_spans_fixed(self) -> tuple[Trace, Row] | None:
+        """The trace with volatile text made constant, and what is known of the most common such span."""
+        if not (self._can_reread and (spans := find_spans(self._sample))):
+            return None
+        self._alteration = self._alteration._replace(prompt=Fixer(spans))
+        span = max(spans, key=lambda span: span.prompts)
+        evidence = {
+            "depth_tokens": len(span.before) // BYTES_PER_TOKEN,
+            "fan_out": len(span.values),
+            "requests": span.prompts,
+        }
+        evidence["span_tokens"] = -(-len(span.values[0]) // BYTES_PER_TOKEN)
+        return self._reread(), evidence | {"text": _shown(span) if self._show_text else None}
+
+    def without_isolation(self) -> Trace | None:
+        """The trace without --isolate and without cache salts, if it had either."""
+        is_salted = any("key spaces" in text and "salt" in text for text in self.trace.provenance.warnings)
+        if not (self._can_reread and (self._options.isolate or is_salted)):
+            return None
+        self._options = replace(self._options, isolate=None, public_prefix=None)
+        self._alteration = self._alteration._replace(ignored_key_spaces=("salt",))
+        return self._reread()
+
+    def _reread(self) -> Trace:
+        return load(self._inputs, self._options, self._alteration)
+
+
+def _shown(span: Span) -> Row:
+    def spelled(part: bytes) -> str:
+        return part.decode(errors="replace") if span.is_text else " ".join(map(str, np.frombuffer(part, np.uint32)))
+
+    return {
+        "before": spelled(span.before[-_SHOWN_CONTEXT_BYTES:]),
+        "values": [spelled(value) for value in span.values[:_SHOWN_VALUES]],
+        "after": spelled(span.after[:_SHOWN_CONTEXT_BYTES]),
+    }

@@ -1,0 +1,1 @@
+"""Tiers, links, routers and engines, in time."""

@@ -1,0 +1,129 @@
+"""Links that queue. Each direction of each link is a lane, which carries one transfer at a time in order."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mrc.fleet.loop.params import FleetParams
+from mrc.jit import struct
+from mrc.jit.arrays import Array, record
+from mrc.jit.bits import mix
+
+READ, WRITE = range(2)
+LINK = record(
+    i8="sharing_nodes first_lane",
+    f8="""read_s_per_byte write_s_per_byte random_s_per_byte transfer_bytes latency_s
+    least_loaded_s queue_spread_s coalescing_spread_s jitter_s""",
+)
+#: All but `free_s` leave out the warm-up. `peak_busy_s` is the most in one window.
+LANE = record(f8="free_s busy_s bytes pieces wait_s window_end_s window_busy_s peak_busy_s")
+
+
+@struct
+class Links(NamedTuple):
+    links: Array
+    lanes: Array
+    #: Per tier, its links and then -1.
+    routes: Array
+    #: Draws so far, and whether transfers are counted.
+    state: Array
+    window_s: float
+
+    @classmethod
+    def of(cls, design: FleetParams, window_s: float) -> Self:
+        links, lane_count = np.zeros(len(design.links), LINK), 0
+        for link, given in zip(links, design.links, strict=True):
+            link["read_s_per_byte"], link["write_s_per_byte"] = 1 / given.read_bytes_per_s, 1 / given.write_bytes_per_s
+            link["random_s_per_byte"] = 1 / given.random_bytes_per_s
+            link["transfer_bytes"], link["latency_s"] = given.transfer_bytes, given.latency_s
+            link["least_loaded_s"] = sum(low for low, _ in given.loaded_ranges_s)
+            spreads_s = (high - low for low, high in given.loaded_ranges_s)
+            link["queue_spread_s"], link["coalescing_spread_s"], link["jitter_s"] = spreads_s
+            link["sharing_nodes"], link["first_lane"] = given.sharing_nodes, lane_count
+            lane_count += 2 * -(-design.nodes // given.sharing_nodes)
+        routes = np.full((len(design.tiers), 1 + max(len(tier.route) for tier in design.tiers)), -1, np.int64)
+        for route, tier in zip(routes, design.tiers, strict=True):
+            route[: len(tier.route)] = tier.route
+        return cls(links, np.zeros(lane_count, LANE), routes, np.array([design.seed << 40, 0]), window_s)
+
+    def lanes_of(self, link: int, direction: int) -> Array:
+        ends = [*self.links["first_lane"][1:], len(self.lanes)]
+        return self.lanes[self.links[link]["first_lane"] + direction : ends[link] : 2]
+
+    def count_from_now(self, is_counted: bool) -> None:
+        self.state[1] = is_counted
+
+    def is_counting(self) -> bool:
+        return bool(self.state[1] != 0)
+
+    def backlog_s(self, tier: int, node: int, direction: int, now_s: float) -> float:
+        """How long a transfer would wait for the busiest link on the way."""
+        free_s, hop = now_s, 0
+        while self.routes[tier, hop] >= 0:
+            free_s = max(free_s, self.lanes[self._lane(self.routes[tier, hop], node, direction)]["free_s"])
+            hop += 1
+        return free_s - now_s
+
+    def quote_s(self, tier: int, node: int, pieces: int, piece_bytes: float, now_s: float) -> float:
+        """How long a read would take, were it sent now."""
+        done_s, hop = now_s, 0
+        while self.routes[tier, hop] >= 0:
+            number = self.routes[tier, hop]
+            start_s = max(now_s, self.lanes[self._lane(number, node, READ)]["free_s"])
+            done_s = max(done_s, start_s + pieces * self._piece_s(number, READ, piece_bytes, False))
+            hop += 1
+        return float(done_s - now_s + self.links[self.routes[tier, 0]]["latency_s"])
+
+    def send(
+        self, tier: int, node: int, direction: int, pieces: int, piece_bytes: float, follows: bool, now_s: float
+    ) -> float:
+        """Queue a transfer on every link of a tier's route, which it crosses all at once. Returns when it is done."""
+        own, done_s, hop = self.links[self.routes[tier, 0]], now_s, 0
+        latency_s = own["latency_s"]
+        if self.lanes[self._lane(self.routes[tier, 0], node, direction)]["free_s"] > now_s:
+            latency_s += own["least_loaded_s"]
+            for spread_s in (own["queue_spread_s"], own["coalescing_spread_s"], own["jitter_s"]):
+                self.state[0] += 1
+                latency_s += spread_s * (mix(self.state[0]) / 2.0**64)
+        while self.routes[tier, hop] >= 0:
+            number = self.routes[tier, hop]
+            lane = self.lanes[self._lane(number, node, direction)]
+            start_s, busy_s = (
+                max(now_s, lane["free_s"]),
+                pieces * self._piece_s(number, direction, piece_bytes, follows),
+            )
+            lane["free_s"] = start_s + busy_s
+            done_s = max(done_s, lane["free_s"])
+            if self.is_counting():
+                lane["busy_s"] += busy_s
+                lane["bytes"] += pieces * piece_bytes
+                lane["pieces"] += pieces
+                lane["wait_s"] += start_s - now_s
+                self._note_peak(self._lane(number, node, direction), start_s, start_s + busy_s)
+            hop += 1
+        return float(done_s + latency_s)
+
+    def _lane(self, number: int, node: int, direction: int) -> int:
+        link = self.links[number]
+        return int(link["first_lane"] + node // link["sharing_nodes"] * 2 + direction)
+
+    def _piece_s(self, number: int, direction: int, piece_bytes: float, follows: bool) -> float:
+        link = self.links[number]
+        whole_bytes = np.ceil(piece_bytes / link["transfer_bytes"]) * link["transfer_bytes"]
+        random_bytes = 0.0 if follows or direction == WRITE else min(whole_bytes, link["transfer_bytes"])
+        in_sequence_s = (whole_bytes - random_bytes) * (
+            link["write_s_per_byte"] if direction == WRITE else link["read_s_per_byte"]
+        )
+        return float(in_sequence_s + random_bytes * link["random_s_per_byte"])
+
+    def _note_peak(self, number: int, start_s: float, end_s: float) -> None:
+        lane = self.lanes[number]
+        if start_s >= lane["window_end_s"]:
+            lane["window_end_s"] = (start_s // self.window_s + 1) * self.window_s
+            lane["window_busy_s"] = 0.0
+        lane["window_busy_s"] += min(end_s, lane["window_end_s"]) - start_s
+        over_s = end_s - lane["window_end_s"]
+        lane["peak_busy_s"] = max(lane["peak_busy_s"], lane["window_busy_s"], min(over_s, self.window_s))
+        if over_s > 0:
+            lane["window_end_s"] += (over_s // self.window_s + 1) * self.window_s
+            lane["window_busy_s"] = over_s % self.window_s

@@ -1,0 +1,118 @@
+"""A fleet in the replay's own terms: counts, bytes and seconds, with no names from any catalog."""
+
+from dataclasses import dataclass
+
+from mrc.policies.spec import PolicySpec
+from mrc.pricing.timing import StepTime
+
+#: How a tier is filled: with what the tier above lets go, with every step, or with what has been used before.
+WRITES = ("write-back", "write-through", "selective")
+WRITE_BACK, WRITE_THROUGH, SELECTIVE = range(3)
+#: Why the top tier missed.
+CAUSES = ("cold", "capacity", "expiry", "invalidation", "routing")
+COLD, CAPACITY, EXPIRY, INVALIDATION, ROUTING = range(5)
+ROUTERS = {
+    "round-robin": "Each node in turn.",
+    "least-loaded": "The node with the fewest requests in flight.",
+    "sticky": "The node of the conversation's first request, which went to the least loaded.",
+    "prefix-hash": "A hash of the first `hash_tokens` of the prompt.",
+    "kv-aware": "Dynamo's rule: the fewest blocks to prefill, after credit for cached ones, plus blocks in decode.",
+    "cache-aware": "SGLang's rule: the longest match in its own history, unless that is short or load is uneven.",
+    "topology-aware": "The soonest first token, from the queue and the speed and backlog of the path to each block.",
+    "recorded": "The node in the trace's `node` column.",
+}
+ROUND_ROBIN, LEAST_LOADED, STICKY, PREFIX_HASH, KV_AWARE, CACHE_AWARE, TOPOLOGY_AWARE, RECORDED = range(len(ROUTERS))
+#: Those whose choice depends on what the caches hold.
+LOOKING_INSIDE = ("kv-aware", "topology-aware")
+
+
+@dataclass(frozen=True)
+class LinkParams:
+    read_bytes_per_s: float
+    write_bytes_per_s: float
+    #: Of the first transfer of a piece that does not follow the one before.
+    random_bytes_per_s: float
+    #: Pieces are rounded up to whole transfers.
+    transfer_bytes: int = 1
+    latency_s: float = 0
+    #: How many nodes queue on one such link.
+    sharing_nodes: int = 1
+    #: While the link is busy, a read waits a further time drawn from each range: queue depth, coalescing, jitter.
+    loaded_ranges_s: tuple[tuple[float, float], ...] = ((0, 0),) * 3
+
+
+@dataclass(frozen=True)
+class TierParams:
+    #: None for a tier without a cache of its own: a complete store, or a view of other nodes.
+    choice: PolicySpec | None
+    #: In blocks or objects, or in bytes where the fleet counts those.
+    capacity: int
+    #: The links that it is reached over, its own first.
+    route: tuple[int, ...]
+    write: int = WRITE_BACK
+    ttl_us: int | None = None
+    sharing_nodes: int = 1
+    #: The bytes stored and moved for each byte of an entry.
+    bytes_factor: float = 1.0
+    is_complete: bool = False
+    #: It never evicts, so a step need not be cut to fit it.
+    is_pinned: bool = False
+    #: What Dynamo's router credits for a block here.
+    router_credit: float = 0.0
+    selective_uses: int = 2
+
+
+@dataclass(frozen=True)
+class RouterParams:
+    name: str = "round-robin"
+    #: kv-aware
+    prefill_scale: float = 1.0
+    #: prefix-hash
+    hash_tokens: int = 1024
+    #: cache-aware
+    match_share: float = 0.3
+    load_gap: int = 64
+    load_ratio: float = 1.5
+
+
+@dataclass(frozen=True)
+class Scheduling:
+    chunk_tokens: int = 8192
+    max_batch: int = 256
+    #: Serve the longest cached prefix first, until a request has waited this long.
+    group_delay_s: float = 0.0
+    #: Classes from the first served to the last. Others come after them.
+    class_order: tuple[str, ...] = ()
+    #: Load a conversation into the top tier this long before it returns.
+    prefetch_lead_s: float = 0.0
+    #: Give up on a request without a first token after this long.
+    timeout_s: float = 0.0
+    retries: int = 0
+    backoff_s: float = 1.0
+    draft_tokens: int = 0
+    draft_acceptance: float = 0.7
+
+    @property
+    def tokens_per_step(self) -> float:
+        """What a sequence gains in a decode step: one token, and each draft token up to the first rejected."""
+        return sum(self.draft_acceptance**accepted for accepted in range(self.draft_tokens + 1))
+
+
+@dataclass(frozen=True)
+class FleetParams:
+    nodes: int
+    tiers: tuple[TierParams, ...]
+    links: tuple[LinkParams, ...]
+    timing: StepTime
+    router: RouterParams = RouterParams()
+    scheduling: Scheduling = Scheduling()
+    #: The first tiers, which together are the top one. Their hits move nothing.
+    top_tiers: int = 1
+    #: The first tiers, which are the GPU's memory: running requests pin their blocks there.
+    gpu_tiers: int = 1
+    in_bytes: bool = False
+    #: Of a prefix trace.
+    block_bytes: int = 0
+    #: Of an object trace: what a step takes once its objects are there.
+    step_compute_s: float = 0.0
+    seed: int = 0

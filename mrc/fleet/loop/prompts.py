@@ -1,0 +1,120 @@
+"""Looking a request up in the tiers, fetching what is found, and counting each token by its source and cause."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mrc.fleet.loop.hierarchy import Hierarchy
+from mrc.fleet.loop.params import CAPACITY, CAUSES, COLD, INVALIDATION, FleetParams
+from mrc.jit import struct
+from mrc.jit.arrays import Array, record
+from mrc.jit.bits import as_int
+from mrc.policies.workload import PrefixWorkload
+
+#: The conversation's last prompt had `earlier_blocks`, so a new block within that depth replaces an old one. Filled in
+#: are the tokens that a tier held but were quicker to compute, and the time that the fetch took.
+PROMPT = record(i8="input_tokens lookup_blocks earlier_blocks declined_tokens", f8="fetch_s")
+
+
+@struct
+class Prompts(NamedTuple):
+    prompts: Array
+    #: By request, source and cause. The last source is recomputing, and hits of the top tier are under the first cause.
+    tokens: Array
+    #: The tier of each leading block of the request at hand, and the number of blocks in each tier.
+    sources: Array
+    pieces: Array
+    block_tokens: int
+    token_bytes: int
+    token_s: float
+    pair_s: float
+
+    @classmethod
+    def of(cls, design: FleetParams, workload: PrefixWorkload) -> Self:
+        blocks, previous = workload.steps, workload.lineage.previous
+        prompts = np.zeros(len(blocks), PROMPT)
+        prompts["input_tokens"], prompts["lookup_blocks"] = blocks.input_tokens, blocks.lookup_blocks
+        if workload.trace.has("conversation"):
+            # A shorter prompt is a new thread of the conversation, such as a sub-agent, and not a rewritten one.
+            goes_on = (previous >= 0) & (blocks.input_tokens >= blocks.input_tokens[previous])
+            goes_on &= workload.trace.table["conversation"].is_valid().to_numpy()
+            prompts["earlier_blocks"] = goes_on * (blocks.input_tokens[previous] // blocks.block_tokens)
+        return cls(
+            prompts,
+            np.zeros((len(blocks), len(design.tiers) + 1, len(CAUSES)), np.int32),
+            np.zeros(blocks.largest_step + 1, np.int64),
+            np.zeros(len(design.tiers), np.int64),
+            blocks.block_tokens,
+            design.block_bytes // blocks.block_tokens,
+            design.timing.token_s,
+            design.timing.pair_s,
+        )
+
+    def worth(self, request: int, blocks: int) -> int:
+        """The tokens in the request's first blocks."""
+        return as_int(min(blocks * self.block_tokens, self.prompts[request]["input_tokens"]))
+
+    def match(self, tiers: Hierarchy, node: int, length: int) -> int:
+        """How many of the first `length` blocks lie in some tier, without a gap. It notes their sources."""
+        for depth in range(length):
+            self.sources[depth] = tiers.locate(node, as_int(tiers.step_keys[depth]))
+            if self.sources[depth] == len(tiers.tiers):
+                return depth
+        return length
+
+    def worth_fetching(self, tiers: Hierarchy, node: int, request: int, matched: int, now_s: float) -> int:
+        """How many of the matched blocks to take, so that fetching them and computing the rest is quickest."""
+        best, best_gain_s, wait_s = 0, 0.0, 0.0
+        for tier in range(len(self.pieces)):
+            self.pieces[tier] = 0
+        for depth in range(matched):
+            tier = as_int(self.sources[depth])
+            self.pieces[tier] += 1
+            if depth + 1 == matched or self.sources[depth + 1] != tier:
+                if tier >= tiers.top_tiers:
+                    piece_bytes = self.block_tokens * self.token_bytes * tiers.tiers[tier]["bytes_factor"]
+                    wait_s = max(wait_s, tiers.links.quote_s(tier, node, as_int(self.pieces[tier]), piece_bytes, now_s))
+                tokens = float(self.worth(request, depth + 1))
+                gain_s = tokens * (self.token_s + tokens / 2 * self.pair_s) - wait_s
+                if gain_s >= best_gain_s:
+                    best, best_gain_s = depth + 1, gain_s
+        return best
+
+    def classify(self, tiers: Hierarchy, node: int, request: int, matched: int, taken: int) -> None:
+        """Class each token of the prompt, in place of any earlier attempt's count."""
+        prompt, absent = self.prompts[request], len(tiers.tiers)
+        for source in range(absent + 1):
+            for cause in range(self.tokens.shape[2]):
+                self.tokens[request, source, cause] = 0
+        gap_cause = CAPACITY
+        for depth in range(prompt["lookup_blocks"]):
+            key, source = as_int(tiers.step_keys[depth]), as_int(self.sources[depth]) if depth < taken else absent
+            cause = COLD if source < tiers.top_tiers else tiers.cause(node, key, source)
+            if cause == COLD and source == absent and depth < prompt["earlier_blocks"] and not tiers.was_used(key):
+                cause = INVALIDATION
+            if depth == matched:
+                gap_cause = cause
+            elif depth > matched and cause == CAPACITY and tiers.locate(node, key) < absent:
+                # The block is there, so what made the gap before it is to blame.
+                cause = gap_cause
+            self.tokens[request, source, cause] += self.worth(request, depth + 1) - self.worth(request, depth)
+        self.tokens[request, absent, COLD] += prompt["input_tokens"] - self.worth(request, prompt["lookup_blocks"])
+        prompt["declined_tokens"] = self.worth(request, matched) - self.worth(request, taken)
+
+    def fetch(self, tiers: Hierarchy, node: int, request: int, taken: int, is_ahead: bool, now_s: float) -> float:
+        """Send for the first `taken` blocks, and return when the last is there."""
+        ready_s, start = now_s, 0
+        for depth in range(taken):
+            tier, known = as_int(self.sources[depth]), tiers.hand.keys[tiers.step_keys[depth]]
+            if tier < tiers.top_tiers and known["node"] == node + 1:
+                # Another request's fetch may still be bringing it.
+                ready_s = max(ready_s, known["arrives_s"])
+            if depth + 1 == taken or self.sources[depth + 1] != tier:
+                size_bytes = (self.worth(request, depth + 1) - self.worth(request, start)) * self.token_bytes
+                done_s = tiers.read(tier, node, as_int(tiers.step_keys[start]), depth + 1 - start, size_bytes, now_s)
+                if is_ahead and tier >= tiers.top_tiers and tiers.links.is_counting():
+                    tiers.tiers[tier]["prefetch_read_bytes"] += size_bytes
+                for fetched in range(start, depth + 1 if tier >= tiers.top_tiers else 0):
+                    tiers.hand.keys[tiers.step_keys[fetched]]["arrives_s"] = done_s
+                ready_s, start = max(ready_s, done_s), depth + 1
+        return ready_s

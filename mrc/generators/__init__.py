@@ -1,0 +1,1 @@
+"""Generators: a recipe goes in, a trace comes out."""

@@ -1,1 +1,0 @@
-"""The library calls behind the commands. Each returns a result."""

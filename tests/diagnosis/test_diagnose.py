@@ -1,0 +1,253 @@
+import json
+import random
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import mrc
+from mrc.curves.splicing import common_prefixes, graft
+from mrc.jit import uncompiled
+from tests.naive import steps as naive
+from tests.traffic import by_name, requests
+
+CHAT = """
+version = 1
+duration = "1h"
+[[workload]]
+name = "chat"
+arrivals = { rate = 0.15 }
+tenants = 4
+system_tokens = { p50 = 1500, p90 = 2500 }
+turns = { p50 = 5, p90 = 12 }
+first_tokens = { p50 = 600, p90 = 2500 }
+message_tokens = { p50 = 60, p90 = 300 }
+reply_tokens = { p50 = 350, p90 = 900 }
+think = { min = "20s", p50 = "60s", p90 = "3m" }
+edit = 0.04
+regenerate = 0.05
+"""
+FLOOD = """
+[[workload]]
+name = "flood"
+arrivals = { rate = 0.5 }
+turns = 1
+system_tokens = 0
+first_tokens = 20000
+message_tokens = 1
+reply_tokens = 20
+think = "1s"
+"""
+WORDS = [f"{a}{b}{c}" for a in "bdfgklmnprstvz" for b in ("a", "ei", "o", "u") for c in ("n", "rt", "lk", "")]
+
+
+@pytest.fixture
+def generated(tmp_path):
+    def generate(more="", recipe=CHAT):
+        (tmp_path / "recipe.toml").write_text(recipe + more)
+        mrc.synth(tmp_path / "recipe.toml", output=tmp_path / "trace.parquet", seed=1)
+        return tmp_path / "trace.parquet"
+
+    return generate
+
+
+def kinds(trace, **options):
+    return [row["kind"] for row in mrc.diagnose(trace, **options)["findings"]]
+
+
+def chat_log(path, field=lambda rng, conversation, time_s: "", salted=False, conversations=30, turns=4):
+    """OpenAI requests with one long system prompt, near whose start `field` stands."""
+    rng, rules, records = random.Random(0), " ".join(random.Random(1).choices(WORDS, k=900)), []
+    for conversation in range(conversations):
+        history = []
+        for turn in range(turns):
+            time_s = 1_790_000_000 + conversation * 7 + turn * 50
+            system = f"You are the help desk of a firm. {field(rng, conversation, time_s)}\n{rules}"
+            history.append({"role": "user", "content": " ".join(rng.choices(WORDS, k=40))})
+            body = {"timestamp": time_s, "model": "m", "messages": [{"role": "system", "content": system}, *history]}
+            records.append(body | ({"cache_salt": f"user-{conversation}"} if salted else {}))
+            history.append({"role": "assistant", "content": " ".join(rng.choices(WORDS, k=60))})
+    path.write_text(
+        "".join(json.dumps(record) + "\n" for record in sorted(records, key=lambda record: record["timestamp"]))
+    )
+    return path
+
+
+@pytest.mark.parametrize("options", [{}, {"nodes": 2, "router": "sticky", "tier": "dram=1TiB", "ttl": "1h"}])
+def test_a_healthy_trace_raises_nothing(generated, tmp_path, options):
+    assert kinds(generated(), **options) == []
+    assert kinds(chat_log(tmp_path / "log.jsonl"), **options) == []
+
+
+@pytest.mark.parametrize("preset", ["chat", "rag", "agent"])
+def test_no_preset_seems_to_have_a_broken_prompt(tmp_path, preset):
+    mrc.synth(preset, output=tmp_path / "trace.parquet", requests=1500)
+    assert not {"volatile-prefix", "rollout"} & set(kinds(tmp_path / "trace.parquet", block_size=256))
+
+
+@pytest.mark.parametrize("event", ['kind = "nonce"', 'kind = "timestamp"\nevery = "1m"', 'kind = "session-id"'])
+def test_a_volatile_field_is_found_in_paths_with_its_depth_and_its_cost(generated, event):
+    healthy = mrc.simulate(generated(), untimed=True).hits
+    trace = generated(f"[[event]]\n{event}\ndepth_tokens = 200")
+    top = mrc.diagnose(trace)["findings"][0]
+    assert (top["kind"], top["depth_tokens"]) == ("volatile-prefix", 200) and top["fan_out"] > 50
+    assert top["tokens_lost"] == pytest.approx(healthy - mrc.simulate(trace, untimed=True).hits, rel=0.1)
+    assert top["usd"] > 0 and top["remedy"]
+
+
+@pytest.mark.parametrize(
+    "event", ['kind = "prompt-update"\ndepth_tokens = 100', 'kind = "model-rollout"\nmodel = "next"\nover = "10m"']
+)
+def test_a_rollout_is_found(generated, event):
+    top = mrc.diagnose(generated(f'[[event]]\n{event}\nat = "30m"'))["findings"][0]
+    assert top["kind"] == "rollout" and 1790 <= top["at_s"] < 2000
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "options"),
+    [
+        ("short-ttl", "", {"ttl": "30s"}),
+        ("capacity", "", {"tier": "hbm=20GiB"}),
+        ("routing", "", {"nodes": 8}),
+        ("block-alignment", "", {"block_size": 1024}),
+        ("one-hit-wonders", FLOOD, {"tier": "hbm=150GiB"}),
+        ("isolation", "", {"isolate": "conversation"}),
+    ],
+)
+def test_a_planted_cause_is_the_top_finding(generated, kind, more, options):
+    assert kinds(generated(more), **options)[0] == kind
+
+
+def test_bursts_that_fill_a_link_are_found_though_its_mean_is_low():
+    cells = [(turn, number) for turn in range(4) for number in range(24)]
+    times_s = [number * 20 if turn == 0 else turn * 600 + number / 100 for turn, number in cells]
+    trace = requests(times_s, [[(number, 64_000)] for _, number in cells])
+    top = mrc.diagnose(trace, tier=["hbm=100GiB", "nvme=16TB,read_gb_s=10"], block_size=512)["findings"][0]
+    assert (top["kind"], top["link"]) == ("miss-bursts", "nvme") and top["mean_use"] < 0.2 and top["peak_use"] > 0.7
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        lambda rng, conversation, time_s: f"The time is {np.datetime64(time_s, 's')}.",
+        lambda rng, conversation, time_s: f"Trace {rng.getrandbits(128):032x}",
+        lambda rng, conversation, time_s: f"You are talking to {WORDS[conversation] * (1 + conversation % 3)}.",
+    ],
+    ids=["timestamp", "nonce", "private field"],
+)
+def test_a_text_log_shows_what_moving_the_field_gains_and_its_text_only_if_asked(run, tmp_path, field):
+    planted, fixed = (
+        chat_log(tmp_path / "log.jsonl", field),
+        chat_log(tmp_path / "fixed.jsonl", lambda *_: field(random.Random(0), 0, 1_790_000_000)),
+    )
+    done = run("diagnose", planted, "--json", "--html", tmp_path / "r.html")
+    top = json.loads(done.stdout)["findings"][0]
+    assert top["kind"] == "volatile-prefix" and 8 <= top["depth_tokens"] <= 22
+    assert top["tokens_lost"] == pytest.approx(
+        mrc.simulate(fixed, untimed=True).hits - mrc.simulate(planted, untimed=True).hits, rel=0.03
+    )
+    assert "firm" not in done.stdout + (tmp_path / "r.html").read_text()
+    assert "firm" in run("diagnose", planted, "--show-text").stdout
+
+
+def test_a_nonce_among_token_ids_is_found(tmp_path):
+    rng, head = random.Random(0), list(range(100, 1100))
+    prompts = [[*head[:50], *rng.sample(range(5000), 6), *head[50:], *rng.sample(range(5000), 40)] for _ in range(40)]
+    (tmp_path / "ids.jsonl").write_text("".join(json.dumps({"prompt_token_ids": ids}) + "\n" for ids in prompts))
+    top = mrc.diagnose(tmp_path / "ids.jsonl")["findings"][0]
+    assert (top["kind"], top["depth_tokens"], top["span_tokens"], top["tokens_lost"]) == (
+        "volatile-prefix",
+        50,
+        6,
+        39 * 960,
+    )
+
+
+def test_salts_in_a_log_are_found_as_isolation(tmp_path):
+    assert kinds(chat_log(tmp_path / "log.jsonl", salted=True))[0] == "isolation"
+
+
+def test_hashes_alone_show_the_fan_out_as_a_suspicion(tmp_path):
+    lines = [
+        {"timestamp": 1000 * n, "input_length": 4096, "output_length": 9, "hash_ids": [0, *range(1 + 7 * n, 8 + 7 * n)]}
+        for n in range(50)
+    ]
+    (tmp_path / "hashes.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (top,) = mrc.diagnose(tmp_path / "hashes.jsonl")["findings"]
+    assert (top["kind"], top["depth_tokens"], top["fan_out"], top["is_upper_bound"]) == (
+        "volatile-prefix",
+        512,
+        49,
+        True,
+    )
+
+
+def test_a_ttl_is_read_off_the_engines_own_counts():
+    rng, rows = random.Random(0), []
+    for number in range(150):
+        start_s, pause_s = rng.uniform(0, 600) ** 1.3, rng.choice([100, 250, 350, 900])
+        rows += [(start_s, number, 0), (start_s + pause_s, number, 1280 * (pause_s < 300))]
+    times_s, numbers, cached = zip(*sorted(rows), strict=True)
+    result = mrc.diagnose(requests(times_s, [[(number, 1280)] for number in numbers], cached_tokens=cached))
+    assert result["findings"][0]["kind"] == "short-ttl" and result.rules["ttl_s"] == 300
+
+
+def test_a_log_without_prompts_still_gives_its_hit_rate_load_and_cost(run, tmp_path):
+    rows = "".join(f"{2 * n},1000,100,250\n" for n in range(61))
+    (tmp_path / "usage.csv").write_text("timestamp,input_tokens,output_tokens,cached_tokens\n" + rows)
+    result = mrc.diagnose(tmp_path / "usage.csv")
+    observed = result.observed
+    assert (result["findings"], result.hit_ratio, observed["hit_ratio"]) == ([], None, 0.25)
+    assert observed["requests_per_s"] == pytest.approx(61 / 120) and 0 < observed["usd_per_mtok"] < 1
+    assert "The engine reported hitting 25.0%" in run("diagnose", tmp_path / "usage.csv").stdout
+
+
+def test_locality_tells_a_policy_from_a_layout():
+    with uncompiled():
+        scattered = mrc.diagnose(pa.table({"key": np.random.default_rng(0).zipf(1.1, 600) % 1000 * 1009})).locality
+        scanned = mrc.diagnose(pa.table({"key": np.arange(600)})).locality
+        looped = mrc.diagnose(pa.table({"key": np.arange(600) % 100}), tier="hbm=60").locality
+    assert [found["pays"] for found in (scattered, scanned, looped)] == ["policy", "layout", "hybrid"]
+    assert scattered["prefetch_accuracy"] is None and scanned["prefetch_accuracy"] > 0.99 and looped["mean_run"] == 100
+    assert "not modelled" in scanned["note"]
+
+
+def test_objects_are_diagnosed_too():
+    keys = [key for lap in range(40) for key in (*range(0, 40, 2), *range(1000 + 60 * lap, 1060 + 60 * lap, 2))]
+    with uncompiled():
+        result = mrc.diagnose(pa.table({"key": list(map(str, keys))}), tier="hbm=30")
+    assert by_name(result["findings"], "tokens_lost", "kind") == {"one-hit-wonders": 39 * 20}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_comparing_and_grafting_paths_equal_their_twins(seed):
+    def spelled(paths):
+        offsets, chains, tokens = paths
+        return [
+            [(chains[at], n) for at in range(start, end) for n in range(tokens[at])] for start, end in pairwise(offsets)
+        ]
+
+    def common(first, second):
+        return next(
+            (n for n, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]),
+            min(len(first), len(second)),
+        )
+
+    rng, paths = np.random.default_rng(seed), naive.prefix_trace(naive.random_requests(seed)).paths()
+    texts = spelled(paths)
+    models = np.array([rng.integers(-1, row) if row else -1 for row in range(len(texts))])
+    shared = common_prefixes(paths, models)[0]
+    assert shared.tolist() == [
+        common(text, texts[model]) * (model >= 0) for text, model in zip(texts, models, strict=True)
+    ]
+
+    is_chosen, wanted, expected, rebuilt = rng.random(len(texts)) < 0.2, rng.integers(0, 30, len(texts)), [], set()
+    for row, (text, model) in enumerate(zip(texts, models, strict=True)):
+        if model >= 0 and (is_chosen[row] or model in rebuilt):
+            rebuilt.add(row)
+            head = expected[model][: min(wanted[row], len(text))]
+            text = head + [("new", row, n) for n in range(len(text) - len(head))]
+        expected.append(text)
+    found = spelled(graft(paths, models, wanted, is_chosen))
+    assert [[common(a, b) for b in found] for a in found] == [[common(a, b) for b in expected] for a in expected]

@@ -1,0 +1,194 @@
+"""The fleet's loops against their twins, the one-pass curves and the single cache."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from mrc.fleet.loop.links import READ, Links
+from mrc.fleet.loop.params import (
+    CAUSES,
+    ROUTERS,
+    WRITES,
+    FleetParams,
+    LinkParams,
+    RouterParams,
+    Scheduling,
+    TierParams,
+)
+from mrc.fleet.loop.run import replay_fleet
+from mrc.fleet.loop.scheduler import DONE, FAILED
+from mrc.jit import uncompiled
+from mrc.policies.registry import PARTS, POLICIES
+from mrc.policies.spec import PolicySpec
+from mrc.pricing.timing import StepTime
+from mrc.replay.runner import Cell
+from tests.naive import fleet as naive
+from tests.policies.cases import BLOCK_TOKENS, SHAPES, Case, small_choice
+
+LRU = PolicySpec.parse("lru")
+TIMING = StepTime(overhead_s=0.0101, weights_s=0.0203, token_s=0.0307, pair_s=0.00041, context_s=0.000053)
+FAST_LINK = LinkParams(1e4, 1e4, 1e4, latency_s=1e-3)
+
+
+def design(tiers, nodes=1, **others):
+    return FleetParams(nodes, tuple(tiers), (FAST_LINK,), TIMING, **{"block_bytes": 8} | others)
+
+
+def tier(capacity, choice=LRU, **others):
+    return TierParams(choice, capacity, (0,), **others)
+
+
+def hits_of(outcome):
+    if outcome.prompts is not None:
+        return outcome.prompts.tokens[:, :-1].sum(axis=(1, 2))
+    return outcome.accesses.outcomes["source"] < len(outcome.tiers)
+
+
+def unlogged(case):
+    """Without conversations no miss is put down to invalidation."""
+    for row in case.rows:
+        row["conversation"] = None
+    return case
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_tiers_on_nodes_equal_their_twin(seed):
+    rng, case = random.Random(seed), unlogged(Case.random(SHAPES[seed % 2], seed, scale=2))
+    nodes, ttls_us = rng.choice([1, 2, 3]), [None, None, 4_000_000, 20_000_000] if seed % 3 else [None]
+    twins = [
+        naive.Tier(
+            rng.choice([1, 3, 8, 30]),
+            rng.choice(WRITES) if at else WRITES[0],
+            at > 0 and rng.random() < 0.3,
+            rng.choice(ttls_us),
+        )
+        for at in range(rng.choice([1, 2, 3]))
+    ]
+    fleet = naive.Fleet(twins, nodes)
+    for index, step in enumerate(case.naive_steps()):
+        fleet.serve(index, step)
+    tiers = [
+        tier(
+            twin.capacity,
+            write=WRITES.index(twin.write),
+            sharing_nodes=nodes if twin.is_shared else 1,
+            ttl_us=twin.ttl_us,
+        )
+        for twin in twins
+    ]
+    outcome = replay_fleet(case.runner(), design(tiers, nodes), timed=False)
+    counted = outcome.prompts.tokens.sum(axis=0)
+    assert (
+        +Counter({(source, CAUSES[cause]): counted[source, cause] for source, cause in np.ndindex(counted.shape)})
+        == +fleet.counts
+    )
+    assert outcome.tiers["written"].tolist() == [twin.written for twin in twins]
+
+
+@pytest.mark.parametrize("shape", SHAPES[:4])
+@pytest.mark.parametrize("ttl", [None, "8s"])
+def test_exclusive_lru_tiers_equal_one_cache_of_their_summed_size(shape, ttl):
+    for seed in range(12):
+        runner, rng = Case.random(shape, seed, ttl=ttl).runner(), random.Random(seed)
+        sizes = [rng.choice([1, 2, 5, 13]) for _ in range(3)]
+        outcome = replay_fleet(runner, design(tier(size, ttl_us=runner.ttl_us) for size in sizes), timed=False)
+        assert hits_of(outcome).tolist() == runner.run(Cell(LRU, sum(sizes))).hits.tolist()
+        if shape == "requests":
+            for count in (1, 2):
+                above = outcome.prompts.tokens[:, :count].sum()
+                assert above == runner.run(Cell(LRU, sum(sizes[:count]))).hits.sum()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_engine_equals_its_twin(seed):
+    rng, case = random.Random(seed), Case.random("requests", seed)
+    for row in case.rows:
+        row["output_tokens"] = min(row["output_tokens"], 25)
+    capacity, chunk_tokens, max_batch = rng.choice([45, 70, 200]), rng.choice([3, 16, 500]), rng.choice([1, 3, 64])
+    expected = naive.run_engine(case.naive_steps(), TIMING, capacity, BLOCK_TOKENS, chunk_tokens, max_batch)
+    outcome = replay_fleet(
+        case.runner(), design([tier(capacity)], scheduling=Scheduling(chunk_tokens, max_batch)), timed=True
+    )
+    requests = outcome.scheduler.requests
+    found = np.column_stack([hits_of(outcome), requests["first_token_s"], requests["finished_s"]])
+    np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+
+NAMES = [*POLICIES, *(name for name in PARTS if name not in POLICIES)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_one_tier_equals_the_single_cache(name):
+    choice = small_choice(name)
+    with uncompiled():
+        for seed, shape in enumerate(SHAPES):
+            case = Case.random(shape, 2 * seed, warmup=10)
+            if case.suits(choice):
+                runner, capacity = case.runner(), 30 if choice.is_engine else 9
+                outcome = replay_fleet(runner, design([tier(capacity, choice)], in_bytes=case.in_bytes), timed=False)
+                first = (
+                    runner.workload.first_scored if case.kind == "prefix" else runner.workload.steps.first_access(10)
+                )
+                assert hits_of(outcome)[first:].tolist() == case.replay(runner, choice, capacity).hits[first:].tolist()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
+    choice, rng = small_choice(name), random.Random(name)
+    with uncompiled():
+        for seed, shape in enumerate(["requests", "requests", "groups in bytes"]):
+            case = Case.random(shape, seed + len(name), warmup=1)
+            if not case.suits(choice):
+                continue
+            least = 30 if choice.is_engine else 2
+            tiers = [
+                tier(
+                    least + rng.choice([0, 9]),
+                    choice,
+                    write=write,
+                    ttl_us=rng.choice([None, 9_000_000]),
+                    sharing_nodes=sharing,
+                )
+                for write, sharing in ((0, 1), (0, 1), (rng.randrange(3), 2))
+            ]
+            rules = Scheduling(
+                8, 4, group_delay_s=2, class_order=("batch",), prefetch_lead_s=0.3, timeout_s=6, retries=1
+            )
+            router = RouterParams(rng.choice(list(ROUTERS)[:-1]))
+            fleet = design(tiers, 2, router=router, scheduling=rules, in_bytes=case.in_bytes)
+            outcome = replay_fleet(case.runner(), fleet, timed=seed > 0)
+            if case.kind == "object":
+                assert (outcome.accesses.ends_s >= outcome.accesses.starts_s).all()
+                assert hits_of(outcome).any()
+                continue
+            is_served = np.arange(len(case.rows)) > 0
+            if scheduler := outcome.scheduler:
+                assert set(scheduler.requests["state"][1:]) <= {DONE, FAILED}
+                assert not scheduler.pins.any() and not scheduler.nodes["committed_blocks"].any()
+                is_served &= scheduler.requests["state"] == DONE
+            counted = outcome.prompts.tokens.sum(axis=(1, 2))
+            assert counted[is_served].tolist() == outcome.workload.steps.input_tokens[is_served].tolist()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_link_equals_a_timeline_of_its_transfers(seed):
+    rng, link = random.Random(seed), LinkParams(8, 8, 2, transfer_bytes=4, latency_s=0.25)
+    links, busy, now_s, free_s = (
+        Links.of(FleetParams(1, (tier(1),), (link,), TIMING), window_s=5.0),
+        Counter(),
+        0.0,
+        0.0,
+    )
+    links.count_from_now(True)
+    for _ in range(40):
+        now_s += rng.choice([0, 1, 4, 16])
+        size_bytes, follows = rng.choice([1, 4, 9, 60 + seed]), rng.random() < 0.5
+        transfers = -(-size_bytes // 4)
+        start_s = max(now_s, free_s)
+        free_s = start_s + transfers * 0.5 + (0 if follows else 1.5)
+        busy.update(tick // 10 for tick in range(round(2 * start_s), round(2 * free_s)))
+        with np.errstate(over="ignore"):
+            assert links.send(0, 0, READ, 1, size_bytes, follows, now_s) == free_s + 0.25
+        assert links.lanes[0]["peak_busy_s"] == max(busy.values()) / 2
