@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import sys
 
-import pytest
+from numba.core import event
 
 import mrc
+from mrc.jit import inplace_kernel
 from tests.conftest import ROOT
 
 COUNTING = """
@@ -16,58 +17,76 @@ with event.install_recorder("numba:compile") as compiles:
     {}
 print(len(compiles.buffer) > 0)
 """
-# A kernel whose helper lies in another module, which Numba's own cache does not watch.
+# A kernel whose constant lies in another module, which Numba's own cache does not watch.
 PROBE = """
-from mrc.curves.probe_helper import answer
-from mrc.jit import kernel
+from mrc.jit import helper, kernel
+from mrc.probe_constants import ANSWER
+
+@helper
+def answer():
+    return ANSWER
 
 @kernel
 def ask():
     return answer()
 """
-HELPER = "from mrc.jit import helper\n\n@helper\ndef answer():\n    return {}\n"
 
 
-def python(code, folder=ROOT, **variables):
+def start(code, folder=ROOT, **variables):
     environment = os.environ | {"PYTHONPATH": str(folder)} | {name: str(value) for name, value in variables.items()}
-    done = subprocess.run(
-        [sys.executable, "-B", "-c", code], cwd=folder, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+    command = [sys.executable, "-B", "-c", code]
+    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
 
 
-@pytest.fixture
-def ask(tmp_path):
-    """Call the probe in a fresh process, on a copy of the package. Gives its answer and whether it compiled."""
-    shutil.copytree(ROOT / "mrc", tmp_path / "mrc", ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "mrc/curves/probe.py").write_text(PROBE)
-
-    def call(answer, cache=tmp_path / "cache"):
-        (tmp_path / "mrc/curves/probe_helper.py").write_text(HELPER.format(answer))
-        return python(COUNTING.format("from mrc.curves.probe import ask; print(ask())"), tmp_path, MRC_CACHE_DIR=cache)
-
-    return call
+def words_of(process):
+    output, _ = process.communicate()
+    assert process.returncode == 0
+    return output.split()
 
 
-def test_an_edit_to_a_helper_is_never_stale_and_a_damaged_cache_is_rebuilt(ask, tmp_path):
-    assert [ask(1), ask(1), ask(2)] == [["1", "True"], ["1", "False"], ["2", "True"]]
-    for stored in (tmp_path / "cache").rglob("*.nb?"):
-        stored.write_bytes(stored.read_bytes()[:40])
-    assert ask(2) == ["2", "True"]
+def test_processes_and_checkouts_share_one_compile_that_is_never_stale(tmp_path):
+    def ask(checkout, answer):
+        package = tmp_path / checkout / "mrc"
+        shutil.copytree(ROOT / "mrc", package, ignore=shutil.ignore_patterns("__pycache__"))
+        (package / "probe.py").write_text(PROBE)
+        (package / "probe_constants.py").write_text(f"ANSWER = {answer}  # {checkout}")
+        code = COUNTING.format("from mrc.probe import ask; print(ask())")
+        return start(code, package.parent, MRC_CACHE_DIR=tmp_path / "cache")
+
+    assert sorted(map(words_of, [ask("first", 1), ask("second", 1)])) == [["1", "False"], ["1", "True"]]
+    assert words_of(ask("edited", 2)) == ["2", "True"]
 
 
-def test_kernels_run_where_no_cache_folder_can_be_made(ask, tmp_path):
+def double(value):
+    return 2 * value
+
+
+def answer_and_compiles():
+    with event.install_recorder("numba:compile") as compiles:
+        return inplace_kernel(double)(21), bool(compiles.buffer)
+
+
+def test_a_damaged_kernel_is_compiled_and_saved_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("MRC_CACHE_DIR", str(tmp_path))
+    assert answer_and_compiles() == (42, True)
+    stored = max(tmp_path.glob("*/*"), key=lambda path: path.stat().st_size)
+    with stored.open("r+b") as file:
+        file.seek(300)
+        file.write(bytes(4096))
+    assert [answer_and_compiles(), answer_and_compiles()] == [(42, True), (42, False)]
+
+
+def test_kernels_run_where_no_cache_folder_can_be_made(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    assert ask(3, cache=tmp_path / "file/cache") == ["3", "True"]
-    assert not list(tmp_path.rglob("*.nb?"))
+    monkeypatch.setenv("MRC_CACHE_DIR", str(tmp_path / "file/cache"))
+    assert [answer_and_compiles(), answer_and_compiles()] == [(42, True), (42, True)]
 
 
 def test_a_second_process_compiles_nothing_and_loads_only_the_policies_asked_for():
     mrc.analyze(ROOT / "traces/sample.parquet", policy="lru,segmented,opt", sizes=1000)
     call = "import mrc; mrc.analyze('traces/sample.parquet', policy='lru,segmented,opt', sizes=1000)"
     listing = "import sys; print(*(name for name in sys.modules if name.startswith('mrc.policies.')))"
-    compiled, *modules = python(COUNTING.format(call) + listing)
+    compiled, *modules = words_of(start(COUNTING.format(call) + listing))
     families = {"classic", "engines", "inference", "parts"}
     policies = {name.split(".")[3] for name in modules if name.count(".") == 3 and name.split(".")[2] in families}
     assert (compiled, policies) == ("False", {"lru", "segmented"})
