@@ -1,5 +1,6 @@
-"""Reading settings files, and writing outputs without ever losing a file."""
+"""Reading text files, and writing outputs without ever losing a file."""
 
+import math
 import os
 import secrets
 import tomllib
@@ -12,17 +13,41 @@ from mrc.errors import MrcError
 
 PathLike = str | os.PathLike[str]
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
-def read_toml(path: PathLike) -> dict[str, Any]:
-    """A TOML file as any editor saves it."""
+
+def decode(data: bytes, *, is_file_start: bool = True) -> tuple[str, str]:
+    """The text in `data`, and the name of its encoding."""
+    from charset_normalizer import from_bytes
+
+    # The library scores guesses as prose, by which valid UTF-8 with colour codes or accented keys can lose to UTF-16.
+    # So it takes the first encoding that fits, and guesses only at a file that starts as no 8-bit text does.
+    guesses = ["utf_16_le", "utf_16_be"] if is_file_start and 0 in data[:2] else []
+    match = from_bytes(
+        data,
+        steps=1,
+        chunk_size=512 if guesses else 0,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS + guesses,
+        preemptive_behaviour=False,
+    )[0]
+    return str(match), match.encoding
+
+
+def read_text(path: PathLike) -> str:
+    """A small file as any editor saves it, with plain line ends."""
     try:
-        stored = Path(path).read_bytes()
-        text = stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text, _ = decode(Path(path).read_bytes())
     except OSError as error:
         raise MrcError(f"{path}: cannot read: {error.strerror}.") from error
-    except (UnicodeError, tomllib.TOMLDecodeError) as error:
-        raise MrcError(f"{path}: not valid TOML in UTF-8: {error}.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: PathLike) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise MrcError(f"{path}: not valid TOML: {error}.") from error
 
 
 def check_output(output: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
@@ -42,7 +67,7 @@ def check_output(output: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
 
 @contextmanager
 def atomic_output(output: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
-    """Yield a scratch path that replaces `output` only if the block ends without an error."""
+    """Yield a scratch path that replaces `output` only if the block ends without an error or interrupt."""
     path = check_output(output, inputs).resolve()
     scratch = path.with_name(f".mrc-{secrets.token_hex(6)}.tmp")
     try:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from mrc import memory
-from mrc.ingest import ReadOptions, input_paths, load
-from mrc.ingest.paths import as_inputs
+from mrc.ingest.loading import load
+from mrc.ingest.options import ReadOptions
+from mrc.ingest.paths import as_inputs, input_paths
 from mrc.trace import Trace
 from mrc.trace.pieces import Pieces
 
@@ -36,7 +37,7 @@ def require_room_to_load(files: list[Pieces], advice: str) -> None:
 
 
 def load_if_it_fits(inputs: Any, options: ReadOptions) -> Trace:
-    """For a study that can neither stream nor sample."""
+    """For a command that can neither stream nor sample."""
     inputs = as_inputs(inputs)
     files = trace_files(inputs)
     rows = sum(pieces.row_count for pieces in files) * memory.share_that_fits(sum(map(in_memory_bytes, files)))

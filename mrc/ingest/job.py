@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from mrc.ingest.content import Content
+from mrc.errors import MrcError
+from mrc.ingest.files.report import ReadReport
 from mrc.ingest.options import ReadOptions
-from mrc.ingest.report import Report
+from mrc.ingest.records.content import Content
 from mrc.trace import Trace
 
 if TYPE_CHECKING:
-    from mrc.ingest.calls import CallLog
-    from mrc.ingest.requests import RequestLog
+    from mrc.ingest.trace.calls import CallLog
+    from mrc.ingest.trace.requests import RequestLog
 
 
 class Alteration(NamedTuple):
@@ -24,10 +25,26 @@ class Alteration(NamedTuple):
     ignored_key_spaces: tuple[str, ...] = ()
 
 
-class Job:
+class IncompletePromptsError(MrcError):
+    """A log whose prompts are missing or cut. Skipping such requests would bias every figure."""
+
+    #: Set if `lengths_only` can still read the log: the message without that advice.
+    lengths_only_reason: str | None = None
+
+
+def incomplete_prompts(place: str, problem: str, remedy: str, *, has_counts: bool = False) -> IncompletePromptsError:
+    reason = f"{place}: {problem}, so the log cannot give a true hit rate. {remedy}"
+    error = IncompletePromptsError(
+        reason + " To read just its times and token counts, give --lengths-only." * has_counts
+    )
+    error.lengths_only_reason = reason if has_counts else None
+    return error
+
+
+class ReadJob:
     def __init__(self, options: ReadOptions, alteration: Alteration) -> None:
         self.options, self._alteration = options, alteration
-        self.report = Report(options.skip_bad)
+        self.report = ReadReport(options.skip_bad)
         #: Traces that were converted before.
         self.traces: list[Trace] = []
         #: (the file's order, its name, rows of an object trace).
@@ -35,13 +52,13 @@ class Job:
 
     @cached_property
     def requests(self) -> "RequestLog":
-        from mrc.ingest.requests import RequestLog
+        from mrc.ingest.trace.requests import RequestLog
 
         return RequestLog(self.report, self._alteration.ignored_key_spaces)
 
     @cached_property
     def calls(self) -> "CallLog":
-        from mrc.ingest.calls import CallLog
+        from mrc.ingest.trace.calls import CallLog
 
         return CallLog(self.requests, self.options, self._alteration.prompt)
 
@@ -66,7 +83,7 @@ class Job:
 class Reader:
     """Reads the files of one format. One instance sees all such files of a run, in no promised order."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         self.job = job
 
     @staticmethod

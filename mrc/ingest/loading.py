@@ -2,23 +2,28 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from mrc import progress
 from mrc.errors import MrcError, unknown_name
-from mrc.ingest.content import Content
-from mrc.ingest.job import Alteration, Job, Reader
+from mrc.ingest.fields import plain
+from mrc.ingest.files.report import BadRecordError, shown
+from mrc.ingest.files.sources import DamagedFileError, Source, open_sources
+from mrc.ingest.job import Alteration, Reader, ReadJob
 from mrc.ingest.options import ReadOptions
 from mrc.ingest.paths import STDIN, as_inputs, expand, is_path, oldest_first
-from mrc.ingest.progress import Progress
+from mrc.ingest.records.content import Content, no_such_column
 from mrc.ingest.registry import FORMATS, Format
-from mrc.ingest.report import BadRecordError, shown
-from mrc.ingest.sources import DamagedFileError, Source, open_sources
+from mrc.ingest.trace import merge
 from mrc.trace import ObjectTrace, PrefixTrace, Provenance, Trace
+from mrc.trace.transform import isolate, run_at_once
 from mrc.units import parse_bytes
 
 _KV_EVENTS = re.compile(
@@ -35,45 +40,44 @@ def load(inputs: Any, options: ReadOptions | None = None, alteration: Alteration
 
 def reshape(trace: Trace, options: ReadOptions) -> Trace:
     """Apply the options that change a trace once it is read."""
-    if options.concurrency or options.isolate:
-        from mrc.trace import transform
-
-        if options.concurrency:
-            trace = transform.run_at_once(trace, options.concurrency)
-        if options.isolate:
-            trace = transform.isolate(trace, options.isolate, options.public_prefix)
+    if options.concurrency:
+        trace = run_at_once(trace, options.concurrency)
+    if options.isolate:
+        trace = isolate(trace, options.isolate, options.public_prefix)
     return trace
 
 
 class _Loading:
     def __init__(self, options: ReadOptions, alteration: Alteration) -> None:
-        self.job = Job(options, alteration)
+        self.job = ReadJob(options, alteration)
         self.stated_format = _format_named(options.format) if options.format else None
         self.readers: dict[str, Reader] = {}
-        self.progress = Progress()
         self.input_names: list[str] = []
         self.file_names: list[str] = []
+        self.column_names: set[str] = set()
         self.empty_names: list[str] = []
         self.beginnings: dict[tuple[int, int], str] = {}
 
     def run(self, inputs: list[Any]) -> Trace:
         if not inputs:
             raise MrcError("no input was given.")
-        with self.progress:
-            return self._run(inputs)
-
-    def _run(self, inputs: list[Any]) -> Trace:
-        for index, item in enumerate(self._expanded(inputs)):
-            self.input_names.append(_name_of(item))
-            if isinstance(item, PrefixTrace | ObjectTrace):
-                self.job.traces.append(item)
-            elif is_path(item):
-                self._read_path(item, index)
-            else:
-                self._read(Content.of_table(_as_table(item), _name_of(item), index, self.job.options, self.job.report))
+        items = self._expanded(inputs)
+        sizes_bytes = [item.stat().st_size if isinstance(item, Path) else 0 for item in items]
+        with progress.task("Reading", sum(sizes_bytes) or None) as advance:
+            for index, (item, done_bytes) in enumerate(zip(items, accumulate([0, *sizes_bytes]), strict=False)):
+                self.input_names.append(_name_of(item))
+                if isinstance(item, PrefixTrace | ObjectTrace):
+                    self.job.traces.append(item)
+                elif is_path(item):
+                    self._read_path(item, index, done_bytes, advance)
+                else:
+                    self._read(
+                        Content.of_table(_as_table(item), _name_of(item), index, self.job.options, self.job.report)
+                    )
         for reader in self.readers.values():
             reader.finish()
         self.job.finish()
+        self._require_named_columns()
         return self._assemble()
 
     def _expanded(self, inputs: list[Any]) -> list[Any]:
@@ -85,21 +89,19 @@ class _Loading:
                 continue
             for path in expand(item):
                 if path.resolve() in seen:
-                    self.job.report.tally("Files named more than once, and read once", str(path))
+                    self.job.report.tally("repeated-files", "Files named more than once, and read once", str(path))
                 else:
                     seen.add(path.resolve())
                     items.append(path)
         return oldest_first(items)
 
-    def _read_path(self, path: Any, index: int) -> None:
+    def _read_path(self, path: Any, index: int, done_bytes: int, advance: Callable[[int], None]) -> None:
         options, report = self.job.options, self.job.report
         most_bytes = parse_bytes(options.max_unpacked, "--max-unpacked") if options.max_unpacked else None
-        with (
-            self._file_faults(_name_of(path)),
-            closing(open_sources(None if path == STDIN else path, index, most_bytes)) as sources,
-        ):
+        file = None if path == STDIN else path
+        sources = open_sources(file, index, most_bytes, lambda source: advance(done_bytes + source.fetched_bytes))
+        with self._file_faults(_name_of(path)), closing(sources):
             for source in sources:
-                self.progress.follow(source)
                 self._warn_if_a_copy(source)
                 self._read(Content(source, options, report))
 
@@ -109,7 +111,7 @@ class _Loading:
         earlier = self.beginnings.setdefault(beginning, source.name)
         if earlier != source.name and len(source.head) >= _LEAST_COMPARED_BYTES:
             what = "Files that begin exactly as another does, and raise the hit rate if they are copies"
-            self.job.report.tally(what, f"{source.name} and {earlier}")
+            self.job.report.tally("possible-copies", what, f"{source.name} and {earlier}")
 
     @contextmanager
     def _file_faults(self, name: str) -> Iterator[None]:
@@ -129,8 +131,16 @@ class _Loading:
                     self.readers[entry.name] = entry.reader()(self.job)
                 self.file_names.append(content.name)
                 self.readers[entry.name].read(content)
+                self.column_names |= content.file.column_names
             except (BadRecordError, RecursionError) as error:
                 raise DamagedFileError(f"{content.name}: a record cannot be read: {error}.") from error
+
+    def _require_named_columns(self) -> None:
+        """Some formats show their fields only as they are read. A name that none had would be ignored in silence."""
+        seen = set(map(plain, self.column_names))
+        for field, name in self.job.options.columns().items():
+            if seen and not name.isdecimal() and seen.isdisjoint([plain(name), plain(name.partition(".")[0])]):
+                raise no_such_column(self.file_names[0], field, name, sorted(self.column_names))
 
     def _assemble(self) -> Trace:
         job, report = self.job, self.job.report
@@ -138,8 +148,6 @@ class _Loading:
         origin = f"{first} and {len(others):,} more" if others else first
         if len(job.traces) == 1 and not job.has_requests and not job.accesses:
             return self._with_provenance(job.traces[0], job.traces)
-        from mrc.ingest import merge
-
         prefixes = [trace for trace in job.traces if isinstance(trace, PrefixTrace)]
         accesses = [(trace.origin, trace.table) for trace in job.traces if isinstance(trace, ObjectTrace)]
         accesses += [(name, table) for _, name, table in sorted(job.accesses, key=lambda part: part[0])]
@@ -163,10 +171,9 @@ class _Loading:
 
     def _with_provenance(self, trace: Trace, parts: list[Trace]) -> Trace:
         if self.empty_names:
-            self.job.report.tally("Empty files skipped", self.empty_names[0], len(self.empty_names))
-        formats = [part.provenance.format for part in self.job.traces] + [
-            name for name in self.readers if name != "mrc"
-        ]
+            self.job.report.tally("empty-files", "Empty files skipped", self.empty_names[0], len(self.empty_names))
+        formats = [part.provenance.format for part in self.job.traces]
+        formats += [name for name in self.readers if name != "mrc"]
         inherited = [warning for part in parts for warning in part.provenance.warnings]
         provenance = Provenance(
             format="+".join(dict.fromkeys(formats)),

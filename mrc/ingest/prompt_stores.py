@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mrc.ingest.requests import PromptStore
+from mrc.ingest.trace.requests import PromptStore
 from mrc.jit import kernel
 from mrc.jit.arrays import Array
 from mrc.trace.entries import Entries
@@ -35,8 +35,9 @@ class TokenPrompts(_WithReplies):
         counted_sum, logged_sum = int(counted[has_count].sum()), int(logged[has_count].sum())
         if abs(counted_sum - logged_sum) > 0.05 * logged_sum:
             self.log.report.warn(
+                "token-count-mismatch",
                 f"The prompts hold {counted_sum:,} tokens where the log counts {logged_sum:,}, and the first figure is "
-                "used. The tokenizer may not be the model's, or the log may leave out tools or attachments."
+                "used. The tokenizer may not be the model's, or the log may leave out tools or attachments.",
             )
         self.log["input_tokens"][rows] = counted
         return self._paths_in_tokens(rows, depths)
@@ -59,7 +60,8 @@ class TextPrompts(_WithReplies):
         tokens_per_byte = counts.sum() / counted_bytes if counted_bytes else 1 / BYTES_PER_TOKEN
         basis = "scaled to the logged token counts" if counted_bytes else f"taken at {BYTES_PER_TOKEN} bytes a token"
         log.report.warn(
-            f"Sharing is estimated: it was found in the text and {basis}. For exact counts, give --tokenizer."
+            "sharing-from-text",
+            f"Sharing is estimated: it was found in the text and {basis}. For exact counts, give --tokenizer.",
         )
         return self._paths_in_tokens(rows, token_depths(self.tree.parents, depths, pinned, tokens_per_byte))
 

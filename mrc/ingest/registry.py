@@ -34,8 +34,8 @@ FORMATS = {
         Format("npy", "object", "npy.RoutingArray", "NumPy arrays of expert routing: (tokens, layers, top-k)"),
         Format("cache2k", "object", "cache2k.Cache2k", "cache2k benchmark traces: big-endian 32-bit keys"),
         # Server logs come before the formats that are told by their records, since a log may quote any JSON.
-        Format("vllm", "prefix", "vllm.Vllm", "vLLM server logs with --enable-log-requests, old and new"),
-        Format("sglang", "prefix", "sglang.Sglang", "SGLang server logs with --log-requests, JSON or text"),
+        Format("vllm", "prefix", "vllm.VllmLog", "vLLM server logs with --enable-log-requests, old and new"),
+        Format("sglang", "prefix", "sglang.SglangLog", "SGLang server logs with --log-requests, JSON or text"),
         Format(
             "routed-experts", "object", "routed_experts.RoutedExperts", "vLLM and SGLang responses with routed_experts"
         ),

@@ -3,12 +3,10 @@
 import csv
 import math
 import re
-from pathlib import Path
 
 from mrc.errors import MrcError
-from mrc.files import PathLike
+from mrc.files import PathLike, read_text
 from mrc.ingest.fields import plain
-from mrc.ingest.text import text_encoding
 
 Row = dict[str, str | float]
 
@@ -34,11 +32,7 @@ _HEADER_LINES = 30
 
 def read_timings(path: PathLike) -> list[Row]:
     """The known fields of each row. Empty cells are left out."""
-    try:
-        stored = Path(path).read_bytes()
-    except OSError as error:
-        raise MrcError(f"{path}: cannot read: {error.strerror}.") from error
-    lines = stored.decode(text_encoding(stored[:65536]) or "ascii", "replace").lstrip("\ufeff").splitlines()
+    lines = read_text(path).splitlines()
     start, delimiter, columns = _find_header(lines, path)
     reader, rows = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True), []
     for cells in reader:

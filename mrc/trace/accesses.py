@@ -7,6 +7,7 @@ import numpy as np
 
 from mrc.jit import kernel
 from mrc.jit.arrays import Array
+from mrc.trace.pieces import step_starts
 from mrc.trace.types import ObjectTrace, dense_ids
 
 
@@ -63,12 +64,10 @@ def group_into_steps(trace: ObjectTrace) -> tuple[ObjectTrace, ObjectSteps]:
     keys, distinct = dense_ids(trace.table["key"])
     sizes_bytes = trace.numbers("size_bytes", np.int64) if trace.has("size_bytes") else None
     steps = ObjectSteps(keys.view(np.uint32), len(distinct), None, sizes_bytes)
-    if not trace.has("step"):
+    starts = step_starts(trace.table)
+    if starts is None or len(starts) == len(trace):
         return trace, steps
-    numbers = trace.numbers("step", np.int64)
-    offsets = np.concatenate([[0], np.flatnonzero(numbers[1:] != numbers[:-1]) + 1, [len(trace)]])
-    if len(offsets) > len(trace):
-        return trace, steps
+    offsets = np.append(starts, len(trace))
     steps = replace(steps, offsets=offsets)
     is_first_in_step = steps.previous < steps.per_access(offsets[:-1])
     if is_first_in_step.all():

@@ -52,9 +52,9 @@ class BlockSteps:
 
 
 class ChainNames(NamedTuple):
-    """What the chains of a `BlockSteps` stand for: first the trace's own, then short blocks, then unshared tails."""
+    """What the chains of a `BlockSteps` stand for: first the trace's chains, then short blocks, then unshared tails."""
 
-    #: Of the trace's own: the id, the number of the parent or -1, and the token at which it starts.
+    #: Of the trace's chains: the id, the number of the parent or -1, and the token at which it starts.
     ids: Array
     parents: Array
     start_tokens: Array

@@ -5,11 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mrc.errors import MrcError
-from mrc.trace.schema import ALL_OR_NOTHING, LABEL, NEVER_NEGATIVE, PATH
-
-# Kernels count time in int64 microseconds and tokens per request in int32.
-_LATEST_TIME_S = 4e12
-_MOST_TOKENS = 2**31 - 1
+from mrc.trace.schema import ALL_OR_NOTHING, LABEL, LATEST_TIME_S, MOST_TOKENS, NEVER_NEGATIVE, PATH
 
 
 def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:
@@ -44,7 +40,7 @@ def _cast(column: pa.ChunkedArray, field: pa.Field, origin: str) -> pa.ChunkedAr
         if column.type == field.type:
             return column
         if pa.types.is_dictionary(column.type):
-            return _cast(pa.chunked_array([_decoded(chunk) for chunk in column.chunks]), field, origin)
+            return _cast(pa.chunked_array([without_dictionary(chunk) for chunk in column.chunks]), field, origin)
         if field.type == LABEL:
             return column.cast(pa.string()).dictionary_encode()
         if field.name == "key" and not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
@@ -59,7 +55,7 @@ def _cast(column: pa.ChunkedArray, field: pa.Field, origin: str) -> pa.ChunkedAr
         raise MrcError(f"{origin}: column {field.name!r} is {column.type}, not {field.type}: {error}") from error
 
 
-def _decoded(chunk: pa.DictionaryArray) -> pa.Array:
+def without_dictionary(chunk: pa.DictionaryArray) -> pa.Array:
     # Arrow cannot gather from the string views that Polars writes.
     values = chunk.dictionary
     return (values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values).take(chunk.indices)
@@ -75,17 +71,17 @@ def _checked(column: pa.ChunkedArray, field: pa.Field, origin: str, first_row: i
     if field.name in NEVER_NEGATIVE:
         refuse(pc.less(column, 0), "is negative")
     if field.name.endswith("_tokens"):
-        refuse(pc.greater(column, _MOST_TOKENS), f"is above {_MOST_TOKENS:,}")
+        refuse(pc.greater(column, MOST_TOKENS), f"is above {MOST_TOKENS:,}")
     if field.name in ("time_s", "cost"):
         refuse(pc.invert(pc.is_finite(column)), "is not a finite number")
     if field.name == "time_s":
-        refuse(pc.greater(pc.abs(column), _LATEST_TIME_S), "is too large to be in seconds")
+        refuse(pc.greater(pc.abs(column), LATEST_TIME_S), "is too large to be in seconds")
     if field.type == PATH:
         entries = pc.list_flatten(column)
         tokens = pc.struct_field(entries, "tokens")
-        in_range = pc.and_(pc.greater_equal(tokens, 0), pc.less_equal(tokens, _MOST_TOKENS))
+        in_range = pc.and_(pc.greater_equal(tokens, 0), pc.less_equal(tokens, MOST_TOKENS))
         is_whole = pc.and_(pc.struct_field(entries, "chain").is_valid(), in_range.fill_null(False))
         if (entry := pc.index(is_whole, False).as_py()) >= 0:
             row = first_row + pc.list_parent_indices(column)[entry].as_py() + 1
-            raise MrcError(f"{origin}, row {row}: a path entry needs a chain and 0 to {_MOST_TOKENS:,} tokens.")
+            raise MrcError(f"{origin}, row {row}: a path entry needs a chain and 0 to {MOST_TOKENS:,} tokens.")
     return column

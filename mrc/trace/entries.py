@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mrc.trace.types import Array, PrefixTrace, path_column
+from mrc.trace.types import Array, PrefixTrace, dense_ids, path_column
 
 
 class Entries(NamedTuple):
@@ -23,16 +23,16 @@ class Entries(NamedTuple):
 
     @classmethod
     def side_by_side(cls, parts: Iterable[tuple[Array, "Entries"]]) -> "Entries":
-        """Join paths that share nothing. Each part comes with the rows that its own become."""
+        """Join paths that share nothing. Each part comes with the new numbers of its rows."""
         moved, chain_count = [], 0
         for rows, part in parts:
             chains = first_seen_ids(part.chains)
             moved.append(cls(rows[part.rows], chains + chain_count, part.tokens))
             chain_count += int(chains.max(initial=-1)) + 1
-        return cls.in_turn(moved)
+        return cls.concatenated(moved)
 
     @classmethod
-    def in_turn(cls, parts: list["Entries"]) -> "Entries":
+    def concatenated(cls, parts: list["Entries"]) -> "Entries":
         """Each row's entries from the first part, then those from the second, and so on."""
         joined = cls(*(np.concatenate(column) for column in zip(*parts, strict=True)))
         return joined.where(np.argsort(joined.rows, kind="stable"))
@@ -56,7 +56,7 @@ class Entries(NamedTuple):
         head, tail = self.head(depths), Entries(self.rows, self.chains, tokens).where(tokens > 0)
         public = first_seen_ids(head.chains)
         private = len(public) + first_seen_ids(tail.chains, owners[tail.rows], depths[tail.rows])
-        return self.in_turn([head._replace(chains=public), tail._replace(chains=private)])
+        return self.concatenated([head._replace(chains=public), tail._replace(chains=private)])
 
     def column(self, row_count: int) -> pa.Array:
         rows, chains, tokens = self.where(self.tokens > 0)
@@ -68,5 +68,4 @@ def first_seen_ids(*columns: Array) -> Array:
     combined = columns[0]
     for column in columns[1:]:
         combined = first_seen_ids(combined) * len(column) + first_seen_ids(column)
-    _, firsts, codes = np.unique(combined, return_index=True, return_inverse=True)
-    return np.asarray(np.argsort(np.argsort(firsts))[codes], np.int64)
+    return dense_ids(combined)[0].astype(np.int64)

@@ -1,7 +1,6 @@
 """Traces in the formats that other tools replay."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from mrc.errors import MrcError
 from mrc.trace.entries import Entries
+from mrc.trace.transform import with_paths
 from mrc.trace.types import Array, ObjectTrace, PrefixTrace, Trace, dense_ids
 
 if TYPE_CHECKING:
@@ -76,8 +76,7 @@ def oracle_general_records(trace: Trace, block_tokens: int) -> Iterator[bytes]:
 def _prompt_blocks(trace: PrefixTrace, block_tokens: int, *, partial_block: bool) -> "BlockSteps":
     from mrc.trace.blocks import cut_into_blocks
 
-    paths = Entries.of(trace).head(trace.numbers("input_tokens", np.int64)).column(len(trace))
-    prompts = replace(trace, table=trace.table.drop_columns("path").append_column("path", paths))
+    prompts = with_paths(trace, Entries.of(trace).head(trace.numbers("input_tokens", np.int64)))
     return cut_into_blocks(prompts, block_tokens, partial_block=partial_block)
 
 

@@ -1,7 +1,7 @@
 """Traces as plain Parquet, with the format version in the metadata."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import IO
 
 import msgspec
@@ -10,8 +10,10 @@ import pyarrow.parquet as pq
 
 from mrc.errors import MrcError
 from mrc.files import PathLike, atomic_output
+from mrc.trace.migration import with_code
 from mrc.trace.schema import FORMAT_VERSION, METADATA_KEY, OBJECT_SCHEMA
 from mrc.trace.types import ObjectTrace, PrefixTrace, Provenance, Trace
+from mrc.warnings import ResultWarning
 
 _ROWS_PER_GROUP = 1 << 20
 
@@ -23,6 +25,8 @@ class _Version(msgspec.Struct):
 class _Header(_Version):
     kind: str
     provenance: Provenance
+    #: Beside the texts, where a release that knows no codes passes over them.
+    warning_codes: list[str] = []
 
 
 def write_trace(trace: Trace, output: PathLike, inputs: Iterable[PathLike] = ()) -> None:
@@ -34,7 +38,8 @@ def write_pieces(
     pieces: Iterable[pa.Table], kind: str, provenance: Provenance, output: PathLike, inputs: Iterable[PathLike] = ()
 ) -> None:
     """Write a trace that is never whole in memory: one or more tables with the same columns, in time order."""
-    header = msgspec.json.encode(_Header(FORMAT_VERSION, kind, provenance))
+    codes = [warning.code for warning in provenance.coded_warnings]
+    header = msgspec.json.encode(_Header(FORMAT_VERSION, kind, provenance, codes), enc_hook=str)
     with atomic_output(output, inputs) as scratch, ExitStack() as opened:
         writer = None
         for group in _row_groups(pieces):
@@ -61,15 +66,19 @@ def _row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
 def read_trace(source: PathLike | IO[bytes], origin: str | None = None) -> Trace:
     """Read a Parquet file in mrc's own columns. `origin` is what messages call it."""
     origin = origin or str(source)
-    try:
+    with parquet_faults(origin):
         table = pq.ParquetFile(source).read()
-    except (pa.ArrowException, OSError) as error:
-        raise damaged(origin, error) from error
     return from_table(table, origin)
 
 
-def damaged(origin: str, error: Exception) -> MrcError:
-    return MrcError(f"{origin}: the Parquet file is cut short, damaged or unreadable: {error}")
+@contextmanager
+def parquet_faults(origin: str, error_type: type[MrcError] = MrcError) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise error_type(
+            f"{origin}: the Parquet file is truncated or damaged. Was a copy cut short? {error}"
+        ) from error
 
 
 def is_trace_schema(schema: pa.Schema) -> bool:
@@ -99,10 +108,12 @@ def header_of(schema: pa.Schema, origin: str) -> tuple[str, Provenance]:
             f"{origin} has no mrc metadata. It is assumed to be of kind {kind}, in format version {FORMAT_VERSION}, "
             "with times in seconds. Any caveats from its conversion are lost."
         )
-        header = _Header(FORMAT_VERSION, kind, Provenance(warnings=(assumed,)))
-    else:
-        header = _read_header(stored, origin)
-    return header.kind, header.provenance
+        return kind, Provenance(warnings=(ResultWarning("no-metadata", assumed),))
+    header = _read_header(stored, origin)
+    codes, texts = header.warning_codes, map(str, header.provenance.warnings)
+    has_codes = len(codes) == len(header.provenance.warnings)
+    warnings = map(ResultWarning, codes, texts) if has_codes else map(with_code, texts)
+    return header.kind, msgspec.structs.replace(header.provenance, warnings=tuple(warnings))
 
 
 def _read_header(stored: bytes, origin: str) -> _Header:

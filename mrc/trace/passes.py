@@ -65,15 +65,17 @@ def in_batches(trace: ObjectTrace, batch: int) -> ObjectTrace:
     decoded = passes.tokens[passes.is_decode]
     if not len(decoded):
         raise MrcError(f"--batch regroups decode tokens, and {trace.origin} has none.")
-    own = int(decoded.max())
-    if batch % own:
-        raise MrcError(f"--batch must be a multiple of {own}, the batch that {trace.origin} already has, not {batch}.")
+    logged_batch = int(decoded.max())
+    if batch % logged_batch:
+        raise MrcError(
+            f"--batch must be a multiple of {logged_batch}, the batch that {trace.origin} already has, not {batch}."
+        )
     if batch > decoded.sum():
         raise MrcError(f"--batch {batch} is more than the {int(decoded.sum()):,} decode tokens of {trace.origin}.")
-    if batch == own:
+    if batch == logged_batch:
         return trace
     before = np.cumsum(passes.is_decode) - passes.is_decode
-    slots = before % -(-len(decoded) // (batch // own))
+    slots = before % -(-len(decoded) // (batch // logged_batch))
     ranks = slots * (len(passes) + 1) + np.where(passes.is_decode, len(passes), np.arange(len(passes)))
     merged = np.unique(ranks, return_inverse=True)[1]
     layers = trace.numbers("layer", np.int64)

@@ -10,8 +10,10 @@ import pyarrow.parquet as pq
 
 from mrc.errors import MrcError
 from mrc.trace.conform import checked_columns
-from mrc.trace.parquet import damaged, header_of, is_bare_object_schema, is_trace_schema
+from mrc.trace.parquet import header_of, is_bare_object_schema, is_trace_schema, parquet_faults
+from mrc.trace.routing import starts_run
 from mrc.trace.schema import ALL_OR_NOTHING
+from mrc.trace.transform import with_column
 from mrc.trace.types import Array, ObjectTrace, PrefixTrace, Provenance, Trace
 
 PIECE_ROWS = 1 << 17
@@ -48,11 +50,8 @@ class Pieces:
             return None
 
         def read(columns: list[str]) -> Iterator[pa.RecordBatch]:
-            try:
-                with pq.ParquetFile(path, pre_buffer=False) as file:
-                    yield from file.iter_batches(PIECE_ROWS, columns=columns, use_threads=False)
-            except (pa.ArrowException, OSError) as error:
-                raise damaged(str(path), error) from error
+            with parquet_faults(str(path)), pq.ParquetFile(path, pre_buffer=False) as file:
+                yield from file.iter_batches(PIECE_ROWS, columns=columns, use_threads=False)
 
         leaves = [index for index in range(metadata.num_columns) if metadata.schema.column(index).name == "chain"]
         groups = map(metadata.row_group, range(metadata.num_row_groups))
@@ -93,11 +92,11 @@ class Pieces:
         # Without a column, a piece would forget its length.
         for batch in _evenly(self._read(names or self.columns[:1])):
             table = checked_columns(batch, schema, self.origin, first_row)
-            own = {name for name in ALL_OR_NOTHING if name in table.column_names}
-            if filled is not None and own != filled:
-                name = min(own ^ filled)
-                raise MrcError(f"{self.origin}, row {1 if name in own else first_row + 1}: {name} is missing.")
-            if "time_s" in own:
+            present = {name for name in ALL_OR_NOTHING if name in table.column_names}
+            if filled is not None and present != filled:
+                name = min(present ^ filled)
+                raise MrcError(f"{self.origin}, row {1 if name in present else first_row + 1}: {name} is missing.")
+            if "time_s" in present:
                 time_s = table["time_s"].to_numpy()
                 if time_s[0] < last_time_s or np.any(time_s[1:] < time_s[:-1]):
                     row = first_row + np.argmax(np.diff(time_s, prepend=last_time_s) < 0) + 1
@@ -108,9 +107,9 @@ class Pieces:
                 last_time_s = time_s[-1]
             if "key" in table.column_names and table["key"].type == pa.uint64():
                 # Another piece may have no key above int64, and has then been given that type.
-                table = table.set_column(table.column_names.index("key"), "key", [table["key"].to_numpy().view("i8")])
+                table = with_column(table, "key", table["key"].to_numpy().view("i8"))
             yield table
-            first_row, filled = first_row + len(batch), own
+            first_row, filled = first_row + len(batch), present
 
 
 def _evenly(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -128,10 +127,7 @@ def _evenly(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 def step_starts(table: pa.Table) -> Array | None:
     """The first row of each step, or None without a `step` column."""
-    if "step" not in table.column_names:
-        return None
-    numbers = table["step"].to_numpy()
-    return np.append(0, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
+    return np.flatnonzero(starts_run(table["step"].to_numpy())) if "step" in table.column_names else None
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mrc.trace.entries import Entries, first_seen_ids
-from mrc.trace.transform import common_tokens, with_column
+from mrc.trace.transform import common_tokens, with_column, with_paths
 from mrc.trace.types import Array, PrefixTrace
 
 _WARMED_PREFIXES, _WARMING_S = 32, 60
@@ -16,7 +16,7 @@ def roll_out(trace: PrefixTrace, conversations: Array, at_s: float, warming_copi
     time_s = trace.numbers("time_s", np.float64)
     is_new = time_s >= at_s
     paths = Entries.of(trace).privatised(np.zeros(len(trace), np.int64), is_new.astype(np.int64))
-    changed = replace(trace, table=with_column(trace.table, "path", paths.column(len(trace))))
+    changed = with_paths(trace, paths)
     shared_tokens = common_tokens(paths, conversations) * is_new
     heads = paths.head(shared_tokens)
     if not (warming_copies and len(heads.rows)):

@@ -4,6 +4,9 @@ import pyarrow as pa
 
 FORMAT_VERSION = 1
 METADATA_KEY = b"mrc"
+# Kernels count time in int64 microseconds and tokens per request in int32.
+LATEST_TIME_S = 4e12
+MOST_TOKENS = 2**31 - 1
 
 LABEL = pa.dictionary(pa.int32(), pa.string())
 PATH = pa.large_list(pa.struct([("chain", pa.int64()), ("tokens", pa.int64())]))
@@ -56,12 +59,13 @@ OBJECT_SCHEMA = pa.schema(
 
 # Columns that hold a value in every row or in none.
 ALL_OR_NOTHING = ("time_s", "step", "size_bytes")
-NEVER_NEGATIVE: tuple[str, ...] = (
+NEVER_NEGATIVE = (
     "input_tokens",
     "output_tokens",
     "hash_block_tokens",
     "cached_tokens",
     "size_bytes",
     "cost",
+    "step_tokens",
+    "dense_bytes",
 )
-NEVER_NEGATIVE += ("step_tokens", "dense_bytes")

@@ -2,6 +2,7 @@
 
 import heapq
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import TypeVar
 
 import msgspec
@@ -20,6 +21,7 @@ _OBSERVED_COLUMNS = ("cached_tokens", "ttft_s", "node")
 # A prefix stays common to all copies if this share of the conversations, and at least two, have it.
 _COMMON_SHARE = 0.01
 _LONGEST_DELAY_S = 60
+_SHOWN_LABELS = 30
 _MOST_REQUESTS = 2**31 - 1
 
 
@@ -28,7 +30,8 @@ def keep_labels(trace: AnyTrace, column: str, wanted: list[str]) -> AnyTrace:
     codes, names = trace.labels(column)
     for name in wanted:
         if name not in names:
-            raise unknown_name(f"{column} in {trace.origin}:", name, [known for known in names[:30] if known])
+            nearest = get_close_matches(name, list(filter(None, names)), _SHOWN_LABELS, cutoff=0)
+            raise unknown_name(f"{column} in {trace.origin}:", name, nearest)
     return _keep(trace, np.isin(codes, [names.index(name) for name in wanted]), f"--{column}")
 
 
@@ -65,7 +68,7 @@ def copy_conversations(
     shared_tokens = common_tokens(Entries.of(trace), conversations)
     scaled = replace(trace, table=_as_modelled(trace.table).take(rows))
     paths = Entries.of(scaled).privatised(shared_tokens[rows], copy)
-    table = with_column(with_column(scaled.table, "path", paths.column(len(rows))), "conversation", clones)
+    table = with_column(with_paths(scaled, paths).table, "conversation", clones)
     if trace.has("time_s"):
         time_s = trace.numbers("time_s", np.float64)
         delays_s = random.uniform(0, min(_LONGEST_DELAY_S, (time_s[-1] - time_s[0]) / 100), copies.sum())
@@ -104,7 +107,8 @@ def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
     moved = np.array([heapq.heapreplace(free_at, free_at[0] + length) for length in lengths])
     clock = clock - starts[conversations] + moved[conversations]
     table = _as_modelled(with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table)
-    warnings = tuple(text for text in trace.provenance.warnings if text not in (NO_COMMON_CLOCK, ONE_AT_A_TIME))
+    lifted = NO_COMMON_CLOCK.code, ONE_AT_A_TIME.code
+    warnings = tuple(warning for warning in trace.provenance.coded_warnings if warning.code not in lifted)
     provenance = msgspec.structs.replace(trace.provenance, warnings=warnings)
     return PrefixTrace(table.take(np.lexsort((conversations, clock))), provenance, trace.origin)
 
@@ -130,8 +134,7 @@ def isolate(trace: Trace, column: str, public_prefix: str | int | None = None) -
         raise MrcError(
             f"{trace.origin}: the log does not show where system prompts end. Give --public-prefix a number of tokens."
         )
-    paths = Entries.of(trace).privatised(depths, owners)
-    return replace(trace, table=with_column(trace.table, "path", paths.column(len(trace))))
+    return with_paths(trace, Entries.of(trace).privatised(depths, owners))
 
 
 def _keep(trace: AnyTrace, is_kept: Array, what: str) -> AnyTrace:
@@ -157,3 +160,7 @@ def with_column(table: pa.Table, name: str, values: Array | pa.Array) -> pa.Tabl
     if name in table.column_names:
         return table.set_column(table.column_names.index(name), name, column)
     return table.append_column(name, column)
+
+
+def with_paths(trace: PrefixTrace, paths: Entries) -> PrefixTrace:
+    return replace(trace, table=with_column(trace.table, "path", paths.column(len(trace))))

@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
+from mrc.trace.caveats import UNCLASSIFIED
 from mrc.trace.conform import conform
 from mrc.trace.schema import OBJECT_SCHEMA, PATH, PREFIX_SCHEMA
+from mrc.warnings import ResultWarning
 
 # For modules without kernels, which should not have to import Numba.
 Array = NDArray[Any]
@@ -24,6 +26,16 @@ class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
     estimated: bool = False
     #: Caveats that every result on this trace repeats.
     warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "warnings", self.coded_warnings)
+
+    @property
+    def coded_warnings(self) -> tuple[ResultWarning, ...]:
+        """`warnings`, typed as what they are once a program's plain strings have been given a code."""
+        return tuple(
+            text if isinstance(text, ResultWarning) else ResultWarning(UNCLASSIFIED, text) for text in self.warnings
+        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,7 @@ class _Trace:
     def has(self, column: str) -> bool:
         return column in self.table.column_names
 
-    def numbers(self, column: str, dtype: DTypeLike, missing: float = 0) -> NDArray[Any]:
+    def numbers(self, column: str, dtype: DTypeLike, missing: float = 0) -> Array:
         """A column as an array that kernels accept, with `missing` for absent values."""
         if not self.has(column):
             return np.full(len(self), missing, dtype)
@@ -96,19 +108,19 @@ class ObjectTrace(_Trace):
 Trace = PrefixTrace | ObjectTrace
 
 
-def path_column(offsets: NDArray[Any], chains: NDArray[Any], tokens: NDArray[Any]) -> pa.Array:
+def path_column(offsets: Array, chains: Array, tokens: Array) -> pa.Array:
     """The `path` column for arrays shaped like those of `PrefixTrace.paths`."""
     fields = [pa.array(chains, pa.int64()), pa.array(tokens, pa.int64())]
     entries = pa.StructArray.from_arrays(fields, fields=list(PATH.value_type))
     return pa.LargeListArray.from_arrays(pa.array(offsets, pa.int64()), entries)
 
 
-def as_array(values: pa.Array | pa.ChunkedArray, dtype: DTypeLike) -> NDArray[Any]:
+def as_array(values: pa.Array | pa.ChunkedArray, dtype: DTypeLike) -> Array:
     """A writable, contiguous array. Numba would compile a kernel again for a read-only one."""
     return np.require(values.to_numpy(zero_copy_only=False), dtype, ["C", "W"])
 
 
-def dense_ids(values: pa.Array | pa.ChunkedArray | NDArray[Any]) -> tuple[NDArray[np.int32], pa.Array]:
+def dense_ids(values: pa.Array | pa.ChunkedArray | Array) -> tuple[NDArray[np.int32], pa.Array]:
     """Number the distinct values from 0 by first appearance. Returns each row's number and the distinct values."""
     coded = pc.dictionary_encode(values)
     if isinstance(coded, pa.ChunkedArray):

@@ -21,6 +21,10 @@ def warned(trace, text):
     return any(text in warning for warning in trace.provenance.warnings)
 
 
+def codes(trace):
+    return [warning.code for warning in trace.provenance.warnings]
+
+
 def reused(trace):
     """The prompt tokens of each request that an unbounded cache holds. Also checks that the paths form a tree."""
     known, places, shared = {}, {}, []

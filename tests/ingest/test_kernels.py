@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from mrc.ingest.formats.key_value import fill_unknown_sizes
-from mrc.ingest.hashes import parse_lists
-from mrc.ingest.json_scan import RecordScanner
 from mrc.ingest.prompt_stores import token_depths
-from mrc.ingest.tree import PrefixTree
+from mrc.ingest.records.hashes import parse_lists
+from mrc.ingest.records.json_scan import RecordScanner
+from mrc.ingest.trace.tree import PrefixTree
 from tests.naive import ingest as naive
 
 SEEDS = range(20)

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from mrc import MrcError
-from tests.ingest.logs import column, hashed, jsonl, read, reused, warned
+from mrc.files import read_toml
+from tests.ingest.logs import codes, column, hashed, jsonl, read, reused, warned
 
 RECORDS = [hashed(0, [1, 2, 3]), hashed(1500, [1, 2, 4, 5]), hashed(3000, [1, 6])]
 LINES = jsonl(RECORDS)
@@ -312,3 +313,39 @@ def test_hashes_on_a_clock_other_than_mooncakes(write, name, time, time_s, unit)
 def test_labels_that_stand_for_nothing_or_differ_only_in_encoding(write):
     adapters = [None, "None", "\\N", "caf\u00e9", "cafe\u0301 "]
     assert reused(read(write(jsonl(hashed(0, [1, 2], lora=name) for name in adapters)))) == [0, 612, 612, 0, 612]
+
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_logs_and_settings_are_decoded_alike(write, encoding):
+    names = ["São Paulo", "€5", "Zürich"]
+    trace = read(write("\n".join(["key", *names, ""]).encode(encoding)))
+    assert column(trace, "key") == names
+    assert codes(trace) == ["not-utf8"] * (encoding == "cp1252")
+    assert read_toml(write(f"names = {names}\r\n".encode(encoding))) == {"names": names}
+
+
+@pytest.mark.parametrize("key", ["é", "ÿ", "½±", "Виги", "Ã©", "charset=latin-1 é"])
+@pytest.mark.parametrize("rows", [2, 3, 40])
+def test_valid_utf8_is_never_taken_for_another_encoding(write, key, rows):
+    assert column(read(write(f"{key}\n" * rows), format="keys"), "key") == [key] * rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_long_ascii_start_does_not_decide_the_encoding(write, encoding):
+    text = "key\n" + f"{'a' * 999}\n" * 1100 + "café\ncafè\n"
+    assert column(read(write(text.encode(encoding))), "key")[-2:] == ["café", "cafè"]
+
+
+def test_a_log_cut_inside_a_character_keeps_its_whole_lines(write):
+    trace = read(write('{"key": "é"}\n{"key": "é'.encode()[:-1]))
+    assert column(trace, "key") == ["é"]
+    assert "last-line-cut" in codes(trace)
+
+
+def test_a_wide_character_across_the_end_of_the_sample(write):
+    keys = ["a" * 40, *["\U0001f600" * 50] * 99]
+    for padding in ("", "a"):
+        assert column(read(write("\n".join([padding + keys[0], *keys, ""]).encode("utf-16"))), "key")[1:] == keys

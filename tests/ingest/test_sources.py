@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from contextlib import nullcontext
 
 import polars as pl
 import pyarrow as pa
@@ -18,10 +19,13 @@ import pytest
 
 import mrc
 from mrc import MrcError
+from mrc.files import atomic_output
 from mrc.ingest import FORMATS, input_paths
-from mrc.ingest.sources import zstd
+from mrc.ingest.files.sources import zstd
+from mrc.ingest.job import IncompletePromptsError
+from mrc.trace.caveats import SALTED
 from tests.conftest import ROOT
-from tests.ingest.logs import column, hashed, jsonl, read, reused, warned
+from tests.ingest.logs import codes, column, hashed, jsonl, read, reused, warned
 
 EARLY, LATE = jsonl([hashed(0, [4, 5, 6]), hashed(2000, [4, 7])]), jsonl([hashed(1000, [4, 5, 8])])
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}
@@ -193,9 +197,8 @@ def test_skip_bad_keeps_what_came_before_the_damage(write):
 
 
 def test_limits_on_unpacked_size_nesting_and_line_length(write, monkeypatch):
-    monkeypatch.setattr("mrc.ingest.sources.UNPACKED_FREE_BYTES", 1 << 20)
-    monkeypatch.setattr("mrc.ingest.text.RECORD_BYTES", 1 << 20)
-    monkeypatch.setattr("mrc.ingest.json_records.RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr("mrc.ingest.files.sources.UNPACKED_FREE_BYTES", 1 << 20)
+    monkeypatch.setattr("mrc.ingest.files.sources.RECORD_BYTES", 1 << 20)
     swollen = write(zstd.compress(EARLY.encode() + b"\n" * (8 << 20)))
     with pytest.raises(MrcError, match="--max-unpacked"):
         read(swollen)
@@ -262,3 +265,63 @@ def test_rotated_logs_as_a_shell_lists_them(write, older):
 def test_a_log_beside_its_own_compressed_copy_is_noticed(write):
     text = jsonl(hashed(time_ms, [time_ms]) for time_ms in range(30))
     assert warned(read([write(text), write(gzip.compress(text.encode()), "log.gz")]), "if they are copies: 1")
+
+
+@pytest.mark.parametrize(
+    ("text", "stated", "nearest"),
+    [
+        ("key,team_id\n1,a\n", "tenant=teem_id", "team_id"),
+        # The name occurs in the text, though no field has it.
+        (jsonl([hashed(0, [1], squad_id="a")]), "tenant=squad", "squad_id"),
+        ("Received request a: prompt: 'x', params: P(), lora_request: None.\n", "time=time_z", "time_s"),
+    ],
+    ids=["table", "json", "server log"],
+)
+def test_a_column_that_matches_nothing_is_refused_with_the_nearest(write, text, stated, nearest):
+    with pytest.raises(MrcError, match=f"no such column.*Did you mean '{nearest}'"):
+        read(write(text), column=stated)
+
+
+@pytest.mark.parametrize("label", ["tenant", "model"])
+def test_a_filter_that_matches_nothing_is_refused_with_the_nearest_of_many(write, tmp_path, label):
+    path = write(jsonl(hashed(0, [1], **{label: name}) for name in [*map(str, range(50)), "acme"]))
+    with pytest.raises(MrcError, match="Did you mean 'acme'"):
+        mrc.convert(path, tmp_path / "t.parquet", **{label: "acne"})
+
+
+@pytest.mark.parametrize(("field", "code"), [("cache_salt", SALTED), ("lora", "key-spaces")])
+def test_salts_have_a_code_apart_from_other_key_spaces(write, field, code):
+    assert codes(read(write(jsonl(hashed(0, [1, 2], **{field: name}) for name in "ab")))) == [code]
+
+
+def test_a_refusal_says_whether_lengths_can_still_be_read(write):
+    event = {
+        "schema": "dynamo.v1",
+        "event_type": "request_end",
+        "event_time_unix_ms": 1,
+        "request": {"input_tokens": 5},
+    }
+    with pytest.raises(IncompletePromptsError) as raised:
+        read(write(jsonl([event])))
+    assert raised.value.lengths_only_reason.endswith("DYN_REQUEST_TRACE=1.")
+    with pytest.raises(IncompletePromptsError) as raised:
+        read(write("INFO vLLM API server version 0.11\n"))
+    assert raised.value.lengths_only_reason is None
+
+
+def test_progress_counts_the_stored_bytes_of_all_files(write, monkeypatch):
+    totals, done = [], []
+    monkeypatch.setattr("mrc.progress.task", lambda _, total: totals.append(total) or nullcontext(done.append))
+    paths = [write(gzip.compress(EARLY.encode()), "a"), write(LATE, "b")]
+    read(paths)
+    first, second = (path.stat().st_size for path in paths)
+    assert (totals, sorted(set(done))) == ([first + second], [first, first + second])
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_leaves_the_old_output_and_no_scratch_file(write, tmp_path, interrupt):
+    output = write("old")
+    with pytest.raises(interrupt), atomic_output(output) as scratch:
+        scratch.write_text("new")
+        raise interrupt
+    assert (list(tmp_path.iterdir()), output.read_text()) == ([output], "old")

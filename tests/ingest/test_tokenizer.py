@@ -4,8 +4,8 @@ import pytest
 
 import mrc
 from mrc import MrcError
-from mrc.ingest.report import Report
-from mrc.ingest.tokenizer import Tokenizer
+from mrc.ingest.files.report import ReadReport
+from mrc.ingest.trace.tokenizer import Tokenizer
 from tests.ingest.formats.test_apis import TOOLS, chat, openai_pair
 from tests.ingest.logs import column, hashed, jsonl, read, reused, warned
 from tests.naive.ingest import longest_earlier_prefixes
@@ -97,7 +97,7 @@ def test_token_ids_messages_and_hashes_give_the_same_curve(write, request, which
 @pytest.mark.parametrize("splits_words", [True, False])
 def test_pieces_give_the_ids_of_the_whole_text(tmp_path, splits_words):
     name = train(tmp_path, splits_words=splits_words)
-    model, ours = transformers.AutoTokenizer.from_pretrained(name), Tokenizer(name, Report(False))
+    model, ours = transformers.AutoTokenizer.from_pretrained(name), Tokenizer(name, ReadReport(False))
     for seed in range(6):
         text = prose(random.Random(seed), 4000)
         text = "a " + (text.replace("<|end|>", "") if seed % 2 else text)

@@ -7,8 +7,11 @@ import pytest
 
 import mrc
 from mrc import MrcError
-from mrc.trace import ObjectTrace, Provenance, from_table, read_trace, write_trace
+from mrc.trace import ObjectTrace, PrefixTrace, Provenance, from_table, read_trace, write_trace
+from mrc.trace.caveats import NO_COMMON_CLOCK, UNCLASSIFIED
 from mrc.trace.schema import FORMAT_VERSION, METADATA_KEY, OBJECT_SCHEMA, PREFIX_SCHEMA
+from mrc.trace.transform import run_at_once
+from mrc.warnings import ResultWarning
 from tests.conftest import ROOT
 from tests.naive.policies.registry import replay
 from tests.naive.steps import object_trace, prefix_trace, random_accesses, random_requests, request_steps
@@ -31,6 +34,33 @@ def test_a_round_trip_keeps_rows_types_and_provenance(tmp_path, trace):
     assert (again.kind, again.provenance) == (trace.kind, provenance)
     assert again.table.to_pylist() == trace.table.to_pylist()
     assert again.table.schema.types == trace.table.schema.types
+
+
+def test_codes_are_stored_beside_the_texts_that_the_first_release_reads(tmp_path):
+    warnings = (ResultWarning("mine", "Empty files are fine."), "Broken records skipped by me.")
+    write_trace(from_keys(Provenance(warnings=warnings)), tmp_path / "t.parquet")
+    header = json.loads(pq.read_schema(tmp_path / "t.parquet").metadata[METADATA_KEY])
+    assert (header["format_version"], header["provenance"]) == (1, {"warnings": list(warnings)})
+    again = read_trace(tmp_path / "t.parquet").provenance.warnings
+    assert (again, [warning.code for warning in again]) == (warnings, ["mine", UNCLASSIFIED])
+
+
+def from_keys(provenance):
+    return ObjectTrace.build(pa.table({"key": [1]}), provenance, "it")
+
+
+def test_the_warnings_of_the_first_release_get_their_codes():
+    expected = json.loads((ROOT / "tests/trace/first_release/warnings.json").read_text())
+    header = {"format_version": 1, "kind": "object", "provenance": {"warnings": list(expected)}}
+    trace = from_table(pa.table({"key": [1]}, metadata={METADATA_KEY: json.dumps(header)}), "it")
+    assert {str(warning): warning.code for warning in trace.provenance.warnings} == expected
+
+
+def test_concurrency_lifts_a_warning_by_its_code_and_not_its_text():
+    warnings = (ResultWarning(NO_COMMON_CLOCK.code, "Reworded."), ResultWarning("mine", NO_COMMON_CLOCK))
+    table = pa.table({"input_tokens": [1], "conversation": [0], "path": [path((0, 1))]})
+    trace = run_at_once(PrefixTrace.build(table, Provenance(warnings=warnings), "it"), 2)
+    assert [warning.code for warning in trace.provenance.warnings] == ["mine"]
 
 
 @pytest.mark.parametrize("keys", [[-(2**63), 2**63 - 1], [2**64 - 1, 5], ["007", "7"]])

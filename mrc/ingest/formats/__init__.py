@@ -1,1 +1,1 @@
-"""One module per format. Each is imported to test files against it, so none imports anything heavy at the top."""
+"""Third stage: one reader per format. Each is imported to test files against it, so none imports Numba at the top."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mrc.ingest.call import Call, known, mapping, prompts_in, token_ids
-from mrc.ingest.chat import Chat, Message, read_chat, read_messages, read_reply
-from mrc.ingest.content import Content
 from mrc.ingest.fields import ALIASES, plain
-from mrc.ingest.job import Job, Reader
-from mrc.ingest.json_records import Record, embedded
-from mrc.ingest.report import BadRecordError
-from mrc.ingest.streamed import whole_response
+from mrc.ingest.files.report import BadRecordError
+from mrc.ingest.job import Reader, ReadJob
+from mrc.ingest.records.call import Call, named_fields, prompts_in, token_ids
+from mrc.ingest.records.chat import Chat, Message, read_chat, read_messages, read_reply
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import Record, as_object, embedded
+from mrc.ingest.records.streamed import whole_response
 
 # Where logs keep the body of a request, and that of a response.
 _REQUEST_HOMES = ("body", "request", "request_body", "params", "kwargs")
@@ -66,7 +66,7 @@ class RecordReader(Reader):
 
 
 class OpenAi(RecordReader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         # By response id: the conversation that the server keeps for `previous_response_id`.
         self._histories: dict[str, tuple[Message, ...]] = {}
@@ -88,15 +88,17 @@ class OpenAi(RecordReader):
         record = _as_nested(record)
         request = _find(record, _REQUEST_HOMES, _PROMPT_NAMES) or {}
         response = _find(record, _RESPONSE_HOMES, _RESPONSE_NAMES) or {}
-        counts = usage_fields(mapping(response.get("usage")) or mapping(record.get("usage")) or record)
+        counts = usage_fields(as_object(response.get("usage")) or as_object(record.get("usage")) or record)
         custom_id = record.get("custom_id")
         has_request = bool(request or record.get("prompt_token_ids"))
         if not has_request and not counts and custom_id is None:
             raise BadRecordError("the record has no messages, input or prompt, and no token counts")
         if str(record.get("url")).endswith("/embeddings"):
-            self.job.report.tally("Embedding requests, which use no prefix cache, left out", place)
+            self.job.report.tally(
+                "non-generation-calls", "Embedding requests, which use no prefix cache, left out", place
+            )
             return
-        layers = (response, mapping(record.get("metadata")), mapping(request.get("metadata")), request, record)
+        layers = (response, as_object(record.get("metadata")), as_object(request.get("metadata")), request, record)
         fields = {name: value for layer in layers for name, value in layer.items() if value is not None}
         call = Call(line, fields | counts, has_failed=_has_failed(record))
         if custom_id is not None and not (has_request and response):
@@ -131,13 +133,18 @@ class OpenAi(RecordReader):
         messages = tuple(read_messages(items))
         if previous := request.get("previous_response_id"):
             if str(previous) not in self._histories:
-                self.job.report.tally("Requests that continue a response which is not earlier in the log", place)
+                self.job.report.tally(
+                    "missing-previous-response",
+                    "Requests that continue a response which is not earlier in the log",
+                    place,
+                )
             messages = self._histories.get(str(previous), ()) + messages
         if not messages:
             raise BadRecordError("the request has no messages")
         if call.reply is None and not response and len(messages) > 1 and messages[-1].role == "assistant":
             messages, call.reply = messages[:-1], messages[-1]
             self.job.report.tally(
+                "last-message-as-reply",
                 "Records that end in an assistant message, read as one request and its reply "
                 "(if each is a whole conversation, give --format sharegpt)",
                 place,
@@ -163,7 +170,7 @@ class Anthropic(OpenAi):
 
 def usage_fields(usage: Record) -> Record:
     """Token counts from a usage object of either API. Anthropic's `input_tokens` leaves out what was cached."""
-    details = mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     cached = (details.get("cached_tokens"), usage.get("cache_read_input_tokens"), usage.get("prompt_cache_hit_tokens"))
     input_tokens = usage.get("prompt_tokens")
     if input_tokens is None:
@@ -174,7 +181,7 @@ def usage_fields(usage: Record) -> Record:
                 input_tokens = sum(float(part or 0) for part in (input_tokens, *parts))
             except (TypeError, ValueError) as error:
                 raise BadRecordError(f"a token count is not a number: {error}") from error
-    return known(
+    return named_fields(
         input_tokens=input_tokens,
         output_tokens=usage.get("completion_tokens", usage.get("output_tokens")),
         cached_tokens=next((count for count in cached if count is not None), None),
@@ -191,7 +198,7 @@ def _as_nested(record: Record) -> Record:
         elif outers and value is not None:
             holder = nested
             for outer in outers:
-                inner = holder[outer] = dict(mapping(holder.get(outer)))
+                inner = holder[outer] = dict(as_object(holder.get(outer)))
                 holder = inner
             holder[last] = embedded(value) if last == "choices" else value
     return nested | {home: whole_response(nested[home]) for home in ("response", "response_body") if home in nested}
@@ -200,18 +207,18 @@ def _as_nested(record: Record) -> Record:
 def _find(record: Record, homes: tuple[str, ...], names: tuple[str, ...]) -> Record | None:
     """The innermost object that has one of `names`."""
     for home in homes:
-        if (inner := mapping(record.get(home))) and (found := _find(inner, homes, names)):
+        if (inner := as_object(record.get(home))) and (found := _find(inner, homes, names)):
             return found
     return record if any(record.get(name) is not None for name in names) else None
 
 
 def _has_failed(record: Record) -> bool:
-    code = mapping(record.get("response")).get("status_code") or record.get("status_code") or record.get("status")
+    code = as_object(record.get("response")).get("status_code") or record.get("status_code") or record.get("status")
     is_refused = str(code)[:1] in ("4", "5") or code in ("failure", "failed", "error")
     return (
         is_refused
         or bool(record.get("error"))
-        or mapping(record.get("result")).get("type") in ("errored", "canceled", "expired")
+        or as_object(record.get("result")).get("type") in ("errored", "canceled", "expired")
     )
 
 
@@ -224,7 +231,7 @@ def _reply(response: Record, bare: Any) -> tuple[Message | str | None, Any]:
         return reply if isinstance(reply, Message | str) else None, token_ids(choice.get("token_ids"))
     if isinstance(response.get("output"), list | str):
         return read_reply(response["output"]), None
-    for message in (response, mapping(bare)):
+    for message in (response, as_object(bare)):
         if message.get("content") is not None:
             return read_reply({"role": "assistant", "content": message["content"]}), None
-    return bare if isinstance(bare, str) and bare and not mapping(bare) else None, None
+    return bare if isinstance(bare, str) and bare and not as_object(bare) else None, None

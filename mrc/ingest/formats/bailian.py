@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from mrc.ingest.batch import Batch
-from mrc.ingest.content import Content
 from mrc.ingest.formats.mooncake import Mooncake
-from mrc.ingest.job import Job
+from mrc.ingest.job import ReadJob
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.content import Content
 from mrc.trace.types import Array
 
 
 class Bailian(Mooncake):
     time_unit, usual_block_tokens = "s", 16
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._rows: list[Array] = []
         self._parents: list[Array] = []
@@ -25,7 +25,7 @@ class Bailian(Mooncake):
         content.name_columns(**{"class": "type", "conversation": "chat_id"})
         super().read(content)
 
-    def added(self, batch: Batch, rows: Array, scope: object) -> None:
+    def added(self, batch: RecordBatch, rows: Array, scope: object) -> None:
         codes, names = batch.labels("parent_chat_id")
         keys = [None if name in (None, "-1") else (scope, name) for name in names]
         self._rows.append(rows)

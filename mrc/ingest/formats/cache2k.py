@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from mrc.ingest.binary import head_records, read_records
-from mrc.ingest.content import Content
 from mrc.ingest.job import Reader
+from mrc.ingest.records.binary import head_records, read_records
+from mrc.ingest.records.content import Content
 
 _KEY = np.dtype(">i4")
 

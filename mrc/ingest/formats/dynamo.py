@@ -6,12 +6,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mrc.ingest.batch import Batch
-from mrc.ingest.call import no_true_curve
-from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
-from mrc.ingest.json_records import Record
-from mrc.ingest.report import BadRecordError
+from mrc.ingest.files.report import BadRecordError
+from mrc.ingest.job import Reader, ReadJob, incomplete_prompts
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import Record, decode_as
 
 
 class _Worker(msgspec.Struct):
@@ -31,18 +30,18 @@ class _Request(msgspec.Struct):
     replay: dict[str, msgspec.Raw] | None = None
 
 
-class _Event(msgspec.Struct):
+class _DynamoEvent(msgspec.Struct):
     event_type: str
     event_time_unix_ms: Any = None
     agent_context: dict[str, Any] | None = None
     request: _Request | None = None
 
 
-_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_event = msgspec.json.Decoder(_DynamoEvent).decode
 
 
 class Dynamo(Reader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._has_hashes = False
         self._first_without_hashes: str | None = None
@@ -53,12 +52,12 @@ class Dynamo(Reader):
         return has_events and b'"dynamo.' in content.head
 
     def read(self, content: Content) -> None:
-        from mrc.ingest.hashed import HashedPrompts
+        from mrc.ingest.trace.hashed import HashedPrompts
 
         log = self.job.requests
         for events in content.batches():
             requests = list(_requests(events))
-            batch = Batch(content.file, [line for line, _ in requests], [request for _, request in requests])
+            batch = RecordBatch(content.file, [line for line, _ in requests], [request for _, request in requests])
             received_ms = batch.numbers("request_received_ms")
             ended_ms = batch.numbers("event_time_unix_ms") - np.nan_to_num(batch.numbers("total_time_ms"))
             batch.seconds = np.where(np.isnan(received_ms), ended_ms, received_ms) / 1000
@@ -70,19 +69,25 @@ class Dynamo(Reader):
             if not is_hashed.all():
                 self._add_without_hashes(batch.select(~is_hashed))
 
-    def _add_without_hashes(self, batch: Batch) -> None:
+    def _add_without_hashes(self, batch: RecordBatch) -> None:
         log = self.job.requests
         self._first_without_hashes = self._first_without_hashes or batch.place(0)
         rows = log.add(batch, log.read_fields(batch, needs_length=False))
-        log.drop(rows[np.isnan(log["input_tokens"][rows])], "Requests with no hashes and no length, left out")
+        log.drop(
+            rows[np.isnan(log["input_tokens"][rows])],
+            "empty-records",
+            "Requests with no hashes and no length, left out",
+        )
 
     def finish(self) -> None:
         if self._first_without_hashes and not self._has_hashes and not self.job.options.lengths_only:
             remedy = "Run Dynamo with DYN_REQUEST_TRACE=1."
-            raise no_true_curve(self._first_without_hashes, "no request has replay hashes", remedy, has_counts=True)
+            raise incomplete_prompts(
+                self._first_without_hashes, "no request has replay hashes", remedy, has_counts=True
+            )
 
 
-def _requests(events: Batch) -> Iterator[tuple[int, Record]]:
+def _requests(events: RecordBatch) -> Iterator[tuple[int, Record]]:
     lines, stated = events.lines.tolist(), events.stated() if events.file.columns else None
     for row, wrapped in enumerate(events.cells("event")):
         # `guard` would cost as much as decoding a short event.
@@ -94,10 +99,7 @@ def _requests(events: Batch) -> Iterator[tuple[int, Record]]:
 
 
 def _request(fields: Any) -> Record | None:
-    try:
-        event = _decode_event(fields if isinstance(fields, msgspec.Raw | str) else msgspec.json.encode(fields))
-    except (msgspec.DecodeError, TypeError, UnicodeError) as error:
-        raise BadRecordError(f"not a Dynamo event: {error}") from error
+    event = decode_as(_decode_event, fields, "not a Dynamo event")
     if event.event_type != "request_end":
         return None
     if event.request is None:

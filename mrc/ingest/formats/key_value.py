@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mrc.ingest.accesses import access_columns, unify_keys, whole_column
-from mrc.ingest.clock import with_times
-from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
+from mrc.ingest.job import Reader, ReadJob
+from mrc.ingest.records.clock import with_times
+from mrc.ingest.records.content import Content
+from mrc.ingest.trace.accesses import access_columns, unify_keys, whole_column
+from mrc.trace.transform import with_column
 from mrc.trace.types import Array, dense_ids
 
 _TWITTER_COLUMNS = {"time": "1", "key": "2", "key_size": "3", "size": "4", "operation": "6"}
@@ -17,7 +18,7 @@ _MOST_REPEATS = 1_000_000
 
 
 class Meta(Reader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         # (the file's order, its name, its rows with the size of the value alone, the sizes of their keys).
         self._parts: list[tuple[Any, str, pa.Table, Array]] = []
@@ -35,13 +36,13 @@ class Meta(Reader):
             columns["size_bytes"] = whole_column(np.maximum(batch.numbers("size", is_whole=True, is_required=True), 0))
             key_bytes = np.nan_to_num(batch.counts("key_size"))
             repeats = np.nan_to_num(batch.counts("repeats", _MOST_REPEATS), nan=1)
-            codes, operations = batch.labels("operation")
-            is_write = (
-                np.array([not (name or "get").lower().startswith("get") for name in operations])[codes] & batch.ok
-            )
+            is_read = batch.map_labels("operation", lambda name: (name or "get").lower().startswith("get"), bool)
+            is_write = ~is_read & batch.ok
             if is_write.any():
                 first, count = batch.place(int(is_write.argmax())), int(repeats[is_write].sum())
-                self.job.report.tally("Writes and deletes, which count as accesses like reads", first, count)
+                self.job.report.tally(
+                    "writes-as-reads", "Writes and deletes, which count as accesses like reads", first, count
+                )
             rows = np.repeat(np.flatnonzero(batch.ok), repeats[batch.ok].astype(np.int64))
             if len(rows):
                 part = pa.table(columns).take(rows), key_bytes[rows].astype(np.int64)
@@ -56,9 +57,7 @@ class Meta(Reader):
         value_bytes = fill_unknown_sizes(keys, np.concatenate([table["size_bytes"].to_numpy() for table in tables]))
         pieces = np.split(value_bytes, np.cumsum([len(table) for table in tables])[:-1])
         for (order, name, table, key_bytes), piece in zip(self._parts, pieces, strict=True):
-            self.job.accesses.append(
-                (order, name, table.drop_columns("size_bytes").append_column("size_bytes", pa.array(piece + key_bytes)))
-            )
+            self.job.accesses.append((order, name, with_column(table, "size_bytes", piece + key_bytes)))
 
 
 class Twitter(Meta):

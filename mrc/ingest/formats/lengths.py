@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from mrc.ingest.clock import with_times
-from mrc.ingest.content import Content
 from mrc.ingest.job import Reader
+from mrc.ingest.records.clock import with_times
+from mrc.ingest.records.content import Content
 
 
 class Lengths(Reader):

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 
 from mrc.errors import MrcError
-from mrc.ingest.binary import head_records, read_records
-from mrc.ingest.content import Content
+from mrc.ingest.files.sources import DamagedFileError
 from mrc.ingest.job import Reader
-from mrc.ingest.sources import DamagedFileError
+from mrc.ingest.records.binary import head_records, read_records
+from mrc.ingest.records.content import Content
 from mrc.trace.export import ORACLE_GENERAL
 
 _NEVER = (-1, 2**63 - 1)
@@ -48,7 +48,10 @@ class OracleGeneral(Reader):
             if (is_empty := records["size_bytes"] == 0).any():
                 first = content.source.place(count + int(is_empty.argmax()) + 1)
                 self.job.report.tally(
-                    "Accesses of size 0, which are kept here and dropped by libCacheSim", first, int(is_empty.sum())
+                    "zero-size-accesses",
+                    "Accesses of size 0, which are kept here and dropped by libCacheSim",
+                    first,
+                    int(is_empty.sum()),
                 )
             count, records = count + len(records), records[~is_bad]
             types = {"time_s": np.float64, "key": np.uint64, "size_bytes": np.int64}

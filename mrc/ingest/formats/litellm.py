@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from mrc.ingest.call import Call, known, mapping, no_true_curve
-from mrc.ingest.chat import Chat
-from mrc.ingest.content import Content
 from mrc.ingest.fields import SECONDS_PER_UNIT
+from mrc.ingest.files.report import BadRecordError
 from mrc.ingest.formats.api import OpenAi, usage_fields
-from mrc.ingest.json_records import Record, embedded
-from mrc.ingest.report import BadRecordError
-from mrc.ingest.times import epoch_unit
+from mrc.ingest.job import incomplete_prompts
+from mrc.ingest.records.call import Call, named_fields
+from mrc.ingest.records.chat import Chat
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import Record, as_object, embedded
+from mrc.ingest.records.times import epoch_unit
 
 _CUT = re.compile(
     r"litellm_truncated skipped \d+ chars|\.\.\. ?\(litellm_truncated"
@@ -34,20 +35,24 @@ class LiteLlm(OpenAi):
         if record.get("startTime") is None:
             raise BadRecordError("startTime is missing")
         if str(record.get("cache_hit")).lower() == "true":
-            self.job.report.tally("Requests answered from LiteLLM's own response cache, left out", place)
+            self.job.report.tally(
+                "response-cache-hits", "Requests answered from LiteLLM's own response cache, left out", place
+            )
             return
         if re.search("embedding|rerank|moderation|image|speech|transcription|mcp", str(record.get("call_type"))):
-            self.job.report.tally("Calls that generate no text, left out", place)
+            self.job.report.tally("non-generation-calls", "Calls that generate no text, left out", place)
             return
-        metadata = mapping(record.get("metadata"))
-        request = mapping(record.get("model_parameters")) | mapping(record.get("proxy_server_request"))
+        metadata = as_object(record.get("metadata"))
+        request = as_object(record.get("model_parameters")) | as_object(record.get("proxy_server_request"))
         if messages := embedded(record.get("messages")):
             request["messages"] = messages if isinstance(messages, list) else [messages]
-        usage = mapping(metadata.get("usage_object")) or mapping(mapping(record.get("response")).get("usage"))
+        usage = as_object(metadata.get("usage_object")) or as_object(as_object(record.get("response")).get("usage"))
         # The payload's own counts include cached tokens for every provider.
-        counts = known(input_tokens=record.get("prompt_tokens"), output_tokens=record.get("completion_tokens"))
+        counts = named_fields(input_tokens=record.get("prompt_tokens"), output_tokens=record.get("completion_tokens"))
         tenants = (record.get("team_id"), *map(metadata.get, _TENANT_NAMES), record.get("end_user"))
-        labels = known(tenant=next(filter(None, tenants), None), node=record.get("api_base"), ttft_s=_ttft_s(record))
+        labels = named_fields(
+            tenant=next(filter(None, tenants), None), node=record.get("api_base"), ttft_s=_ttft_s(record)
+        )
         unwrapped = record | {"messages": None, "request": request, "usage": {"prompt_tokens": 0}}
         for call in super().calls(unwrapped, line, place):
             call.fields |= usage_fields(usage) | counts | labels
@@ -57,10 +62,12 @@ class LiteLlm(OpenAi):
     def _check_prompt(self, call: Call, place: str) -> None:
         texts = [message.text for message in call.prompt.messages] if isinstance(call.prompt, Chat) else []
         if _REDACTED in texts:
-            self.job.report.warn("LiteLLM redacted prompts. To log them, switch turn_off_message_logging off.")
+            self.job.report.warn(
+                "prompts-redacted", "LiteLLM redacted prompts. To log them, switch turn_off_message_logging off."
+            )
             call.prompt = call.reply = None
         elif any(map(_CUT.search, texts)) and not self.job.options.lengths_only:
-            raise no_true_curve(place, "LiteLLM cut a long message short", _REMEDY, has_counts=True)
+            raise incomplete_prompts(place, "LiteLLM cut a long message short", _REMEDY, has_counts=True)
 
 
 def _ttft_s(record: Record) -> float | None:

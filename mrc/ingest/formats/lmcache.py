@@ -1,7 +1,7 @@
 """LMCache's lookup log: Unix seconds, and hex hashes of full chunks only."""
 
-from mrc.ingest.content import Content
 from mrc.ingest.formats.mooncake import Mooncake
+from mrc.ingest.records.content import Content
 
 
 class LmCache(Mooncake):

@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from mrc.errors import MrcError
-from mrc.ingest.batch import Batch
-from mrc.ingest.clock import with_times
-from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
+from mrc.ingest.job import Reader, ReadJob
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.clock import with_times
+from mrc.ingest.records.content import Content
 from mrc.trace.types import Array
 
 
@@ -14,7 +14,7 @@ class Mooncake(Reader):
     time_unit: ClassVar[str] = "ms"
     usual_block_tokens: ClassVar[int] = 512
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._numbered_from_zero: list[str] = []
 
@@ -23,7 +23,7 @@ class Mooncake(Reader):
         return content.sample.has("hashes")
 
     def read(self, content: Content) -> None:
-        from mrc.ingest.hashed import HashedPrompts
+        from mrc.ingest.trace.hashed import HashedPrompts
 
         sample = content.sample
         has_lengths = sample.has("input_tokens") or sample.has("block_size") or self.job.options.source_block_size
@@ -39,13 +39,14 @@ class Mooncake(Reader):
             if index == 0 and ids[:3].tolist() == [0, 1, 2]:
                 self._numbered_from_zero.append(content.name)
 
-    def added(self, batch: Batch, rows: Array, scope: object) -> None:
+    def added(self, batch: RecordBatch, rows: Array, scope: object) -> None:
         """Lets a related format read more from the sound records of `batch`, which became `rows`."""
 
     def finish(self) -> None:
         if len(self._numbered_from_zero) > 1 and self.job.options.ids is None:
             first, second = self._numbered_from_zero[:2]
             self.job.report.warn(
+                "shared-ids-assumed",
                 f"{first} and {second} both number their blocks from 0, and equal ids were taken to be the same block. "
-                "If the files were made apart, that invents sharing: give --ids local."
+                "If the files were made apart, that invents sharing: give --ids local.",
             )

@@ -1,8 +1,8 @@
 """mrc's own traces, with or without their metadata."""
 
 from mrc.errors import MrcError
-from mrc.ingest.content import Content
 from mrc.ingest.job import Reader
+from mrc.ingest.records.content import Content
 from mrc.trace import from_table, is_trace_schema
 from mrc.trace.parquet import is_bare_object_schema
 

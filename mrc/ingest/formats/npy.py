@@ -1,9 +1,9 @@
 """A NumPy array of the experts that each token chose, shaped (tokens, layers, top-k)."""
 
-from mrc.ingest.content import Content
-from mrc.ingest.report import BadRecordError
-from mrc.ingest.routed import NPY_MAGIC, RoutingReader, npy_array
-from mrc.ingest.sources import DamagedFileError
+from mrc.ingest.files.report import BadRecordError
+from mrc.ingest.files.sources import DamagedFileError
+from mrc.ingest.formats.routed import NPY_MAGIC, RoutingReader, npy_array
+from mrc.ingest.records.content import Content
 from mrc.trace.routing import Routing
 
 

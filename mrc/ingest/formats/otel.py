@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mrc.ingest.call import Call, known, mapping, no_true_curve
-from mrc.ingest.chat import Chat, Message, read_chat, read_reply
-from mrc.ingest.content import Content
 from mrc.ingest.formats.api import RecordReader
-from mrc.ingest.job import Job
-from mrc.ingest.json_records import Record, embedded
+from mrc.ingest.job import ReadJob, incomplete_prompts
+from mrc.ingest.records.call import Call, named_fields
+from mrc.ingest.records.chat import Chat, Message, read_chat, read_reply
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import Record, as_object, embedded, first_of, objects_in
 
 _GROUPS = (
     "resourceSpans",
@@ -35,6 +35,7 @@ _CACHE_WRITES = (
     "gen_ai.usage.cache_creation_input_tokens",
     "gen_ai.usage.cache_write.input_tokens",
 )
+_ERROR_CODES = ("2", "ERROR", "STATUS_CODE_ERROR")
 _JSON_CONTENT = ("gen_ai.input.messages", "gen_ai.system_instructions", "gen_ai.tool.definitions")
 _REMEDY = "Raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_COUNT_LIMIT, and any such limit in the collector."
 _SOURCES = {
@@ -54,7 +55,7 @@ _SOURCES = {
 
 
 class Otel(RecordReader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         # Spans are named by (trace id, span id).
         self._parents: dict[tuple[str, str], tuple[str, str]] = {}
@@ -82,7 +83,7 @@ class Otel(RecordReader):
                 self._parents[name] = (name[0], parent)
             if call := _call(span, resource, line):
                 if call.prompt and _is_cut(span, call.fields) and not self.job.options.lengths_only:
-                    raise no_true_curve(place, "a span's messages were cut short", _REMEDY, has_counts=True)
+                    raise incomplete_prompts(place, "a span's messages were cut short", _REMEDY, has_counts=True)
                 found.append((name, call))
         self._spans += [name for name, _ in found]
         return (call for _, call in found)
@@ -102,64 +103,61 @@ class Otel(RecordReader):
                     repeats.add(row if outer_says_more else outer)
         log.drop(
             np.array(sorted(repeats), np.int64),
+            "nested-spans",
             "Spans that repeat the model call of a span around or inside them, left out",
         )
         if len(log) and not has_prompt.any() and not self.job.options.lengths_only:
             self.job.report.warn(
+                "spans-without-messages",
                 "The spans hold no messages. Most instrumentations record them under "
-                "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY."
+                "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY.",
             )
 
 
 def _spans(node: Record, resource: Record) -> Iterator[tuple[Record, Record]]:
-    resource = _attributes(mapping(node.get("resource"))) or resource
+    resource = _attributes(as_object(node.get("resource"))) or resource
     groups = [node[name] for name in _GROUPS if isinstance(node.get(name), list)]
     if not groups:
         yield node, resource
     for child in (child for group in groups for child in group):
-        yield from _spans(mapping(child), resource)
+        yield from _spans(as_object(child), resource)
 
 
 def _names(span: Record) -> tuple[tuple[str, str] | None, str]:
     """The span's own name, and its parent's span id."""
-    context = mapping(span.get("context")) or span
+    context = as_object(span.get("context")) or span
     trace_id, span_id = (
-        _first(context, "traceId", "trace_id", "traceID"),
-        _first(context, "spanId", "span_id", "spanID"),
+        first_of(context, "traceId", "trace_id", "traceID"),
+        first_of(context, "spanId", "span_id", "spanID"),
     )
-    references = span.get("references")
-    parent = mapping(references[0] if isinstance(references, list) and references else span.get("parent"))
-    parent_id = _first(span, "parentSpanId", "parent_span_id", "parent_id") or _first(parent, "span_id", "spanID")
+    parent = next(iter(objects_in(span.get("references"))), as_object(span.get("parent")))
+    parent_id = first_of(span, "parentSpanId", "parent_span_id", "parent_id") or first_of(parent, "span_id", "spanID")
     return (str(trace_id), str(span_id)) if span_id else None, str(parent_id)
 
 
 def _call(span: Record, resource: Record, line: int) -> Call | None:
     attributes = resource | _attributes(span)
-    events = [mapping(event) for event in span["events"]] if isinstance(span.get("events"), list) else []
+    events = objects_in(span.get("events"))
     for event in events:
         attributes = _attributes(event) | attributes
-    if str(_first(attributes, "gen_ai.operation.name", "llm.request.type")) in _NOT_INFERENCE:
+    if str(first_of(attributes, "gen_ai.operation.name", "llm.request.type")) in _NOT_INFERENCE:
         return None
-    fields = known(**{field: _first(attributes, *names) for field, names in _SOURCES.items()})
-    fields |= known(input_tokens=_whole_input_tokens(attributes))
+    fields = named_fields(**{field: first_of(attributes, *names) for field, names in _SOURCES.items()})
+    fields |= named_fields(input_tokens=_whole_input_tokens(attributes))
     prompt = _prompt(attributes, events)
-    if prompt is None and _first(attributes, *_SOURCES["input_tokens"]) is None:
+    if prompt is None and first_of(attributes, *_SOURCES["input_tokens"]) is None:
         return None
-    time = _first(span, "startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")
+    time = first_of(span, "startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")
     stamp = {"time_ns" if "startTimeUnixNano" in span else "time": time}
-    has_failed = str(_first(mapping(span.get("status")), "code", "status_code")).upper() in (
-        "2",
-        "ERROR",
-        "STATUS_CODE_ERROR",
-    )
+    has_failed = str(first_of(as_object(span.get("status")), "code", "status_code")).upper() in _ERROR_CODES
     return Call(line, attributes | fields | stamp, prompt, _reply(attributes), has_failed=has_failed)
 
 
 def _whole_input_tokens(attributes: Record) -> float | None:
     """The count should include cached tokens. One that is smaller than they are was copied from Anthropic's usage."""
     try:
-        counted = float(_first(attributes, *_SOURCES["input_tokens"]))
-        cached = sum(float(_first(attributes, *names) or 0) for names in (_SOURCES["cached_tokens"], _CACHE_WRITES))
+        counted = float(first_of(attributes, *_SOURCES["input_tokens"]))
+        cached = sum(float(first_of(attributes, *names) or 0) for names in (_SOURCES["cached_tokens"], _CACHE_WRITES))
     except (TypeError, ValueError):
         return None
     return counted + cached if 0 <= counted < cached else None
@@ -170,12 +168,12 @@ def _is_cut(span: Record, attributes: Record) -> bool:
     texts = (attributes.get(name) for name in _JSON_CONTENT)
     if any(isinstance(text, str) and text.startswith("[{") and embedded(text) is text for text in texts):
         return True
-    has_dropped = str(_first(span, "droppedAttributesCount", "dropped_attributes_count") or 0) != "0"
+    has_dropped = str(first_of(span, "droppedAttributesCount", "dropped_attributes_count") or 0) != "0"
     return has_dropped and any(name.startswith("gen_ai.prompt.") for name in attributes)
 
 
 def _prompt(attributes: Record, events: list[Record]) -> Chat | None:
-    messages = embedded(_first(attributes, "gen_ai.input.messages", "gen_ai.prompt")) or _indexed(
+    messages = embedded(first_of(attributes, "gen_ai.input.messages", "gen_ai.prompt")) or _indexed(
         attributes, "gen_ai.prompt."
     )
     named = ((str(event.get("name")).split("."), event) for event in events)
@@ -193,7 +191,7 @@ def _prompt(attributes: Record, events: list[Record]) -> Chat | None:
 
 
 def _reply(attributes: Record) -> Message | None:
-    messages = embedded(_first(attributes, "gen_ai.output.messages", "gen_ai.completion"))
+    messages = embedded(first_of(attributes, "gen_ai.output.messages", "gen_ai.completion"))
     messages = messages or [{"role": "assistant"} | choice for choice in _indexed(attributes, "gen_ai.completion.")]
     return read_reply(messages[:1] if isinstance(messages, list) else messages)
 
@@ -210,10 +208,10 @@ def _indexed(attributes: Record, prefix: str) -> list[Record]:
 
 
 def _attributes(holder: Record) -> Record:
-    listed = embedded(_first(holder, "attributes", "tags"))
+    listed = embedded(first_of(holder, "attributes", "tags"))
     if isinstance(listed, list):
-        return {str(pair.get("key")): _value(pair.get("value")) for pair in map(mapping, listed)}
-    return mapping(listed)
+        return {str(pair.get("key")): _value(pair.get("value")) for pair in map(as_object, listed)}
+    return as_object(listed)
 
 
 def _value(value: Any) -> Any:
@@ -222,9 +220,5 @@ def _value(value: Any) -> Any:
         return value
     kind, inner = next(iter(value.items()), ("", None))
     if kind.startswith("array"):
-        return [_value(item) for item in mapping(inner).get("values") or ()]
-    return _attributes({"attributes": mapping(inner).get("values")}) if kind.startswith("kvlist") else inner
-
-
-def _first(fields: Record, *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
+        return [_value(item) for item in as_object(inner).get("values") or ()]
+    return _attributes({"attributes": as_object(inner).get("values")}) if kind.startswith("kvlist") else inner

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mrc.ingest.clock import with_times
-from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
+from mrc.ingest.files.sources import open_sources
+from mrc.ingest.job import Reader, ReadJob
 from mrc.ingest.paths import side_files
-from mrc.ingest.sources import open_sources
+from mrc.ingest.records.clock import with_times
+from mrc.ingest.records.content import Content
 from mrc.trace.types import Array
 
 # In the order of a prompt: each list's name, and the name of the id in its side file.
@@ -23,7 +23,7 @@ _WEEK_S = 7 * 86400
 
 
 class RagPulse(Reader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._traces: list[Path] = []
         self._parts_with_lengths: set[int] = set()
@@ -41,7 +41,7 @@ class RagPulse(Reader):
             self._read_requests(content)
 
     def _read_lengths(self, content: Content) -> None:
-        from mrc.ingest.chunked import ChunkedPrompts
+        from mrc.ingest.trace.chunked import ChunkedPrompts
 
         for part, name in enumerate(_PARTS.values()):
             if content.sample.has(name):
@@ -55,8 +55,8 @@ class RagPulse(Reader):
                 return
 
     def _read_requests(self, content: Content) -> None:
-        from mrc.ingest.chunked import ChunkedPrompts
-        from mrc.ingest.hashes import parse_hashes
+        from mrc.ingest.records.hashes import parse_hashes
+        from mrc.ingest.trace.chunked import ChunkedPrompts
 
         log, first_row = self.job.requests, len(self.job.requests)
         self._traces.append(Path(content.name))
@@ -80,19 +80,21 @@ class RagPulse(Reader):
         if restarts.any() and np.count_nonzero(drops_s > 0) <= restarts.sum() + len(time_s) // 100:
             time_s += _WEEK_S * np.cumsum(restarts)
             self.job.report.warn(
+                "clock-restart",
                 f"{name}: the clock starts again after row {restarts.argmax():,}. "
-                f"The rows from there on are taken to be a week later."
+                f"The rows from there on are taken to be a week later.",
             )
         elif (drops_s > 0).any():
             self.job.report.warn(
-                f"{name}: the rows are not in time order, so those of different weeks cannot be told apart."
+                "weeks-mixed",
+                f"{name}: the rows are not in time order, so those of different weeks cannot be told apart.",
             )
 
     def finish(self) -> None:
         if len(self._parts_with_lengths) == len(_PARTS):
             return
         for path in (side for trace in self._traces for side in side_files(trace)):
-            for source in open_sources(path, 0, None):
+            for source in open_sources(path, 0, None, lambda _: None):
                 self._read_lengths(Content(source, self.job.options, self.job.report))
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mrc.errors import MrcError
-from mrc.ingest.content import Content
-from mrc.ingest.report import BadRecordError
-from mrc.ingest.routed import NPY_MAGIC, RoutingReader, npy_array
+from mrc.ingest.files.report import BadRecordError
+from mrc.ingest.formats.routed import NPY_MAGIC, RoutingReader, npy_array
+from mrc.ingest.records.content import Content
 from mrc.trace.routing import Routing
 from mrc.trace.types import Array
 
@@ -34,7 +34,9 @@ class RoutedExperts(RoutingReader):
                 with batch.guard(row):
                     found = self._sequences(record, batch.place(row))
                     if not found:
-                        self.job.report.tally("Records without routed_experts, skipped", batch.place(row))
+                        self.job.report.tally(
+                            "records-without-routing", "Records without routed_experts, skipped", batch.place(row)
+                        )
                     parts += found
         if parts:
             self.add(content, Routing.in_turn(parts))
@@ -65,7 +67,9 @@ class RoutedExperts(RoutingReader):
             else:
                 prompt_rows = self.job.options.prompt_tokens or 0
                 if not prompt_rows:
-                    self.job.report.tally("Responses without token counts, taken to be all decode", place)
+                    self.job.report.tally(
+                        "phase-assumed", "Responses without token counts, taken to be all decode", place
+                    )
             sequences.append(Routing.of_array(choices, max(prompt_rows, 0), start))
         return sequences
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from mrc.errors import MrcError
-from mrc.ingest.content import Content
-from mrc.ingest.routed import RoutingReader
+from mrc.ingest.formats.routed import RoutingReader
+from mrc.ingest.records.content import Content
 from mrc.trace.routing import MOST_LAYERS, Routing, starts_run
 from mrc.trace.types import Array
 

@@ -5,15 +5,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mrc.ingest.batch import Batch
-from mrc.ingest.call import Call, token_ids
-from mrc.ingest.chat import Chat, Message, read_chat, read_reply
-from mrc.ingest.clock import with_times
-from mrc.ingest.content import Content
 from mrc.ingest.fields import plain
+from mrc.ingest.files.report import BadRecordError
 from mrc.ingest.job import Reader
-from mrc.ingest.json_records import embedded
-from mrc.ingest.report import BadRecordError
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.call import Call, token_ids
+from mrc.ingest.records.chat import Chat, Message, read_chat, read_reply
+from mrc.ingest.records.clock import with_times
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import embedded
 from mrc.trace.types import Array
 
 
@@ -43,7 +43,7 @@ class TokenRows(PromptRows):
         return sample.has("tokens") and (not len(sample) or any(cell is not None for cell in _id_cells(sample)))
 
 
-def _id_cells(batch: Batch) -> list[Any]:
+def _id_cells(batch: RecordBatch) -> list[Any]:
     """A column named just `tokens` may hold counts."""
     cells = batch.cells("tokens")
     texts = (bytes(cell).decode() if isinstance(cell, msgspec.Raw) else str(cell) for cell in cells)

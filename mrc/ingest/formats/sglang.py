@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mrc.ingest.batch import Batch
-from mrc.ingest.call import Call, call_batches, known, mapping, no_true_curve, prompts_in, token_ids
-from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
-from mrc.ingest.json_records import Record, loads
-from mrc.ingest.report import BadRecordError
-from mrc.ingest.reprs import ELIDED, read_repr
-from mrc.ingest.server_log import Rollouts, logged_calls, mentions, node_in
-from mrc.ingest.wrappers import DATE
+from mrc.ingest.files.report import BadRecordError
+from mrc.ingest.files.wrappers import DATE
+from mrc.ingest.formats.server_log import NodeSettings, logged_calls, mentions, node_in
+from mrc.ingest.job import Reader, ReadJob, incomplete_prompts
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.call import Call, call_batches, named_fields, prompts_in, token_ids
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import Record, as_object, loads
+from mrc.ingest.records.reprs import ELIDED, read_repr
 
 _EVENT = re.compile(rb'"event"\s*:\s*"request\.(?:received|finished)')
 _TEXT = re.compile(rb"(Receive|Finish): obj=")
@@ -28,12 +28,12 @@ _KEPT = 1024
 _ZONE_STEP_S = 900
 
 
-class Sglang(Reader):
-    def __init__(self, job: Job) -> None:
+class SglangLog(Reader):
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._name = ""
         self._has_requests = False
-        self._rollouts = Rollouts(*_KEY_SETTINGS.split())
+        self._node_settings = NodeSettings(*_KEY_SETTINGS.split())
 
     @staticmethod
     def matches(content: Content) -> bool:
@@ -56,24 +56,24 @@ class Sglang(Reader):
     def _read_line(self, line: int, text: bytes) -> Iterator[Call]:
         start = text.find(b"{")
         if (match := _TEXT.search(text)) and not 0 <= start < match.start():
-            obj, at = read_repr(text, match.end())
+            obj, at = read_repr(text, match.end(), token_ids)
             record = {"event": "request.received", "obj": obj}
             if match[1] == b"Finish":
                 record |= {"event": "request.finished", "out": _trailing_fields(text, at).get("out")}
             yield from self._calls(line, record, text[: match.start()])
         elif start >= 0 and (_EVENT.search(text) or text.startswith(b'{"timestamp"', start)):
-            yield from self._calls(line, mapping(loads(text[start:])), text[:start])
+            yield from self._calls(line, as_object(loads(text[start:])), text[:start])
         elif _BANNER.match(text):
-            self._rollouts.start(node_in(text), text)
+            self._node_settings.start(node_in(text), text)
 
     def _calls(self, line: int, record: Record, prefix: bytes) -> Iterator[Call]:
         is_end = record.get("event") == "request.finished"
         if not is_end and record.get("event") != "request.received":
             return
-        obj, out = mapping(record.get("obj")), mapping(record.get("out"))
+        obj, out = as_object(record.get("obj")), as_object(record.get("out"))
         if not obj or (is_end and not out):
             raise BadRecordError(f"the record has no {'out' if obj else 'obj'}")
-        meta = mapping(out.get("meta_info"))
+        meta = as_object(out.get("meta_info"))
         rids = record.get("rid") or obj.get("rid") or meta.get("id")
         # Without an id the two records cannot be joined, and the second says it all.
         if str(rids).startswith("HEALTH_CHECK") or (rids is None and not is_end):
@@ -82,21 +82,21 @@ class Sglang(Reader):
         logged_time = record.get("timestamp") or ((date := DATE.search(prefix)) and b" ".join(date.groups()).decode())
         prompts = [None] if self.job.options.lengths_only else self._prompts(line, obj)
         for at, prompt in enumerate(prompts):
-            own = {
+            settings = {
                 name: _item(obj.get(name), at)
                 for name in ("lora_id", "lora_path", "cache_salt", "extra_key", "priority")
             }
-            salts = [own["cache_salt"], own["extra_key"], self._media_digest(obj)]
-            fields = known(
+            salts = [settings["cache_salt"], settings["extra_key"], self._media_digest(obj)]
+            fields = named_fields(
                 input_tokens=meta.get("prompt_tokens"),
                 output_tokens=meta.get("completion_tokens"),
                 cached_tokens=meta.get("cached_tokens"),
                 ttft_s=meta.get("first_token_latency"),
                 conversation=obj.get("session_id") or obj.get("conversation_id"),
-                adapter=own["lora_path"] or own["lora_id"],
+                adapter=settings["lora_path"] or settings["lora_id"],
                 salt=str(salts) if any(salts) else None,
-                version=self._rollouts.version(node_in(prefix)),
-                priority=own["priority"],
+                version=self._node_settings.version(node_in(prefix)),
+                priority=settings["priority"],
                 node=node_in(prefix) or meta.get("dp_rank"),
             )
             fields |= {"timestamp": logged_time} | {
@@ -115,7 +115,9 @@ class Sglang(Reader):
         media = [obj.get(name) for name in ("image_data", "video_data", "audio_data")]
         if all(str(item) in ("None", "[]") for item in media):
             return None
-        self.job.report.warn("Requests with images, video or audio share only with those that have the same media.")
+        self.job.report.warn(
+            "media-key-spaces", "Requests with images, video or audio share only with those that have the same media."
+        )
         return hashlib.sha256(str(media).encode(errors="replace")).hexdigest()
 
     def _prompts(self, line: int, obj: Record) -> list[Any]:
@@ -124,17 +126,17 @@ class Sglang(Reader):
         if ids is None and text is None:
             if "input_embeds" in obj:
                 return [None]
-            raise no_true_curve(place, "SGLang logged no prompt, as at levels 0 and 1", _REMEDY, has_counts=True)
+            raise incomplete_prompts(place, "SGLang logged no prompt, as at levels 0 and 1", _REMEDY, has_counts=True)
         prompt = text if ids is None else ids
         if _is_elided(prompt):
             problem = "SGLang left out the middle of a long prompt, as at its default level 2"
-            raise no_true_curve(place, problem, _REMEDY, has_counts=True)
+            raise incomplete_prompts(place, problem, _REMEDY, has_counts=True)
         is_batch = ids is None or (isinstance(ids, list) and ids and isinstance(ids[0], list | np.ndarray))
         return prompts_in(prompt) if is_batch else [token_ids(ids)]
 
     def finish(self) -> None:
         if not self._has_requests:
-            raise no_true_curve(self._name, "SGLang logged no requests", _REMEDY)
+            raise incomplete_prompts(self._name, "SGLang logged no requests", _REMEDY)
 
 
 def _is_json_log(content: Content) -> bool:
@@ -146,7 +148,7 @@ def _is_json_log(content: Content) -> bool:
 def _trailing_fields(text: bytes, at: int) -> Record:
     fields = {}
     while label := re.compile(rb", (\w+)=").match(text, at):
-        fields[label[1].decode()], at = read_repr(text, label.end())
+        fields[label[1].decode()], at = read_repr(text, label.end(), token_ids)
     return fields
 
 
@@ -163,7 +165,7 @@ def _is_elided(value: Any) -> bool:
     return value is ELIDED
 
 
-def _move_to_arrival(batch: Batch) -> None:
+def _move_to_arrival(batch: RecordBatch) -> None:
     """A record is stamped in local time when it is written. Its exact arrival, where given, is in Unix time."""
     arrival_s = batch.numbers("request_received_ts")
     if batch.seconds is None:

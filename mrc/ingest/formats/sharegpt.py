@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mrc.ingest.call import Call, known
-from mrc.ingest.chat import Chat, read_chat
-from mrc.ingest.content import Content
+from mrc.ingest.files.report import BadRecordError, shown
 from mrc.ingest.formats.api import RecordReader
-from mrc.ingest.job import Job
-from mrc.ingest.json_records import Record, embedded
-from mrc.ingest.report import BadRecordError, shown
+from mrc.ingest.job import ReadJob
+from mrc.ingest.records.call import Call, named_fields
+from mrc.ingest.records.chat import Chat, read_chat
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import Record, embedded
 from mrc.trace.caveats import ONE_AT_A_TIME
 
 _NAMES = ("conversations", "conversation", "messages")
 
 
 class ShareGpt(RecordReader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._conversations = 0
 
@@ -38,11 +38,11 @@ class ShareGpt(RecordReader):
         if "assistant" not in roles and (unknown := roles - {"system", "user", "tool"}):
             raise BadRecordError(f"no turn is from gpt or assistant, and the speaker {shown(min(unknown))} is unknown")
         self._conversations += 1
-        fields = record | known(conversation=f"sharegpt {self._conversations}")
+        fields = record | named_fields(conversation=f"sharegpt {self._conversations}")
         for count, (message, following) in enumerate(zip(chat.messages, (*chat.messages[1:], None), strict=False), 1):
             if message.role not in ("assistant", "system") and (following is None or following.role == "assistant"):
                 yield Call(line, fields, Chat(chat.messages[:count], chat.tools), following)
 
     def finish(self) -> None:
         if self._conversations > 1 and np.isnan(self.job.requests["time_s"]).all():
-            self.job.report.warn(ONE_AT_A_TIME)
+            self.job.report.warn(ONE_AT_A_TIME.code, ONE_AT_A_TIME)

@@ -4,12 +4,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mrc.errors import MrcError
-from mrc.ingest.accesses import access_columns
-from mrc.ingest.batch import Batch
-from mrc.ingest.clock import with_times
-from mrc.ingest.content import Content
 from mrc.ingest.fields import field_named, plain
 from mrc.ingest.job import Reader
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.clock import with_times
+from mrc.ingest.records.content import Content
+from mrc.ingest.trace.accesses import access_columns
 
 
 class KeyTable(Reader):
@@ -32,7 +32,7 @@ class KeyTable(Reader):
             self.job.add_accesses(content, table)
             previous = table
 
-    def _unless_cut(self, last: pa.Table, previous: pa.Table | None, batch: Batch) -> pa.Table:
+    def _unless_cut(self, last: pa.Table, previous: pa.Table | None, batch: RecordBatch) -> pa.Table:
         """A size that is the start of its key's earlier size shows that the last row was cut."""
         if previous is not None and batch.locate("size")[:1] == batch.names[-1:]:
             key, size = str(last["key"][0].as_py()), str(last["size_bytes"][0].as_py())

@@ -3,10 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from mrc.ingest.batch import Batch
-from mrc.ingest.content import Content
-from mrc.ingest.json_records import embedded
-from mrc.ingest.routed import RoutingReader, flat_lists
+from mrc.errors import MrcError
+from mrc.ingest.formats.routed import RoutingReader
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import embedded
 from mrc.trace.routing import MOST_LAYERS, Routing, starts_run
 from mrc.trace.types import Array
 
@@ -26,11 +27,9 @@ class TopKRows(RoutingReader):
         self._model_name: str | None = None
         self._sizes_bytes = np.zeros(MOST_LAYERS, np.int64)
         parts = [self._rows(self._without_headers(batch)) for batch in content.batches()]
-        if not parts:
+        if not any(fields.size for fields, _ in parts):
             return
         rows = np.concatenate([part[0] for part in parts], axis=1)
-        if not rows.size:
-            return
         request, position, layer, is_decode, logged_pass, lengths = rows
         tokens = _number_tokens(request, position, layer)
         firsts = np.unique(tokens, return_index=True)[1]
@@ -45,27 +44,27 @@ class TopKRows(RoutingReader):
         )
         sizes = {"size_bytes": self._sizes_bytes} if self._sizes_bytes.any() else {}
         if sizes and len(unsized := layer[self._sizes_bytes[layer] == 0]):
-            raise self.missing_size(content, int(unsized[0]))
+            raise MrcError(
+                f"{content.name}: the expert size of layer {unsized[0]} is missing, and other layers have one."
+            )
         self.add(content, routing, self._model_name, **sizes)
 
-    def _without_headers(self, batch: Batch) -> Batch:
+    def _without_headers(self, batch: RecordBatch) -> RecordBatch:
         """Loggers open a file with a record of the model and the engine."""
-        codes, kinds = batch.labels("type")
-        is_header = np.array([(kind or "").lower() in ("meta", "header") for kind in kinds])[codes]
+        is_header = batch.map_labels("type", lambda kind: (kind or "").lower() in ("meta", "header"), bool)
         if batch.has("model"):
             self._model_name = self._model_name or next(filter(None, batch.labels("model")[1]), None)
         return batch.select(~is_header)
 
-    def _rows(self, batch: Batch) -> tuple[Array, Array]:
+    def _rows(self, batch: RecordBatch) -> tuple[Array, Array]:
         """The fields of each sound row, and all their ids."""
         position = batch.counts(_TOKEN, 2**31 - 1, is_required=True)
         layer = batch.counts(_LAYER, is_required=True)
         batch.reject_values(layer > self.most_layer, _LAYER, f"is out of range: the last is {self.most_layer:,}")
         lengths, ids = self._ids(batch)
-        codes, names = batch.labels(next(filter(batch.has, _REQUEST_NAMES), _REQUEST_NAMES[0]))
-        request = np.array([self._requests.setdefault(name, len(self._requests)) for name in names], np.int64)[codes]
-        codes, names = batch.labels("phase")
-        phase = np.array([_PHASES.get(name.lower(), -1) if name else np.nan for name in names])[codes]
+        request_field = next(filter(batch.has, _REQUEST_NAMES), _REQUEST_NAMES[0])
+        request = batch.map_labels(request_field, lambda name: self._requests.setdefault(name, len(self._requests)))
+        phase = batch.map_labels("phase", lambda name: _PHASES.get(name.lower(), -1) if name else np.nan)
         batch.reject_values(phase < 0, "phase", "is neither prefill nor decode")
         is_decode = np.where(np.isnan(phase), position >= (self.job.options.prompt_tokens or 0), phase)
         logged_pass = np.nan_to_num(batch.counts("step", 2**31 - 1), nan=-1)
@@ -75,7 +74,7 @@ class TopKRows(RoutingReader):
         fields = np.stack([request, position, layer, is_decode, logged_pass, lengths])
         return fields[:, batch.ok].astype(np.int64), ids[np.repeat(batch.ok, lengths)].astype(np.int64)
 
-    def _ids(self, batch: Batch) -> tuple[Array, Array]:
+    def _ids(self, batch: RecordBatch) -> tuple[Array, Array]:
         values = batch.values(_IDS)
         try:
             lists = pa.array(values)
@@ -83,7 +82,7 @@ class TopKRows(RoutingReader):
             lists = None
         if lists is None or lists.type != pa.list_(pa.int64()):
             lists = pa.array([_as_ids(value) for value in values], pa.list_(pa.float64()))
-        lengths, ids = flat_lists(lists)
+        lengths, ids = np.diff(lists.offsets.to_numpy()), lists.flatten().to_numpy(zero_copy_only=False)
         rows = np.repeat(np.arange(len(batch)), lengths)
 
         def has(is_bad: Array) -> Array:
@@ -136,13 +135,13 @@ def _number_passes(
         # A pass is of one phase, so a logged step that mixes them is cut in two.
         passes = np.unique(logged_pass[firsts] * 2 + is_decode[firsts], return_inverse=True)[1]
         return np.asarray(passes)
-    own_request, own_decode = request[firsts], is_decode[firsts]
-    begins = starts_run(own_request, own_decode) | (own_decode == 1) | (np.diff(position[firsts], prepend=-1) <= 0)
+    requests, decodes = request[firsts], is_decode[firsts]
+    begins = starts_run(requests, decodes) | (decodes == 1) | (np.diff(position[firsts], prepend=-1) <= 0)
     passes = np.cumsum(begins) - 1
     # Neighbouring rows of one layer that are all of different requests were decoded as a batch.
     runs = np.cumsum(starts_run(layer, is_decode))[firsts]
-    pairs = (runs << 31 | own_request)[own_decode == 1]
+    pairs = (runs << 31 | requests)[decodes == 1]
     if layer.min() == layer.max() or not request.any() or len(np.unique(pairs)) < len(pairs):
         return np.asarray(passes)
-    places = np.where(own_decode == 1, runs * (len(passes) + 1), runs[begins][passes] * (len(passes) + 1) + passes)
+    places = np.where(decodes == 1, runs * (len(passes) + 1), runs[begins][passes] * (len(passes) + 1) + passes)
     return np.asarray(np.unique(places, return_inverse=True)[1])

@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from mrc.ingest.call import Call, known, mapping, no_true_curve, token_ids
-from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
-from mrc.ingest.report import BadRecordError
-from mrc.ingest.reprs import read_repr
-from mrc.ingest.server_log import Rollouts, logged_calls, mentions, node_in
-from mrc.ingest.times import ASSUMED_YEAR, across_new_year
-from mrc.ingest.wrappers import DATE
+from mrc.ingest.files.report import BadRecordError
+from mrc.ingest.files.wrappers import DATE
+from mrc.ingest.formats.server_log import NodeSettings, logged_calls, mentions, node_in
+from mrc.ingest.job import Reader, ReadJob, incomplete_prompts
+from mrc.ingest.records.call import Call, named_fields, token_ids
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import as_object
+from mrc.ingest.records.reprs import read_repr
+from mrc.ingest.records.times import ASSUMED_YEAR, across_new_year
 from mrc.trace.types import Array
 
 _SIGNS = {
@@ -44,13 +45,13 @@ _IMAGE_MARKS = ("<|image_pad|>", "<|video_pad|>", "<|image|>", "<start_of_image>
 _REMEDY = "Start vLLM with --enable-log-requests and --log-level DEBUG (or VLLM_LOGGING_LEVEL=DEBUG), no --max-log-len."
 
 
-class Vllm(Reader):
-    def __init__(self, job: Job) -> None:
+class VllmLog(Reader):
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         # A DEBUG line waits here for its INFO line, by (request id, whether it is the reply).
         self._detailed: dict[tuple[str, bool], Call] = {}
         self._salts: dict[str, Any] = {}
-        self._rollouts = Rollouts(*_KEY_SETTINGS.split())
+        self._node_settings = NodeSettings(*_KEY_SETTINGS.split())
         self._most_logged: int | None = None
         self._lengths: Counter[tuple[int, int]] = Counter()
         self._first_without_prompt: str | None = None
@@ -80,10 +81,10 @@ class Vllm(Reader):
         if match["arguments"]:
             self._most_logged = int(limit[1]) if (limit := _MOST_LOGGED.search(rest)) else self._most_logged
         elif match["started"]:
-            self._rollouts.start(node_in(prefix), rest)
+            self._node_settings.start(node_in(prefix), rest)
         elif match["posted"]:
             if b'"cache_salt"' in rest:
-                self._salts[match["posted"].decode()] = mapping(rest.decode()).get("cache_salt")
+                self._salts[match["posted"].decode()] = as_object(rest.decode()).get("cache_salt")
         elif match["answered"]:
             if match["stream"] != b"delta":
                 yield from self._reply(line, match["answered"].decode(), rest)
@@ -97,10 +98,10 @@ class Vllm(Reader):
         call = self._detailed.pop((request_id, False), None) or Call(line, request_id=_joined(request_id))
         at = 0
         if rest.startswith(b"prompt: "):
-            text, at = read_repr(rest, len(b"prompt: "))
+            text, at = read_repr(rest, len(b"prompt: "), token_ids)
             ids = None
             if (label := _IDS.search(rest, at)) and not rest.startswith(b"None", label.end()):
-                ids, at = read_repr(rest, label.end())
+                ids, at = read_repr(rest, label.end(), token_ids)
             call.prompt = self._prompt(line, text if isinstance(text, str) else None, token_ids(ids))
         found = _ADAPTER.search(rest, at)
         if not found and not rest.endswith((b"].", b").", b"None.")):
@@ -108,7 +109,7 @@ class Vllm(Reader):
         adapter = found[1].decode() if found and found[1] != b"None" else None
         salt = self._salts.pop(request_id, None) or self._salts.get(_API_DECORATION.sub("", request_id))
         node = node_in(prefix)
-        labels = known(adapter=adapter, salt=salt, version=self._rollouts.version(node), node=node)
+        labels = named_fields(adapter=adapter, salt=salt, version=self._node_settings.version(node), node=node)
         call.fields = {"time_s": self._seconds(prefix)} | labels | call.fields
         if not is_whole:
             self._detailed[request_id, False] = call
@@ -117,15 +118,20 @@ class Vllm(Reader):
             yield call
             return
         self._first_without_prompt = self._first_without_prompt or f"{self._name}, line {line}"
-        self.job.report.tally("Requests logged with no prompt, left out", f"{self._name}, line {line}")
+        self.job.report.tally(
+            "prompts-not-logged", "Requests logged with no prompt, left out", f"{self._name}, line {line}"
+        )
 
     def _prompt(self, line: int, text: str | None, ids: Array | None) -> Array | str | None:
         if text and any(mark in text for mark in _IMAGE_MARKS):
-            self.job.report.warn("vLLM logs every image as the same placeholder, so sharing after one is overstated.")
+            self.job.report.warn(
+                "image-placeholders",
+                "vLLM logs every image as the same placeholder, so sharing after one is overstated.",
+            )
         prompt = text if ids is None else ids
         if prompt is not None:
             if len(prompt) == self._most_logged:
-                raise no_true_curve(
+                raise incomplete_prompts(
                     f"{self._name}, line {line}", f"--max-log-len {len(prompt)} cut the prompt", _REMEDY
                 )
             self._lengths[len(prompt), -1 if text is None or ids is None else len(text)] += 1
@@ -135,13 +141,13 @@ class Vllm(Reader):
         call = self._detailed.pop((request_id, True), None) or Call(line, request_id=_joined(request_id), is_end=True)
         at = 0
         if rest.startswith(b"output: "):
-            reply, at = read_repr(rest, len(b"output: "))
+            reply, at = read_repr(rest, len(b"output: "), token_ids)
             if unlogged := _UNLOGGED_REPLY.fullmatch(str(reply)):
-                call.fields = known(output_tokens=unlogged[1])
+                call.fields = named_fields(output_tokens=unlogged[1])
             elif isinstance(reply, str):
                 call.reply = reply
         if (label := rest.find(b"output_token_ids: ", at)) >= 0:
-            call.reply_ids = token_ids(read_repr(rest, label + len(b"output_token_ids: "))[0])
+            call.reply_ids = token_ids(read_repr(rest, label + len(b"output_token_ids: "), token_ids)[0])
         if at:
             yield call
         else:
@@ -167,7 +173,7 @@ class Vllm(Reader):
                 if self._first_without_prompt
                 else "vLLM logged no requests"
             )
-            raise no_true_curve(self._first_without_prompt or self._name, problem, _REMEDY)
+            raise incomplete_prompts(self._first_without_prompt or self._name, problem, _REMEDY)
         self._check_for_cut_prompts()
         if self._yearless_rows:
             rows = np.unique(np.concatenate(self._yearless_rows))
@@ -179,12 +185,13 @@ class Vllm(Reader):
         # Text and ids are cut to the same length, which uncut prompts have only if each character is a token.
         is_character_a_token = any(length == characters < longest for length, characters in self._lengths)
         if self._lengths[longest, longest] > 1 and not is_character_a_token:
-            raise no_true_curve(self._name, f"prompts are cut at {longest}, as by --max-log-len", _REMEDY)
+            raise incomplete_prompts(self._name, f"prompts are cut at {longest}, as by --max-log-len", _REMEDY)
         at_longest = sum(count for (length, _), count in self._lengths.items() if length == longest)
         if at_longest >= max(3, 0.3 * self._lengths.total()):
             self.job.report.warn(
+                "prompts-maybe-cut",
                 f"{at_longest:,} prompts have the same, greatest length of {longest:,}. If --max-log-len cut them, "
-                "the hit rate is wrong."
+                "the hit rate is wrong.",
             )
 
 

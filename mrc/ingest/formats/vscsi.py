@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from mrc.ingest.binary import head_records, read_records
-from mrc.ingest.content import Content
+from mrc.ingest.files.sources import DamagedFileError
 from mrc.ingest.job import Reader
-from mrc.ingest.sources import DamagedFileError
+from mrc.ingest.records.binary import head_records, read_records
+from mrc.ingest.records.content import Content
 
 _SIZES = [("serial", "<u4"), ("size_bytes", "<u4"), ("segments", "<u4")]
 _COMMAND = [("command", "<u2"), ("subversion", "u1"), ("version", "u1")]

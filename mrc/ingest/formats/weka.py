@@ -5,16 +5,15 @@ from typing import Any
 
 import msgspec
 
-from mrc.ingest.batch import Batch, as_label
-from mrc.ingest.clock import with_times
-from mrc.ingest.content import Content
-from mrc.ingest.job import Job, Reader
-from mrc.ingest.json_records import Record
-from mrc.ingest.report import BadRecordError
+from mrc.ingest.job import Reader, ReadJob
+from mrc.ingest.records.batch import RecordBatch, as_label
+from mrc.ingest.records.clock import with_times
+from mrc.ingest.records.content import Content
+from mrc.ingest.records.json_values import Record, decode_as
 from mrc.trace.caveats import NO_COMMON_CLOCK
 
 
-class _Entry(msgspec.Struct):
+class _WekaEntry(msgspec.Struct):
     """A request, or a sub-agent with requests of its own."""
 
     t: float
@@ -24,14 +23,14 @@ class _Entry(msgspec.Struct):
     out: Any = None
     ttft: Any = None
     hash_ids: msgspec.Raw = msgspec.Raw(b"null")
-    requests: "list[_Entry]" = []
+    requests: "list[_WekaEntry]" = []
 
 
-_decode_entries = msgspec.json.Decoder(list[_Entry], strict=False).decode
+_decode_entries = msgspec.json.Decoder(list[_WekaEntry], strict=False).decode
 
 
 class Weka(Reader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._conversations = 0
 
@@ -40,7 +39,7 @@ class Weka(Reader):
         return bool(content.json_layout) and content.sample.has("requests") and b'"hash_ids"' in content.head
 
     def read(self, content: Content) -> None:
-        from mrc.ingest.hashed import HashedPrompts
+        from mrc.ingest.trace.hashed import HashedPrompts
 
         prompts = self.job.requests.store(HashedPrompts)
         for documents in content.batches():
@@ -51,24 +50,20 @@ class Weka(Reader):
                 common = {"conversation": self._conversations, "block_size": block_size} | stated[row]
                 requests = []
                 with documents.guard(row):
-                    requests = [common | request for request in _requests(_entries(entries), 0)]
+                    decoded = decode_as(_decode_entries, entries, "in requests")
+                    requests = [common | request for request in _requests(decoded, 0)]
                 is_local = self.job.id_scope(content, is_local=as_label(id_scope) != "global") is not None
-                for batch in with_times([Batch(content.file, [documents.lines[row]] * len(requests), requests)], "s"):
+                for batch in with_times(
+                    [RecordBatch(content.file, [documents.lines[row]] * len(requests), requests)], "s"
+                ):
                     prompts.add(batch, "weka", scope=self._conversations if is_local else None, usual_block_tokens=64)
 
     def finish(self) -> None:
         if self._conversations > 1:
-            self.job.report.warn(NO_COMMON_CLOCK)
+            self.job.report.warn(NO_COMMON_CLOCK.code, NO_COMMON_CLOCK)
 
 
-def _entries(cell: Any) -> list[_Entry]:
-    try:
-        return _decode_entries(cell if isinstance(cell, msgspec.Raw) else msgspec.json.encode(cell))
-    except (msgspec.DecodeError, TypeError, UnicodeError) as error:
-        raise BadRecordError(f"in requests: {error}") from error
-
-
-def _requests(entries: list[_Entry], start_s: float) -> Iterator[Record]:
+def _requests(entries: list[_WekaEntry], start_s: float) -> Iterator[Record]:
     for entry in entries:
         if entry.type == "subagent":
             yield from _requests(entry.requests, start_s + entry.t)

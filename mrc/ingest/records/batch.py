@@ -1,0 +1,281 @@
+"""A run of records from one file, read a field at a time. JSON, CSV and Parquet all look the same from here."""
+
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from mrc.errors import MrcError
+from mrc.ingest.fields import ALIASES, plain
+from mrc.ingest.files.report import BadRecordError, ReadReport, shown
+from mrc.ingest.files.sources import Source
+from mrc.ingest.options import ReadOptions
+from mrc.ingest.records.json_values import Record, as_object, loads
+from mrc.ingest.records.numbers import AmbiguousError, NumberColumn, plain_numbers
+from mrc.trace.conform import without_dictionary
+from mrc.trace.types import Array
+
+_NULL = msgspec.Raw(b"null")
+_FLAGS = {"true": 1.0, "yes": 1.0, "1": 1.0, "false": 0.0, "no": 0.0, "0": 0.0}
+# How databases and data frames export a missing value. NA is left out, since it also names a region.
+_NO_LABEL = {"", "null", "none", "nan", "n/a", "<na>", "\\n", "-"}
+_LARGEST_EXACT = 2**53
+
+
+class FileState:
+    """What the batches of one file have in common."""
+
+    def __init__(self, source: Source, options: ReadOptions, report: ReadReport, delimiter: str | None = None) -> None:
+        self.source, self.options, self.report, self.delimiter = source, options, report, delimiter
+        self.columns = options.columns()
+        #: Those of every batch so far.
+        self.column_names: set[str] = set()
+        self.number_columns: dict[str, NumberColumn] = {}
+
+
+class RecordBatch:
+    """`rows` is an Arrow table, or a list of records whose values may still be raw JSON.
+
+    A field is a name in `ALIASES`, or else a column's own name. Dots lead into nested objects.
+    """
+
+    def __init__(self, file: FileState, lines: Sequence[int] | Array, rows: pa.Table | list[Record]) -> None:
+        self.file, self.rows = file, rows
+        self.lines = np.asarray(lines, np.int64)
+        #: False for the rows that were rejected.
+        self.ok = np.ones(len(self.lines), bool)
+        #: Set by `with_times`, if the rows have times.
+        self.seconds: Array | None = None
+        self._children: dict[str, RecordBatch] = {}
+        self.names: list[str] = sorted(set().union(*rows)) if isinstance(rows, list) else rows.column_names
+        file.column_names.update(self.names)
+        self._by_plain_name: dict[str, list[str]] = {}
+        for name in self.names:
+            self._by_plain_name.setdefault(plain(name), []).append(name)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def place(self, row: int) -> str:
+        return self.file.source.place(int(self.lines[row]))
+
+    def locate(self, field: str) -> list[str]:
+        """The columns that may hold `field`, best first."""
+        stated = self.file.columns.get(field)
+        if stated is None:
+            aliases = filter(self._by_plain_name.__contains__, ALIASES.get(field, ()))
+            found = [name for alias in aliases for name in self._by_plain_name[alias]]
+            found = [name for name in found if plain(name) not in map(plain, self.file.columns.values())]
+            return found if field in ALIASES else self._locate_name(field)
+        if stated.isdecimal() and stated not in self.names and not isinstance(self.rows, list):
+            return self.names[int(stated) - 1 : int(stated)]
+        return self._locate_name(stated)
+
+    def _locate_name(self, name: str) -> list[str]:
+        if name in self.names:
+            return [name]
+        outer, _, inner = name.partition(".")
+        if plain(name) not in self._by_plain_name and inner and plain(outer) in self._by_plain_name:
+            return [name] if self.child(outer)._locate_name(inner) else []
+        return self._by_plain_name.get(plain(name), [])
+
+    def has(self, field: str) -> bool:
+        return bool(self.locate(field))
+
+    def has_column(self, name: str) -> bool:
+        """Whether a column has this very name, even if that is also the name of a field."""
+        return bool(self._locate_name(name))
+
+    def child(self, name: str) -> "RecordBatch":
+        """The objects under `name`, row for row. Rejecting one rejects its row."""
+        if name not in self._children:
+            cells = self._cells(self._locate_name(name))
+            child = self._children[name] = RecordBatch(self.file, self.lines, [as_object(cell) for cell in cells])
+            child.ok = self.ok
+        return self._children[name]
+
+    def cells(self, field: str) -> list[Any]:
+        """Each row's value, or None. A value from JSON may be raw."""
+        return self._cells(self.locate(field))
+
+    def _cells(self, names: list[str]) -> list[Any]:
+        if not names:
+            return [None] * len(self)
+        name = names[0]
+        if name not in self.names:
+            outer, _, inner = name.partition(".")
+            return self.child(outer)._cells(self.child(outer)._locate_name(inner))
+        if not isinstance(self.rows, list):
+            return list(self.rows[name].to_pylist())
+        cells = [row.get(name) for row in self.rows]
+        if len(names) > 1:
+            others = self._cells(names[1:])
+            return [other if cell is None or cell == _NULL else cell for cell, other in zip(cells, others, strict=True)]
+        return cells
+
+    def values(self, field: str) -> list[Any]:
+        """Each row's decoded value, or None."""
+        cells = self.cells(field)
+        if msgspec.Raw in map(type, cells):
+            try:
+                cells = msgspec.json.decode(msgspec.json.encode(cells))
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                cells = [_decoded(cell) for cell in cells]
+        return cells
+
+    def column(self, field: str) -> pa.Array | list[Any]:
+        """The values in whichever form they already have."""
+        names = self.locate(field)
+        if isinstance(self.rows, list) or not names or names[0] not in self.names:
+            return self.values(field)
+        column = self.rows[names[0]].combine_chunks()
+        return without_dictionary(column) if pa.types.is_dictionary(column.type) else column
+
+    def texts(self, field: str) -> pa.Array:
+        column = self.column(field)
+        if not isinstance(column, list):
+            try:
+                return column.cast(pa.string())
+            except pa.ArrowException:
+                column = column.to_pylist()
+        return pa.array([as_label(value) for value in column], pa.string())
+
+    def numbers(self, field: str, *, is_whole: bool = False, is_required: bool = False) -> Array:
+        """Floats, with NaN where a value is missing. Rows with anything else are rejected."""
+        numbers = typed_numbers(self.column(field))
+        if numbers is None:
+            column = NumberColumn(self.file.options.decimal, self.file.delimiter, is_whole=is_whole)
+            try:
+                numbers = self.file.number_columns.setdefault(field, column).read(self.texts(field))
+            except AmbiguousError as error:
+                row, advice = error.args
+                raise MrcError(f"{self.place(row)}: {self.describe(field, row)} {advice}") from None
+        self.reject_values(np.isinf(numbers), field, "is not a number")
+        if is_whole:
+            self.reject_values(np.floor(numbers) < numbers, field, "is not a whole number")
+        if is_required:
+            self.require(np.isnan(numbers), field)
+        return numbers
+
+    def counts(self, field: str, most: int = _LARGEST_EXACT, *, is_required: bool = False) -> Array:
+        numbers = self.numbers(field, is_whole=True, is_required=is_required)
+        self.reject_values(numbers < 0, field, "is negative")
+        self.reject_values(numbers > most, field, f"is above {most:,}")
+        return numbers
+
+    def labels(self, field: str) -> tuple[Array, list[str | None]]:
+        """Each row's code, and the text that each code stands for. A missing or empty value stands for None."""
+        if not self.has(field):
+            return np.zeros(len(self), np.int64), [None]
+        if isinstance(self.rows, list):
+            values = self.values(field)
+            if not set(map(type, values)) <= {str, int, type(None)}:
+                values = list(map(as_label, values))
+            codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
+            rows = np.fromiter(map(codes.__getitem__, values), np.int64, len(values))
+            return rows, [_clean_label(as_label(value)) for value in codes]
+        coded = self.texts(field).fill_null("").dictionary_encode()
+        return coded.indices.to_numpy(), list(map(_clean_label, coded.dictionary.to_pylist()))
+
+    def map_labels(self, field: str, convert: Callable[[str | None], Any], dtype: DTypeLike = np.float64) -> Array:
+        """`convert` of each row's label, called once for each distinct one."""
+        codes, names = self.labels(field)
+        return np.asarray(np.array(list(map(convert, names)), dtype)[codes])
+
+    def flags(self, field: str) -> Array:
+        """1 for true, 0 for false and NaN where a value is missing."""
+        flags = self.map_labels(field, lambda name: _FLAGS.get(name.lower(), np.inf) if name else np.nan)
+        self.reject_values(np.isinf(flags), field, "is neither true nor false")
+        return flags
+
+    def stated(self) -> list[Record]:
+        """Each row's values in the columns that the user named, for a reader that builds records of its own."""
+        columns = {name: self.values(field) for field, name in self.file.options.columns().items() if self.has(field)}
+        return [{name: values[row] for name, values in columns.items()} for row in range(len(self))]
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """(row, its fields fully decoded), for the rows that were not rejected."""
+        rows = self.rows
+        if not isinstance(rows, list):
+            rows = [{name: None if cell == "" else cell for name, cell in row.items()} for row in rows.to_pylist()]
+        for row in np.flatnonzero(self.ok).tolist():
+            with self.guard(row):
+                record = {name: _decoded(value) for name, value in rows[row].items()}
+            if self.ok[row]:
+                yield row, record
+
+    def select(self, keep: Array) -> "RecordBatch":
+        if keep.all():
+            return self
+        is_list = isinstance(self.rows, list)
+        rows = [self.rows[row] for row in np.flatnonzero(keep).tolist()] if is_list else self.rows.filter(keep)  # type: ignore[union-attr]
+        selected = RecordBatch(self.file, self.lines[keep], rows)
+        selected.ok, selected.seconds = self.ok[keep], None if self.seconds is None else self.seconds[keep]
+        return selected
+
+    def name_of(self, field: str) -> str:
+        """What the file calls `field`, or would."""
+        name = next(iter(self.locate(field)), self.file.columns.get(field, field))
+        return f"column {name}" if name.isdecimal() else name
+
+    def describe(self, field: str, row: int) -> str:
+        return f"{self.name_of(field)} {shown(_decoded(self.cells(field)[row]))}"
+
+    def reject(self, is_bad: Array, cause: Callable[[int], str]) -> None:
+        rows = np.flatnonzero(is_bad & self.ok)
+        if len(rows):
+            self.file.report.reject(self.file.source, int(self.lines[rows[0]]), cause(int(rows[0])), len(rows))
+            self.ok[rows] = False
+
+    def reject_values(self, is_bad: Array, field: str, problem: str) -> None:
+        self.reject(is_bad, lambda row: f"{self.describe(field, row)} {problem}")
+
+    def require(self, is_missing: Array, field: str) -> None:
+        self.reject(is_missing, lambda _: f"{self.name_of(field)} is missing")
+
+    @contextmanager
+    def guard(self, row: int) -> Iterator[None]:
+        """Reject `row` if the block finds it broken."""
+        try:
+            yield
+        except (BadRecordError, RecursionError) as error:
+            self.reject_row(row, error)
+
+    def reject_row(self, row: int, error: BadRecordError | RecursionError) -> None:
+        self.file.report.reject(self.file.source, int(self.lines[row]), error)
+        self.ok[row] = False
+
+
+def typed_numbers(column: pa.Array | list[Any]) -> Array | None:
+    """The column as floats if it holds numbers rather than text."""
+    if not isinstance(column, list):
+        is_numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        return plain_numbers(column) if is_numeric else None
+    try:
+        return np.array(column, np.float64) if set(map(type, column)) <= {int, float, type(None)} else None
+    except OverflowError:
+        return None
+
+
+def as_label(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if isinstance(value, bytes):
+        return value.hex()
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _clean_label(name: str | None) -> str | None:
+    name = (name or "").strip()
+    return None if name.lower() in _NO_LABEL else unicodedata.normalize("NFC", name)
+
+
+def _decoded(cell: Any) -> Any:
+    return loads(cell) if isinstance(cell, msgspec.Raw) else cell

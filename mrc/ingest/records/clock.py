@@ -1,0 +1,129 @@
+"""Giving a file's batches their times in seconds."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mrc.errors import MrcError
+from mrc.ingest.fields import SECONDS_PER_UNIT, TIME_UNITS, plain
+from mrc.ingest.files.report import ReadReport
+from mrc.ingest.records.batch import RecordBatch, typed_numbers
+from mrc.ingest.records.numbers import is_missing, matches
+from mrc.ingest.records.times import Dates, epoch_unit, iso_seconds, temporal_seconds
+from mrc.trace.schema import LATEST_TIME_S
+from mrc.trace.types import Array
+
+_NUMBER = "^\\s*[-+]?[\\d '_\u00a0\u202f]*([.,]\\d{3})*[.,]?\\d*([eE][-+]?\\d+)?\\s*$"
+
+
+def with_times(
+    batches: Iterable[RecordBatch], unit: str | None = None, *, may_lack: bool = False
+) -> Iterator[RecordBatch]:
+    """Set each batch's `seconds`. `unit` is the one that the format defines for small numbers.
+
+    Unless rows `may_lack` a time, one without is rejected once the file has shown that it logs times.
+    """
+    clock = _TimeColumn(unit, may_lack)
+    # Batches wait here while every date so far reads both as day-month and as month-day.
+    undecided: list[tuple[RecordBatch, Dates | None]] = []
+    for batch in batches:
+        undecided.append((batch, clock.read(batch)))
+        if clock.order or not any(dates and dates.shown_order() is None for _, dates in undecided[:1]):
+            yield from (clock.finish(*waiting) for waiting in undecided)
+            undecided = []
+    if undecided:
+        batch = undecided[0][0]
+        raise MrcError(
+            f"{batch.place(0)}: in {batch.describe('time', 0)} and the dates after it, the day or the month could "
+            "come first. Give --date-order dmy or --date-order mdy."
+        )
+
+
+class _TimeColumn:
+    def __init__(self, format_unit: str | None, may_lack: bool) -> None:
+        self._format_unit, self._may_lack = format_unit, may_lack
+        self._unit: str | None = None
+        self._has_times = False
+        self.order: str | None = None
+
+    def read(self, batch: RecordBatch) -> Dates | None:
+        """Set the batch's times, or return the dates that still need an order."""
+        if not batch.has("time"):
+            return None
+        column = batch.column("time")
+        if not isinstance(column, list) and pa.types.is_temporal(column.type):
+            batch.seconds = temporal_seconds(column)
+            return None
+        if typed_numbers(column) is None:
+            texts = _time_texts(batch)
+            sample = texts.slice(0, 64)
+            if matches(sample.filter(~is_missing(sample)), _NUMBER).sum() * 2 < (~is_missing(sample)).sum():
+                batch.seconds = iso_seconds(texts)
+                if batch.seconds is not None:
+                    return None
+                dates = Dates(texts)
+                shown = dates.shown_order()
+                self.order = self.order or batch.file.options.date_order or (None if shown == "any" else shown)
+                return dates
+        numbers = batch.numbers("time")
+        unit_s = SECONDS_PER_UNIT[self._unit_of(batch, numbers)]
+        # Dividing by a whole number keeps whole milliseconds as exact as a float can.
+        batch.seconds = numbers / round(1 / unit_s) if unit_s < 1 else numbers * unit_s
+        return None
+
+    def finish(self, batch: RecordBatch, dates: Dates | None) -> RecordBatch:
+        if dates:
+            batch.seconds = dates.seconds(self.order)
+            batch.reject_values(np.isinf(batch.seconds), "time", "is not a date and time")
+        if batch.seconds is not None and np.isnan(batch.seconds).all():
+            batch.seconds = None
+        if batch.seconds is not None:
+            batch.reject_values(np.abs(batch.seconds) > LATEST_TIME_S, "time", "is too large for a time")
+            self._has_times = True
+        if self._has_times and not self._may_lack:
+            batch.require(np.ones(len(batch), bool) if batch.seconds is None else np.isnan(batch.seconds), "time")
+        return batch
+
+    def _unit_of(self, batch: RecordBatch, numbers: Array) -> str:
+        known = numbers[np.isfinite(numbers)]
+        if self._unit is None and len(known):
+            name = batch.name_of("time")
+            self._unit = batch.file.options.time_unit or TIME_UNITS.get(plain(name))
+            self._unit = self._unit or self._guessed_unit(name, known, batch.file.report)
+        return self._unit or "s"
+
+    def _guessed_unit(self, name: str, known: Array, report: ReadReport) -> str:
+        if unit := epoch_unit(float(known[0])):
+            if unit == "s" and self._format_unit == "ms":
+                report.warn(
+                    "time-unit-assumed",
+                    f"{name!r} looks like Unix seconds. If it is milliseconds, give --time-unit ms.",
+                )
+            return unit
+        # Many tools borrow Mooncake's hashes and keep a clock of their own.
+        is_renamed, has_fractions = plain(name) != "timestamp", bool((known % 1).any())
+        if self._format_unit is None or (self._format_unit == "ms" and is_renamed and has_fractions):
+            report.warn(
+                "time-unit-assumed",
+                f"The unit of {name!r} is taken to be seconds. If not, give --time-unit (d for spreadsheet days).",
+            )
+            return "s"
+        if self._format_unit == "ms" and (is_renamed or has_fractions):
+            report.warn(
+                "time-unit-assumed", f"The unit of {name!r} is taken to be milliseconds. If not, give --time-unit."
+            )
+        return self._format_unit
+
+
+def _time_texts(batch: RecordBatch) -> pa.Array:
+    """The time column, behind the date if that has a column of its own."""
+    texts = batch.texts("time")
+    if (
+        batch.has("date")
+        and batch.locate("date")[0] != batch.name_of("time")
+        and matches(texts[:1], r"^\s*\d\d?:").all()
+    ):
+        return pc.binary_join_element_wise(batch.texts("date"), texts, " ")
+    return texts

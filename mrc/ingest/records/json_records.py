@@ -1,0 +1,192 @@
+"""The objects in a JSON file: one a line, behind log prefixes, inside wrappers, in an array, or spread over lines.
+
+Only the top level of each is decoded. Its values stay raw until a reader asks for them.
+"""
+
+import codecs
+import math
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Literal
+
+import msgspec
+
+from mrc.errors import MrcError
+from mrc.ingest.files.report import TOO_DEEP, BadRecordError, shown
+from mrc.ingest.files.sources import DamagedFileError
+from mrc.ingest.files.text import TextFile, count_line_ends
+from mrc.ingest.files.wrappers import DATE, unwrapped, wraps
+from mrc.ingest.records.json_values import Record, decode_top_level, loads
+
+Layout = Literal["lines", "log", "wrapped", "document", "lists"]
+# Line numbers, and the record on each.
+_Numbered = tuple[list[int], list[Record]]
+
+_OBJECT_START = re.compile(rb'\{\s*"[^",]')
+_LOGGED_OBJECT = re.compile(rb'^([^\n{"]*+(?:(?<==)"[^\n{"]*+"[^\n{"]*+)*+)\{ ?"[^",\n][^\n]*', re.MULTILINE)
+_TITLE = re.compile(rb'(?:[^\n{["]{0,200}\n){1,10}?(?=[{[])')
+_LISTS = re.compile(rb"\s*\[[-\d, ]*+\]\s*\n\s*\[[-\d, ]*+(\]|$)")
+_WRAPPED_LINES_AT_ONCE = 256
+_COMMENT_MARKS = (b"#", b"//", b"```")
+# What APIs call the list of records in their answer.
+_ENVELOPES = frozenset({"data", "records", "rows", "items", "results", "logs", "entries", "spans"})
+_shallow_lines = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
+_shallow_list = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
+
+
+def json_layout(head: bytes) -> Layout | None:
+    """How a file that starts with `head` holds JSON objects, or None if it does not."""
+    if _LISTS.match(head):
+        return "lists"
+    if wraps(head, _OBJECT_START):
+        return "wrapped"
+    if b"{" not in head:
+        return "document" if re.fullmatch(rb"\s*\[\s*\]\s*", head) else None
+    has_title = _title_bytes(head) > 0
+    head = head[_title_bytes(head) :]
+    if re.match(rb'\s*\[\s*\{\s*"|\s*\{[ \t]*\n', head):
+        return "document"
+    if re.match(rb"\s*\{", head):
+        first, second = (*head.lstrip().split(b"\n", 2), b"")[:2]
+        is_indented = re.match(rb'\s*"', second) and not first.rstrip().endswith(b"}")
+        if is_indented or not has_title:
+            return "document" if is_indented else "lines"
+    prefixes = [match[1].strip() for match in _LOGGED_OBJECT.finditer(head) if match[0].rstrip().endswith(b"}")]
+    # The first object may be longer than the head.
+    if not prefixes and not ((match := _LOGGED_OBJECT.search(head)) and match.end() == len(head)):
+        return None
+    return "lines" if prefixes and not any(prefixes) else "log"
+
+
+def _title_bytes(head: bytes) -> int:
+    """The length of a few lines of title or comment, if JSON starts on the line after them."""
+    title = _TITLE.match(head)
+    return title.end() if title and title[0].strip() else 0
+
+
+def json_records(file: TextFile, layout: Layout) -> Iterator[_Numbered]:
+    batches: Iterator[_Numbered]
+    if layout == "document":
+        batches = (_decoded(texts, file) for texts in _document_texts(file))
+    elif layout == "lists":
+        batches = (_list_records(*piece, file) for piece in file.pieces())
+    elif layout == "wrapped":
+        whole = unwrapped(file.lines(), file.source)
+        groups = iter(lambda: list(islice(whole, _WRAPPED_LINES_AT_ONCE)), [])
+        batches = (_logged_records(group, file) for group in groups)
+    else:
+        batches = _line_records(file, layout)
+    for lines, records in batches:
+        if records and not _ENVELOPES.isdisjoint(records[0]):
+            opened = [(line, inner) for line, outer in zip(lines, records, strict=True) for inner in _opened(outer)]
+            lines, records = [line for line, _ in opened], [record for _, record in opened]
+        if records:
+            yield lines, records
+
+
+def _line_records(file: TextFile, layout: Layout) -> Iterator[_Numbered]:
+    has_begun = False
+    for first_line, piece in file.pieces():
+        lines = list(range(first_line, first_line + count_line_ends(piece) + (not piece.endswith(b"\n"))))
+        try:
+            records = _shallow_lines(piece)
+        except (msgspec.DecodeError, RecursionError):
+            records = []
+        if len(records) != len(lines):
+            texts = list(enumerate(piece.split(b"\n"), first_line))
+            # In a log, lines with no record are usual. Among records they are a fault, once any title is past.
+            starts = (line for line, text in texts if has_begun or _OBJECT_START.search(text))
+            lines, records = _logged_records(texts, file, next(starts, math.inf) if layout == "lines" else math.inf)
+        if records:
+            # A last line that decodes is whole, with or without a line end.
+            has_begun, file.source.unended_line = True, None
+        yield lines, records
+
+
+def _logged_records(texts: list[tuple[int, bytes]], file: TextFile, strict_from_line: float = math.inf) -> _Numbered:
+    """The record on each line that has one. A time in front of it serves where it has none of its own."""
+    kept, times = [], {}
+    for line, text in texts:
+        text = text.strip()
+        if start := _OBJECT_START.search(text):
+            kept.append((line, text[start.start() :].removesuffix(b",")))
+            if date := DATE.search(text, 0, start.start()):
+                times[line] = {"logged_at": date[0].decode().replace(",", ".")}
+        elif text.startswith(b"{") or (line >= strict_from_line and text and not text.startswith(_COMMENT_MARKS)):
+            kept.append((line, text))
+    lines, records = _decoded(kept, file)
+    return lines, [times.get(line, {}) | record for line, record in zip(lines, records, strict=True)]
+
+
+def _list_records(first_line: int, piece: bytes, file: TextFile) -> _Numbered:
+    file.report.warn(
+        "token-lists-assumed", "Each line is a bare list of numbers, which is taken to be the token ids of one prompt."
+    )
+    lists = ((line, text) for line, text in enumerate(piece.split(b"\n"), first_line) if text.strip())
+    return _decoded(((line, b'{"token_ids":%b}' % text) for line, text in lists), file)
+
+
+def _document_texts(file: TextFile) -> Iterator[list[tuple[int, bytes]]]:
+    from mrc.ingest.records.json_scan import RecordScanner
+
+    scanner = RecordScanner()
+    held: list[bytes] = []
+    start_line = 0
+    for index, block in enumerate(file.blocks()):
+        if index == 0:
+            block = block.removeprefix(codecs.BOM_UTF8)
+            title_bytes = _title_bytes(block)
+            block = b"\n" * block.count(b"\n", 0, title_bytes) + block[title_bytes:]
+        texts, start = [], 0
+        for offset, line in scanner.scan(block):
+            if start_line:
+                texts.append((start_line, file.as_utf8(b"".join([*held, block[start:offset]]))))
+            held, start, start_line = [], offset, 0 if start_line else line
+        yield texts
+        if scanner.stray is not None and block[scanner.stray :].strip() == b"```":
+            break
+        if scanner.stray is not None:
+            found = shown(block[scanner.stray :].partition(b"\n")[0])
+            raise DamagedFileError(f"{file.source.place(scanner.line)}: expected a JSON object, but found {found}.")
+        if start_line:
+            held.append(block[start:])
+            file.source.check_length(start_line, sum(map(len, held)))
+    if start_line or scanner.in_array:
+        place = file.source.place(start_line or scanner.line)
+        raise DamagedFileError(f"{place}: the JSON is truncated, or a bracket or quote is not closed.")
+
+
+def _decoded(texts: Iterable[tuple[int, bytes]], file: TextFile) -> _Numbered:
+    lines, records = [], []
+    for line, text in texts:
+        try:
+            record = _object(text)
+        except BadRecordError as error:
+            file.reject(line, error)
+        except RecursionError:
+            raise MrcError(f"{file.source.place(line)}: {TOO_DEEP}.") from None
+        else:
+            lines.append(line)
+            records.append(record)
+    return lines, records
+
+
+def _object(text: bytes) -> Record:
+    try:
+        return decode_top_level(text)
+    except msgspec.DecodeError:
+        record = loads(text)
+    if not isinstance(record, dict):
+        raise BadRecordError(f"{shown(text)} is not a JSON object")
+    return record
+
+
+def _opened(record: Record) -> list[Record]:
+    for name in _ENVELOPES.intersection(record):
+        try:
+            if isinstance(record[name], msgspec.Raw) and (inner := _shallow_list(record[name])):
+                return inner
+        except msgspec.DecodeError:
+            pass
+    return [record]

@@ -1,0 +1,1 @@
+"""Last stage: the requests and accesses that readers hand over, built into one trace."""

@@ -1,0 +1,178 @@
+"""Calls into the request log: their prompts encoded, and the two records of one request joined."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mrc.ingest.options import ReadOptions
+from mrc.ingest.prompt_stores import TextPrompts, TokenPrompts
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.records.call import Call, call_batches
+from mrc.ingest.records.chat import ATTACHMENT_MARK, PLAIN_END, PLAIN_REPLY_START, Chat, Message
+from mrc.ingest.records.content import Content
+from mrc.ingest.trace.requests import PromptStore, RequestLog
+from mrc.trace.types import Array
+
+if TYPE_CHECKING:
+    from mrc.ingest.trace.tokenizer import Tokenizer
+
+# (the store that takes it, its symbols, how many of them are tools and system prompt).
+_Encoded = tuple[PromptStore, Array, int]
+
+
+class CallLog:
+    """A prompt goes into the tree at once, so that only row numbers wait for a request's other record."""
+
+    def __init__(
+        self, log: RequestLog, options: ReadOptions, alter: Callable[[Array, int], tuple[Array, int]] | None
+    ) -> None:
+        self._log, self._options, self._alter = log, options, alter
+        self._tokens, self._text = log.store(TokenPrompts), log.store(TextPrompts)
+        # By (request id, whether the record was the end): the rows that lack the other record, and their files.
+        self._waiting: dict[tuple[str, bool], list[tuple[int, object]]] = {}
+        self._early_replies: dict[int, Call] = {}
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer | None":
+        from mrc.ingest.trace.tokenizer import Tokenizer
+
+        return Tokenizer(self._options.tokenizer, self._log.report) if self._options.tokenizer else None
+
+    def add_all(self, content: Content, calls: Iterable[Call]) -> Array:
+        """Returns each call's row, or -1 if it was rejected."""
+        rows = [self.add(batch, group) for batch, group in call_batches(content, calls)]
+        return np.concatenate([np.empty(0, np.int64), *rows])
+
+    def add(self, batch: RecordBatch, calls: list[Call]) -> Array:
+        """`batch` holds the fields of `calls`, row for row."""
+        columns = self._log.read_fields(batch, needs_length=False)
+        prompts = self._encode_prompts(batch, calls)
+        if self._options.lengths_only:
+            counted = [len(call.prompt) if isinstance(call.prompt, np.ndarray) else np.nan for call in calls]
+            logged = columns.get("input_tokens", np.nan)
+            columns["input_tokens"] = np.where(np.isnan(logged), counted, logged)
+        columns["is_call"] = np.ones(len(calls))
+        columns["has_failed"] = np.array([1 if call.has_failed else np.nan for call in calls])
+        columns["is_chat"] = np.array([1 if isinstance(call.prompt, Chat) else np.nan for call in calls])
+        rows = self._rows_for(batch, calls, columns)
+        self._insert_prompts({int(rows[at]): (prompt, columns["space"][at]) for at, prompt in prompts.items()})
+        self._insert_replies(batch, calls, rows)
+        return rows
+
+    def _encode_prompts(self, batch: RecordBatch, calls: list[Call]) -> dict[int, _Encoded]:
+        prompts = {}
+        for at, call in enumerate(calls):
+            if batch.ok[at] and call.prompt is not None and not self._options.lengths_only:
+                with batch.guard(at):
+                    prompts[at] = store, symbols, system_length = self._encode(call.prompt, batch.place(at))
+                    if self._alter:
+                        prompts[at] = store, *self._alter(symbols, system_length)
+        return prompts
+
+    def _encode(self, prompt: Array | str | Chat, place: str) -> _Encoded:
+        if isinstance(prompt, np.ndarray):
+            return self._tokens, prompt, 0
+        if self._tokenizer is None:
+            if isinstance(prompt, str):
+                return self._text, _utf8(prompt), 0
+            return (
+                self._text,
+                _utf8(prompt.plain_text() + PLAIN_REPLY_START),
+                len(_utf8(prompt.preamble().plain_text())),
+            )
+        ids = self._tokenizer.encode_prompt(prompt)
+        if isinstance(prompt, str):
+            return self._tokens, ids, 0
+        if any(ATTACHMENT_MARK in message.text for message in prompt.messages):
+            self._log.report.tally(
+                "attachments-undercounted",
+                "Requests with images or files, each of which counts as only a few tokens",
+                place,
+            )
+        return self._tokens, ids, self._tokenizer.preamble_tokens(prompt.preamble())
+
+    def _rows_for(self, batch: RecordBatch, calls: list[Call], columns: dict[str, Array]) -> Array:
+        """A new row for each call, or else the row of its request's other record, which it completes."""
+        log, file = self._log, batch.file.source.order
+        rows, is_new, next_row = np.full(len(calls), -1), batch.ok.copy(), len(log)
+        for at in np.flatnonzero(batch.ok).tolist():
+            request_id, is_end = calls[at].request_id, calls[at].is_end
+            if request_id is not None and (others := self._waiting.get((request_id, not is_end))):
+                rows[at], is_new[at] = others.pop(0)[0], False
+                if not others:
+                    del self._waiting[request_id, not is_end]
+                continue
+            rows[at], next_row = next_row, next_row + 1
+            if request_id is not None:
+                # An id that a file uses again belongs to a new request. Other files may use the same ids.
+                earlier = [entry for entry in self._waiting.get((request_id, is_end), ()) if entry[1] != file]
+                self._waiting[request_id, is_end] = [*earlier, (int(rows[at]), file)]
+        log.add(batch, columns, is_new)
+        joined = np.flatnonzero(batch.ok & ~is_new)
+        is_end_record = np.array([calls[at].is_end for at in joined], bool)
+        for name, values in columns.items():
+            old, new = log[name][rows[joined]], values[joined]
+            log[name][rows[joined]] = np.where(np.isnan(old) | (~is_end_record & ~np.isnan(new)), new, old)
+        return rows
+
+    def _insert_prompts(self, prompts: dict[int, tuple[_Encoded, float]]) -> None:
+        for store in (self._tokens, self._text):
+            fresh = {
+                row: (symbols, system_length, space)
+                for row, ((wanted, symbols, system_length), space) in prompts.items()
+                if wanted is store and np.isnan(self._log["store"][row])
+            }
+            if fresh:
+                rows = np.array(list(fresh))
+                self._log["space"][rows] = [space for _, _, space in fresh.values()]
+                systems = [symbols[:length] for symbols, length, _ in fresh.values()]
+                store.insert_in_parts(rows, systems, [symbols[length:] for symbols, length, _ in fresh.values()])
+
+    def _insert_replies(self, batch: RecordBatch, calls: list[Call], rows: Array) -> None:
+        log = self._log
+        replies: dict[PromptStore, dict[int, Array]] = defaultdict(dict)
+        for at, row in enumerate(rows.tolist()):
+            call = self._early_replies.pop(row, calls[at])
+            if row < 0 or (call.reply is None and call.reply_ids is None):
+                continue
+            if call.reply_ids is not None and np.isnan(log["output_tokens"][row]):
+                log["output_tokens"][row] = len(call.reply_ids)
+            if not np.isnan(log["store"][row]):
+                store = self._tokens if log["store"][row] == self._tokens.number else self._text
+                with batch.guard(at):
+                    if (symbols := self._encode_reply(call, store)) is not None:
+                        replies[store][row] = symbols
+            elif call.request_id is not None and not self._options.lengths_only:
+                self._early_replies[row] = Call(call.line, reply=call.reply, reply_ids=call.reply_ids)
+        for taker, by_row in replies.items():
+            taker.extend(np.array(list(by_row)), list(by_row.values()))
+
+    def _encode_reply(self, call: Call, store: PromptStore) -> Array | None:
+        if store is self._tokens and call.reply_ids is not None:
+            return call.reply_ids
+        if call.reply is None:
+            return None
+        if store is self._tokens:
+            return self._tokenizer.encode_reply(call.reply) if self._tokenizer else None
+        return _utf8(call.reply.body() + PLAIN_END if isinstance(call.reply, Message) else call.reply)
+
+    def finish(self) -> None:
+        log = self._log
+        is_uncounted = (log["is_call"] == 1) & ~(log["input_tokens"] > 0)
+        log.drop(
+            np.flatnonzero(is_uncounted & (log["has_failed"] == 1)),
+            "failed-requests",
+            "Failed requests that no model served, left out",
+        )
+        log.drop(
+            np.flatnonzero(is_uncounted & np.isnan(log["store"])),
+            "empty-records",
+            "Records with no prompt and no token count, left out",
+        )
+
+
+def _utf8(text: str) -> Array:
+    return np.frombuffer(text.encode(errors="replace"), np.uint8)

@@ -1,0 +1,260 @@
+"""The requests of every log in a run, gathered into one prefix trace."""
+
+import re
+from collections.abc import Hashable
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from mrc.errors import MrcError
+from mrc.ingest.fields import KEY_SPACE_FIELDS
+from mrc.ingest.files.report import ReadReport
+from mrc.ingest.records.batch import RecordBatch
+from mrc.ingest.trace.lengths import paths_from_lengths
+from mrc.ingest.trace.tree import PrefixTree
+from mrc.trace.caveats import SALTED
+from mrc.trace.entries import Entries, first_seen_ids
+from mrc.trace.schema import LABEL, MOST_TOKENS, PREFIX_SCHEMA
+from mrc.trace.types import Array
+
+Store = TypeVar("Store", bound="PromptStore")
+
+_is_priority = re.compile(r"-?[0-9]{1,9}").fullmatch
+_TOKEN_FIELDS = ("input_tokens", "output_tokens", "cached_tokens")
+_LABEL_FIELDS = ("tenant", "model", "class", "node", "status")
+
+
+class PromptStore:
+    """Holds the prompts that are written in one kind of symbol. Prompts of different kinds never share."""
+
+    dtype: ClassVar[DTypeLike]
+
+    def __init__(self, log: "RequestLog", number: int) -> None:
+        self.log, self.number = log, number
+        self.tree = PrefixTree(self.dtype)
+        self._roots: dict[Hashable, int] = {}
+
+    def root(self, key: Hashable) -> int:
+        if key not in self._roots:
+            self._roots[key] = self.tree.add_root()
+        return self._roots[key]
+
+    def insert(self, rows: Array, symbols: Array, offsets: Array, scope: Hashable, groups: Array | int = 0) -> None:
+        """Give `rows` their prompts. Those of different scopes, groups or key spaces share nothing."""
+        spaces, codes = np.unique(self.log["space"][rows] + groups * 2**32, return_inverse=True)
+        roots = np.array([self.root((scope, space)) for space in spaces.tolist()], np.int64)
+        self.log["end"][rows] = self.tree.insert(symbols, offsets, roots[codes])
+        self.log["store"][rows] = self.number
+
+    def insert_in_parts(self, rows: Array, systems: list[Array], rests: list[Array], scope: Hashable = None) -> None:
+        """Give `rows` their prompts, and note the nodes at which the system prompt and the whole prompt end."""
+        self.insert(rows, *self._joined(systems), scope)
+        self.log["system_end"][rows] = self.log["end"][rows]
+        self.extend(rows, rests)
+        self.log["prompt_end"][rows] = self.log["end"][rows]
+
+    def extend(self, rows: Array, sequences: list[Array]) -> None:
+        self.log["end"][rows] = self.tree.insert(*self._joined(sequences), self.log["end"][rows])
+
+    def _joined(self, sequences: list[Array]) -> tuple[Array, Array]:
+        return np.concatenate([np.empty(0, self.dtype), *sequences]), np.cumsum([0, *map(len, sequences)])
+
+    def depths_at(self, column: str, rows: Array, depths: Array) -> Array:
+        """The depth of the node that `column` holds for each of `rows`."""
+        return np.asarray(depths[self.log[column][rows].astype(np.int64)])
+
+    def paths(self, rows: Array) -> Entries:
+        """The paths of `rows`, in tokens. This may also complete their other columns."""
+        raise NotImplementedError
+
+    def paths_by(self, rows: Array, depths: Array) -> Entries:
+        return Entries(*self.tree.paths(self.log["end"][rows].astype(np.int64), depths))
+
+
+class RequestLog:
+    """Columns of floats in which NaN is a missing value and a label is a code. A later record can complete a row."""
+
+    def __init__(self, report: ReadReport, ignored_key_spaces: tuple[str, ...] = ()) -> None:
+        self._key_space_fields = [field for field in KEY_SPACE_FIELDS if field not in ignored_key_spaces]
+        self.report = report
+        self.is_estimated = False
+        self._size = self._capacity = 0
+        self._columns: dict[str, Array] = {}
+        self._codes: dict[str, dict[Any, int]] = {}
+        self._stores: dict[type, Any] = {}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, name: str) -> Array:
+        """A writable view, good until rows are added. A column exists from its first use."""
+        if name not in self._columns:
+            self._columns[name] = np.full(self._capacity, np.nan)
+        return self._columns[name][: self._size]
+
+    def store(self, kind: type[Store]) -> Store:
+        if kind not in self._stores:
+            self._stores[kind] = kind(self, len(self._stores))
+        store: Store = self._stores[kind]
+        return store
+
+    def code(self, column: str, value: Hashable) -> float:
+        codes = self._codes.setdefault(column, {})
+        return np.nan if value is None else codes.setdefault(value, len(codes))
+
+    def drop(self, rows: Array, code: str, why: str) -> None:
+        rows = rows[np.isnan(self["dropped"][rows])]
+        if len(rows):
+            self["dropped"][rows] = 1
+            self.report.tally(code, why, self.place(rows[0]), len(rows))
+
+    def place(self, row: int) -> str:
+        _, name, unit = list(self._codes["source"])[int(self["source"][row])]
+        return f"{name}, {unit} {int(self['line'][row])}"
+
+    def read_fields(self, batch: RecordBatch, *, needs_length: bool, scope: Hashable = None) -> dict[str, Array]:
+        """The columns that `batch` has, checked. Conversation ids are local to `scope`."""
+        columns = {
+            field: batch.counts(field, MOST_TOKENS, is_required=needs_length and field == "input_tokens")
+            for field in _TOKEN_FIELDS
+            if batch.has(field) or (needs_length and field == "input_tokens")
+        }
+        if batch.seconds is not None:
+            columns["time_s"] = batch.seconds
+        for field, per_s in (("ttft_ms", 1000), ("ttft_s", 1)):
+            if batch.has(field):
+                columns["ttft_s"] = batch.numbers(field) / per_s
+        if batch.has("cacheable"):
+            columns["cacheable"] = batch.flags("cacheable")
+        if batch.has("priority"):
+            # Some gateways name priorities, and names have no order.
+            columns["priority"] = batch.map_labels("priority", lambda name: name if _is_priority(name or "") else "nan")
+        for field in filter(batch.has, ("conversation", *_LABEL_FIELDS)):
+            codes, names = batch.labels(field)
+            keys = [name and (scope, name) for name in names] if field == "conversation" else names
+            columns[field] = np.array([self.code(field, key) for key in keys], np.float64)[codes]
+        columns["space"] = self._key_spaces(batch)
+        return columns
+
+    def _key_spaces(self, batch: RecordBatch) -> Array:
+        codes = np.zeros(len(batch), np.int64)
+        spaces: list[tuple[Any, ...]] = [()]
+        for field in filter(batch.has, self._key_space_fields):
+            field_codes, names = batch.labels(field)
+            pairs, codes = np.unique(codes * len(names) + field_codes, return_inverse=True)
+            parts = (divmod(pair, len(names)) for pair in pairs.tolist())
+            spaces = [(*spaces[space], (field, names[at])) if names[at] else spaces[space] for space, at in parts]
+        return np.array([self.code("space", space) for space in spaces], np.float64)[codes]
+
+    def add(self, batch: RecordBatch, columns: dict[str, Array], chosen: Array | None = None) -> Array:
+        """Add a row for each chosen record of `batch`, by default all that are sound, and return their numbers."""
+        source, chosen = batch.file.source, batch.ok if chosen is None else chosen
+        rows = np.arange(self._size, self._size + np.count_nonzero(chosen))
+        self._size += len(rows)
+        if self._size > self._capacity:
+            self._capacity = self._size * 3 // 2
+            for name, column in self._columns.items():
+                self._columns[name] = np.append(column, np.full(self._capacity - len(column), np.nan))
+        for name, values in {**columns, "line": batch.lines}.items():
+            self[name][rows] = values[chosen]
+        self["source"][rows] = self.code("source", (source.order, source.name, source.unit))
+        return rows
+
+    def to_table(self) -> pa.Table:
+        """The rows in the order of their files, except those marked `dropped`."""
+        ranks = np.argsort([code for _, code in sorted(self._codes["source"].items())])
+        rows = np.argsort(ranks[self["source"].astype(np.int64)], kind="stable")
+        rows = rows[np.isnan(self["dropped"][rows])]
+        if not len(rows):
+            return pa.table({})
+        self._complete_times(rows)
+        self._warn_of_key_spaces(rows)
+        paths = self._paths(rows)
+        columns = {"path": paths.column(len(rows))}
+        for field in PREFIX_SCHEMA:
+            if field.name in self._columns:
+                values = self[field.name][rows]
+                columns[field.name] = self._arrow_column(field, values, np.isnan(values))
+        return pa.table(columns)
+
+    def _warn_of_key_spaces(self, rows: Array) -> None:
+        """A column that only sounds like part of the key would otherwise cost hits in silence."""
+        known = list(self._codes["space"])
+        spaces = [dict(known[int(code)]) for code in np.unique(self["space"][rows])]
+        fields = [field for field in KEY_SPACE_FIELDS if len({space.get(field) for space in spaces}) > 1]
+        if fields not in ([], ["model"]):
+            self.report.warn(
+                SALTED if "salt" in fields else "key-spaces",
+                f"The requests fall in {len(spaces):,} key spaces, by {' and '.join(fields)}, which share nothing.",
+            )
+
+    def _arrow_column(self, field: pa.Field, values: Array, is_missing: Array) -> pa.Array:
+        values = np.where(is_missing, -1, values)
+        if field.name == "conversation":
+            values = first_seen_ids(values)
+        if field.type == LABEL:
+            names = pa.array(list(self._codes.get(field.name, ())), pa.string())
+            return pa.DictionaryArray.from_arrays(pa.array(values.astype(np.int32), mask=is_missing), names)
+        return pa.array(values, mask=is_missing).cast(field.type)
+
+    def _complete_times(self, rows: Array) -> None:
+        time_s, sources = self["time_s"][rows], self["source"][rows]
+        is_missing = np.isnan(time_s)
+        if is_missing.all() or not is_missing.any():
+            return
+        if (is_untimed_file := ~np.isin(sources, sources[~is_missing])).any():
+            untimed, timed = (self.place(rows[at]) for at in (is_untimed_file.argmax(), is_missing.argmin()))
+            raise MrcError(f"{untimed} has no time, but {timed} has one, so the two files cannot be put in one order.")
+        earlier = np.maximum.accumulate(np.where(is_missing, is_missing.argmin(), np.arange(len(rows))))
+        self["time_s"][rows] = time_s[earlier]
+        first = self.place(rows[is_missing.argmax()])
+        self.report.tally(
+            "times-filled", "Requests with no time, given that of the record before", first, int(is_missing.sum())
+        )
+
+    def _paths(self, rows: Array) -> Entries:
+        stores = self["store"][rows]
+        parts = []
+        for store in self._stores.values():
+            if len(members := np.flatnonzero(stores == store.number)):
+                parts.append((members, store.paths(rows[members])))
+        if len(parts) > 1:
+            self.report.warn(
+                "mixed-prompt-forms",
+                "The prompts are logged in several forms (hashes, token ids, text), which share nothing.",
+            )
+        if len(members := np.flatnonzero(np.isnan(stores))):
+            parts.append((members, self._paths_without_prompts(rows[members], are_all=not parts)))
+        return Entries.side_by_side(parts)
+
+    def _paths_without_prompts(self, rows: Array, *, are_all: bool) -> Entries:
+        conversations = self["conversation"][rows]
+        has_conversation = ~np.isnan(conversations)
+        # Some gateways make up a new session id for each request, which tells nothing.
+        if len(np.unique(conversations[has_conversation])) == has_conversation.sum():
+            conversations[:], has_conversation[:] = np.nan, False
+        if has_conversation.any():
+            self.is_estimated = True
+            self.report.warn(
+                "sharing-from-lengths",
+                "Sharing is estimated for requests with lengths but no prompt: a turn is taken to repeat the turn "
+                "before it in its conversation, unless it is shorter. Sharing between conversations cannot be seen.",
+            )
+        if are_all and not has_conversation.any():
+            self.report.warn(
+                "lengths-only",
+                "The log has lengths but no prompts, hashes or conversations, so no hit rate can be known from "
+                "it. Log prompts or hashes, or model the sharing with `mrc synth`.",
+            )
+        elif not has_conversation.all():
+            first, count = self.place(rows[has_conversation.argmin()]), int((~has_conversation).sum())
+            self.report.tally(
+                "requests-without-prompts",
+                "Requests with no prompt and no conversation, which count as misses",
+                first,
+                count,
+            )
+        names = ("space", "time_s", "input_tokens", "output_tokens")
+        return paths_from_lengths(conversations, *(self[name][rows] for name in names))
