@@ -11,10 +11,11 @@ from mrc.catalog import Catalog, Tier
 from mrc.catalog.systems import load_system
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike
-from mrc.pricing.elastic import GpuWork
+from mrc.pricing.bill import Bill, LinkUsage, NodeTime, TierUsage
 from mrc.pricing.latency import effective_latency
 from mrc.pricing.node import Node
-from mrc.pricing.tiers import Traffic, fees_usd, read_time_s, rent_usd
+from mrc.pricing.step_time import GpuWork
+from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.results import Result, Row, ratio
 from mrc.units import as_list, require_positive, split_quantity
 
@@ -49,24 +50,15 @@ def cost(
             calibrate, entries, node, only_model=bool(model), only_gpu=bool(gpu)
         )
         fitted, fits = calibration.calibrate(rows, Path(calibrate).name)
-        node = replace(node, gpu=next((own for own in fitted if own.name == node.gpu.name), node.gpu))
+        node = replace(node, gpu=next((fit for fit in fitted if fit.name == node.gpu.name), node.gpu))
         if output is not None:
             calibration.write_catalog(fitted, output, [calibrate, *filter(None, (catalog, system, model))])
     elif output is not None:
         raise MrcError("--output writes fitted GPUs, so it needs --calibrate.")
     stack = {level.name: level.hardware for level in chosen.levels} if system else entries.tiers
     geometry = node.model
-    work = GpuWork.of_requests(node, np.array([context], np.float64), np.ones(1), None)
-    prefill_s = work.prefill_s(np.zeros(1))
-    tiers = []
-    for tier in map(node.attach, stack.values()):
-        prompt = Traffic(read_bytes=context * node.kv_bytes_per_token(tier), reads=1, fetches=1)
-        fetch_s, usd_per_s = read_time_s(tier, prompt), rent_usd(tier, prompt.read_bytes, 1)
-        saved_usd = (prefill_s - fetch_s) * node.usd_per_s - fees_usd(tier, prompt)
-        price = {"usd_per_gb_month": tier.usd_per_gb_month, "usd_per_mtok_hour": usd_per_s * 3600 * 1e6 / context}
-        tiers.append(
-            {"name": tier.name, "fetch_s": fetch_s, **price, "break_even_s": ratio(max(0, saved_usd), usd_per_s)}
-        )
+    work = GpuWork.of_requests(node, np.array([context]), np.ones(1))
+    prefill = Bill(node, NodeTime(prefill_s=work.prefill_s(0)), input_tokens=context)
     return Result(
         {
             "model": geometry.name,
@@ -81,17 +73,32 @@ def cost(
             "expert_bytes": geometry.expert_bytes or None,
             "hbm_kv_tokens": max(0, node.free_memory_bytes) // node.resident_kv_bytes_per_token,
             "context_tokens": context,
-            "prefill_s": prefill_s,
-            "prefill_usd_per_mtok": prefill_s * node.usd_per_s * 1e6 / context,
-            "decode_usd_per_mtok": work.decode_s * node.usd_per_s * 1e6,
+            "prefill_s": prefill.time.prefill_s,
+            "prefill_usd_per_mtok": prefill.usd_per_mtok,
+            "decode_usd_per_mtok": Bill(node, NodeTime(decode_s=work.decode_s), output_tokens=1).usd_per_mtok,
             **_latency(stack, hits),
             "calibration": fits,
-            "tiers": tiers,
+            "tiers": [_keeping(prefill, node.attach(tier)) for tier in stack.values()],
             "assumptions": node.describe()
             | {"model_is_default": chosen.model is None, "decode_batch": work.decode_batch},
             "warnings": warnings + node.warnings(),
         }
     )
+
+
+def _keeping(prefill: Bill, tier: Tier) -> Row:
+    """A prompt kept in `tier` and fetched once, against computing it again."""
+    node, tokens = prefill.node, prefill.input_tokens
+    prompt = Traffic(read_bytes=tokens * node.kv_bytes_per_token(tier), reads=1, fetches=1)
+    fetch = Bill(node, NodeTime(waiting_s=read_time_s(tier, prompt)), links=[LinkUsage(tier, prompt)])
+    hour = Bill(node, NodeTime(), [TierUsage(tier, prompt.read_bytes)], duration_s=3600)
+    return {
+        "name": tier.name,
+        "fetch_s": fetch.time.waiting_s,
+        "usd_per_gb_month": tier.usd_per_gb_month,
+        "usd_per_mtok_hour": hour.per_mtok(tokens),
+        "break_even_s": ratio(max(0, prefill.usd_at() - fetch.usd_at()), hour.usd_at() / 3600),
+    }
 
 
 def _latency(tiers: dict[str, Tier], hits: str | Mapping[str, float] | None) -> dict[str, Any]:

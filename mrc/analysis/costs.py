@@ -1,5 +1,6 @@
 """Turn what a cache did into a row of bytes and dollars."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,11 +8,13 @@ import msgspec
 import numpy as np
 
 from mrc.catalog import Catalog, Tier
+from mrc.catalog.system import RECOMPUTE
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload
-from mrc.pricing.elastic import Bill, GpuWork, Held, make_bill
+from mrc.pricing.bill import Bill, LinkUsage, NodeTime, TierUsage
 from mrc.pricing.node import Node
+from mrc.pricing.step_time import GpuWork
 from mrc.pricing.sums import Asked, ObjectsServed, PrefixServed
 from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.replay.capacities import Capacity, Scale
@@ -19,8 +22,8 @@ from mrc.replay.scoring import scored_duration_s
 from mrc.replay.single import Outcome
 from mrc.results import Row, ratio
 from mrc.units import require_positive
+from mrc.warnings import ResultWarning
 
-RECOMPUTE = "recompute"
 _OBJECT_BACKING = "nvme"
 TAIL_SHARES = (0.9, 0.99)
 #: The tokens that one request misses, at each of those shares.
@@ -98,35 +101,37 @@ class PrefixTariff:
     def warnings(self) -> list[str]:
         node, found = self._hardware.node, self._hardware.node.warnings()
         if self._model_count > 1:
-            found.append(f"The trace names {self._model_count} models. All are sized and priced as {node.model.name}.")
+            text = f"The trace names {self._model_count} models. All are sized and priced as {node.model.name}."
+            found.append(ResultWarning("several-models", text))
         for tier in filter(None, (self._hardware.tier, self._hardware.backing)):
-            if read_time_s(tier, Traffic(node.kv_bytes_per_token(tier))) > self._work.timing.token_s:
-                found.append(f"Reading a token from {tier.name} is slower than computing one early in a prompt.")
+            if read_time_s(tier, Traffic(node.kv_bytes_per_token(tier))) > self._work.timing.time_s(tokens=1):
+                text = f"Reading a token from {tier.name} is slower than computing one early in a prompt."
+                found.append(ResultWarning("tier-slower-than-prefill", text))
         return found
 
-    def price(self, capacity: Capacity, served: PrefixServed, missed_tokens: Tail = (None, None)) -> Row:
-        node, tier, backing = self._hardware.node, self._hardware.tier, self._hardware.backing
+    def bill(self, capacity: Capacity, served: PrefixServed) -> Bill:
+        node, tier, backing, asked = self._hardware.node, self._hardware.tier, self._hardware.backing, self.asked
         rented_bytes = capacity.amount * self._block_bytes(tier) * self._hardware.nodes
-        held = [Held(tier, rented_bytes, self._traffic(tier, served.hits, served.hit_requests, served.written))]
+        tiers = [TierUsage(tier, rented_bytes, self._traffic(tier, served.hits, served.hit_requests, served.written))]
         if backing:
             stored_bytes = self.scale.distinct_entries * self._block_bytes(backing)
             reads = served.cached_tokens - served.hits, served.backed_requests
-            held.append(Held(backing, stored_bytes, self._traffic(backing, *reads, self._new_blocks)))
-        output_tokens = self.asked.output_tokens
-        prefill_s = self._work.stretches_s(
-            self.total - served.cached_tokens, self.asked.squares - served.cached_squares
-        )
-        bill = make_bill(held, self._duration_s, node.usd_per_s, prefill_s, self._work.decode_s)
+            tiers.append(TierUsage(backing, stored_bytes, self._traffic(backing, *reads, self._new_blocks)))
+        pairs = (asked.squares - served.cached_squares) / 2
+        prefill_s = float(self._work.timing.marginal_s(self.total - served.cached_tokens, pairs, 0))
+        time = NodeTime(prefill_s, self._work.decode_s, waiting_s(tiers))
+        return Bill(node, time, tiers, links_of(tiers), self._duration_s, self.total, asked.output_tokens)
+
+    def price(self, capacity: Capacity, served: PrefixServed, missed_tokens: Tail = (None, None)) -> Row:
+        node, tier, bill = self._hardware.node, self._hardware.tier, self.bill(capacity, served)
         prefetched_bytes = served.prefetched * self._block_bytes(tier)
         miss_bytes = (self.total - served.hits) * node.kv_bytes_per_token(tier) + prefetched_bytes
-        return _row(capacity, served.hits, self.total, held, bill) | {
+        return _row(capacity, served.hits, self.total, bill.tiers, bill) | {
             "missed_tokens_p90": missed_tokens[0],
             "missed_tokens_p99": missed_tokens[1],
             "miss_bytes": miss_bytes,
-            "miss_bytes_per_token": ratio(miss_bytes, output_tokens),
-            "miss_time_s": prefill_s + sum(read_time_s(tier, traffic) for tier, _, traffic in held[1:]),
-            "usd_per_mtok": ratio(bill.usd, (self.total + output_tokens) / 1e6),
-            "usd_per_output_mtok": ratio(bill.usd, output_tokens / 1e6),
+            "miss_bytes_per_token": ratio(miss_bytes, bill.output_tokens),
+            "miss_time_s": bill.time.prefill_s + waiting_s(bill.tiers[1:]),
             "stranded_tokens": served.stranded_tokens,
             "prefetched_bytes": prefetched_bytes,
             "prefetched_unused_bytes": served.prefetched_unused * self._block_bytes(tier),
@@ -191,7 +196,8 @@ class ObjectTariff:
 
     def warnings(self) -> list[str]:
         if self.scale.working_set_bytes is None:
-            return ["The objects have no sizes, so bytes, time and dollars are null. Give --object-size."]
+            text = "The objects have no sizes, so bytes, time and dollars are null. Give --object-size."
+            return [ResultWarning("no-object-sizes", text)]
         return []
 
     def price(self, capacity: Capacity, counted: ObjectsServed) -> Row:
@@ -199,7 +205,7 @@ class ObjectTariff:
         logged = {} if counted.miss_cost is None else {"miss_cost": counted.miss_cost}
         if self.scale.working_set_bytes is None:
             counts = {"prefetched": counted.prefetched, "prefetched_unused": counted.prefetched_unused}
-            return _row(capacity, hits, self.total, [], None) | counts | logged
+            return _row(capacity, hits, self.total, [], self._bill([])) | counts | logged
         backing, misses = self._hardware.backing, self.total - hits
         assert backing is not None
         # Writes and prefetches are counted in the capacity's unit; the mean miss converts them to the other.
@@ -211,26 +217,23 @@ class ObjectTariff:
         fetched = Traffic(miss_bytes, 0, misses + counted.prefetched * to_count, 0, fetches)
         stored_bytes = self.scale.working_set_bytes or 0
         rented_bytes = capacity.size_bytes or capacity.amount * stored_bytes / self.scale.distinct_entries
-        held = [
-            Held(self._hardware.tier, rented_bytes * self._hardware.nodes, served),
-            Held(backing, stored_bytes, fetched),
+        tiers = [
+            TierUsage(self._hardware.tier, rented_bytes * self._hardware.nodes, served),
+            TierUsage(backing, stored_bytes, fetched),
         ]
-        return (
-            _row(capacity, hits, self.total, held, self._bill(held))
-            | logged
-            | {
-                "hit_bytes": hit_bytes,
-                "total_bytes": total_bytes,
-                "byte_miss_ratio": ratio(total_bytes - hit_bytes, total_bytes),
-                "miss_bytes": miss_bytes,
-                "miss_time_s": read_time_s(backing, fetched),
-                "prefetched_bytes": round(counted.prefetched * to_bytes),
-                "prefetched_unused_bytes": round(counted.prefetched_unused * to_bytes),
-            }
-        )
+        in_bytes = {
+            "hit_bytes": hit_bytes,
+            "total_bytes": total_bytes,
+            "byte_miss_ratio": ratio(total_bytes - hit_bytes, total_bytes),
+            "miss_bytes": miss_bytes,
+            "miss_time_s": read_time_s(backing, fetched),
+            "prefetched_bytes": round(counted.prefetched * to_bytes),
+            "prefetched_unused_bytes": round(counted.prefetched_unused * to_bytes),
+        }
+        return _row(capacity, hits, self.total, tiers, self._bill(tiers)) | logged | in_bytes
 
-    def _bill(self, held: list[Held]) -> Bill:
-        return make_bill(held, self._duration_s, 0)
+    def _bill(self, tiers: list[TierUsage]) -> Bill:
+        return Bill(self._hardware.node, NodeTime(), tiers, links_of(tiers), self._duration_s)
 
 
 class ObjectPricing(ObjectTariff):
@@ -264,20 +267,24 @@ class ObjectPricing(ObjectTariff):
 Pricing = PrefixPricing | ObjectPricing
 
 
-def _row(capacity: Capacity, hits: int, total: int, held: list[Held], bill: Bill | None) -> Row:
-    """The fields that every row has, in their order."""
-    return (
-        capacity.with_hits(hits, total)
-        | {
-            "miss_bytes": None,
-            "miss_bytes_per_token": None,
-            "miss_time_s": None,
-            "read_bytes": held[0].traffic.read_bytes if held else None,
-            "written_bytes": held[0].traffic.written_bytes if held else None,
-            "backing_read_bytes": held[1].traffic.read_bytes if held[1:] else None,
-            "usd_per_mtok": None,
-            "usd_per_output_mtok": None,
-            "usd": bill and bill.usd,
-        }
-        | (bill._asdict() if bill else dict.fromkeys(Bill._fields))
-    )
+def waiting_s(tiers: Sequence[TierUsage]) -> float:
+    return sum(read_time_s(tier, traffic) for tier, _, traffic in tiers)
+
+
+def links_of(tiers: Sequence[TierUsage]) -> list[LinkUsage]:
+    """Apart from a fleet, a tier's traffic crosses only the tier's link."""
+    return [LinkUsage(tier, traffic) for tier, _, traffic in tiers]
+
+
+def _row(capacity: Capacity, hits: int, total: int, tiers: Sequence[TierUsage], bill: Bill) -> Row:
+    """The fields that every row has, in their order. Without tiers, bytes and dollars are unknown."""
+    dollars = {"usd_per_mtok": None, "usd_per_output_mtok": None} | bill.totals() | bill.by_activity()
+    traffic = {
+        "miss_bytes": None,
+        "miss_bytes_per_token": None,
+        "miss_time_s": None,
+        "read_bytes": tiers[0].traffic.read_bytes if tiers else None,
+        "written_bytes": tiers[0].traffic.written_bytes if tiers else None,
+        "backing_read_bytes": tiers[1].traffic.read_bytes if tiers[1:] else None,
+    }
+    return capacity.with_hits(hits, total) | traffic | (dollars if tiers else dict.fromkeys(dollars))

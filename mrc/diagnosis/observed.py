@@ -3,35 +3,35 @@
 import numpy as np
 
 from mrc.fleet.simulation import SimulationRun
+from mrc.pricing.bill import Bill, NodeTime
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import Row, ratio
 
 _PEAK_WINDOW_S = 60
 
 
-def describe_observed(trial: SimulationRun) -> Row | None:
+def describe_observed(run: SimulationRun) -> Row | None:
     """What the log's own counts say, whatever its prompts do. The cost is the elastic GPU time at those hits."""
-    workload, work = trial.runner.workload, trial.layout.work
+    workload, work = run.runner.workload, run.layout.work
     if work is None:
         return None
     inputs, duration_s = work.input_tokens, scored_duration_s(workload)
-    logged = workload.trace.numbers("cached_tokens", np.int64, -1)[trial.scored]
+    logged = workload.trace.numbers("cached_tokens", np.int64, -1)[run.scored]
     hit_ratio = ratio(int(logged[logged >= 0].sum()), float(inputs[logged >= 0].sum()))
     cached = np.where(logged >= 0, np.minimum(logged, inputs), (hit_ratio or 0) * inputs)
-    busy_s, peak = work.prefill_s(cached) + work.decode_s, None
+    time, input_tokens, peak = NodeTime(work.prefill_s(cached), work.decode_s), float(inputs.sum()), None
+    bill = Bill(run.layout.node, time, input_tokens=input_tokens, output_tokens=work.output_tokens, ownership=None)
     if workload.time_us is not None and (duration_s or 0) >= _PEAK_WINDOW_S:
-        time_us = workload.time_us[trial.scored]
-        peak = (
-            int((np.searchsorted(time_us, time_us + _PEAK_WINDOW_S * 10**6) - np.arange(len(time_us))).max())
-            / _PEAK_WINDOW_S
-        )
+        time_us = workload.time_us[run.scored]
+        ends = np.searchsorted(time_us, time_us + _PEAK_WINDOW_S * 10**6)
+        peak = int((ends - np.arange(len(time_us))).max()) / _PEAK_WINDOW_S
     return {
         "hit_ratio": hit_ratio,
         "requests_per_s": ratio(len(inputs), duration_s),
         "peak_requests_per_s": peak,
-        "input_tokens_per_s": ratio(float(inputs.sum()), duration_s),
+        "input_tokens_per_s": ratio(input_tokens, duration_s),
         "output_tokens_per_s": ratio(work.output_tokens, duration_s),
-        "busy_nodes": ratio(busy_s, duration_s),
-        "usd": busy_s * trial.layout.node.usd_per_s,
-        "usd_per_mtok": ratio(busy_s * trial.layout.node.usd_per_s, (float(inputs.sum()) + work.output_tokens) / 1e6),
+        "busy_nodes": ratio(time.useful_s, duration_s),
+        "usd": bill.usd,
+        "usd_per_mtok": bill.usd_per_mtok,
     }

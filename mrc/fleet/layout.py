@@ -8,19 +8,21 @@ import msgspec
 from mrc.catalog import Catalog, Link, Tier
 from mrc.catalog.system import System, TierConfig
 from mrc.catalog.systems import find_link
-from mrc.errors import MrcError
+from mrc.errors import MrcError, unknown_name
 from mrc.fleet.loop.params import WRITES, FleetParams, LinkParams, Scheduling, TierParams
 from mrc.fleet.loop.pinned import Pinned
 from mrc.fleet.routing import choose_router
 from mrc.jit.arrays import Array
 from mrc.policies.spec import Layer, PolicySpec
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
-from mrc.pricing.elastic import GpuWork
+from mrc.pricing.bill import TierUsage
 from mrc.pricing.node import GB, Node
-from mrc.pricing.timing import StepTime
+from mrc.pricing.step_time import GpuWork, StepTime
 from mrc.replay.capacities import Capacity, Scale
 from mrc.replay.scoring import ttl_in_us
+from mrc.trace import Trace
 from mrc.units import format_bytes, parse_size
+from mrc.warnings import ResultWarning
 
 #: Where the weights overflow GPU memory and `hbm` is not given, this share of it is kept for KV.
 _KV_SHARE_BESIDE_SPILL = 0.1
@@ -38,8 +40,13 @@ class ResolvedTier(NamedTuple):
     rented_bytes: float | None
     instances: int
 
-    def describe(self, design: TierParams) -> dict[str, Any]:
-        """`design` is that of its evictable part."""
+    @property
+    def total_bytes(self) -> float:
+        """Over all instances. 0 if unknown."""
+        return (self.rented_bytes or 0) * self.instances
+
+    def describe(self, params: TierParams) -> dict[str, Any]:
+        """`params` are those of its evictable part."""
         capacity = self.capacity
         return {
             "name": self.level.name,
@@ -48,18 +55,18 @@ class ResolvedTier(NamedTuple):
             "capacity_unit": capacity and capacity.unit,
             "capacity_bytes": self.rented_bytes and round(self.rented_bytes),
             "instances": self.instances,
-            "policy": design.choice and design.choice.text,
-            "write": WRITES[design.write] if self.numbers[0] and design.choice else None,
-            "ttl_s": design.ttl_us and design.ttl_us / 1e6,
+            "policy": params.choice and params.choice.text,
+            "write": WRITES[params.write] if self.numbers[0] and params.choice else None,
+            "ttl_s": params.ttl_us and params.ttl_us / 1e6,
         }
 
 
 class Spill(NamedTuple):
-    """Weights that do not fit in GPU memory, and are read from a tier at every step."""
+    """Weights that do not fit in GPU memory, and are read from a tier at every iteration."""
 
     level: int
     stored_bytes: int
-    step_bytes: float
+    iteration_bytes: float
 
 
 @dataclass(frozen=True)
@@ -77,14 +84,20 @@ class Layout:
     placement: Array | None
     warnings: list[str]
 
+    def rented_tiers(self) -> dict[int, TierUsage]:
+        """By level. The GPU's price includes its memory."""
+        outer = ((level, placed) for level, placed in enumerate(self.placed) if not placed.tier.is_in_gpu)
+        return {level: TierUsage(placed.tier, placed.total_bytes) for level, placed in outer}
+
 
 def lay_out(
     system: System, catalog: Catalog, workload: Workload, seed: int = 0, retain_s: float | None = None
 ) -> Layout:
-    return _Builder(system, catalog, workload, retain_s).build(seed)
+    _check_classes(system, workload.trace)
+    return _LayoutBuilder(system, catalog, workload, retain_s).build(seed)
 
 
-class _Builder:
+class _LayoutBuilder:
     def __init__(self, system: System, catalog: Catalog, workload: Workload, retain_s: float | None) -> None:
         self._system, self._catalog, self._workload, self._retain_s = system, catalog, workload, retain_s
         self._node = Node.of_system(system, catalog)
@@ -106,7 +119,7 @@ class _Builder:
         if isinstance(workload, PrefixWorkload):
             scored = slice(workload.first_scored, None)
             outputs = workload.trace.numbers("output_tokens", int)[scored]
-            work = GpuWork.of_requests(self._node, workload.steps.input_tokens[scored], outputs, None)
+            work = GpuWork.of_requests(self._node, workload.steps.input_tokens[scored], outputs)
             timing = work.timing
             self._warnings += self._node.warnings()[: not self._node.model.reuses_any_block]
         spill = self._find_spill(work.decode_batch) if work else None
@@ -117,9 +130,8 @@ class _Builder:
         links = [self._design_link(link) for link in self._links.values()]
         if spill and work:
             speed = min(links[link].read_bytes_per_s for link in self._tiers[placed[spill.level].numbers[-1]].route)
-            timing = timing._replace(weights_s=max(timing.weights_s, spill.step_bytes / speed))
+            timing = timing.with_streamed_weights(spill.iteration_bytes / speed)
             work = replace(work, timing=timing)
-        self._check_classes()
         rules = {field.name: getattr(system.scheduler, field.name) for field in fields(Scheduling)}
         design = FleetParams(
             nodes=self._nodes,
@@ -129,24 +141,14 @@ class _Builder:
             router=self._router,
             scheduling=Scheduling(**rules),
             top_tiers=placed[0].numbers.stop,
-            gpu_tiers=max(own.numbers.stop for own in placed if own.tier.is_in_gpu),
+            gpu_tiers=max(resolved.numbers.stop for resolved in placed if resolved.tier.is_in_gpu),
             in_bytes=self._in_bytes,
             block_bytes=self._block_bytes,
             step_compute_s=system.scheduler.step_compute_s,
             seed=seed,
         )
-        return Layout(
-            system,
-            self._node,
-            self._scale(1),
-            design,
-            placed,
-            list(self._links.values()),
-            work,
-            spill,
-            self._placement,
-            self._warnings,
-        )
+        used, scale = list(self._links.values()), self._scale(1)
+        return Layout(system, self._node, scale, design, placed, used, work, spill, self._placement, self._warnings)
 
     def _given_sizes(self) -> list[str | int]:
         return [level.capacity for level in self._system.levels if level.capacity is not None and not level.backing]
@@ -183,11 +185,8 @@ class _Builder:
         """What the weights leave. A trace of weights or experts caches those too."""
         node, classes = self._node, self._workload.trace.labels("class")[1]
         if isinstance(self._workload, PrefixWorkload):
-            return (
-                node.free_memory_bytes
-                if node.free_memory_bytes > 0
-                else round(node.usable_memory_bytes * _KV_SHARE_BESIDE_SPILL)
-            )
+            has_room = node.free_memory_bytes > 0
+            return node.free_memory_bytes if has_room else round(node.usable_memory_bytes * _KV_SHARE_BESIDE_SPILL)
         if not self._in_bytes:
             raise MrcError(
                 "give the size of hbm as a count of objects, such as --tier hbm=1000, or give --object-size."
@@ -212,25 +211,26 @@ class _Builder:
     def _find_spill(self, batch: int) -> Spill | None:
         node, levels = self._node, self._system.levels
         hbm = next(level for level in reversed(levels) if level.hardware.is_in_gpu)
-        kv_bytes = (self._size_bytes(hbm, hbm.capacity) or self._hbm_bytes()) + self._size_bytes(
-            hbm, hbm.pinned
-        ) * bool(hbm.capacity)
+        pinned_bytes = self._size_bytes(hbm, hbm.pinned) * bool(hbm.capacity)
+        kv_bytes = (self._size_bytes(hbm, hbm.capacity) or self._hbm_bytes()) + pinned_bytes
         if node.free_memory_bytes > 0:
             if kv_bytes > node.free_memory_bytes:
-                self._warnings.append(
+                text = (
                     f"{hbm.name} is given {format_bytes(kv_bytes)}, but the weights leave "
                     f"{format_bytes(node.free_memory_bytes)} on these GPUs. No such node exists."
                 )
+                self._warnings.append(ResultWarning("hbm-too-large", text))
             return None
         stored_bytes = min(node.model.weight_bytes, kv_bytes - node.free_memory_bytes)
         for position, level in enumerate(levels):
             if level.hardware.is_in_gpu or level.hardware.borrows:
                 continue
             if (level.backing and level.capacity is None) or self._size_bytes(level, level.capacity) > stored_bytes:
-                self._warnings.append(
+                text = (
                     f"{format_bytes(stored_bytes)} of the weights do not fit in HBM, and are read from {level.name} "
                     "at every step. They slow the steps, but do not queue with KV on the link."
                 )
+                self._warnings.append(ResultWarning("weights-offloaded", text))
                 touched_share = node.model.touched_bytes(batch) / node.model.weight_bytes
                 return Spill(position, stored_bytes, stored_bytes * touched_share)
         raise self._weights_refusal(f"Raise --gpus, or add a tier behind it with over {format_bytes(stored_bytes)}")
@@ -270,8 +270,8 @@ class _Builder:
         capacity, amount = self._resolve(level, size, spilled_bytes)
         if level.capacity is None:
             capacity = capacity._replace(label=format_bytes(capacity.size_bytes or 0))
-        choice = self._choice(level.policy or system.policy)
-        self._tiers.append(replace(common, choice=choice, capacity=amount, ttl_us=ttl_in_us(ttl_s)))
+        spec = self._policy(level.policy or system.policy)
+        self._tiers.append(replace(common, choice=spec, capacity=amount, ttl_us=ttl_in_us(ttl_s)))
         rented_bytes = None if capacity.size_bytes is None else capacity.size_bytes + pinned_bytes
         return ResolvedTier(level, tier, range(first, len(self._tiers)), capacity, rented_bytes, instances)
 
@@ -286,19 +286,20 @@ class _Builder:
             return needed_bytes, 1
         given_bytes = self._scale(factor).resolve(parse_size(level.capacity)).size_bytes or 0
         if given_bytes * instances < needed_bytes:
-            self._warnings.append(
+            text = (
                 f"{level.name} is taken to hold everything, which is {format_bytes(needed_bytes)}, but it has and is "
                 f"priced at {format_bytes(given_bytes * instances)}."
             )
+            self._warnings.append(ResultWarning("backing-tier-too-small", text))
         return given_bytes, instances
 
-    def _choice(self, text: str) -> PolicySpec:
-        choice = PolicySpec.parse(text)
-        if not choice.layers:
+    def _policy(self, text: str) -> PolicySpec:
+        spec = PolicySpec.parse(text)
+        if not spec.layers:
             raise MrcError("opt is a bound that `mrc analyze` computes, not a policy that a tier can run. Try belady.")
-        if self._retain_s is None or choice.is_plain_lru:
-            return choice
-        return choice.with_part(f"retain:for_s={self._retain_s}")
+        if self._retain_s is None or spec.is_plain_lru:
+            return spec
+        return spec.with_part(f"retain:for_s={self._retain_s}")
 
     def _link_number(self, name: str) -> int:
         self._links.setdefault(name, self._node.connect(find_link(self._system, self._catalog, name)))
@@ -310,14 +311,35 @@ class _Builder:
         sharing = self._sharing_nodes(link.link_scope)
         return LinkParams(read, write, random, link.transfer_bytes, link.latency_s, sharing, link.loaded_ranges_s)
 
-    def _check_classes(self) -> None:
-        known = [name for name in self._workload.trace.labels("class")[1] if name]
-        named = [*self._system.scheduler.class_order, *(budget.class_name for budget in self._system.budgets)]
-        if absent := [name for name in dict.fromkeys(named) if name not in (*known, "*")]:
-            self._warnings.append(
-                f"The trace has no class {', '.join(absent)}, so what is set for it has no effect. Its classes: "
-                f"{', '.join(known[:20]) or 'none'}."
-            )
+
+def _check_classes(system: System, trace: Trace) -> None:
+    known = [name for name in trace.labels("class")[1] if name]
+    named = {
+        "--budget": [budget.class_name for budget in system.budgets if budget.class_name != "*"],
+        "--class-order": [name for name in system.scheduler.class_order if name != "*"],
+        # Presets pin weights by default, which does no harm to a trace without any.
+        "pinned_classes": [
+            name for level in system.levels if level.pinned_classes != ("weight",) for name in level.pinned_classes
+        ],
+    }
+    for option, names in named.items():
+        if absent := [name for name in names if name not in known]:
+            raise MrcError(f"{option} on {trace.origin}: {unknown_name('class', absent[0], known)}")
+
+
+def without_absent_classes(system: System, trace: Trace) -> System:
+    """For a sample of the user's trace, which may have lost a rare class."""
+    known, changed = {*trace.labels("class")[1], "*"}, msgspec.structs.replace
+
+    def present(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if name in known)
+
+    return changed(
+        system,
+        budgets=tuple(budget for budget in system.budgets if budget.class_name in known),
+        scheduler=changed(system.scheduler, class_order=present(system.scheduler.class_order)),
+        levels=tuple(changed(level, pinned_classes=present(level.pinned_classes)) for level in system.levels),
+    )
 
 
 def describe(layout: Layout) -> dict[str, Any]:
@@ -330,6 +352,6 @@ def describe(layout: Layout) -> dict[str, Any]:
         "scheduler": msgspec.to_builtins(system.scheduler),
         "timing_s": layout.design.timing._asdict(),
         "ownership": msgspec.to_builtins(system.ownership),
-        "tiers": {own.level.name: msgspec.to_builtins(own.tier) for own in layout.placed},
+        "tiers": {resolved.level.name: msgspec.to_builtins(resolved.tier) for resolved in layout.placed},
         "links": {link.name: msgspec.to_builtins(link) for link in layout.links if link.name in system.links},
     }

@@ -1,20 +1,23 @@
-"""One replay of one system, and the figures that every study reads from it."""
+"""One replay of one system, and the figures that every command reads from it."""
 
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from mrc.errors import MrcError
 from mrc.fleet.layout import Layout
-from mrc.fleet.loop.params import CAUSES
-from mrc.fleet.loop.run import replay_fleet
-from mrc.fleet.loop.scheduler import FAILED
+from mrc.fleet.loop.params import CAUSES, LATEST_S
+from mrc.fleet.loop.run import FleetOutcome, replay_fleet
+from mrc.fleet.loop.scheduler import DONE, FAILED
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload, Workload
 from mrc.pricing.node import GB
 from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.replay.runner import Runner
 from mrc.replay.scoring import scored_duration_s
+from mrc.replay.single import UNTIMED_STEP_US
+from mrc.results import ratio
 
 #: A system is overloaded if, in some quarter of the trace, most steps wait longer than both of these.
 OVERLOAD_WAIT_S, OVERLOAD_SERVICE_TIMES = 10.0, 20
@@ -24,6 +27,19 @@ _OVERLOAD_FAILED_SHARE = 0.01
 def can_be_timed(workload: Workload) -> bool:
     """Steps of objects can run back to back, but requests need arrival times."""
     return workload.time_us is not None or isinstance(workload, ObjectWorkload)
+
+
+def _require_in_range(time_s: float, remedy: str) -> None:
+    if not time_s < LATEST_S:
+        raise MrcError(f"simulated time would pass {LATEST_S / 86400 / 365:,.0f} years, the clock's limit. {remedy}.")
+
+
+def _last_end_s(outcome: FleetOutcome) -> float:
+    if outcome.scheduler is None:
+        return 0.0 if outcome.accesses is None else float(outcome.accesses.free_s.max())
+    # A request whose fetch would take for ever is left unfinished.
+    requests = outcome.scheduler.requests[outcome.workload.scored_steps]
+    return float(np.where(np.isin(requests["state"], (DONE, FAILED)), requests["finished_s"], np.inf).max())
 
 
 class Times(NamedTuple):
@@ -45,13 +61,17 @@ class SimulationRun:
     ) -> None:
         self.runner, self.layout, self.load = runner, layout, load
         placement = layout.placement if placement is None else placement
-        self.outcome = replay_fleet(runner, layout.design, timed=timed, speed=load, placement=placement)
+        time_us = runner.workload.time_us
+        last_us = len(runner.workload.steps) * UNTIMED_STEP_US if time_us is None else int(time_us[-1])
+        _require_in_range(last_us / 1e6 / load, "Raise --load-factor")
+        self.outcome = outcome = replay_fleet(runner, layout.design, timed=timed, speed=load, placement=placement)
+        _require_in_range(_last_end_s(outcome), "Check the speeds of links and GPUs, the timeout and the backoff")
         self.workload, self.is_timed = self.outcome.workload, timed
         self.scored = self.workload.scored_steps
         self.scored_rows = self.workload.scored_rows
         #: The replay's tiers by the level that they stand for. One more stands for recomputing.
         self._levels = np.array(
-            [at for at, own in enumerate(layout.placed) for _ in own.numbers] + [len(layout.placed)]
+            [at for at, placed in enumerate(layout.placed) for _ in placed.numbers] + [len(layout.placed)]
         )
 
     @cached_property
@@ -63,7 +83,7 @@ class SimulationRun:
             start_s, first_s = (
                 np.where(has_failed, requests["finished_s"], requests[at]) for at in ("admitted_s", "first_token_s")
             )
-            service_s = requests["prefill_s"] + self.layout.design.timing.overhead_s
+            service_s = requests["prefill_s"] + self.layout.design.timing.time_s(iterations=1)
             return Times(
                 arrival_s, start_s - arrival_s, first_s - arrival_s, service_s, requests["finished_s"], has_failed
             )
@@ -109,7 +129,9 @@ class SimulationRun:
         # A step waits out a tier's latency once at most.
         fetches = np.minimum(self.counts.sum(axis=(0, 2)), len(self.step_classes))
         fetched = zip(layout.placed, by_level_bytes.tolist(), fetches.tolist(), strict=False)
-        waits_s = [read_time_s(own.tier, Traffic(size_bytes, fetches=count)) for own, size_bytes, count in fetched]
+        waits_s = [
+            read_time_s(placed.tier, Traffic(size_bytes, fetches=count)) for placed, size_bytes, count in fetched
+        ]
         return busy_s + sum(waits_s[1:]) + layout.design.step_compute_s * len(self.step_classes)
 
     @property
@@ -127,6 +149,11 @@ class SimulationRun:
         if self.times is not None:
             tokens[self.times.has_failed] = 0
         return np.asarray(tokens)
+
+    @cached_property
+    def cached_tokens(self) -> Array:
+        """By scored request, those that some tier served."""
+        return np.asarray(self.request_tokens[:, :-1].sum(axis=(1, 2), dtype=np.int64))
 
     @cached_property
     def classes(self) -> tuple[Array, list[str | None]]:
@@ -177,6 +204,10 @@ class SimulationRun:
         if isinstance(self.workload, ObjectWorkload):
             return len(self.classes[0])
         return int(self.workload.steps.input_tokens[self.scored].sum())
+
+    @property
+    def hit_ratio(self) -> float | None:
+        return ratio(self.hits, self.total)
 
     @cached_property
     def output_tokens(self) -> Array:

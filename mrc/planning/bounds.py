@@ -6,6 +6,8 @@ import numpy as np
 
 from mrc.fleet.layout import Layout
 from mrc.policies.workload import PrefixWorkload
+from mrc.pricing.bill import PROVISIONED, Bill, NodeTime
+from mrc.pricing.step_time import attention_pairs
 from mrc.replay.runner import Runner
 from mrc.replay.scoring import scored_duration_s
 
@@ -31,8 +33,17 @@ class Bounds:
 
     def own_prefill_s(self, layout: Layout) -> np.ndarray:
         """Each request's time to its first token on an idle node that has all that was ever computed."""
-        timing, start, end = layout.design.timing, self.ceiling.astype(float), self.inputs.astype(float)
-        return np.asarray(timing.overhead_s + (end - start) * timing.token_s + (end**2 - start**2) / 2 * timing.pair_s)
+        tokens = self.inputs.astype(float) - self.ceiling
+        pairs = attention_pairs(self.ceiling, tokens)
+        # A bound, so reading the weights is left out.
+        return np.asarray(layout.design.timing.time_s(iterations=1, weight_reads=0, tokens=tokens, pairs=pairs))
+
+    def least_usd(self, layout: Layout, factors: tuple[float, float]) -> float:
+        """The GPUs and the rent, which wear and fees can only raise. `factors` scale the prices of the two."""
+        time = NodeTime(provisioned_s=self.duration_s * layout.design.nodes)
+        tiers = list(layout.rented_tiers().values())
+        bill = Bill(layout.node, time, tiers, (), self.duration_s, rule=PROVISIONED, ownership=layout.system.ownership)
+        return bill.usd_at(*factors)
 
     @cached_property
     def _new_blocks(self) -> tuple[int, int]:
@@ -46,12 +57,12 @@ class Bounds:
         """Whether some drive takes more than its rating from new blocks alone."""
         new_blocks, used_again = self._new_blocks
         above_blocks = 0
-        for own in layout.placed:
-            design, rating = layout.design.tiers[own.numbers[-1]], own.tier.rated_drive_writes_per_day
+        for placed in layout.placed:
+            design, rating = layout.design.tiers[placed.numbers[-1]], placed.tier.rated_drive_writes_per_day
             if rating and design.choice and design.choice.is_plain_lru and design.selective_uses <= 2:
                 least = (0 if design.ttl_us else new_blocks - above_blocks, new_blocks, used_again)[design.write]
                 written_bytes = _SLACK * least * layout.design.block_bytes * design.bytes_factor
-                if written_bytes > rating * (own.rented_bytes or 0) * own.instances * self.duration_s / 86400:
+                if written_bytes > rating * placed.total_bytes * self.duration_s / 86400:
                     return True
-            above_blocks += design.capacity * own.instances
+            above_blocks += design.capacity * placed.instances
         return False

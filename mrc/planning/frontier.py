@@ -24,11 +24,7 @@ def survey(search: Search, space: Space) -> list[Point]:
             options = [
                 option for option in options if not search.bounds.wears_out(search.layout(space, option))
             ] or options[:1]
-            options.sort(
-                key=lambda option: sum(
-                    (own.rented_bytes or 0) * own.instances for own in search.layout(space, option).placed
-                )
-            )
+            options.sort(key=lambda option: sum(tier.total_bytes for tier in search.layout(space, option).placed))
             places = (
                 np.linspace(0, len(options) - 1, len(options) if len(counts) == 1 else _STORAGES).round().astype(int)
             )

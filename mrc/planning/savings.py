@@ -40,9 +40,8 @@ def split_saving(search: Search, baseline: Pick, best: Pick, target_s: float) ->
     """Each kind of change is made on top of those before: the number of nodes, routing, hardware, then policy."""
     whole = best.space
     resized = replace(baseline.space, nodes=whole.nodes)
-    routed = replace(
-        resized, settings=resized.settings | {name: own for name, own in whole.settings.items() if name == "router"}
-    )
+    router = {name: values for name, values in whole.settings.items() if name == "router"}
+    routed = replace(resized, settings=resized.settings | router)
     usual = {name: values if name == "router" else values[:1] for name, values in whole.settings.items()}
     monthly = [baseline.verdict.figures["usd_per_month"]]
     for space in (resized, routed, replace(whole, settings=usual)):

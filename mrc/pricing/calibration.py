@@ -1,4 +1,4 @@
-"""Fit the timing model's efficiencies to measured steps."""
+"""Fit the timing model's efficiencies to measured iterations."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mrc.catalog import Gpu, Model
 from mrc.pricing.node import Node
-from mrc.pricing.timing import StepTime
+from mrc.pricing.step_time import StepTime
 
 #: The fitted keys of a GPU, and their bounds.
 FITTED = {
@@ -31,7 +31,7 @@ class Measurement(NamedTuple):
     #: Either may be NaN.
     prefill_s: float
     decode_s: float
-    #: Taken on a server with `batch` clients, where prefills come one by one between the decode steps.
+    #: Taken on a server with `batch` clients, where prefills come one by one between the decode iterations.
     is_served: bool
 
 
@@ -45,7 +45,7 @@ def predict(gpu: Gpu, rows: list[Measurement]) -> NDArray[np.float64]:
         decode_s = timing.decode_s(row.prompt_tokens + row.output_tokens / 2, row.batch)
         if row.is_served:
             prefill_s = timing.prefill_s(row.prompt_tokens)
-            others_s = (row.batch - 1) * (prefill_s - timing.overhead_s) / max(row.output_tokens, 1)
+            others_s = (row.batch - 1) * (prefill_s - timing.time_s(iterations=1)) / max(row.output_tokens, 1)
             predicted.append((prefill_s + decode_s, decode_s + others_s))
         else:
             predicted.append((timing.prefill_s(row.prompt_tokens, row.batch), decode_s))
@@ -59,7 +59,7 @@ def ratios(gpu: Gpu, rows: list[Measurement]) -> NDArray[np.float64]:
 
 def median_errors(gpu: Gpu, rows: list[Measurement]) -> tuple[float | None, float | None]:
     errors = np.abs(ratios(gpu, rows) - 1).T if rows else np.zeros((2, 0))
-    prefill, decode = (None if np.isnan(own).all() else float(np.nanmedian(own)) for own in errors)
+    prefill, decode = (None if np.isnan(phase).all() else float(np.nanmedian(phase)) for phase in errors)
     return prefill, decode
 
 

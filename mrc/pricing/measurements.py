@@ -15,6 +15,7 @@ from mrc.files import PathLike, atomic_output
 from mrc.ingest.timings import TIMES, Row, read_timings
 from mrc.pricing.calibration import FITTED, Measurement, fit, median_errors
 from mrc.pricing.node import Node
+from mrc.warnings import ResultWarning
 
 _WEIGHT_BITS = {"bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4, "nvfp4": 4, "mxfp4": 4, "int4": 4}
 #: With more clients, the time to the first token is mostly that of queueing.
@@ -52,9 +53,8 @@ def read_measurements(
     reasons = [f"{count:,} {reason}" for reason, count in skipped.most_common(5)]
     if not by_gpu:
         raise MrcError(f"{path}: no row can be used: {'; '.join(reasons) or 'none is of this --model and --gpu'}.")
-    return dict(by_gpu), [f"{skipped.total():,} rows of {Path(path).name} are left out: {'; '.join(reasons)}."] * bool(
-        skipped
-    )
+    text = f"{skipped.total():,} rows of {Path(path).name} are left out: {'; '.join(reasons)}."
+    return dict(by_gpu), [ResultWarning("measurements-left-out", text)] if skipped else []
 
 
 def _squeezed(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from mrc.jit.arrays import Array
+from mrc.pricing.step_time import attention_pairs
 
 
 class Asked(NamedTuple):
@@ -15,12 +16,12 @@ class Asked(NamedTuple):
     #: Of each prompt's length, for attention.
     squares: float = 0
     output_tokens: int = 0
-    #: The tokens of context that decoding reads, over all its steps.
+    #: The tokens of context that decoding reads, over all its iterations.
     context_tokens: float = 0
 
     @classmethod
     def of(cls, input_tokens: Array, output_tokens: Array) -> "Asked":
-        context_tokens = _dot(output_tokens, input_tokens + output_tokens / 2)
+        context_tokens = float(attention_pairs(input_tokens, output_tokens).sum())
         return cls(int(input_tokens.sum()), squares(input_tokens), int(output_tokens.sum()), context_tokens)
 
 
@@ -42,8 +43,8 @@ class PrefixServed(NamedTuple):
         """`backed` is what a backing tier holds of each request."""
         cached = hits if backed is None else np.maximum(hits, backed)
         backed_requests = 0 if backed is None else int(np.count_nonzero(backed > hits))
-        own = int(hits.sum()), int(np.count_nonzero(hits))
-        return cls(*own, int(cached.sum()), squares(cached), backed_requests, written)
+        counts = int(hits.sum()), int(np.count_nonzero(hits))
+        return cls(*counts, int(cached.sum()), squares(cached), backed_requests, written)
 
 
 class ObjectsServed(NamedTuple):
@@ -68,9 +69,5 @@ def added(first: Sums, second: Sums) -> Sums:
 
 
 def squares(tokens: Array) -> float:
-    return _dot(tokens, tokens)
-
-
-def _dot(first: Array, second: Array) -> float:
     # Not `@`: between many small products, the threads of BLAS spin for longer than the products take.
-    return float(np.einsum("i,i", first, second, dtype=np.float64))
+    return float(np.einsum("i,i", tokens, tokens, dtype=np.float64))

@@ -14,11 +14,12 @@ from mrc.catalog.system import System
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload
-from mrc.pricing.node import GB, Node
-from mrc.pricing.timing import StepTime
+from mrc.pricing.node import Node
+from mrc.pricing.step_time import StepTime, attention_pairs
 from mrc.trace import ObjectTrace
 from mrc.trace.routing import KEYS_PER_LAYER, same_label, starts_run
 from mrc.units import parse_bytes
+from mrc.warnings import ResultWarning
 
 DEFAULT_CONTEXT_TOKENS = 8192
 
@@ -115,22 +116,18 @@ class TokenLoop:
 
     def step_compute_s(self, workload: ObjectWorkload) -> Array:
         """What each step takes once its objects are in GPU memory: an even share of its pass."""
-        passes, gpu = workload.passes, self.node.gpu
+        passes, node, share = workload.passes, self.node, self.model_share if self.model else None
         assert passes is not None
-        bytes_per_s = self.node.gpu_count * gpu.memory_gb_s * GB * gpu.memory_efficiency
         tokens, of_step = passes.tokens.astype(np.float64), workload.steps.per_step(passes.of_row)
-        read_s = np.bincount(passes.of_row, workload.trace.numbers("size_bytes", np.float64)) / bytes_per_s
-        timing = StepTime((int(self.layers.max()) + 1) * gpu.layer_overhead_s, 0, 0, 0, 0)
-        if self.model:
-            whole = StepTime.modelled(self.node, workload.decode_batch)
-            timing = StepTime(*(value * self.model_share for value in whole))
+        read_bytes = np.bincount(passes.of_row, workload.trace.numbers("size_bytes", np.float64)).astype(float)
+        timing = StepTime.of_layers(node, workload.decode_batch, int(self.layers.max()) + 1, share)
         if self.holds_weights:
-            weights_s, context_s = read_s + self.resident_bytes / bytes_per_s, self.context_tokens * timing.context_s
-            attention_s = tokens * context_s
+            timing, weights = timing.with_weights_in_bytes(node), read_bytes + self.resident_bytes
+            context = tokens * self.context_tokens
         else:
-            weights_s, attention_s = np.full(len(tokens), timing.weights_s), read_s
-        attention_s = np.where(passes.is_decode, attention_s, tokens**2 / 2 * timing.pair_s)
-        pass_s = timing.overhead_s + np.maximum(weights_s, tokens * timing.token_s) + attention_s
+            timing, weights, context = timing.with_context_in_bytes(node), np.ones(len(tokens)), read_bytes
+        sequences, pairs = np.where(passes.is_decode, tokens, 1), attention_pairs(0, tokens) * ~passes.is_decode
+        pass_s = timing.time_s(1, weights, sequences, tokens, pairs, context * passes.is_decode)
         return np.asarray((pass_s / np.bincount(of_step))[of_step])
 
     def describe(self) -> dict[str, Any]:
@@ -149,9 +146,10 @@ def fit_loop(trace: ObjectTrace, catalog: Catalog, node: Node, given: ModelOverr
     loop = TokenLoop(trace, node, model, given.context_tokens or DEFAULT_CONTEXT_TOKENS)
     if loop.holds_weights and not given.gpus:
         loop = replace(loop, node=replace(node, gpu_count=1))
-    warnings = []
+    warnings: list[str] = []
     if named and given.model and named.name != node.model.name:
-        warnings.append(f"The trace is of {named.name}, and is timed and priced as {node.model.name}.")
+        text = f"The trace is of {named.name}, and is timed and priced as {node.model.name}."
+        warnings.append(ResultWarning("model-differs", text))
     if model and loop.is_expert.any():
         _check_against(loop, model)
     if loop.holds_weights:
@@ -159,20 +157,22 @@ def fit_loop(trace: ObjectTrace, catalog: Catalog, node: Node, given: ModelOverr
     if given.stream_dense:
         loop = _with_dense_rows(loop)
     if model is None:
-        warnings.append(
+        text = (
             "The trace names no model of the catalog, so a step's time is only that of reading its bytes. Give --model."
         )
+        warnings.append(ResultWarning("no-model", text))
     elif loop.model_share < 1:
-        warnings.append(
+        text = (
             f"The trace has only {int(loop.layers.max()) + 1} of the layers of {model.name}. Bytes, times and dollars "
             "per token are for those alone."
         )
+        warnings.append(ResultWarning("some-layers-only", text))
     return replace(loop, warnings=tuple(warnings))
 
 
 def _is_class(trace: ObjectTrace, name: str) -> Array:
     codes, names = trace.labels("class")
-    return np.asarray(np.array([own == name for own in names])[codes])
+    return np.asarray(np.array([label == name for label in names])[codes])
 
 
 def _named_model(trace: ObjectTrace, catalog: Catalog) -> Model | None:
@@ -231,7 +231,8 @@ def _with_sizes(loop: TokenLoop, named: Model | None, given: ModelOverrides, war
         sizes = np.where(loop.is_expert, model.expert_bytes, bare.dense_layer_bytes[loop.layers])
         return replace(loop, trace=replace(trace, table=bare.trace.table.append_column("size_bytes", [sizes])))
     elif given.weight_bits is not None:
-        warnings.append("The trace has measured sizes, which --weight-bits does not change. It sets only the others.")
+        text = "The trace has measured sizes, which --weight-bits does not change. It sets only the others."
+        warnings.append(ResultWarning("measured-sizes-kept", text))
     if given.weight_bits is None and len(sizes_bytes) and (sizes_bytes != model.expert_bytes).any():
         # What the trace does not size is taken to be quantized as its experts are.
         bits = round(float(sizes_bytes.mean()) * 8 / model.expert_parameters, 2) or model.weight_bits

@@ -12,13 +12,14 @@ from mrc.replay.scoring import Rules
 from mrc.replay.token_loop import TokenLoop
 from mrc.results import Row
 from mrc.units import format_bytes
+from mrc.warnings import ResultWarning
 
 
 def describe_weights(
     runner: Runner,
     loop: TokenLoop | None,
     rules: Rules,
-    choices: list[PolicySpec],
+    specs: list[PolicySpec],
     curves: list[Row],
     backing: Tier | None,
     cpu_gb_s: float | None,
@@ -26,7 +27,7 @@ def describe_weights(
 ) -> dict[str, Any]:
     offload = None
     if loop and backing:
-        offload = describe_offload(runner, loop, choices, backing, cpu_gb_s or DEFAULT_CPU_GB_S, target)
+        offload = describe_offload(runner, loop, specs, backing, cpu_gb_s or DEFAULT_CPU_GB_S, target)
     if offload is None and (target or cpu_gb_s):
         raise MrcError(
             "--target-tokens-per-s and --cpu-gb-s need the expert routing of decode tokens through all layers of a "
@@ -35,15 +36,14 @@ def describe_weights(
     if loop is None:
         return {}
     # Batches are compared on the GPU's own cache, or else at the middle one of the sizes shown.
-    by_text = {choice.text: choice for choice in choices if _needs_only_steps(choice)}
+    by_text = {spec.text: spec for spec in specs if _needs_only_steps(spec)}
     sized = [row for row in curves if row["capacity_bytes"] and row["policy"] in by_text]
     if not (loop.is_expert.any() and sized):
         return {"offload": offload, "batching": []}
     capacities = sorted({row["capacity_bytes"] for row in sized})
     capacity_bytes = capacities[len(capacities) // 2]
-    policy = max((row for row in sized if row["capacity_bytes"] == capacity_bytes), key=lambda row: row["hits"])[
-        "policy"
-    ]
+    middle_rows = [row for row in sized if row["capacity_bytes"] == capacity_bytes]
+    policy = max(middle_rows, key=lambda row: row["hits"])["policy"]
     if offload and offload["ways"] and offload["ways"][0]["policy"] in by_text:
         capacity_bytes, policy = offload["expert_budget_bytes"], offload["ways"][0]["policy"]
     trace = rules.with_object_sizes(loop.trace)
@@ -54,14 +54,13 @@ def offload_warnings(document: dict[str, Any]) -> list[str]:
     offload, used_bytes = document.get("offload"), document["trace"]["working_set_bytes"]
     if not (offload and offload["ways"] and used_bytes <= offload["expert_budget_bytes"]):
         return []
-    return [
+    text = (
         f"The trace uses only {format_bytes(used_bytes)} of experts, which all fit on the GPU, so every miss there is "
         "a first use. Give a longer trace, with more topics."
-    ]
-
-
-def _needs_only_steps(choice: PolicySpec) -> bool:
-    """Whether it runs online on a trace with no times and no warm-up."""
-    return not choice.is_offline and not any(
-        cls.traits.preload or cls.traits.needs_times for _, cls, _ in choice.layers
     )
+    return [ResultWarning("all-experts-fit", text)]
+
+
+def _needs_only_steps(spec: PolicySpec) -> bool:
+    """Whether it runs online on a trace with no times and no warm-up."""
+    return not spec.is_offline and not any(cls.traits.preload or cls.traits.needs_times for _, cls, _ in spec.layers)

@@ -20,7 +20,7 @@ _MOST_ROWS = 500_000
 _KEPT_COLUMNS = ("step", "key", "size_bytes", "class", "layer", "phase", "step_tokens")
 
 
-def describe_batching(trace: ObjectTrace, choice: PolicySpec, capacity_bytes: int, seed: int) -> list[Row]:
+def describe_batching(trace: ObjectTrace, spec: PolicySpec, capacity_bytes: int, seed: int) -> list[Row]:
     """The same decode tokens in each batch size, from an empty cache. Empty unless the trace shows single tokens."""
     passes = find_passes(trace)
     rows = np.flatnonzero(passes.is_decode[passes.of_row])
@@ -40,10 +40,10 @@ def describe_batching(trace: ObjectTrace, choice: PolicySpec, capacity_bytes: in
         singly = replace(
             grouped, table=grouped.table.drop_columns(["step", "step_tokens"]).append_column("step", [steps])
         )
-        row: Row = {"batch": batch, "tokens": tokens, "policy": choice.text, "capacity_bytes": capacity_bytes}
-        for name, own in (("grouped", grouped), ("ungrouped", singly)):
-            workload = ObjectWorkload(*group_into_steps(own))
-            outcome = Runner(workload, None, seed).run(Cell(choice, capacity_bytes, True))
+        row: Row = {"batch": batch, "tokens": tokens, "policy": spec.text, "capacity_bytes": capacity_bytes}
+        for name, batched in (("grouped", grouped), ("ungrouped", singly)):
+            workload = ObjectWorkload(*group_into_steps(batched))
+            outcome = Runner(workload, None, seed).run(Cell(spec, capacity_bytes, True))
             sizes_bytes = workload.trace.numbers("size_bytes", np.int64)
             row[f"{name}_uncached_bytes_per_token"] = int(sizes_bytes.sum()) / tokens
             row[f"{name}_bytes_per_token"] = (int(sizes_bytes.sum(where=~outcome.hits)) + outcome.prefetched) / tokens

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from mrc.analysis.costs import Hardware, ObjectPricing
+from mrc.analysis.costs import Hardware, ObjectPricing, links_of, waiting_s
 from mrc.catalog import Catalog
 from mrc.policies.workload import ObjectWorkload
-from mrc.pricing.elastic import Bill, Held, make_bill
+from mrc.pricing.bill import Bill, NodeTime, TierUsage
 from mrc.pricing.sums import ObjectsServed
 from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.replay.capacities import Capacity
@@ -65,11 +65,10 @@ class LoopPricing(ObjectPricing):
             "expert_miss_bytes": round(by_class.get("expert", 0)),
             "link_tokens_per_s": ratio(self._output_tokens or None, row["miss_time_s"]),
             "tokens_per_s": ratio(self._output_tokens or None, busy_s),
-            "usd_per_mtok": ratio(row["usd"], (self._input_tokens + self._output_tokens) / 1e6),
-            "usd_per_output_mtok": ratio(row["usd"], self._output_tokens / 1e6),
         }
 
-    def _bill(self, held: list[Held]) -> Bill:
-        held = [own for own in held if not own.tier.is_in_gpu]
-        busy_s = self._prefill_s + self._decode_s + sum(read_time_s(tier, traffic) for tier, _, traffic in held)
-        return make_bill(held, self._duration_s or busy_s, self._loop.node.usd_per_s, self._prefill_s, self._decode_s)
+    def _bill(self, tiers: list[TierUsage]) -> Bill:
+        tiers = [usage for usage in tiers if not usage.tier.is_in_gpu]
+        time = NodeTime(self._prefill_s, self._decode_s, waiting_s(tiers))
+        tokens = self._input_tokens, self._output_tokens
+        return Bill(self._loop.node, time, tiers, links_of(tiers), self._duration_s or time.useful_s, *tokens)

@@ -10,12 +10,13 @@ from mrc.catalog import Tier
 from mrc.jit.arrays import Array
 from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import ObjectWorkload
+from mrc.pricing.bill import Bill, NodeTime, TierUsage
 from mrc.pricing.node import GB
-from mrc.pricing.tiers import Traffic, read_time_s, rent_usd
+from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.single import Outcome
 from mrc.replay.token_loop import TokenLoop, highest_expert_id
-from mrc.results import Row, ratio
+from mrc.results import Row
 
 #: What a desktop's two channels of DDR5 give a CPU kernel. From memory, and unchecked.
 DEFAULT_CPU_GB_S = 60.0
@@ -23,7 +24,7 @@ _SEARCH_TOLERANCE = 1.01
 
 
 def describe_offload(
-    runner: Runner, loop: TokenLoop, choices: list[PolicySpec], backing: Tier, cpu_gb_s: float, target: float | None
+    runner: Runner, loop: TokenLoop, specs: list[PolicySpec], backing: Tier, cpu_gb_s: float, target: float | None
 ) -> dict[str, Any] | None:
     """For the scored decode tokens. None unless the trace has all of a model's weights, with sizes."""
     workload = runner.workload
@@ -34,21 +35,21 @@ def describe_offload(
     decoding = replace(workload, is_in_phase=is_decode)
     if loop.dense_layer_bytes is None or not decoding.step_tokens[1][decoding.scored_steps].any():
         return None
-    online = [choice for choice in choices if not choice.is_offline] or [PolicySpec.parse("lru")]
-    return _Card(runner.for_part(decoding), decoding, loop, online, backing, cpu_gb_s).describe(target)
+    online = [spec for spec in specs if not spec.is_offline] or [PolicySpec.parse("lru")]
+    return _Offload(runner.for_part(decoding), decoding, loop, online, backing, cpu_gb_s).describe(target)
 
 
-class _Card:
+class _Offload:
     def __init__(
         self,
         runner: Runner,
         workload: ObjectWorkload,
         loop: TokenLoop,
-        choices: list[PolicySpec],
+        specs: list[PolicySpec],
         backing: Tier,
         cpu_gb_s: float,
     ) -> None:
-        self._runner, self._workload, self._loop, self._choices = runner, workload, loop, choices
+        self._runner, self._workload, self._loop, self._specs = runner, workload, loop, specs
         self._backing, self._cpu_gb_s, self._rows = backing, cpu_gb_s, workload.scored_rows
         self._tokens = int(workload.step_tokens[1][workload.scored_steps].sum())
         self._compute_s = float(loop.step_compute_s(workload)[workload.scored_steps].sum())
@@ -91,10 +92,10 @@ class _Card:
         return np.asarray(count * expert_bytes + dense_bytes)
 
     def _ways(self, budget_bytes: int) -> list[Row]:
-        choice, outcome = self._best(budget_bytes)
+        spec, outcome = self._best(budget_bytes)
         kept = int(np.searchsorted(np.cumsum(self._layer_bytes[::-1]), budget_bytes, side="right"))
         layers = np.unique(self._workload.trace.numbers("layer", np.int64), return_inverse=True)[1][self._rows]
-        cache = {"way": "cache", "policy": choice.text, "layers_on_gpu": None}
+        cache = {"way": "cache", "policy": spec.text, "layers_on_gpu": None}
         static = {"way": "static", "policy": None, "layers_on_gpu": kept}
         is_cached, is_static = outcome.hits[self._rows], layers >= len(self._layer_bytes) - kept
         rows = [
@@ -106,7 +107,7 @@ class _Card:
         return rows
 
     def _best(self, capacity_bytes: int) -> tuple[PolicySpec, Outcome]:
-        runs = [(choice, self._runner.run(Cell(choice, capacity_bytes, True))) for choice in self._choices]
+        runs = [(spec, self._runner.run(Cell(spec, capacity_bytes, True))) for spec in self._specs]
         return max(runs, key=lambda run: self._speed(run[1]))
 
     def _speed(self, outcome: Outcome) -> float:
@@ -131,13 +132,15 @@ class _Card:
         return self._figures("cpu", is_hit, refilled_bytes, busy_s)
 
     def _figures(self, misses: str, is_hit: Array, moved_bytes: int, busy_s: float) -> Row:
-        usd = busy_s * self._loop.node.usd_per_s + rent_usd(self._backing, self._all_bytes, busy_s)
+        backing = TierUsage(self._backing, self._all_bytes, Traffic(moved_bytes))
+        # The ways are compared on one machine, where no link charges a fee.
+        bill = Bill(self._loop.node, NodeTime(decode_s=busy_s), [backing], links=(), duration_s=busy_s)
         return {
             "misses": misses,
             "hit_ratio": float(is_hit.mean()),
             "link_bytes_per_token": moved_bytes / self._tokens,
             "tokens_per_s": self._tokens / busy_s,
-            "usd_per_output_mtok": ratio(usd, self._tokens / 1e6),
+            "usd_per_output_mtok": bill.per_mtok(self._tokens),
         }
 
     def _for_target(self, target: float) -> Row:
@@ -151,9 +154,9 @@ class _Card:
             high = 0
         while high > low * _SEARCH_TOLERANCE + 1:
             middle = (low + high) // 2
-            choice, outcome = self._best(middle)
+            spec, outcome = self._best(middle)
             if self._speed(outcome) >= target:
-                high, found["policy"] = middle, choice.text
+                high, found["policy"] = middle, spec.text
             else:
                 low = middle
         node = self._loop.node

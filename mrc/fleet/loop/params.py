@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 
+from mrc.jit import helper, struct
 from mrc.policies.spec import PolicySpec
-from mrc.pricing.timing import StepTime
+from mrc.pricing.step_time import StepTime, attention_pairs
 
+# Declared here, so that pricing alone does not import Numba.
+struct(StepTime)
+helper(attention_pairs)
+
+#: Microseconds are counted in 64 bits, with room to add a TTL.
+LATEST_S = 2**62 / 1e6
 #: How a tier is filled: with what the tier above lets go, with every step, or with what has been used before.
 WRITES = ("write-back", "write-through", "selective")
 WRITE_BACK, WRITE_THROUGH, SELECTIVE = range(3)

@@ -10,6 +10,7 @@ from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
 from mrc.policies.workload import PrefixWorkload
+from mrc.pricing.step_time import StepTime, attention_pairs
 
 #: The conversation's last prompt had `earlier_blocks`, so a new block within that depth replaces an old one. Filled in
 #: are the tokens that a tier held but were quicker to compute, and the time that the fetch took.
@@ -26,8 +27,7 @@ class Prompts(NamedTuple):
     pieces: Array
     block_tokens: int
     token_bytes: int
-    token_s: float
-    pair_s: float
+    timing: StepTime
 
     @classmethod
     def of(cls, design: FleetParams, workload: PrefixWorkload) -> Self:
@@ -46,8 +46,7 @@ class Prompts(NamedTuple):
             np.zeros(len(design.tiers), np.int64),
             blocks.block_tokens,
             design.block_bytes // blocks.block_tokens,
-            design.timing.token_s,
-            design.timing.pair_s,
+            design.timing,
         )
 
     def worth(self, request: int, blocks: int) -> int:
@@ -75,7 +74,7 @@ class Prompts(NamedTuple):
                     piece_bytes = self.block_tokens * self.token_bytes * tiers.tiers[tier]["bytes_factor"]
                     wait_s = max(wait_s, tiers.links.quote_s(tier, node, as_int(self.pieces[tier]), piece_bytes, now_s))
                 tokens = float(self.worth(request, depth + 1))
-                gain_s = tokens * (self.token_s + tokens / 2 * self.pair_s) - wait_s
+                gain_s = self.timing.marginal_s(tokens, attention_pairs(0.0, tokens), 0.0) - wait_s
                 if gain_s >= best_gain_s:
                     best, best_gain_s = depth + 1, gain_s
         return best

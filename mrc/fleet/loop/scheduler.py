@@ -1,4 +1,4 @@
-"""One node's engine: queues of waiting requests, admission into GPU memory, and steps of prefill and decode."""
+"""One node's engine: queues of waiting requests, admission into GPU memory, and iterations of prefill and decode."""
 
 from typing import NamedTuple
 
@@ -18,11 +18,11 @@ REQUEST = record(
     held_blocks private_blocks""",
     f8="sent_s admitted_s ready_s joins_s first_token_s finished_s prefill_s wasted_s",
 )
-#: A stretch is `planned_steps` steps, each `growth_s` longer than the one before. The totals leave out the warm-up. A
-#: node is stalled while it has work, but waits for a fetch.
+#: A stretch is `planned_steps` iterations, each `growth_s` longer than the one before. The totals leave out the
+#: warm-up. A node is stalled while it has work, but waits for a fetch.
 NODE = record(
     i8="running waiting committed_blocks planned_steps",
-    f8="stretch_start_s step_s growth_s stretch_stall_s busy_s stalled_s steps",
+    f8="stretch_start_s iteration_s growth_s stretch_stall_s busy_s stalled_s steps",
 )
 ENGINE = record(
     i8="chunk_tokens capacity_blocks tokens_per_sequence retries served",
@@ -42,7 +42,7 @@ class Scheduler(NamedTuple):
     running: Array
     #: By node and key: how many running requests hold it.
     pins: Array
-    #: By shelf: the cells of `Cache.state`.
+    #: By tier cache: the cells of `Cache.state`.
     states: Array
 
     def enqueue(self, node: int, number: int) -> None:
@@ -73,11 +73,11 @@ class Scheduler(NamedTuple):
         needed = self.requests[number]["held_blocks"] - length
         for position in range(length):
             needed += self.pins[node, keys[position]] == 0
-        own = self.nodes[node]
-        fits = own["committed_blocks"] + needed <= self.engine[0]["capacity_blocks"]
-        return bool(own["running"] == 0 or (fits and own["running"] < self.running.shape[1]))
+        replica = self.nodes[node]
+        fits = replica["committed_blocks"] + needed <= self.engine[0]["capacity_blocks"]
+        return bool(replica["running"] == 0 or (fits and replica["running"] < self.running.shape[1]))
 
-    def hold(self, node: int, shelf: int, number: int, keys: Array, length: int, change: int) -> None:
+    def hold(self, node: int, cache: int, number: int, keys: Array, length: int, change: int) -> None:
         """Take (1) or give back (-1) the request's GPU memory."""
         private = self.requests[number]["held_blocks"] - length
         for position in range(length):
@@ -88,19 +88,19 @@ class Scheduler(NamedTuple):
         if change > 0:
             self.running[node, self.nodes[node]["running"]] = number
             self.nodes[node]["running"] += 1
-            self.set_aside(shelf, number, private)
+            self.set_aside(cache, number, private)
         else:
             kept = 0
             for slot in range(self.nodes[node]["running"]):
                 self.running[node, kept] = self.running[node, slot]
                 kept += self.running[node, slot] != number
             self.nodes[node]["running"] = kept
-            self.set_aside(shelf, number, -self.requests[number]["private_blocks"])
+            self.set_aside(cache, number, -self.requests[number]["private_blocks"])
 
-    def set_aside(self, shelf: int, number: int, blocks: int) -> None:
+    def set_aside(self, cache: int, number: int, blocks: int) -> None:
         """Count blocks that the policy does not hold against its capacity. It evicts for them at its next miss."""
         self.requests[number]["private_blocks"] += blocks
-        self.states[shelf, USED] += blocks
+        self.states[cache, USED] += blocks
 
     def take_chunk(self, number: int, budget_tokens: int, now_s: float) -> int:
         request = self.requests[number]
@@ -109,42 +109,42 @@ class Scheduler(NamedTuple):
         return as_int(request["chunk_tokens"])
 
     def plan(self, node: int, now_s: float) -> float:
-        """Start one step with the chunks taken, or a stretch of decode steps. Returns when the node is next due."""
-        engine, own = self.engine[0], self.nodes[node]
+        """Start an iteration with the chunks taken, or a stretch of decoding. Returns when the node is next due."""
+        engine, replica = self.engine[0], self.nodes[node]
         chunk_tokens = decoding = 0
         pairs = context = 0.0
-        steps, fetched_s, joins_s = 2**62, now_s, np.inf
-        for slot in range(own["running"]):
+        iterations, fetched_s, joins_s = 2**62, now_s, np.inf
+        for slot in range(replica["running"]):
             request = self.requests[self.running[node, slot]]
             if request["state"] == DECODING:
                 decoding += 1
                 context += request["prompt_tokens"] + request["decoded_steps"] * engine["tokens_per_step"]
-                steps = min(steps, request["decode_steps"] - request["decoded_steps"])
+                iterations = min(iterations, request["decode_steps"] - request["decoded_steps"])
             elif request["chunk_tokens"]:
-                own_pairs = request["chunk_tokens"] * (request["done_tokens"] + request["chunk_tokens"] / 2)
-                request["prefill_s"] += request["chunk_tokens"] * engine["token_s"] + own_pairs * engine["pair_s"]
+                chunk_pairs = request["chunk_tokens"] * (request["done_tokens"] + request["chunk_tokens"] / 2)
+                request["prefill_s"] += request["chunk_tokens"] * engine["token_s"] + chunk_pairs * engine["pair_s"]
                 chunk_tokens += request["chunk_tokens"]
-                pairs += own_pairs
+                pairs += chunk_pairs
                 fetched_s = max(fetched_s, request["ready_s"])
             else:
                 joins_s = min(joins_s, request["joins_s"])
-        own["stretch_start_s"], own["stretch_stall_s"] = now_s, 0.0
+        replica["stretch_start_s"], replica["stretch_stall_s"] = now_s, 0.0
         if chunk_tokens + decoding == 0:
-            own["planned_steps"] = 0
+            replica["planned_steps"] = 0
             return joins_s
         tokens_s = (chunk_tokens + decoding * engine["tokens_per_sequence"]) * engine["token_s"]
-        step_s = engine["overhead_s"] + max(engine["weights_s"], tokens_s)
-        step_s += pairs * engine["pair_s"] + context * engine["context_s"]
-        own["step_s"] = max(step_s, fetched_s - now_s)
-        own["stretch_stall_s"] = own["step_s"] - step_s
-        own["growth_s"] = decoding * engine["tokens_per_step"] * engine["context_s"]
-        own["planned_steps"] = 1 if chunk_tokens else steps
+        iteration_s = engine["overhead_s"] + max(engine["weights_s"], tokens_s)
+        iteration_s += pairs * engine["pair_s"] + context * engine["context_s"]
+        replica["iteration_s"] = max(iteration_s, fetched_s - now_s)
+        replica["stretch_stall_s"] = replica["iteration_s"] - iteration_s
+        replica["growth_s"] = decoding * engine["tokens_per_step"] * engine["context_s"]
+        replica["planned_steps"] = 1 if chunk_tokens else iterations
         return self.interrupt(node, joins_s)
 
     def interrupt(self, node: int, at_s: float) -> float:
-        """End the stretch with the first step that ends at or after `at_s`. Returns when that is."""
-        own = self.nodes[node]
-        low, high = 1, as_int(own["planned_steps"])
+        """End the stretch with the first iteration that ends at or after `at_s`. Returns when that is."""
+        replica = self.nodes[node]
+        low, high = 1, as_int(replica["planned_steps"])
         if high == 0:
             return at_s
         while low < high:
@@ -153,12 +153,13 @@ class Scheduler(NamedTuple):
                 high = middle
             else:
                 low = middle + 1
-        own["planned_steps"] = high
+        replica["planned_steps"] = high
         return self._end_s(node, high)
 
-    def _end_s(self, node: int, steps: int) -> float:
-        own = self.nodes[node]
-        return float(own["stretch_start_s"] + steps * own["step_s"] + own["growth_s"] * (steps * (steps - 1) // 2))
+    def _end_s(self, node: int, iterations: int) -> float:
+        replica = self.nodes[node]
+        growth_s = replica["growth_s"] * (iterations * (iterations - 1) // 2)
+        return float(replica["stretch_start_s"] + iterations * replica["iteration_s"] + growth_s)
 
     def close_stall(self, node: int, now_s: float) -> None:
         """Book a stall now, since the request that it waits for is about to go."""
@@ -166,12 +167,12 @@ class Scheduler(NamedTuple):
             self.close_stretch(node, now_s)
 
     def close_stretch(self, node: int, now_s: float) -> int:
-        """Book the time since the node was last due, and return the steps that it made."""
-        own, steps = self.nodes[node], as_int(self.nodes[node]["planned_steps"])
-        elapsed_s = max(0.0, now_s - max(own["stretch_start_s"], self.engine[0]["scored_from_s"]))
-        stalled_s = min(own["stretch_stall_s"], elapsed_s) if steps else elapsed_s * (own["running"] > 0)
-        own["stalled_s"] += stalled_s
-        own["busy_s"] += elapsed_s - stalled_s if steps else 0.0
-        own["steps"] += steps * (elapsed_s > 0)
-        own["planned_steps"], own["stretch_start_s"] = 0, now_s
-        return steps
+        """Book the time since the node was last due, and return the iterations that it made."""
+        replica, iterations = self.nodes[node], as_int(self.nodes[node]["planned_steps"])
+        elapsed_s = max(0.0, now_s - max(replica["stretch_start_s"], self.engine[0]["scored_from_s"]))
+        stalled_s = min(replica["stretch_stall_s"], elapsed_s) if iterations else elapsed_s * (replica["running"] > 0)
+        replica["stalled_s"] += stalled_s
+        replica["busy_s"] += elapsed_s - stalled_s if iterations else 0.0
+        replica["steps"] += iterations * (elapsed_s > 0)
+        replica["planned_steps"], replica["stretch_start_s"] = 0, now_s
+        return iterations
