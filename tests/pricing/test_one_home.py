@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 
 import numpy as np
 import polars as pl
@@ -97,3 +99,8 @@ def test_the_formula_takes_arrays_and_sums_alike():
     timing = StepTime(overhead_s=1.0, weights_s=20.0, token_s=3.0, pair_s=0.5, context_s=0.25)
     assert timing.iteration_s(1, np.array([2, 10]), 4, 8).tolist() == [1 + 20 + 2 + 2, 1 + 30 + 2 + 2]
     assert timing.time_s(5, 5, 5, 5 * 2, 5 * 4, 5 * 8) == 5 * timing.iteration_s(1, 2, 4, 8)
+
+
+def test_the_calculator_shares_the_formula_without_importing_numba():
+    code = "import sys, mrc; mrc.cost(); print('numba' in sys.modules, 'mrc.pricing.step_time' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["False", "True"]
