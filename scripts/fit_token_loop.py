@@ -22,7 +22,7 @@ TRACES = Path(__file__).resolve().parent.parent / "traces"
 def overlaps(is_used: np.ndarray, *lag_groups: tuple[int, ...]) -> list[float]:
     """The share of a token's choices that the token so many before it also made."""
     shares = [[(is_used[lag:] & is_used[:-lag]).sum() / is_used[lag:].sum() for lag in lags] for lags in lag_groups]
-    return [float(np.mean(own)) for own in shares]
+    return [float(np.mean(group)) for group in shares]
 
 
 def decoded(trace) -> pl.DataFrame:
@@ -53,7 +53,7 @@ def attention_statistics(trace) -> dict[str, float]:
     )
     tokens, positions = (rows["step"].rank("dense").to_numpy() - 1) // (layers.max() + 1), rows["position"].to_numpy()
     places = tokens, layers * (heads.max() + 1) + heads, users, positions
-    is_used = np.zeros([own.max() + 1 for own in places], bool)
+    is_used = np.zeros([axis.max() + 1 for axis in places], bool)
     is_used[places] = True
     newest = np.maximum.reduceat(positions, np.flatnonzero(np.diff(tokens, prepend=-1)))[tokens]
     distances = newest - positions
@@ -115,7 +115,7 @@ def compare(preset: str, *, fit: bool) -> None:
         # Each key's range is mapped onto 1 to 2, where one relative step suits them all.
         low, high = np.array(list(bounds.values())).T
         start, settings = 1 + (values - low) / (high - low), {"bounds": (1, 2), "diff_step": 0.015, "max_nfev": 12}
-        found = least_squares(lambda own: errors(low + (own - 1) * (high - low)), start, **settings)
+        found = least_squares(lambda scaled: errors(low + (scaled - 1) * (high - low)), start, **settings)
         values = low + (found.x - 1) * (high - low)
     generated = generate(values)
     print(f"\n{preset}: " + ", ".join(f"{name} = {value:.3g}" for name, value in zip(bounds, values, strict=True)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mrc.generators.dice import Floats
+from mrc.generators.rng import Floats
 
 
 class Cycle:

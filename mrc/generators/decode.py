@@ -1,80 +1,92 @@
 """Sparse attention. Each head reads the top-k blocks among its anchors, its recent window and its heavy hitters."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
+from msgspec import Meta
 
 from mrc.errors import MrcError
-from mrc.generators.dice import Dice, Floats, Ints
-from mrc.generators.keys import SHARE, Number, flag, impossible, key
-from mrc.generators.token_loop import CORRELATION, COUNT, PULL, SPREAD, TokenLoop, carry_over, dice_grid, normal
-from mrc.generators.workload import Setting
+from mrc.generators.keys import (
+    Count,
+    Share,
+    impossible,
+)
+from mrc.generators.rng import Floats, Ints, Rng
+from mrc.generators.token_loop import Correlation, Deviation, Extent, ModelWorkload, Pull, carry_over, token_batches
+from mrc.generators.workload import TrafficScale, WorkloadParams
 from mrc.trace.attention import KEYS_PER_HEAD, KvLayout, spread_layers
 
-_BLOCKS, _SOME_BLOCKS = Number(0, 10**5, whole=True), Number(1, 10**5, whole=True)
+Blocks = Annotated[int, Meta(ge=0, le=10**5)]
+SomeBlocks = Annotated[int, Meta(ge=1, le=10**5)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decode(TokenLoop):
-    users: int = key(Number(1, 4096, whole=True), "sequences that decode side by side", 1)
-    context_tokens: int = key(COUNT, "tokens of each sequence before decoding starts")
-    prefill: bool = key(
-        flag, "first write each user's context, so that the tiers start as a prefill leaves them", False
-    )
-    layers: int = key(COUNT, "layers to trace; their blocks are sized to stand for all of the model's", 2)
-    block_tokens: int = key(_SOME_BLOCKS, "tokens in a block", 16)
-    top_k: int = key(_SOME_BLOCKS, "blocks that a head reads for a token, the one being written included", 16)
-    anchor_blocks: int = key(_BLOCKS, "first blocks, which are attention sinks", 1)
-    anchor_pull: float = key(PULL, "how strongly they draw a head", -5.5)
-    window_blocks: int = key(_SOME_BLOCKS, "recent blocks that a head may read", 32)
-    window_slope: float = key(SPREAD, "what a recent block loses in pull each time its distance grows e-fold", 2.6)
-    hitters: int = key(_BLOCKS, "passages anywhere in the context that a head may read: its heavy hitters", 32)
-    hitter_blocks: int = key(_SOME_BLOCKS, "neighbouring blocks in such a passage", 3)
-    hitter_tokens: int = key(COUNT, "tokens until a passage gives way to another", 1200)
-    hitter_spread: float = key(SPREAD, "how far passages differ in pull", 1.0)
-    drift: float = key(Number(0, 1000), "tokens by which a passage moves on for each token decoded", 0.015)
-    retrieval_share: float = key(SHARE, "share of retrieval heads; the rest are streaming heads", 0.25)
-    retrieval_pull: float = key(PULL, "how strongly passages draw a retrieval head", -6.0)
-    streaming_pull: float = key(PULL, "how strongly passages draw a streaming head", -9.0)
-    stickiness: float = key(CORRELATION, "correlation of a head's preferences with those for the token before", 0.69)
+class Decode(ModelWorkload, frozen=True, kw_only=True, tag="decode"):
+    users: Annotated[int, Meta(ge=1, le=4096, description="sequences side by side")] = 1
+    context_tokens: Annotated[Count, Meta(description="each one's initial length")]
+    prefill: Annotated[bool, Meta(description="first write each context")] = False
+    layers: Annotated[Count, Meta(description="layers traced, sized to stand for all")] = 2
+    block_tokens: Annotated[int, Meta(ge=1, le=10**5, description="block size")] = 16
+    top_k: Annotated[SomeBlocks, Meta(description="blocks per head and token")] = 16
+    anchor_blocks: Annotated[Blocks, Meta(description="attention sinks")] = 1
+    anchor_pull: Annotated[Pull, Meta(description="their pull")] = -5.5
+    window_blocks: Annotated[SomeBlocks, Meta(description="recent blocks")] = 32
+    window_slope: Annotated[Deviation, Meta(description="pull lost per ln(1 + distance)")] = 2.6
+    hitters: Annotated[Blocks, Meta(description="heavy-hitter passages")] = 32
+    hitter_blocks: Annotated[SomeBlocks, Meta(description="a passage's length")] = 3
+    hitter_tokens: Annotated[Count, Meta(description="a passage's lifetime")] = 1200
+    hitter_spread: Annotated[Deviation, Meta(description="spread of passages' pulls")] = 1.0
+    drift: Annotated[float, Meta(ge=0, le=1000, description="tokens a passage moves per token")] = 0.015
+    retrieval_share: Annotated[Share, Meta(description="retrieval heads; the rest stream")] = 0.25
+    retrieval_pull: Annotated[Pull, Meta(description="passages' pull on retrieval heads")] = -6.0
+    streaming_pull: Annotated[Pull, Meta(description="passages' pull on streaming heads")] = -9.0
+    stickiness: Annotated[Correlation, Meta(description="correlation between successive tokens")] = 0.69
 
-    def check(self, where: str) -> None:
-        if self.layers > (most := self.model.attention_layers):
-            raise impossible(f"{where}.layers", self.layers, f"at most the layers of {self.model.name}", most)
-        if self.top_k > (most := self.anchor_blocks + self.window_blocks + self.hitters * self.hitter_blocks):
-            raise impossible(f"{where}.top_k", self.top_k, "at most the anchors, window and hitters together", most)
+    @property
+    def candidates(self) -> int:
+        return self.anchor_blocks + self.window_blocks + self.hitters * self.hitter_blocks
 
-    def tables(self, setting: Setting, tokens: float) -> Iterator[pa.Table]:
-        model, users = self.model, max(1, round(self.users * setting.scale.users))
-        context = max(1, round(self.context_tokens * setting.scale.context))
-        blocks = -(-context // self.block_tokens)
-        if blocks > KEYS_PER_HEAD // 2:
-            raise MrcError(f"{self.name}: a context of {blocks:,} blocks is too long. Raise block_tokens.")
+    def __post_init__(self) -> None:
+        if self.layers > (most := self.architecture.attention_layers):
+            raise impossible(".layers", self.layers, f"at most the layers of {self.architecture.name}", most)
+        if self.top_k > (most := self.candidates):
+            raise impossible(".top_k", self.top_k, "at most the anchors, window and hitters together", most)
+
+    def _scaled(self, scale: TrafficScale) -> tuple[int, int, int]:
+        """The users, and the tokens and blocks of each one's context."""
+        context_tokens = max(1, round(self.context_tokens * scale.context))
+        return max(1, round(self.users * scale.users)), context_tokens, -(-context_tokens // self.block_tokens)
+
+    def extent(self, scale: TrafficScale) -> Extent:
+        (users, _, blocks), heads = self._scaled(scale), self.layers * self.architecture.kv_heads
+        if (most_blocks := blocks + max(blocks, self.tokens // self.block_tokens + 1)) > KEYS_PER_HEAD:
+            raise MrcError(f"{self.name}: a context of up to {most_blocks:,} blocks is too long. Raise block_tokens.")
+        return Extent(users * heads * self.candidates, users * heads * self.top_k, self.prefill * heads * blocks)
+
+    def tables(self, params: WorkloadParams, tokens: float) -> Iterator[pa.Table]:
+        model, (users, context, blocks) = self.architecture, self._scaled(params.scale)
         block_bytes = max(1, self.block_tokens * model.kv_bytes_per_token // (model.kv_heads * self.layers))
         layout = KvLayout(
             model.short_name, users, spread_layers(model.layers, self.layers), model.kv_heads, block_bytes
         )
         for user in range(users * self.prefill):
             yield layout.prefill(user, context, blocks, user * self.layers)
-        heads = _Heads(self, setting.dice, users, context)
-        for numbers in self.stretches(0, tokens, heads.draws):
+        heads = _Heads(self, params.rng, users, context)
+        for numbers in token_batches(0, tokens, self.extent(params.scale).draws_per_token):
             yield layout.decode(*heads.read(numbers), (users * self.prefill + int(numbers[0])) * self.layers)
 
 
 class _Heads:
     """Arrays are shaped (tokens, layers, users, heads, candidates)."""
 
-    def __init__(self, workload: Decode, dice: Dice, users: int, context_tokens: int) -> None:
-        self._workload, self._context_tokens, heads = workload, context_tokens, workload.model.kv_heads
-        self._each = dice_grid(dice.named("heads"), workload.layers, users, heads, 1)
-        ranks = np.argsort(dice_grid(dice.named("kinds"), workload.layers * heads).uniform("kind"))
+    def __init__(self, workload: Decode, rng: Rng, users: int, context_tokens: int) -> None:
+        self._workload, self._context_tokens, heads = workload, context_tokens, workload.architecture.kv_heads
+        self._each = rng.named("heads").grid(workload.layers, users, heads, 1)
+        ranks = np.argsort(rng.named("kinds").grid(workload.layers * heads).uniform("kind"))
         retrieves = ranks.reshape(workload.layers, 1, heads, 1) < round(workload.retrieval_share * len(ranks))
         self._hitter_pulls = np.where(retrieves, workload.retrieval_pull, workload.streaming_pull)
-        self._candidates = workload.anchor_blocks + workload.window_blocks + workload.hitters * workload.hitter_blocks
         self._noise: Floats | None = None
-        self.draws = self._each.words.size * self._candidates
 
     def read(self, numbers: Ints) -> tuple[Ints, Floats]:
         """The top-k positions in order, below zero where there are fewer, and each one's share of attention."""
@@ -85,12 +97,12 @@ class _Heads:
             (np.arange(workload.anchor_blocks), np.full(workload.anchor_blocks, workload.anchor_pull)),
             self._hitters(now),
         ]
-        shape = (len(numbers), *self._each.words.shape[:-1])
+        shape = (len(numbers), *self._each.states.shape[:-1])
         positions, pulls = (
             np.concatenate([np.broadcast_to(part[side], (*shape, part[side].shape[-1])) for part in parts], axis=-1)
             for side in (0, 1)
         )
-        noise = normal(self._each.numbered(now).numbered(np.arange(self._candidates)), "noise")
+        noise = self._each.numbered(now).numbered(np.arange(workload.candidates)).normal("noise")
         self._noise = carry_over(noise, workload.stickiness, self._noise)[-1]
         logits = np.where((positions >= 0) & (positions <= newest), pulls + noise, -np.inf)
         shares = np.exp(logits - logits.max(axis=-1, keepdims=True))
@@ -98,7 +110,7 @@ class _Heads:
         logits[..., 0] = np.inf
         # Of candidates that name the same block, only the strongest counts.
         order = np.lexsort((-logits, positions))
-        positions, logits, shares = (np.take_along_axis(own, order, -1) for own in (positions, logits, shares))
+        positions, logits, shares = (np.take_along_axis(values, order, -1) for values in (positions, logits, shares))
         logits[..., 1:][positions[..., 1:] == positions[..., :-1]] = -np.inf
         top = np.sort(np.argsort(-logits, kind="stable")[..., : workload.top_k])
         positions = np.where(logits > -np.inf, positions, -1)
@@ -115,5 +127,5 @@ class _Heads:
         places = passages.uniform("place") * self._context_tokens + ages * workload.drift
         starts = places % (self._context_tokens + 2 * workload.block_tokens) // workload.block_tokens
         positions = starts.astype(np.int64)[..., None] + np.arange(workload.hitter_blocks)
-        pulls = self._hitter_pulls + workload.hitter_spread * normal(passages, "pull")
+        pulls = self._hitter_pulls + workload.hitter_spread * passages.normal("pull")
         return positions.reshape(*starts.shape[:-1], -1), np.repeat(pulls, workload.hitter_blocks, axis=-1)

@@ -1,53 +1,53 @@
 """Retrieved documents, which stand between the system prompt and the conversation."""
 
-from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from mrc.generators.dice import Dice, Floats, Ints, Zipf
-from mrc.generators.keys import EXPONENT, PERIOD, SHARE, Number, impossible, key
+from mrc.generators.distribution import NonzeroLength
+from mrc.generators.keys import Exponent, Period, Section, Share, impossible
 from mrc.generators.requests import Columns
-from mrc.generators.spread import NONZERO_LENGTHS, Spread
+from mrc.generators.rng import Floats, Ints, Rng, Zipf
 
 
-@dataclass(frozen=True, kw_only=True)
-class Documents:
-    count: int = key(Number(1, 10**8, whole=True), "documents in the index")
-    tokens: Spread = key(NONZERO_LENGTHS, "length of a document")
-    per_request: int = key(Number(1, 64, whole=True), "documents in a prompt, all different", 1)
-    zipf: float = key(EXPONENT, "Zipf exponent of their popularity", 1.0)
-    related: float = key(SHARE, "chance that a further document is one that always goes with the first", 0.0)
-    shuffle: float = key(SHARE, "share of retrievals in random order; the rest put the most popular first", 1.0)
-    refresh: float = key(SHARE, "share of follow-ups that retrieve anew", 1.0)
-    turnover_s: float | None = key(PERIOD, "time after which a new document takes each one's place", None)
+class Documents(Section, frozen=True, kw_only=True):
+    count: Annotated[int, Meta(ge=1, le=10**8, description="documents in the index")]
+    tokens: Annotated[NonzeroLength, Meta(description="a document")]
+    per_request: Annotated[int, Meta(ge=1, le=64, description="distinct documents per prompt")] = 1
+    zipf: Annotated[Exponent, Meta(description="exponent of their popularity")] = 1.0
+    related: Annotated[Share, Meta(description="further documents that always accompany the first")] = 0.0
+    shuffle: Annotated[Share, Meta(description="retrievals in random order, not by popularity")] = 1.0
+    refresh: Annotated[Share, Meta(description="follow-ups that retrieve anew, losing cached history")] = 1.0
+    turnover_s: Annotated[Period | None, Meta(description="each document's lifetime")] = None
 
-    def check(self, where: str) -> None:
+    def __post_init__(self) -> None:
         if self.per_request > self.count:
-            raise impossible(f"{where}.per_request", self.per_request, "at most count", self.count)
+            raise impossible(".per_request", self.per_request, "at most count", self.count)
 
 
 class Index:
     """One seed's documents."""
 
-    def __init__(self, documents: Documents, dice: Dice, context: float) -> None:
-        self._documents, self._dice, self._context = documents, dice, context
+    def __init__(self, documents: Documents, rng: Rng, context: float) -> None:
+        self._documents, self._rng, self._context = documents, rng, context
         self._popularity = Zipf(documents.count, documents.zipf)
 
-    def retrieve(self, queries: Dice, time_s: Floats, parents: Ints) -> Columns:
+    def retrieve(self, queries: Rng, time_s: Floats, parents: Ints) -> Columns:
         """The (chains, tokens) of each place in the prompts. A chain stands for a document and all that precedes it."""
         columns = []
         for ranks in self.ranks(queries).T:
-            found = self._dice.numbered(ranks)
+            found = self._rng.numbered(ranks)
             if turnover_s := self._documents.turnover_s:
                 found = found.numbered(np.floor(time_s / turnover_s + found.uniform("phase")).astype(np.int64))
             parents = found.numbered(parents).ids()
             columns.append((parents, np.maximum(1, self._documents.tokens.draw_whole(found, "tokens", self._context))))
         return columns
 
-    def ranks(self, queries: Dice) -> Ints:
+    def ranks(self, queries: Rng) -> Ints:
         """The popularity ranks of each query's documents in prompt order, shaped (queries, per_request)."""
         documents = self._documents
-        ranks = np.empty((len(queries.words), documents.per_request), np.int64)
+        ranks = np.empty((len(queries.states), documents.per_request), np.int64)
         for place in range(documents.per_request):
             ranks[:, place] = self._popularity.ranks(queries.uniform(f"document {place}"))
             is_related = queries.chance(f"related {place}", documents.related)

@@ -1,14 +1,11 @@
-"""How the history of a conversation grows, and the chains that hold it.
-
-A thread is a conversation, or one sub-agent's part of it. Its turns are adjacent rows.
-"""
+"""How the history of a dialogue grows, and the chains that hold it. Its turns are adjacent rows."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mrc.generators.dice import Flags, Ints
+from mrc.generators.rng import Flags, Ints
 from mrc.jit import kernel
 
 #: A turn starts an empty history, adds a message, replaces the last message, or asks for another reply to it.
@@ -25,7 +22,7 @@ class Turns(NamedTuple):
     is_moved: Flags
 
 
-class Rules(NamedTuple):
+class HistoryRules(NamedTuple):
     #: The share of a reply that later prompts repeat.
     repeated_share: float
     #: The share of the room that a history is rewritten to when a turn would not fit.
@@ -37,13 +34,13 @@ class History(NamedTuple):
     prompt_tokens: Ints
     reply_tokens: Ints
     #: Shaped (3, turns): the lasting history, a message that will be edited, and a reply that will not be repeated.
-    #: The last two are leaves, so no path forks as its thread goes on.
+    #: The last two are leaves, so no path forks as its dialogue goes on.
     chains: Ints
     tokens: Ints
     chains_used: int
 
 
-def grow(turns: Turns, rules: Rules) -> History:
+def grow(turns: Turns, rules: HistoryRules) -> History:
     """Play the turns. Chains are numbered from 0."""
     prompt_tokens, reply_tokens = np.empty((2, len(turns.action)), np.int64)
     chains, tokens = np.zeros((2, 3, len(turns.action)), np.int64)
@@ -52,7 +49,9 @@ def grow(turns: Turns, rules: Rules) -> History:
 
 
 @kernel
-def _grow(turns: Turns, rules: Rules, prompt_tokens: Ints, reply_tokens: Ints, chains: Ints, tokens: Ints) -> int:
+def _grow(
+    turns: Turns, rules: HistoryRules, prompt_tokens: Ints, reply_tokens: Ints, chains: Ints, tokens: Ints
+) -> int:
     rows = len(turns.action)
     used = lasting = draft = history = message = reply = 0
     is_draft = False

@@ -1,6 +1,5 @@
 """Finding and reading recipe documents: presets, files, and the presets that their workloads build on."""
 
-import codecs
 import copy
 import tomllib
 from collections.abc import Mapping
@@ -8,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from mrc.errors import MrcError, unknown_name
-from mrc.files import PathLike
-from mrc.generators.keys import Document, Table, keys_of, text
-from mrc.generators.recipe import WORKLOAD
+from mrc.files import PathLike, read_toml
+from mrc.generators.keys import Document, keys_of
+from mrc.generators.recipe import DEFAULT_KIND, Recipe
 
 _LARGEST_RECIPE_BYTES = 1 << 22
-# How tomllib complains of a value that lacks its quotes.
-_UNQUOTED = ("Expected newline", "Invalid value", "Unclosed inline table")
 
 RecipeSource = PathLike | Mapping[str, Any]
 
@@ -50,25 +47,17 @@ def load_document(source: RecipeSource) -> tuple[Document, str]:
 
 
 def _read_toml(path: Path) -> Document:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_RECIPE_BYTES + 1)
-    except OSError as error:
-        raise MrcError(f"{path}: cannot read: {error.strerror}.") from error
-    advice = "To imitate a trace, use --like."
-    if len(content) > _LARGEST_RECIPE_BYTES:
+    advice = "To fit a recipe to a trace, use --like."
+    if path.is_file() and path.stat().st_size > _LARGEST_RECIPE_BYTES:
         raise MrcError(f"{path}: too large to be a recipe. {advice}")
     try:
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        written = content.decode("utf-16" if is_wide else "utf-8-sig")
-        document = tomllib.loads(written.replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise MrcError(f"{path}, line {line}: not UTF-8 text, so not a TOML recipe. {advice}") from error
+        document = read_toml(path)
+    except MrcError as error:
+        quoting = 'Text, durations and sizes go in quotes, as in "5m".'
+        hint = quoting * isinstance(error.__cause__, tomllib.TOMLDecodeError) if path.suffix == ".toml" else advice
+        raise MrcError(f"{error} {hint}".strip()) from error
     except (ValueError, RecursionError) as error:
-        quoting = 'Text, durations and sizes go in quotes, as in "5m".' * str(error).startswith(_UNQUOTED)
-        hint = quoting if path.suffix == ".toml" else advice
-        raise MrcError(f"{path}: not a TOML recipe: {error}. {hint}".strip()) from error
+        raise MrcError(f"{path}: not valid TOML: {error}.") from error
     if not document:
         raise MrcError(f"{path}: the recipe is empty.")
     return document
@@ -78,19 +67,19 @@ def _filled(workload: Any, where: str) -> Any:
     if not isinstance(workload, dict):
         return workload
     if "preset" not in workload:
-        return {"name": workload.get("kind", WORKLOAD.default)} | workload
-    name = text(workload["preset"], f"{where}.preset")
+        return {"name": workload.get("kind", DEFAULT_KIND)} | workload
+    name = str(workload["preset"])
     if name not in presets():
         raise MrcError(f"{where}.preset: {unknown_name('preset', name, presets())}")
     base = load_document(name)[0]["workload"][0]
-    return _overlaid(base, {key: workload[key] for key in workload if key != "preset"}, WORKLOAD.section(base, where))
+    section = keys_of(Recipe)["workload"].sections[base.get("kind", DEFAULT_KIND)]
+    return _overlaid(base, {key: workload[key] for key in workload if key != "preset"}, section)
 
 
 def _overlaid(base: Document, changes: Document, section: type) -> Document:
     """Tables merge key by key. A distribution is one value, and so is replaced whole."""
     merged = base | changes
-    for name, item in keys_of(section).items():
-        reader = item.metadata["read"]
-        if isinstance(reader, Table) and name in base and isinstance(changes.get(name), dict):
-            merged[name] = _overlaid(base[name], changes[name], reader.section)
+    for name, key in keys_of(section).items():
+        if key.sections and isinstance(base.get(name), dict) and isinstance(changes.get(name), dict):
+            merged[name] = _overlaid(base[name], changes[name], key.sections[None])
     return merged

@@ -4,52 +4,39 @@ from typing import Any
 
 import tomlkit
 
-from mrc.generators.keys import Document, ListOf, OneOf, Table, keys_of
-from mrc.generators.recipe import RECIPE_VERSION, Recipe
+from mrc.generators.keys import Document, Key, keys_of
+from mrc.generators.recipe import DEFAULT_KIND, RECIPE_VERSION, Recipe
 
 
 def recipe_toml(document: Document) -> str:
     """The text of a valid document."""
-    written = tomlkit.document()
-    _fill(written, {"version": RECIPE_VERSION} | document, Recipe)
-    return tomlkit.dumps(written)
+    return tomlkit.dumps(_filled(tomlkit.document(), {"version": RECIPE_VERSION} | document, Recipe))
 
 
-def _fill(written: Any, table: Document, section: type) -> None:
-    known = keys_of(section)
-    sections = {}
+def _filled(written: Any, table: Document, section: type) -> Any:
+    keys, subtables = keys_of(section), {}
     if "kind" in table:
         written.add("kind", table["kind"])
-    for name in (name for name in known if name in table):
-        reader, value = known[name].metadata["read"], table[name]
-        if isinstance(reader, ListOf) and isinstance(reader.item, OneOf) and value:
-            sections[name] = tomlkit.aot()
+    for name in sorted((name for name in keys if table.get(name) is not None), key=lambda name: name != "name"):
+        value, sections = table[name], keys[name].sections
+        if len(sections) > 1 and value:
+            subtables[name] = tomlkit.aot()
             for item in value:
-                sections[name].append(_section(item, reader.item.section(item, name)))
-        elif isinstance(reader, Table) and (section is Recipe or len(keys_of(reader.section)) > 4):
-            sections[name] = _section(value, reader.section)
+                subtables[name].append(_filled(tomlkit.table(), item, sections[item.get("kind", DEFAULT_KIND)]))
+        elif None in sections and (section is Recipe or len(keys_of(sections[None])) > 4):
+            subtables[name] = _filled(tomlkit.table(), value, sections[None])
         else:
-            item = _inline(value)
-            item.comment(known[name].metadata["note"])
-            item.trivia.comment_ws = "  "
-            written.add(name, item)
-    for name, item in sections.items():
-        written.add(name, item)
-
-
-def _section(table: Document, section: type) -> Any:
-    written = tomlkit.table()
-    _fill(written, table, section)
+            # Whatever an array holds is written inline.
+            holder = tomlkit.array()
+            holder.append(value)
+            written.add(name, holder.item(0).comment(_meaning(keys[name])))
+            written.item(name).trivia.comment_ws = "  "
+    for name, subtable in subtables.items():
+        written.add(name, subtable)
     return written
 
 
-def _inline(value: Any) -> Any:
-    if isinstance(value, dict):
-        table = tomlkit.inline_table()
-        table.update({name: _inline(item) for name, item in value.items()})
-        return table
-    if isinstance(value, list | tuple):
-        array = tomlkit.array()
-        array.extend(_inline(item) for item in value)
-        return array
-    return tomlkit.item(value)
+def _meaning(key: Key) -> str:
+    """That of an inline table goes on with those of its keys."""
+    inner = keys_of(key.sections[None]) if None in key.sections else {}
+    return ". ".join([key.meaning, *(f"{name}: {each.meaning}" for name, each in inner.items())])

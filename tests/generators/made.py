@@ -4,9 +4,12 @@ import numpy as np
 import polars as pl
 
 import mrc
-from mrc.generators.fitting.lineage import Matches
-from mrc.generators.fitting.reuse import Reuse
+from mrc.generators.fitting.follow_ups import Matches
+from mrc.generators.fitting.lru_stats import LruStats
+from mrc.generators.keys import keys_of
+from mrc.generators.recipe import Recipe
 
+EVENTS = keys_of(Recipe)["event"].sections
 PLAIN = {"name": "plain", "arrivals": {"rate": 1}, "message_tokens": 64, "reply_tokens": 128}
 
 
@@ -16,9 +19,9 @@ def recipe(duration="2h", events=(), **keys):
 
 def frame(trace):
     """The rows, with each one's turn, the gap before it, and its hit tokens in an unbounded cache."""
-    reuse = Reuse(trace)
+    lru = LruStats(trace)
     return pl.from_arrow(trace.table).with_columns(
-        hit_tokens=Matches.of(reuse).blocks * reuse.blocks.block_tokens,
+        hit_tokens=Matches.of(lru).blocks * lru.blocks.block_tokens,
         turn=pl.int_range(pl.len()).over("conversation"),
         gap_s=pl.col("time_s").diff().over("conversation"),
     )

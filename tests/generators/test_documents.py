@@ -2,15 +2,15 @@ import numpy as np
 import polars as pl
 import pytest
 
-from mrc.generators.dice import Dice
 from mrc.generators.documents import Documents, Index
-from mrc.generators.keys import Table
+from mrc.generators.keys import read_section
+from mrc.generators.rng import Rng
 from tests.generators.made import hit_ratio, rows, zipf_exponent
 
 
 def ranks(queries=50_000, **keys):
-    index = Index(Table(Documents)({"tokens": 64} | keys, ""), Dice.seeded(0), 1)
-    return index.ranks(Dice.seeded(1).numbered(np.arange(queries)))
+    index = Index(read_section({"tokens": 64} | keys, Documents), Rng.seeded(0), 1)
+    return index.ranks(Rng.seeded(1).numbered(np.arange(queries)))
 
 
 @pytest.mark.parametrize("exponent", [0.7, 1.2])

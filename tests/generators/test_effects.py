@@ -3,20 +3,20 @@
 import numpy as np
 
 import mrc
-from mrc.generators.fitting.reuse import Reuse
+from mrc.generators.fitting.lru_stats import LruStats
 from tests.generators.made import recipe
 
 
 def test_a_ttl_shorter_than_the_pauses_collapses_the_hit_rate_as_traffic_returns():
     trace = mrc.synth("chat", duration="12h", set={"arrivals.on_off": {"on": "30m", "off": "30m"}})
-    reuse = Reuse(trace)
-    time_s, runs = reuse.time_s, reuse.runs
+    lru = LruStats(trace)
+    time_s, runs = lru.time_s, lru.runs
     returns_s = time_s[1:][np.diff(time_s) > 600]
     since_return_s = time_s - np.append(-np.inf, returns_s)[np.searchsorted(returns_s, time_s, "right")]
 
     def ratio(ttl_s, is_scored):
         hits = is_scored[runs.step] & (time_s[runs.step] - time_s[runs.previous_step] < ttl_s)
-        return 64 * runs.length[hits].sum() / reuse.blocks.input_tokens[is_scored].sum()
+        return 64 * runs.length[hits].sum() / lru.blocks.input_tokens[is_scored].sum()
 
     returning, settled = since_return_s < 20, since_return_s > 600
     assert len(returns_s) >= 5

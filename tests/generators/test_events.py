@@ -3,10 +3,10 @@ import polars as pl
 import pytest
 
 import mrc
-from mrc.generators.dice import Dice
-from mrc.generators.events import EVENTS, rewrite
-from mrc.generators.requests import Paths
-from tests.generators.made import frame, hit_ratio, rows
+from mrc.generators.events import rewrite
+from mrc.generators.requests import entries_of
+from mrc.generators.rng import Rng
+from tests.generators.made import EVENTS, frame, hit_ratio, rows
 from tests.naive import prompts
 
 CHAT = {"arrivals": {"rate": 0.5, "lead_in": "1h"}, "turns": 20, "think": {"p50": 20, "p90": 40}, "system_tokens": 1280}
@@ -14,8 +14,7 @@ AFTER = pl.col("time_s") >= 3600
 
 
 def spelled(paths):
-    entries = list(zip(paths.chains, paths.tokens, strict=True))
-    return [prompts.spelled(entries[start:end]) for start, end in zip(paths.offsets, paths.offsets[1:], strict=False)]
+    return [prompts.spelled(list(zip(*paths.where(paths.rows == row)[1:], strict=True))) for row in range(15)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -27,13 +26,13 @@ def test_rewritten_paths_share_what_rewritten_tokens_share(seed):
         (1 + branch, 2 * branch),
         (4 + 3 * branch + leaf, random.integers(0, 6, 15)),
     ]
-    paths, is_changed, versions = Paths.of_columns(columns), random.random(15) < 0.7, random.integers(0, 2, 15)
+    paths, is_changed, versions = entries_of(columns), random.random(15) < 0.7, random.integers(0, 2, 15)
     depth = seed % 10
     expected = [
         prompts.rewrite(tokens, depth, version) if changed else tokens
         for tokens, changed, version in zip(spelled(paths), is_changed, versions, strict=True)
     ]
-    rewritten = rewrite(paths, is_changed, depth, Dice.seeded(seed).numbered(versions))
+    rewritten = rewrite(paths, is_changed, depth, Rng.seeded(seed).numbered(versions))
     assert prompts.sharing(spelled(rewritten)) == prompts.sharing(expected)
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mrc.generators.history import OPEN, REGENERATE, Rules, Turns, grow
-from mrc.generators.threads import latest
+from mrc.generators.dialogue import latest
+from mrc.generators.history import OPEN, REGENERATE, HistoryRules, Turns, grow
 from tests.naive import prompts
 
 
@@ -15,7 +15,7 @@ def test_paths_share_what_the_spelled_out_prompts_share(seed):
     is_moved = (action == OPEN) | ((random.random(count) < 0.1) & (action != REGENERATE))
     room = random.choice([2, 7, 30, 1000], count)[latest(is_moved)]
     turns = Turns(action, random.integers(1, 12, count), random.integers(0, 9, count), room, is_moved)
-    rules = Rules(float(random.choice([1, 1, 0.5, 0])), float(random.choice([0, 0.3, 1])), bool(seed % 3))
+    rules = HistoryRules(float(random.choice([1, 1, 0.5, 0])), float(random.choice([0, 0.3, 1])), bool(seed % 3))
 
     history, expected = grow(turns, rules), prompts.play(turns, rules)
 

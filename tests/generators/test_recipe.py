@@ -5,11 +5,10 @@ from pathlib import Path
 import pytest
 
 import mrc
-from mrc.generators.events import EVENTS
-from mrc.generators.keys import ListOf, OneOf, Table, keys_of
-from mrc.generators.recipe import Recipe, parse_recipe
+from mrc.generators.recipe import parse_recipe
 from mrc.generators.sources import load_document, presets
 from mrc.generators.writing import recipe_toml
+from scripts.recipe_reference import recipe_tables
 from tests.generators.made import PLAIN, recipe
 
 MANUAL = Path(__file__).parents[2] / "docs/recipes.md"
@@ -85,6 +84,10 @@ def objects(**keys):
         (objects(scans={"share": 0.7, "length": 1}, loops={"share": 0.7, "length": 1}), "nearest valid value is 0.3."),
         (objects(**{"class": "weights"}), "Did you mean 'weight'?"),
         (objects() | {"hash_block_tokens": 64}, "objects have no blocks"),
+        (recipe(arrivals={"rate": 1, "crowds": [{"at": 0, "times": 2}, {"at": 0, "time": 2}]}), "crowds[2]: unknown"),
+        (recipe(arrivals={"rate": 1, "profile": {"step": 1, "levels": [1, -1]}}), "levels[2] = -1 is impossible"),
+        (recipe(tenants=["a", 3]), "workload[1].tenants[2]"),
+        (recipe(tenants=500, events=[{"kind": "prompt-update", "tenant": "tenant-499x"}]), "mean 'tenant-499'?"),
         (recipe() | {"version": 2, "new_key": 1}, "version = 2, and this mrc reads up to 1. Upgrade mrc."),
     ],
 )
@@ -98,12 +101,12 @@ def test_a_bad_recipe_is_refused_with_the_key_and_the_nearest_valid_one(document
     [
         (b"", "the recipe is empty"),
         (b"version = 1\nduration = 5m\n", "line 2.*go in quotes"),
-        (b"version = 1\nsummary = 'caf\xe9'\n", "line 2: not UTF-8"),
-        (b"a = " + b"[" * 5000, "not a TOML recipe"),
+        (b"\x89PNG\x00\xff\x00\x01\x02", "(TOML|text)"),
+        (b"a = " + b"[" * 5000, "not valid TOML"),
         (b"#" * 2**23, "too large"),
         (None, "cannot read: No such file"),
     ],
-    ids=["empty", "unquoted", "latin-1", "nested", "large", "absent"],
+    ids=["empty", "unquoted", "binary", "nested", "large", "absent"],
 )
 def test_a_file_that_is_no_recipe_is_refused(tmp_path, content, message):
     if content is not None:
@@ -136,22 +139,16 @@ def test_text_in_a_written_recipe_stays_text():
     assert tomllib.loads(recipe_toml(document)) == document | {"version": 1}
 
 
-def all_keys(reader):
-    if isinstance(reader, ListOf):
-        return all_keys(reader.item)
-    if isinstance(reader, OneOf):
-        return {key for section in reader.sections.values() for key in all_keys(Table(section))}
-    if not isinstance(reader, Table):
-        return set()
-    fields = keys_of(reader.section)
-    return set(fields).union(*(all_keys(field.metadata["read"]) for field in fields.values()))
+def test_the_manual_holds_the_tables_of_the_structs():
+    assert recipe_tables() in MANUAL.read_text()
 
 
-def test_the_manual_names_every_key_and_event():
-    quoted = " ".join(re.findall(r"`([^`\n]+)`", MANUAL.read_text()))
-    assert (all_keys(Table(Recipe)) | set(EVENTS)) - set(re.findall(r"[\w-]+", quoted)) == set()
+def test_a_written_recipe_has_the_meaning_of_each_key_beside_it():
+    lines = recipe_toml(load_document("bursty")[0]).splitlines()
+    assert all("  # " in line for line in lines if " = " in line)
+    assert "tenant_zipf = 1.1  # exponent of their popularity" in lines
 
 
 def test_the_manuals_example_is_a_valid_recipe():
     example = tomllib.loads(re.search(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
-    assert len(parse_recipe(*load_document(example)).workloads) == 2
+    assert len(parse_recipe(*load_document(example)).events) == 1

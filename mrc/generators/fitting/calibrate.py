@@ -1,4 +1,4 @@
-"""Nudging estimates until the twin treats a cache as the real trace does (the method of simulated moments).
+"""Nudging estimates until the generated trace treats a cache as the real one does (the method of simulated moments).
 
 Estimates taken one at a time miss how the real quantities go together, such as long contexts with short pauses.
 """
@@ -9,18 +9,18 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-import pyarrow as pa
 from scipy.optimize import least_squares
 from scipy.special import expit, logit
 
+from mrc import progress
 from mrc.errors import MrcError
 from mrc.generators.conversations import MOST_TENANTS
-from mrc.generators.dice import Floats
-from mrc.generators.fitting.reuse import Reuse
-from mrc.generators.generate import tables
+from mrc.generators.distribution import share_below
+from mrc.generators.fitting.lru_stats import LruStats
+from mrc.generators.generate import whole_table
 from mrc.generators.keys import Document
 from mrc.generators.recipe import parse_recipe
-from mrc.generators.spread import share_below
+from mrc.generators.rng import Floats
 from mrc.trace import PrefixTrace, Provenance
 
 _WORKING_SET_SHARES = np.geomspace(0.001, 1, 13)
@@ -31,8 +31,8 @@ _POINTS_FOR_TOTALS, _POINTS_FOR_LENGTHS, _POINTS_FOR_NUDGE = 25, 4, 1.5
 _ORIGIN = "the fitted recipe"
 _STEP = 0.15
 _ROUNDS = 8
-_ROWS_PER_TRIAL, _MOST_SEEDS = 100_000, 6
-# Far from any seed that a person would choose, so that their twins are never the ones fitted.
+_ROWS_PER_EVALUATION, _MOST_SEEDS = 100_000, 6
+# Far from any seed that a person would choose, so that their traces are never the ones fitted.
 _FIRST_SEED = 2**62
 
 #: Changes a workload by about a factor of exp(amount).
@@ -100,19 +100,19 @@ def make_valid(workload: Document) -> Document:
 class Target:
     """The real trace's figures, against which recipes are tried. `share` of its conversations are in `real`."""
 
-    def __init__(self, real: Reuse, share: float) -> None:
+    def __init__(self, real: LruStats, share: float) -> None:
         self._share = share
         self._capacities = np.ceil(_WORKING_SET_SHARES * real.blocks.key_count).astype(np.int64)
-        self._seeds = min(math.ceil(_ROWS_PER_TRIAL / len(real.time_s)), _MOST_SEEDS)
+        self._seeds = min(math.ceil(_ROWS_PER_EVALUATION / len(real.time_s)), _MOST_SEEDS)
         self._figures = self._measure(real)
 
-    def _measure(self, reuse: Reuse) -> Floats:
+    def _measure(self, lru: LruStats) -> Floats:
         return np.concatenate(
             [
-                100 * reuse.hit_ratios(self._capacities),
-                100 * reuse.ttl_hit_ratios(_TTLS_S),
-                _POINTS_FOR_TOTALS * np.log([len(reuse.time_s), reuse.total_tokens]),
-                _POINTS_FOR_LENGTHS * np.log1p(np.percentile(reuse.blocks.input_tokens, _INPUT_PERCENTILES)),
+                100 * lru.hit_ratios(self._capacities),
+                100 * lru.ttl_hit_ratios(_TTLS_S),
+                _POINTS_FOR_TOTALS * np.log([len(lru.time_s), lru.total_tokens]),
+                _POINTS_FOR_LENGTHS * np.log1p(np.percentile(lru.blocks.input_tokens, _INPUT_PERCENTILES)),
             ]
         )
 
@@ -121,16 +121,16 @@ class Target:
         for seed in range(first_seed, first_seed + self._seeds):
             recipe = parse_recipe(document | {"seed": seed, "scale": {"users": self._share}}, _ORIGIN)
             try:
-                twin = PrefixTrace(pa.concat_tables(tables(recipe, _ORIGIN)), Provenance(), _ORIGIN)
+                generated = PrefixTrace(whole_table(recipe, _ORIGIN), Provenance(), _ORIGIN)
             except MrcError:
                 # Nothing arrived, which is as far from the real trace as can be.
                 figures.append(np.zeros_like(self._figures))
             else:
-                figures.append(self._measure(Reuse(twin)))
+                figures.append(self._measure(LruStats(generated)))
         return np.asarray(np.mean(figures, axis=0) - self._figures)
 
     def errors(self, document: Document) -> dict[str, float]:
-        """How far the twin is from the real trace, on seeds that played no part in the fit."""
+        """How far the generated traces are from the real one, on seeds that played no part in the fit."""
         residuals = self.residuals(document, _FIRST_SEED + _MOST_SEEDS)
         by_size, by_ttl, totals, _ = np.split(residuals, np.cumsum([len(self._capacities), len(_TTLS_S), 2]))
         requests, input_tokens = np.exp(totals / _POINTS_FOR_TOTALS).tolist()
@@ -155,17 +155,19 @@ def calibrate(document: Document, target: Target) -> Document:
 
     @cache
     def residuals(*amounts: float) -> Floats:
+        advance(residuals.cache_info().currsize)
         return np.append(target.residuals(turned(np.array(amounts))), _POINTS_FOR_NUDGE * np.array(amounts))
 
     known: list[tuple[Floats, Floats]] = []
 
     def slopes(amounts: Floats) -> Floats:
-        # They cost a twin for each knob, so they are used again nearby. Counts move in whole steps, so steps are wide.
+        # They cost a trace for each knob, so are used again nearby. Counts move in whole steps, so steps are wide.
         if not known or np.abs(amounts - known[-1][0]).max() > _STEP:
             nudged = [residuals(*(amounts + _STEP * unit)) for unit in np.eye(len(knobs))]
             known.append((amounts.copy(), np.transpose(nudged - residuals(*amounts)) / _STEP))
         return known[-1][1]
 
     start = np.zeros(len(knobs))
-    fitted = least_squares(lambda x: residuals(*x), start, slopes, bounds=(-2, 2), max_nfev=_ROUNDS, ftol=0.03)
+    with progress.task("Fitting a recipe", _ROUNDS * (len(knobs) + 1)) as advance:
+        fitted = least_squares(lambda x: residuals(*x), start, slopes, bounds=(-2, 2), max_nfev=_ROUNDS, ftol=0.03)
     return turned(fitted.x)

@@ -6,27 +6,27 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from mrc.generators.conversations import MOST_TENANTS
-from mrc.generators.dice import Flags, Ints
-from mrc.generators.fitting.lineage import Lineage, Matches
+from mrc.generators.fitting.follow_ups import FollowUps, Matches
+from mrc.generators.fitting.lru_stats import LruStats
 from mrc.generators.fitting.pacing import percentiles
-from mrc.generators.fitting.reuse import Reuse
 from mrc.generators.keys import Document
+from mrc.generators.rng import Flags, Ints
 
 _SHAPE = "p10 p50 p90 p99 max"
 _RARE_SHARE, _NEARLY_ALL = 0.005, 0.95
 
 
-def sharing(reuse: Reuse, matches: Matches, opens: Flags) -> Document:
+def sharing(lru: LruStats, matches: Matches, opens: Flags) -> Document:
     """The preamble and system prompts, from what first requests found in the cache."""
-    shared_tokens = matches.blocks[opens] * reuse.blocks.block_tokens
-    common_tokens = _common_blocks(reuse, matches, np.flatnonzero(opens)) * reuse.blocks.block_tokens
+    shared_tokens = matches.blocks[opens] * lru.blocks.block_tokens
+    common_tokens = _common_blocks(lru, matches, np.flatnonzero(opens)) * lru.blocks.block_tokens
     keys: Document = {"common_tokens": common_tokens} if common_tokens else {}
     has_more = shared_tokens > common_tokens
     if has_more.mean() < _RARE_SHARE or has_more.sum() < 2:
         return keys
     _, prompt, uses = np.unique(matches.key[opens][has_more], return_inverse=True, return_counts=True)
     # A match stops at a block's edge, on average half a block before the prompt ends.
-    system_tokens = shared_tokens[has_more] - common_tokens + reuse.blocks.block_tokens // 2
+    system_tokens = shared_tokens[has_more] - common_tokens + lru.blocks.block_tokens // 2
     return keys | {
         "tenants": min(len(uses), MOST_TENANTS),
         "tenant_zipf": _zipf_exponent(np.sort(uses)[::-1]),
@@ -36,11 +36,11 @@ def sharing(reuse: Reuse, matches: Matches, opens: Flags) -> Document:
     }
 
 
-def _common_blocks(reuse: Reuse, matches: Matches, rows: Ints) -> int:
+def _common_blocks(lru: LruStats, matches: Matches, rows: Ints) -> int:
     """The length of the longest prefix that nearly all the rows found in the cache."""
 
     def is_rare(depth: int) -> bool:
-        keys = reuse.keys_at(rows[matches.blocks[rows] > depth], depth)
+        keys = lru.keys_at(rows[matches.blocks[rows] > depth], depth)
         return bool(np.unique(keys, return_counts=True)[1].max(initial=0) < _NEARLY_ALL * len(rows))
 
     return bisect_left(range(matches.blocks[rows].max()), True, key=is_rare)
@@ -56,22 +56,22 @@ def _zipf_exponent(uses: Ints) -> float:
     return float(minimize_scalar(surprise, bounds=(0, 4), method="bounded").x) if len(uses) > 1 else 1.0
 
 
-def lengths(reuse: Reuse, lineage: Lineage, opens: Flags, output_tokens: Ints) -> Document:
-    input_tokens = reuse.blocks.input_tokens
-    own_tokens = input_tokens - lineage.shared_blocks * reuse.blocks.block_tokens
+def lengths(lru: LruStats, follow_ups: FollowUps, opens: Flags, output_tokens: Ints) -> Document:
+    input_tokens = lru.blocks.input_tokens
+    history_tokens = input_tokens - follow_ups.shared_blocks * lru.blocks.block_tokens
     keys: Document = {
-        "first_tokens": percentiles(own_tokens[opens | lineage.restarts], "p10 p25 p50 p75 p90 p99 max", 1),
+        "first_tokens": percentiles(history_tokens[opens | follow_ups.restarts], "p10 p25 p50 p75 p90 p99 max", 1),
         "reply_tokens": percentiles(output_tokens, "p10 p50 p90 max", 1) if output_tokens.any() else 0,
         "context_limit_tokens": max(int((input_tokens + output_tokens).max()), 32),
-        "cache_replies": bool(np.mean(reuse.blocks.stored_tokens > input_tokens) > 0.5),
+        "cache_replies": bool(np.mean(lru.blocks.stored_tokens > input_tokens) > 0.5),
     }
-    follow_ups = max(1, np.count_nonzero(~lineage.opens))
-    shares = {"edit": lineage.edits, "regenerate": lineage.regenerates, "restart": lineage.restarts}
-    keys |= {name: flags.sum() / follow_ups for name, flags in shares.items() if flags.mean() >= _RARE_SHARE / 5}
-    if not lineage.appends.any():
+    count = max(1, np.count_nonzero(~follow_ups.opens))
+    shares = {"edit": follow_ups.edits, "regenerate": follow_ups.regenerates, "restart": follow_ups.restarts}
+    keys |= {name: flags.sum() / count for name, flags in shares.items() if flags.mean() >= _RARE_SHARE / 5}
+    if not follow_ups.appends.any():
         return keys | {"message_tokens": keys.pop("first_tokens")}
-    base = lineage.base[lineage.appends]
-    growth_tokens, replied_tokens = input_tokens[lineage.appends] - input_tokens[base], output_tokens[base]
+    base = follow_ups.base[follow_ups.appends]
+    growth_tokens, replied_tokens = input_tokens[follow_ups.appends] - input_tokens[base], output_tokens[base]
     # A prompt that grew by less than the last reply cannot have repeated all of it.
     repeated_share = float(np.clip(np.quantile(growth_tokens / np.maximum(replied_tokens, 1), 0.25), 0, 1))
     keys |= {"reasoning": 1 - repeated_share} if repeated_share < 0.9 else {}

@@ -1,4 +1,4 @@
-"""From a prefix trace to the recipe of its twin."""
+"""From a prefix trace to a recipe fitted to it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from mrc.generators.dice import Dice, Ints
 from mrc.generators.fitting.calibrate import Target, calibrate, make_valid
 from mrc.generators.fitting.content import lengths, sharing
-from mrc.generators.fitting.lineage import Lineage, Matches, inferred_conversations, logged_conversations
+from mrc.generators.fitting.follow_ups import FollowUps, Matches, inferred_conversations, logged_conversations
+from mrc.generators.fitting.lru_stats import LruStats
 from mrc.generators.fitting.pacing import Pacing
-from mrc.generators.fitting.reuse import Reuse
 from mrc.generators.keys import Document
 from mrc.generators.recipe import RECIPE_VERSION
+from mrc.generators.rng import Ints, Rng
 from mrc.trace import PrefixTrace
 
-# Larger traces are calibrated on a sample of their conversations, against a twin with as few users.
+# Larger traces are calibrated on a sample of their conversations, against a recipe with as few users.
 _MOST_ROWS = 100_000
 _GOOD_ENOUGH_POINTS = 4
+# Stored in recipes and traces. It also seeds the workload, so another would change every fit.
+_NAME = "twin"
 _UNITS_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATIONS = ("duration", "think", "pause", "lead_in", "step", "every")
 
@@ -35,30 +37,30 @@ class Fit:
 
 def fit(trace: PrefixTrace) -> Fit:
     """The trace must have times that span more than an instant."""
-    reuse = Reuse(trace)
-    matches = Matches.of(reuse)
+    lru = LruStats(trace)
+    matches = Matches.of(lru)
     logged = logged_conversations(trace)
-    best = None if logged is None else _fit_to(trace, reuse, matches, logged)
+    best = None if logged is None else _fit_to(trace, lru, matches, logged)
     # Logged ids may stand for users, or for sessions that hold many threads. The prompts may then say more.
     if best is None or best.misfit_points > _GOOD_ENOUGH_POINTS:
-        inferred = _fit_to(trace, reuse, matches, inferred_conversations(reuse, matches))
+        inferred = _fit_to(trace, lru, matches, inferred_conversations(lru, matches))
         best = inferred if best is None or inferred.misfit_points < best.misfit_points else best
     return best
 
 
-def _fit_to(trace: PrefixTrace, reuse: Reuse, matches: Matches, conversation: Ints) -> Fit:
-    target = _target(trace, reuse, conversation)
-    document = _readable(calibrate(estimate(trace, reuse, matches, conversation), target))
+def _fit_to(trace: PrefixTrace, lru: LruStats, matches: Matches, conversation: Ints) -> Fit:
+    target = _target(trace, lru, conversation)
+    document = _readable(calibrate(estimate(trace, lru, matches, conversation), target))
     return Fit(document, target.errors(document))
 
 
-def estimate(trace: PrefixTrace, reuse: Reuse, matches: Matches, conversation: Ints) -> Document:
+def estimate(trace: PrefixTrace, lru: LruStats, matches: Matches, conversation: Ints) -> Document:
     """The recipe that the trace's own statistics suggest, before any calibration."""
-    lineage = Lineage(reuse, matches, conversation)
-    pacing = Pacing(reuse.time_s, lineage)
-    workload = {"name": "twin", "arrivals": pacing.arrivals(), **pacing.turns(), **pacing.gaps()}
-    workload |= sharing(reuse, matches, pacing.surely_opens)
-    workload |= lengths(reuse, lineage, pacing.surely_opens, trace.numbers("output_tokens", np.int64))
+    follow_ups = FollowUps(lru, matches, conversation)
+    pacing = Pacing(lru.time_s, follow_ups)
+    workload = {"name": _NAME, "arrivals": pacing.arrivals(), **pacing.turns(), **pacing.gaps()}
+    workload |= sharing(lru, matches, pacing.surely_opens)
+    workload |= lengths(lru, follow_ups, pacing.surely_opens, trace.numbers("output_tokens", np.int64))
     codes, models = trace.labels("model")
     if model := models[np.bincount(codes).argmax()]:
         workload["model"] = model
@@ -66,12 +68,12 @@ def estimate(trace: PrefixTrace, reuse: Reuse, matches: Matches, conversation: I
     return document | ({"hash_block_tokens": trace.hash_block_tokens} if trace.hash_block_tokens else {})
 
 
-def _target(trace: PrefixTrace, reuse: Reuse, conversation: Ints) -> Target:
+def _target(trace: PrefixTrace, lru: LruStats, conversation: Ints) -> Target:
     if len(trace) <= _MOST_ROWS:
-        return Target(reuse, 1)
-    is_kept = Dice.seeded(0).numbered(conversation).chance("sample", _MOST_ROWS / len(trace))
+        return Target(lru, 1)
+    is_kept = Rng.seeded(0).numbered(conversation).chance("sample", _MOST_ROWS / len(trace))
     is_kept |= conversation == 0
-    return Target(Reuse(replace(trace, table=trace.table.filter(is_kept))), float(is_kept.mean()))
+    return Target(LruStats(replace(trace, table=trace.table.filter(is_kept))), float(is_kept.mean()))
 
 
 def _readable(value: Any, name: str = "") -> Any:

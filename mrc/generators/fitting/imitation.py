@@ -1,74 +1,7 @@
-"""`mrc synth --like`: checking the real trace, and saying how far its twin can be trusted."""
+"""The names under which synthesis.py imports `like`."""
 
-from dataclasses import replace
-from pathlib import PurePath
+from mrc.generators.fitting.like import fit_with_warnings as twin_of
+from mrc.generators.fitting.like import fittable as imitable
+from mrc.generators.fitting.like import has_paths, has_times, with_sharing
 
-import numpy as np
-
-from mrc.errors import MrcError
-from mrc.generators.fitting.fit import Fit, fit
-from mrc.generators.keys import Number
-from mrc.generators.overlay import overlay
-from mrc.generators.recipe import Recipe
-from mrc.trace import PrefixTrace, Provenance, Trace
-from mrc.units import format_duration
-
-_FEWEST_REQUESTS, _FEW_REQUESTS = 10, 1000
-_POOR_MEAN_POINTS, _POOR_WORST_POINTS = 3, 5
-
-
-def imitable(trace: Trace, rate: float | None) -> PrefixTrace:
-    """The trace, with even times at `rate` if it has none of its own."""
-    if not isinstance(trace, PrefixTrace):
-        raise MrcError(f"{trace.origin}: --like needs LLM requests, and this trace holds accesses to objects.")
-    if len(trace) < _FEWEST_REQUESTS:
-        raise MrcError(
-            f"{trace.origin}: {len(trace)} requests are too few to imitate. It takes {_FEWEST_REQUESTS}, and "
-            f"{_FEW_REQUESTS:,} or more for a good likeness."
-        )
-    if has_times(trace):
-        return trace
-    if rate is None:
-        raise MrcError(f"{trace.origin}: the trace has no times, or only one. Give its requests a second with --rate.")
-    table = trace.table.drop_columns(["time_s"] if trace.has("time_s") else [])
-    time_s = np.arange(len(trace)) / Number(1e-3, 10**6)(rate, "rate")
-    return replace(trace, table=table.add_column(0, "time_s", [time_s]))
-
-
-def has_times(trace: Trace) -> bool:
-    return bool(np.ptp(trace.numbers("time_s", np.float64)) >= 0.001)
-
-
-def has_paths(trace: PrefixTrace) -> bool:
-    return bool(trace.paths()[2].any())
-
-
-def with_sharing(trace: PrefixTrace, donor: Recipe, donor_origin: str) -> PrefixTrace:
-    source = f"the first workload of {donor_origin}" if len(donor.workloads) > 1 else donor_origin
-    assumed = (
-        f"Times and lengths are those of {trace.origin}, but the sharing is assumed: it comes from {source}. "
-        "Hit rates follow from that assumption, not from the log."
-    )
-    assumed += " The log's own sharing is set aside; to imitate it, name no recipe." * has_paths(trace)
-    provenance = Provenance(format="synth", estimated=True, warnings=(assumed,))
-    return PrefixTrace(overlay(trace, donor), provenance, trace.origin)
-
-
-def twin_of(trace: PrefixTrace) -> tuple[Fit, list[str]]:
-    """The fit, and the caveats that go with it."""
-    fitted = fit(trace)
-    name = PurePath(trace.origin).name.encode(errors="replace").decode()
-    duration = format_duration(float(np.ptp(trace.numbers("time_s", np.float64))))
-    fitted.document["summary"] = f"A twin of {name}: {len(trace):,} requests over {duration}"
-    fitted.document["summary"] += ", whose sharing was estimated or assumed" * trace.provenance.estimated
-    warnings = [f"In the trace that the twin imitates: {warning}" for warning in trace.provenance.warnings]
-    if len(trace) < _FEW_REQUESTS:
-        warnings.append(f"The twin is fitted to only {len(trace):,} requests, so its numbers are rough.")
-    errors = fitted.errors
-    if errors["lru_mean_points"] > _POOR_MEAN_POINTS or errors["ttl_worst_points"] > _POOR_WORST_POINTS:
-        warnings.append(
-            f"The twin is a poor likeness: its hit ratio is off by {errors['lru_mean_points']:.1f} points on average "
-            f"over sizes, and by up to {errors['ttl_worst_points']:.1f} over TTLs. If the trace mixes unlike "
-            "traffic, fit each part alone and put their workloads in one recipe."
-        )
-    return fitted, warnings
+__all__ = ["has_paths", "has_times", "imitable", "twin_of", "with_sharing"]

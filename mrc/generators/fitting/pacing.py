@@ -6,11 +6,11 @@ those under way at the start look new. Each estimate corrects for its part of th
 
 import numpy as np
 
-from mrc.generators.dice import Flags, Floats, Ints
-from mrc.generators.fitting.lineage import Lineage
+from mrc.generators.distribution import share_below
+from mrc.generators.fitting.follow_ups import FollowUps
 from mrc.generators.fitting.rate_shape import rate_shape
 from mrc.generators.keys import Document
-from mrc.generators.spread import share_below
+from mrc.generators.rng import Flags, Floats, Ints
 
 _PAUSE_SHARE = 0.1
 _SHORTEST_GAP_S = 0.001
@@ -27,15 +27,15 @@ def percentiles(values: Floats | Ints, names: str, least: float, weights: Floats
 
 
 class Pacing:
-    def __init__(self, time_s: Floats, lineage: Lineage) -> None:
-        self._time_s, self._lineage = time_s - time_s[0], lineage
+    def __init__(self, time_s: Floats, follow_ups: FollowUps) -> None:
+        self._time_s, self._follow_ups = time_s - time_s[0], follow_ups
         self.duration_s = float(self._time_s[-1]) * (1 + 1 / len(time_s))
-        follows = ~lineage.opens
-        self._gaps_s = np.sort((time_s - time_s[lineage.previous])[follows])
+        follows = ~follow_ups.opens
+        self._gaps_s = np.sort((time_s - time_s[follow_ups.previous])[follows])
         could_show = np.searchsorted(self._time_s, self.duration_s - self._gaps_s, "right") / len(time_s)
         self._weights = 1 / np.maximum(could_show, 1 / _HEAVIEST_GAP)
-        at_once = np.count_nonzero(lineage.opens & (self._time_s == 0))
-        self._cohort = at_once if at_once >= max(_LEAST_COHORT, _COHORT_SHARE * lineage.opens.sum()) else 0
+        at_once = np.count_nonzero(follow_ups.opens & (self._time_s == 0))
+        self._cohort = at_once if at_once >= max(_LEAST_COHORT, _COHORT_SHARE * follow_ups.opens.sum()) else 0
         #: After this, a request that looks new most likely is.
         self._settled_s = 0.0
         if follows.any() and not self._cohort:
@@ -43,8 +43,8 @@ class Pacing:
 
     @property
     def surely_opens(self) -> Flags:
-        opens = self._lineage.opens & (self._time_s >= self._settled_s)
-        return opens if opens.any() else self._lineage.opens
+        opens = self._follow_ups.opens & (self._time_s >= self._settled_s)
+        return opens if opens.any() else self._follow_ups.opens
 
     def _gaps_within(self, span_s: Floats) -> Floats:
         """The share of all gaps that are no longer than each span."""
@@ -67,11 +67,11 @@ class Pacing:
 
     def turns(self) -> Document:
         """By the product-limit method: a turn counts as a chance to go on only as far as a follow-up could be seen."""
-        lineage = self._lineage
+        follow_ups = self._follow_ups
         if not len(self._gaps_s):
             return {}
-        is_whole = np.isin(lineage.conversation, lineage.conversation[self.surely_opens])
-        turn = lineage.turn[is_whole]
+        is_whole = np.isin(follow_ups.conversation, follow_ups.conversation[self.surely_opens])
+        turn = follow_ups.turn[is_whole]
         chances = np.bincount(turn, self._gaps_within(self.duration_s - self._time_s[is_whole]))
         went_on = np.append(np.bincount(turn)[1:], 0)
         ended_by = 1 - np.cumprod(np.minimum(went_on / np.maximum(chances, 1e-9), 1))
@@ -84,17 +84,17 @@ class Pacing:
             table |= {"p999": float(np.interp(0.999, shares, counts))} if len(table) < 3 else {}
         else:
             table = {"p10": float(np.interp(0.1, shares, counts))} | table
-        return {"turns": table | {"max": float(lineage.turn.max() + 1)}}
+        return {"turns": table | {"max": float(follow_ups.turn.max() + 1)}}
 
     def arrivals(self) -> Document:
-        lineage, time_s = self._lineage, self._time_s
+        follow_ups, time_s = self._follow_ups, self._time_s
         arrivals: Document = {}
-        starts_s = time_s[lineage.opens]
+        starts_s = time_s[follow_ups.opens]
         if self._cohort:
             arrivals["cohort"] = {"size": self._cohort, "every": self.duration_s}
             starts_s = starts_s[self._cohort :]
         elif len(self._gaps_s):
-            spans_s = np.bincount(lineage.conversation, (time_s - time_s[lineage.previous]) * ~lineage.opens)
+            spans_s = np.bincount(follow_ups.conversation, (time_s - time_s[follow_ups.previous]) * ~follow_ups.opens)
             arrivals["lead_in"] = min(float(np.quantile(spans_s, 0.999)), self.duration_s)
             starts_s = self._without_stragglers(starts_s)
         if len(starts_s):
@@ -103,7 +103,7 @@ class Pacing:
 
     def _without_stragglers(self, starts_s: Floats) -> Floats:
         """Drop as many early starts as there should be follow-ups to requests from before the trace."""
-        time_s, opens = self._time_s, self._lineage.opens
+        time_s, opens = self._time_s, self._follow_ups.opens
         is_early = time_s < self._settled_s
         stragglers = np.mean(~opens[~is_early]) * (1 - self._gaps_within(time_s))
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy.special import xlogy
 
-from mrc.generators.dice import Floats, Ints
 from mrc.generators.keys import Document
+from mrc.generators.rng import Floats, Ints
 
 _DAY_S = 86400.0
 _DAILY_STEPS = 12

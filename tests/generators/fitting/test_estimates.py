@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import mrc
+from mrc.generators.distribution import TurnCount
 from mrc.generators.fitting.fit import estimate
-from mrc.generators.fitting.lineage import Matches, inferred_conversations, logged_conversations
+from mrc.generators.fitting.follow_ups import Matches, inferred_conversations, logged_conversations
+from mrc.generators.fitting.lru_stats import LruStats
 from mrc.generators.fitting.rate_shape import rate_shape
-from mrc.generators.fitting.reuse import Reuse
-from mrc.generators.spread import TURNS
 from mrc.trace.types import dense_ids
 from tests.generators.made import frame, recipe
 
@@ -28,16 +28,16 @@ SLOW = {
 
 
 def estimated(trace, conversations=None):
-    reuse = Reuse(trace)
-    matches = Matches.of(reuse)
-    conversations = inferred_conversations(reuse, matches) if conversations is None else conversations
-    return estimate(trace, reuse, matches, conversations)["workload"][0]
+    lru = LruStats(trace)
+    matches = Matches.of(lru)
+    conversations = inferred_conversations(lru, matches) if conversations is None else conversations
+    return estimate(trace, lru, matches, conversations)["workload"][0]
 
 
 def test_conversations_are_found_from_the_prompts_alone():
     trace = mrc.synth(recipe("30m", **SLOW))
-    reuse = Reuse(trace)
-    assert (dense_ids(inferred_conversations(reuse, Matches.of(reuse)))[0] == logged_conversations(trace)).all()
+    lru = LruStats(trace)
+    assert (dense_ids(inferred_conversations(lru, Matches.of(lru)))[0] == logged_conversations(trace)).all()
 
 
 def test_ids_that_never_repeat_are_not_conversations():
@@ -49,11 +49,11 @@ def test_ids_that_never_repeat_are_not_conversations():
 def test_a_trace_that_cuts_conversations_off_at_both_ends_still_gives_their_true_numbers():
     trace = mrc.synth(recipe("1h", **SLOW))
     found, seen = estimated(trace), frame(trace)
-    true_turns = TURNS(SLOW["turns"], "").whole_mean
+    true_turns = TurnCount(SLOW["turns"]).whole_mean
     assert seen["conversation"].n_unique() > 1.25 * 3 * 3600
     assert found["arrivals"]["rate"] == pytest.approx(3, rel=0.05)
     assert seen["conversation"].unique_counts().mean() < 0.8 * true_turns
-    assert TURNS(found["turns"], "").whole_mean == pytest.approx(true_turns, rel=0.08)
+    assert TurnCount(found["turns"]).whole_mean == pytest.approx(true_turns, rel=0.08)
     assert seen["gap_s"].quantile(0.9) < 0.93 * 720
     assert found["think"]["max"] == pytest.approx(720, rel=0.05)
     assert found["first_tokens"]["p50"] == pytest.approx(2000, rel=0.05)

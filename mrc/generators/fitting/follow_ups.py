@@ -6,9 +6,9 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mrc.generators.dice import Flags, Ints
-from mrc.generators.fitting.reuse import Reuse
-from mrc.generators.threads import latest
+from mrc.generators.dialogue import latest
+from mrc.generators.fitting.lru_stats import LruStats
+from mrc.generators.rng import Flags, Ints
 from mrc.trace import PrefixTrace
 from mrc.trace.types import dense_ids
 
@@ -28,14 +28,14 @@ class Matches:
     source: Ints
 
     @classmethod
-    def of(cls, reuse: Reuse) -> "Matches":
-        steps, runs = reuse.blocks, reuse.runs
+    def of(cls, lru: LruStats) -> "Matches":
+        steps, runs = lru.blocks, lru.runs
         blocks = np.bincount(runs.step, runs.length, len(steps)).astype(np.int64)
         key, source = np.full((2, len(steps)), -1)
         is_deepest = runs.depth + runs.length == blocks[runs.step]
         source[runs.step[is_deepest]] = runs.previous_step[is_deepest]
         matched = np.flatnonzero(blocks)
-        key[matched] = reuse.keys_at(matched, blocks[matched] - 1)
+        key[matched] = lru.keys_at(matched, blocks[matched] - 1)
         return cls(blocks, key, source)
 
 
@@ -51,23 +51,23 @@ def logged_conversations(trace: PrefixTrace) -> Ints | None:
     return numbers if numbers.max() + 1 < len(trace) else None
 
 
-def inferred_conversations(reuse: Reuse, matches: Matches) -> Ints:
+def inferred_conversations(lru: LruStats, matches: Matches) -> Ints:
     """A request continues another if it repeats most of that prompt, beyond any system prompt."""
     _, first, group, hits = np.unique(matches.key, return_index=True, return_inverse=True, return_counts=True)
     last_s = np.full(len(hits), -np.inf)
-    np.maximum.at(last_s, group, reuse.time_s)
-    is_far_apart = last_s - reuse.time_s[first] > _FAR_APART_SHARE * np.ptp(reuse.time_s)
+    np.maximum.at(last_s, group, lru.time_s)
+    is_far_apart = last_s - lru.time_s[first] > _FAR_APART_SHARE * np.ptp(lru.time_s)
     is_public = (hits >= _MANY_HITS) | ((hits >= _FEW_HITS) & is_far_apart)
-    repeats_most = 2 * matches.blocks >= reuse.blocks.lookup_blocks[matches.source]
+    repeats_most = 2 * matches.blocks >= lru.blocks.lookup_blocks[matches.source]
     rows = np.flatnonzero((matches.key >= 0) & ~is_public[group] & repeats_most)
     links = coo_array((np.ones(len(rows), np.int8), (rows, matches.source[rows])), shape=(len(group),) * 2)
     return np.asarray(connected_components(links, directed=False)[1], np.int64)
 
 
-class Lineage:
+class FollowUps:
     """Per request: its place in its conversation. The flags that describe a follow-up exclude one another."""
 
-    def __init__(self, reuse: Reuse, matches: Matches, conversation: Ints) -> None:
+    def __init__(self, lru: LruStats, matches: Matches, conversation: Ints) -> None:
         self.conversation = conversation
         order = np.argsort(conversation, kind="stable")
         first = latest(np.diff(conversation[order], prepend=-1) != 0)
@@ -77,7 +77,7 @@ class Lineage:
         opener[order] = order[first]
         self.opens: Flags = self.turn == 0
 
-        lookup_blocks, input_tokens = reuse.blocks.lookup_blocks, reuse.blocks.input_tokens
+        lookup_blocks, input_tokens = lru.blocks.lookup_blocks, lru.blocks.input_tokens
         #: What the conversation's first request found already there: its system prompt.
         self.shared_blocks: Ints = matches.blocks[opener]
         repeatable = np.minimum(lookup_blocks, lookup_blocks[self.previous]) - self.shared_blocks

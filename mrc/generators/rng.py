@@ -5,15 +5,21 @@ leaves every other draw as it was, a longer trace starts with the shorter one, a
 """
 
 import hashlib
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mrc import memory
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+
+#: Its multiples, modulo 1, lie evenly over the unit interval however many are taken.
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def _scatter(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -31,43 +37,51 @@ def _word(purpose: object) -> np.uint64:
 
 
 @dataclass(frozen=True)
-class Dice:
-    """One die for each of some things. A single die broadcasts."""
+class Rng:
+    """A counter-based random generator for each of some things. A single one broadcasts."""
 
-    words: NDArray[np.uint64]
+    states: NDArray[np.uint64]
 
     @classmethod
     def seeded(cls, seed: int) -> Self:
         return cls(np.array([_word(seed)]))
 
-    def __getitem__(self, rows: Any) -> "Dice":
-        return Dice(self.words[rows])
+    def __getitem__(self, rows: Any) -> "Rng":
+        return Rng(self.states[rows])
 
-    def named(self, purpose: str) -> "Dice":
-        return Dice(_scatter(self.words ^ _word(purpose)))
+    def named(self, purpose: str) -> "Rng":
+        return Rng(_scatter(self.states ^ _word(purpose)))
 
-    def numbered(self, numbers: NDArray[Any]) -> "Dice":
-        return Dice(_scatter(self.words + (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)))
+    def numbered(self, numbers: NDArray[Any]) -> "Rng":
+        return Rng(_scatter(self.states + (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)))
+
+    def grid(self, *shape: int) -> "Rng":
+        return self.numbered(np.arange(math.prod(shape)).reshape(shape))
 
     def uniform(self, purpose: str) -> Floats:
         """Strictly between 0 and 1."""
-        return ((self.named(purpose).words >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
+        return ((self.named(purpose).states >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
 
     def exponential(self, purpose: str) -> Floats:
         return -np.log(self.uniform(purpose))
 
+    def normal(self, purpose: str) -> Floats:
+        """By Box and Muller."""
+        return np.sqrt(2 * self.exponential(f"{purpose} radius")) * np.cos(2 * np.pi * self.uniform(f"{purpose} angle"))
+
     def chance(self, purpose: str, share: float) -> Flags:
-        return self.uniform(purpose) < share if share else np.zeros(self.words.shape, np.bool_)
+        return self.uniform(purpose) < share if share else np.zeros(self.states.shape, np.bool_)
 
     def ids(self) -> Ints:
         """Chain ids from 2^62 up, clear of those that are handed out by counting."""
-        return (self.words >> np.uint64(2)).view(np.int64) | (1 << 62)
+        return (self.states >> np.uint64(2)).view(np.int64) | (1 << 62)
 
 
 class Zipf:
     """Ranks from 0, where rank r is drawn in proportion to (r + 1)^-exponent."""
 
     def __init__(self, count: int, exponent: float) -> None:
+        memory.require(8 * count, f"The popularity of {count:,} keys or documents", "Take fewer.")
         self._shares = np.arange(1.0, count + 1)
         np.power(self._shares, -exponent, out=self._shares)
         np.cumsum(self._shares, out=self._shares)

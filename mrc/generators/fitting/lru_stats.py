@@ -1,16 +1,16 @@
-"""What an LRU cache sees in a prefix trace: the measure by which a twin is fitted and judged."""
+"""What an LRU cache sees in a prefix trace: the measure by which a recipe is fitted and judged."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mrc.curves.lru import Curve
 from mrc.curves.runs import find_runs
-from mrc.generators.dice import Floats, Ints
+from mrc.generators.rng import Floats, Ints
 from mrc.trace import PrefixTrace
 from mrc.trace.blocks import DEFAULT_BLOCK_TOKENS, cut_into_blocks
 
 
-class Reuse:
+class LruStats:
     def __init__(self, trace: PrefixTrace) -> None:
         self.time_s: Floats = trace.numbers("time_s", np.float64)
         self.blocks = cut_into_blocks(trace, trace.hash_block_tokens or DEFAULT_BLOCK_TOKENS)

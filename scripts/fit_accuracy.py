@@ -1,6 +1,6 @@
-"""How close the twins of real traces come to them.
+"""How close recipes fitted to real traces come to them.
 
-python scripts/twin_accuracy.py [--data ../shared/data] [mooncake weka ragpulse]
+python scripts/fit_accuracy.py [--data ../shared/data] [mooncake weka ragpulse]
 
 Each trace is fitted once. Its recipe is read back from TOML and generated with five seeds that the fit never uses, and
 `mrc.analyze` measures both sides. Exits 1 if a limit is broken.
@@ -63,11 +63,11 @@ def measure(case: Case, data: Path) -> Accuracy:
     # Shares are of the real working set, so that both sides are measured at the same sizes.
     capacities = [row["capacity"] for row in mrc.analyze(real, policy="lru", sizes=case.sizes)["curves"]]
     with tempfile.TemporaryDirectory() as folder:
-        recipe, started_s = Path(folder, "twin.toml"), time.process_time()
+        recipe, started_s = Path(folder, "fitted.toml"), time.process_time()
         written = mrc.synth(like=real, output=recipe)
         fit_cpu_s = time.process_time() - started_s
-        twins = [hit_points(mrc.synth(recipe, seed=seed), capacities) for seed in SEEDS]
-    by_size, by_ttl = np.hsplit(np.abs(np.subtract(twins, hit_points(real, capacities))), [len(capacities)])
+        generated = [hit_points(mrc.synth(recipe, seed=seed), capacities) for seed in SEEDS]
+    by_size, by_ttl = np.hsplit(np.abs(np.subtract(generated, hit_points(real, capacities))), [len(capacities)])
     lru_points = float(np.median(by_size.mean(axis=1)))
     return Accuracy(lru_points, np.median(by_ttl, axis=0).tolist(), count_numbers(written.recipe), fit_cpu_s)
 

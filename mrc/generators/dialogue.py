@@ -1,0 +1,86 @@
+"""The turns of many conversations at once: what each turn does, how long it is and when it comes."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from mrc.generators.distribution import Gap, Length, NonzeroLength, TurnCount
+from mrc.generators.history import APPEND, EDIT, OPEN, REGENERATE
+from mrc.generators.keys import LONGEST_S, Section, Share, check_shares
+from mrc.generators.rng import Flags, Floats, Ints, Rng
+
+# Longer than any lead-in and trace together.
+_NEVER_S = 3 * LONGEST_S
+
+
+class Dialogue(Section, frozen=True, kw_only=True):
+    """The keys that conversations and their sub-agents have in common."""
+
+    turns: Annotated[TurnCount, Meta(description="requests in a conversation")] = TurnCount(1)
+    first_tokens: Annotated[NonzeroLength | None, Meta(description="first message; otherwise as any")] = None
+    message_tokens: Annotated[NonzeroLength, Meta(description="a message or tool result")]
+    reply_tokens: Annotated[Length, Meta(description="a reply")]
+    think_s: Annotated[Gap, Meta(description="request to request, reply time included")] = Gap("30s")
+    pause_share: Annotated[Share, Meta(description="follow-ups that take `pause`, not `think`")] = 0.0
+    pause_s: Annotated[Gap, Meta(description="a long gap")] = Gap("1h")
+    edit: Annotated[Share, Meta(description="follow-ups that replace the last message")] = 0.0
+    regenerate: Annotated[Share, Meta(description="follow-ups that repeat the last prompt")] = 0.0
+    restart: Annotated[Share, Meta(description="follow-ups that drop the history")] = 0.0
+
+    def __post_init__(self) -> None:
+        shares = {".edit": self.edit, ".regenerate": self.regenerate, ".restart": self.restart}
+        check_shares("edit, regenerate and restart", shares)
+
+    def gaps_s(self, rng: Rng) -> Floats:
+        gaps_s = self.think_s.draw(rng, "think")
+        paused = np.flatnonzero(rng.chance("pauses", self.pause_share))
+        gaps_s[paused] = self.pause_s.draw(rng[paused], "pause")
+        return gaps_s
+
+
+def latest(is_marked: Flags) -> Ints:
+    """For each row, the last marked row up to it."""
+    return np.maximum.accumulate(np.where(is_marked, np.arange(len(is_marked)), 0))
+
+
+def places_within(counts: Ints) -> tuple[Ints, Ints]:
+    """For groups of `counts` adjacent rows, each row's group and its place in that group."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
+
+
+class DialogueTurns:
+    """One row per turn, dialogue after dialogue. A dialogue is a conversation, or one sub-agent's part of it."""
+
+    def __init__(self, dialogue: Dialogue, rng: Rng, quantile: Floats, context: float) -> None:
+        counts = np.rint(dialogue.turns.at(quantile)).astype(np.int64)
+        self.last_rows = np.cumsum(counts) - 1
+        self.dialogue, self.turn = places_within(counts)
+        self.rng = rng = rng[self.dialogue].numbered(self.turn)
+
+        bounds = np.cumsum([dialogue.restart, dialogue.edit, dialogue.regenerate])
+        actions = np.array([OPEN, EDIT, REGENERATE, APPEND], np.int8)
+        self.action = actions[np.searchsorted(bounds, rng.uniform("action"))]
+        self.action[self.turn == 0] = OPEN
+
+        self.message_tokens = dialogue.message_tokens.draw_whole(rng, "message", context)
+        if dialogue.first_tokens:
+            # An edited first message is still a first message.
+            firsts = np.flatnonzero(self.action[latest(self.action <= APPEND)] == OPEN)
+            self.message_tokens[firsts] = dialogue.first_tokens.draw_whole(rng[firsts], "first", context)
+        np.maximum(self.message_tokens, 1, out=self.message_tokens)
+        self.reply_tokens = dialogue.reply_tokens.draw_whole(rng, "reply")
+
+        #: The time since the dialogue's previous turn, or since its start.
+        self.gap_s = dialogue.gaps_s(rng)
+
+    def elapsed_s(self) -> Floats:
+        """The time since each dialogue's start."""
+        # Whole microseconds add up exactly, whichever dialogues share the batch. Overflow cancels in the difference.
+        gap_us = np.rint(np.minimum(self.gap_s, _NEVER_S) * 1e6).astype(np.uint64)
+        total_us = np.cumsum(gap_us)
+        elapsed_s = (total_us - (total_us - gap_us)[self.turn == 0][self.dialogue]) / 1e6
+        # One dialogue's own gaps may overflow too, but only after it has passed the end of every trace.
+        is_over = elapsed_s[latest((self.turn == 0) | (elapsed_s >= _NEVER_S))] >= _NEVER_S
+        return np.where(is_over, _NEVER_S, elapsed_s)
