@@ -170,7 +170,7 @@ def _refusal(error: msgspec.ValidationError, value: Any, section: Any) -> MrcErr
             return MrcError(f"{where or 'top level'}: {unknown_name('key', unknown[0], known)}")
         if missing := [name for name in keys if keys[name].field.required and name not in value]:
             return MrcError(f"{where}.{missing[0]} is missing: {keys[missing[0]].meaning}.")
-    for kind in key.types if key and not is_table and not isinstance(value, list) else ():
+    for kind in key.types if key and not is_table and not (key.is_list and isinstance(value, list)) else ():
         if isinstance(kind, inspect.IntType | inspect.FloatType):
             Number(kind.ge or 0, kind.le or 0, isinstance(kind, inspect.IntType))(value, where)
         elif isinstance(kind, inspect.LiteralType):
