@@ -30,7 +30,9 @@ TABLES = {
         Timestamp: "timestamp: ",
     },
     "Objects": {Objects: ""},
-    "Experts and decode-time KV": {ModelWorkload: "", Moe: "moe: ", Decode: "decode: "},
+    "Experts and decode-time KV": {ModelWorkload: ""},
+    "`moe`": {Moe: ""},
+    "`decode`": {Decode: ""},
 }
 _TABULATED = {section for sections in TABLES.values() for section in sections}
 
@@ -59,7 +61,7 @@ def _rows(label: str, name: str, key: Key) -> list[str]:
         meaning += ": " + ", ".join(map(_inline, keys_of(inner).items()))
     is_distribution = any(isinstance(t, inspect.CustomType) and issubclass(t.cls, Distribution) for t in key.types)
     name += "[]" * (key.is_list and inner is not None)
-    kind, name = ("", label + name) if label.endswith(".") else (label.replace(" ", "&nbsp;"), name)
+    kind, name = ("", label + name) if label.endswith(".") else (label, name)
     cells = f"{kind}`{name}`{'~' * is_distribution}", _default(key), meaning
     return ["|" + "".join(f"{cell} |" if cell else "|" for cell in cells[:-1]) + f"{cells[-1]}|"]
 

@@ -96,7 +96,7 @@ class Crowd(Section, frozen=True, kw_only=True):
 
 
 class Cohort(Section, frozen=True, kw_only=True):
-    size: Annotated[Count, Meta(description="conversations that begin together at `start`")]
+    size: Annotated[Count, Meta(description="how many, first at `start`")]
     every_s: Annotated[Period | None, Meta(description="time between cohorts")] = None
 
 

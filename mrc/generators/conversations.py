@@ -38,7 +38,7 @@ TenantCount = Annotated[int, Meta(ge=1, le=MOST_TENANTS)]
 
 
 class Subagents(Dialogue, frozen=True, kw_only=True):
-    share: Annotated[Share, Meta(description="new messages that wait for sub-agents")]
+    share: Annotated[Share, Meta(description="share of messages that wait for sub-agents")]
     count: Annotated[FanOut, Meta(description="sub-agents side by side")] = FanOut(1)
     inherit: Annotated[Share, Meta(description="those forking the parent's context, if under 90% full")] = 0.0
 
@@ -48,13 +48,13 @@ class Conversations(Dialogue, frozen=True, kw_only=True, dict=True, tag_field="k
     arrivals: WorkloadArrivals
     model: Annotated[Text, Meta(description="label in the trace")] = "llama-3.1-70b"
     tenants: Annotated[TenantCount | tuple[Text, ...], Meta(description="a count, or names by popularity")] = 1
-    tenant_zipf: Annotated[Exponent, Meta(description="exponent of their popularity")] = 1.0
+    tenant_zipf: Annotated[Exponent, Meta(description="Zipf exponent of tenants' popularity")] = 1.0
     common_tokens: Annotated[Tokens, Meta(description="preamble of all tenants")] = 0
     system_tokens: Annotated[Length, Meta(description="a tenant's system prompt, whatever the seed")] = Length(0)
-    system_share: Annotated[Share, Meta(description="conversations that use it")] = 1.0
-    context_limit_tokens: Annotated[int, Meta(ge=32, le=10**9, description="prompt plus reply")] = 10**6
-    compact_to: Annotated[Share, Meta(description="of its room, for a history at the limit")] = 0.25
-    reasoning: Annotated[Share, Meta(description="of each reply, left out of later prompts")] = 0.0
+    system_share: Annotated[Share, Meta(description="share that use a system prompt")] = 1.0
+    context_limit_tokens: Annotated[int, Meta(ge=32, le=10**9, description="most tokens in prompt plus reply")] = 10**6
+    compact_to: Annotated[Share, Meta(description="share of its room that overflowing history shrinks to")] = 0.25
+    reasoning: Annotated[Share, Meta(description="share of replies that later prompts omit")] = 0.0
     cache_replies: Annotated[bool, Meta(description="false mimics a log of prompts only")] = True
     documents: Annotated[Documents | None, Meta(description="retrieval")] = None
     subagents: Annotated[Subagents | None, Meta(description="forks into sub-agents")] = None

@@ -30,7 +30,7 @@ class Decode(ModelWorkload, frozen=True, kw_only=True, tag="decode"):
     block_tokens: Annotated[int, Meta(ge=1, le=10**5, description="block size")] = 16
     top_k: Annotated[SomeBlocks, Meta(description="blocks per head and token")] = 16
     anchor_blocks: Annotated[Blocks, Meta(description="attention sinks")] = 1
-    anchor_pull: Annotated[Pull, Meta(description="their pull")] = -5.5
+    anchor_pull: Annotated[Pull, Meta(description="pull of the sinks")] = -5.5
     window_blocks: Annotated[SomeBlocks, Meta(description="recent blocks")] = 32
     window_slope: Annotated[Deviation, Meta(description="pull lost per ln(1 + distance)")] = 2.6
     hitters: Annotated[Blocks, Meta(description="heavy-hitter passages")] = 32

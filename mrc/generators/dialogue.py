@@ -18,15 +18,15 @@ class Dialogue(Section, frozen=True, kw_only=True):
     """The keys that conversations and their sub-agents have in common."""
 
     turns: Annotated[TurnCount, Meta(description="requests in a conversation")] = TurnCount(1)
-    first_tokens: Annotated[NonzeroLength | None, Meta(description="first message; otherwise as any")] = None
-    message_tokens: Annotated[NonzeroLength, Meta(description="a message or tool result")]
-    reply_tokens: Annotated[Length, Meta(description="a reply")]
+    first_tokens: Annotated[NonzeroLength | None, Meta(description="first message's length; otherwise as any")] = None
+    message_tokens: Annotated[NonzeroLength, Meta(description="message or tool result length")]
+    reply_tokens: Annotated[Length, Meta(description="reply length")]
     think_s: Annotated[Gap, Meta(description="request to request, reply time included")] = Gap("30s")
-    pause_share: Annotated[Share, Meta(description="follow-ups that take `pause`, not `think`")] = 0.0
+    pause_share: Annotated[Share, Meta(description="share taking `pause`, not `think`")] = 0.0
     pause_s: Annotated[Gap, Meta(description="a long gap")] = Gap("1h")
-    edit: Annotated[Share, Meta(description="follow-ups that replace the last message")] = 0.0
-    regenerate: Annotated[Share, Meta(description="follow-ups that repeat the last prompt")] = 0.0
-    restart: Annotated[Share, Meta(description="follow-ups that drop the history")] = 0.0
+    edit: Annotated[Share, Meta(description="share replacing the last message")] = 0.0
+    regenerate: Annotated[Share, Meta(description="share repeating the last prompt")] = 0.0
+    restart: Annotated[Share, Meta(description="share dropping the history")] = 0.0
 
     def __post_init__(self) -> None:
         shares = {".edit": self.edit, ".regenerate": self.regenerate, ".restart": self.restart}

@@ -15,7 +15,7 @@ class Documents(Section, frozen=True, kw_only=True):
     count: Annotated[int, Meta(ge=1, le=10**8, description="documents in the index")]
     tokens: Annotated[NonzeroLength, Meta(description="a document")]
     per_request: Annotated[int, Meta(ge=1, le=64, description="distinct documents per prompt")] = 1
-    zipf: Annotated[Exponent, Meta(description="exponent of their popularity")] = 1.0
+    zipf: Annotated[Exponent, Meta(description="Zipf exponent of popularity")] = 1.0
     related: Annotated[Share, Meta(description="further documents that always accompany the first")] = 0.0
     shuffle: Annotated[Share, Meta(description="retrievals in random order, not by popularity")] = 1.0
     refresh: Annotated[Share, Meta(description="follow-ups that retrieve anew, losing cached history")] = 1.0

@@ -29,8 +29,8 @@ _EPISODES_AT_ONCE = 1 << 14
 
 
 class Pattern(Section, frozen=True, kw_only=True):
-    share: Annotated[Share, Meta(description="of all accesses")]
-    length: Annotated[Count, Meta(description="neighbouring keys in a row")]
+    share: Annotated[Share, Meta(description="of accesses")]
+    length: Annotated[Count, Meta(description="consecutive keys")]
 
 
 class Objects(Section, frozen=True, kw_only=True, tag_field="kind", tag="objects"):
@@ -39,7 +39,7 @@ class Objects(Section, frozen=True, kw_only=True, tag_field="kind", tag="objects
     name: Name
     arrivals: WorkloadArrivals
     keys: Annotated[int, Meta(ge=1, le=10**8, description="keys for single accesses and runs")]
-    zipf: Annotated[Exponent, Meta(description="exponent of their popularity")] = 1.0
+    zipf: Annotated[Exponent, Meta(description="Zipf exponent of popularity")] = 1.0
     size_bytes: Annotated[ObjectSize | None, Meta(description="fixed for each key")] = None
     scans: Annotated[Pattern | None, Meta(description="keys that never return")] = None
     loops: Annotated[Pattern | None, Meta(description="the same keys each time")] = None
@@ -68,7 +68,7 @@ class Objects(Section, frozen=True, kw_only=True, tag_field="kind", tag="objects
 
 
 class _KeyStream:
-    """An endless sequence of episodes, each some neighbouring keys in a row.
+    """An endless sequence of episodes, each some consecutive keys.
 
     The popular keys come first in the key space, then the loop's, then those of all scans.
     """

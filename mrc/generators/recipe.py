@@ -35,7 +35,7 @@ class Recipe(Section, frozen=True, kw_only=True):
     duration_s: Annotated[Period | None, Meta(description="length in time")] = None
     requests: Annotated[RowCount | None, Meta(description="length in rows, instead")] = None
     hash_block_tokens: Annotated[BlockTokens | None, Meta(description="mimic a log hashed at this block size")] = None
-    scale: Annotated[TrafficScale, Meta(description="multipliers for all workloads")] = TrafficScale()
+    scale: Annotated[TrafficScale, Meta(description="multipliers")] = TrafficScale()
     workloads: Annotated[tuple[Workload, ...], Meta(description="add a [[workload]] table")] = field(name="workload")
     events: Annotated[tuple[AnyEvent, ...], Meta(description="changes to prompts")] = field(default=(), name="event")
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mrc import memory
+from mrc.jit.bits import mix
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -20,16 +21,8 @@ Flags = NDArray[np.bool_]
 
 #: Its multiples, modulo 1, lie evenly over the unit interval however many are taken.
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
-
-
-def _scatter(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 finaliser, in place."""
-    words ^= words >> np.uint64(30)
-    words *= np.uint64(0xBF58476D1CE4E5B9)
-    words ^= words >> np.uint64(27)
-    words *= np.uint64(0x94D049BB133111EB)
-    words ^= words >> np.uint64(31)
-    return words
+# SplitMix64's, which `mix` adds once.
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _word(purpose: object) -> np.uint64:
@@ -50,10 +43,10 @@ class Rng:
         return Rng(self.states[rows])
 
     def named(self, purpose: str) -> "Rng":
-        return Rng(_scatter(self.states ^ _word(purpose)))
+        return Rng(np.asarray(mix((self.states ^ _word(purpose)) - _INCREMENT)))
 
     def numbered(self, numbers: NDArray[Any]) -> "Rng":
-        return Rng(_scatter(self.states + (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)))
+        return Rng(np.asarray(mix(self.states + numbers.astype(np.uint64) * _INCREMENT)))
 
     def grid(self, *shape: int) -> "Rng":
         return self.numbered(np.arange(math.prod(shape)).reshape(shape))

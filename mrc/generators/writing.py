@@ -26,10 +26,7 @@ def _filled(written: Any, table: Document, section: type) -> Any:
         elif None in sections and (section is Recipe or len(keys_of(sections[None])) > 4):
             subtables[name] = _filled(tomlkit.table(), value, sections[None])
         else:
-            # Whatever an array holds is written inline.
-            holder = tomlkit.array()
-            holder.append(value)
-            written.add(name, holder.item(0).comment(_meaning(keys[name])))
+            written.add(name, _inline(value).comment(_meaning(keys[name])))
             written.item(name).trivia.comment_ws = "  "
     for name, subtable in subtables.items():
         written.add(name, subtable)
@@ -40,3 +37,13 @@ def _meaning(key: Key) -> str:
     """That of an inline table goes on with those of its keys."""
     inner = keys_of(key.sections[None]) if None in key.sections else {}
     return ". ".join([key.meaning, *(f"{name}: {each.meaning}" for name, each in inner.items())])
+
+
+def _inline(value: Any) -> Any:
+    if isinstance(value, dict):
+        (table := tomlkit.inline_table()).update({name: _inline(item) for name, item in value.items()})
+        return table
+    if isinstance(value, list | tuple):
+        (array := tomlkit.array()).extend(map(_inline, value))
+        return array
+    return tomlkit.item(value)

@@ -13,7 +13,9 @@ def test_users_multiply_the_traffic_and_the_recipes_own_scale():
 @pytest.mark.parametrize("preset", ["chat", "agent", "zipf"])
 def test_rate_is_in_requests_a_second(preset):
     quick = {} if preset == "zipf" else {"pause_share": 0, "arrivals.lead_in": "6h"}
-    assert len(mrc.synth(preset, rate=5, duration="2d", set=quick)) == pytest.approx(5 * 172800, rel=0.04)
+    # An agent's conversations are so long that it takes days for their number to even out.
+    duration_s = 172800 if preset == "agent" else 21600
+    assert len(mrc.synth(preset, rate=5, duration=duration_s, set=quick)) == pytest.approx(5 * duration_s, rel=0.04)
 
 
 def test_context_multiplies_prompts_and_limit_but_not_replies():

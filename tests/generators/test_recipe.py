@@ -146,7 +146,7 @@ def test_the_manual_holds_the_tables_of_the_structs():
 def test_a_written_recipe_has_the_meaning_of_each_key_beside_it():
     lines = recipe_toml(load_document("bursty")[0]).splitlines()
     assert all("  # " in line for line in lines if " = " in line)
-    assert "tenant_zipf = 1.1  # exponent of their popularity" in lines
+    assert "tenant_zipf = 1.1  # Zipf exponent of tenants' popularity" in lines
 
 
 def test_the_manuals_example_is_a_valid_recipe():

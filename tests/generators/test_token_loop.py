@@ -82,6 +82,7 @@ def test_anchors_kinds_of_head_and_drift():
 
 @pytest.mark.parametrize("preset", ["moe", "decode"])
 def test_a_trace_depends_on_its_seed_and_not_on_its_pieces(preset, monkeypatch):
+    monkeypatch.setattr("mrc.generators.token_loop._DRAWS_AT_ONCE", 1 << 18)
     whole, other = (mrc.synth(preset, requests=9000, seed=seed).table for seed in (1, 2))
     monkeypatch.setattr("mrc.generators.token_loop._DRAWS_AT_ONCE", 1)
     assert mrc.synth(preset, requests=8500, seed=1).table.equals(whole[:8500])
@@ -107,5 +108,5 @@ def test_refusals(preset, options, cause):
 def test_generated_routing_has_the_lru_curve_of_the_capture():
     traces = read_trace(ROOT / "traces/granite-routing.parquet"), mrc.synth("moe", model="granite-3.1-1b-a400m")
     sizes = list(range(48, 769, 48))
-    real, made = (mrc.analyze(own, policy="lru", sizes=sizes, phase="decode").curves["hit_ratio"] for own in traces)
+    real, made = (mrc.analyze(each, policy="lru", sizes=sizes, phase="decode").curves["hit_ratio"] for each in traces)
     assert (real - made).abs().mean() < 0.05

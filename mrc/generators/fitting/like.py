@@ -61,10 +61,9 @@ def fit_with_warnings(trace: PrefixTrace) -> tuple[Fit, list[ResultWarning]]:
     duration = format_duration(float(np.ptp(trace.numbers("time_s", np.float64))))
     fitted.document["summary"] = f"Fitted to {name}: {len(trace):,} requests over {duration}"
     fitted.document["summary"] += ", whose sharing was estimated or assumed" * trace.provenance.estimated
-    # Those read back from a stored trace have no code.
     warnings = [
-        ResultWarning(getattr(warning, "code", "source-trace"), f"In the trace that the recipe is fitted to: {warning}")
-        for warning in trace.provenance.warnings
+        ResultWarning(warning.code, f"In the trace that the recipe is fitted to: {warning}")
+        for warning in trace.provenance.coded_warnings
     ]
     if len(trace) < _FEW_REQUESTS:
         text = f"The recipe is fitted to only {len(trace):,} requests, so its numbers are rough."

@@ -37,6 +37,7 @@ def test_a_recipe_fitted_to_traffic_that_it_cannot_express_has_its_curve(tmp_pat
     # The trace is also too large to be calibrated on whole.
     monkeypatch.setattr("mrc.generators.fitting.fit._MOST_ROWS", 10_000)
     monkeypatch.setattr("mrc.generators.fitting.calibrate._MOST_SEEDS", 2)
+    monkeypatch.setattr("mrc.generators.fitting.calibrate._ROUNDS", 3)
     mix = {"duration": "90m", "hash_block_tokens": 16, "workload": [{"preset": "chat"}, {"preset": "rag"}]}
     made = mrc.synth(mix)
     real = replace(made, table=made.table.drop_columns("conversation"))
@@ -67,7 +68,7 @@ def test_a_poor_fit_is_called_one(run, tmp_path, hasty):
     # Two rigid rhythms, of short and of long prompts, which one workload cannot express.
     quick = PLAIN | {"name": "quick", "arrivals": {"rate": 0.1}, "turns": 200, "think": 1, "regenerate": 1}
     slow = PLAIN | {"name": "slow", "arrivals": {"rate": 0.05}, "turns": 5, "think": 200, "message_tokens": 3000}
-    real = mrc.synth({"duration": "20m", "workload": [quick, slow]})
+    real = mrc.synth({"duration": "10m", "workload": [quick, slow]})
     write_trace(real, tmp_path / "real.parquet")
     result = run("synth", "--like", tmp_path / "real.parquet", "-o", tmp_path / "fitted.toml")
     assert "poor fit" in result.stderr
