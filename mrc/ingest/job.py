@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
@@ -83,13 +83,16 @@ class ReadJob:
 class Reader:
     """Reads the files of one format. One instance sees all such files of a run, in no promised order."""
 
+    #: The fields that tell this format, unless it has another way to match.
+    marks: ClassVar[tuple[str, ...]]
+
     def __init__(self, job: ReadJob) -> None:
         self.job = job
 
-    @staticmethod
-    def matches(content: Content) -> bool:
+    @classmethod
+    def matches(cls, content: Content) -> bool:
         """Whether `content` is in this format, given that it is in none listed before it."""
-        raise NotImplementedError
+        return all(map(content.sample.has, cls.marks))
 
     def read(self, content: Content) -> None:
         raise NotImplementedError

@@ -7,9 +7,9 @@ from mrc.warnings import ResultWarning
 
 # How the first release began each warning. The first match wins. Later wording does not belong here.
 _BEGINNINGS = {
-    "inherited": "In the trace that the twin imitates",
-    "sharing-assumed": "Times and lengths are those of",
-    "few-requests": "The twin is fitted to only",
+    "source-trace": "In the trace that the twin imitates",
+    "assumed-sharing": "Times and lengths are those of",
+    "few-requests-to-fit": "The twin is fitted to only",
     "poor-fit": "The twin is a poor likeness",
     "no-common-clock": "The conversations have no common clock",
     "one-conversation-at-a-time": "The conversations have no times",

@@ -339,6 +339,11 @@ def test_a_long_ascii_start_does_not_decide_the_encoding(write, encoding):
     assert column(read(write(text.encode(encoding))), "key")[-2:] == ["café", "cafè"]
 
 
+def test_only_the_record_with_a_stray_byte_is_read_as_windows_1252(write):
+    trace = read(write(b'[{"key": "caf\xc3\xa9"},\n{"key": "caf\xe9"}]'))
+    assert (column(trace, "key"), codes(trace)) == (["café", "café"], ["not-utf8"])
+
+
 def test_a_log_cut_inside_a_character_keeps_its_whole_lines(write):
     trace = read(write('{"key": "é"}\n{"key": "é'.encode()[:-1]))
     assert column(trace, "key") == ["é"]

@@ -69,6 +69,8 @@ class TextFile:
 
     def as_utf8(self, piece: bytes) -> bytes:
         """Each piece is decoded by itself, since the start of a log may be all ASCII and show nothing."""
+        if piece.isascii():
+            return piece
         text, encoding = decode(piece, is_file_start=False)
         if encoding == "utf_8":
             return piece

@@ -10,16 +10,13 @@ from mrc.trace.types import Array
 
 
 class Bailian(Mooncake):
+    marks = ("parent_chat_id", "input_tokens")
     time_unit, usual_block_tokens = "s", 16
 
     def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._rows: list[Array] = []
         self._parents: list[Array] = []
-
-    @staticmethod
-    def matches(content: Content) -> bool:
-        return content.sample.has("parent_chat_id") and content.sample.has("input_tokens")
 
     def read(self, content: Content) -> None:
         content.name_columns(**{"class": "type", "conversation": "chat_id"})

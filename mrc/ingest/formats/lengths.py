@@ -8,11 +8,8 @@ from mrc.ingest.records.content import Content
 
 
 class Lengths(Reader):
+    marks: ClassVar[tuple[str, ...]] = ("input_tokens",)
     time_unit: ClassVar[str | None] = None
-
-    @staticmethod
-    def matches(content: Content) -> bool:
-        return content.sample.has("input_tokens")
 
     def read(self, content: Content) -> None:
         content.name_columns(**{"class": "log_type"})
@@ -22,14 +19,9 @@ class Lengths(Reader):
 
 
 class Azure(Lengths):
-    @staticmethod
-    def matches(content: Content) -> bool:
-        return content.sample.has("ContextTokens")
+    marks = ("ContextTokens",)
 
 
 class BurstGpt(Lengths):
+    marks = ("Request tokens",)
     time_unit = "s"
-
-    @staticmethod
-    def matches(content: Content) -> bool:
-        return content.sample.has("Request tokens")

@@ -5,11 +5,8 @@ from mrc.ingest.records.content import Content
 
 
 class LmCache(Mooncake):
+    marks = ("chunk_hashes",)
     time_unit, usual_block_tokens = "s", 256
-
-    @staticmethod
-    def matches(content: Content) -> bool:
-        return content.sample.has("chunk_hashes")
 
     def read(self, content: Content) -> None:
         content.name_columns(quantization="dtypes", sharding="shapes")

@@ -11,16 +11,13 @@ from mrc.trace.types import Array
 
 
 class Mooncake(Reader):
+    marks: ClassVar[tuple[str, ...]] = ("hashes",)
     time_unit: ClassVar[str] = "ms"
     usual_block_tokens: ClassVar[int] = 512
 
     def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         self._numbered_from_zero: list[str] = []
-
-    @staticmethod
-    def matches(content: Content) -> bool:
-        return content.sample.has("hashes")
 
     def read(self, content: Content) -> None:
         from mrc.ingest.trace.hashed import HashedPrompts

@@ -82,9 +82,8 @@ class Content:
         names = self.dialect.names
         rows = [dict(zip(names, cells, strict=False)) for cells in self.dialect.sample[:_SAMPLED_ROWS]]
         lines = range(self.dialect.first_line, self.dialect.first_line + len(rows))
-        return RecordBatch(
-            self.file, lines, pa.Table.from_pylist(rows, pa.schema([(name, pa.string()) for name in names]))
-        )
+        schema = pa.schema([(name, pa.string()) for name in names])
+        return RecordBatch(self.file, lines, pa.Table.from_pylist(rows, schema))
 
     def name_columns(self, **names: str) -> None:
         """Say what a format calls some fields. Names that the file lacks, or that the user has given, are left."""
@@ -117,9 +116,8 @@ class Content:
         first_row = 1
         with parquet_faults(self.name, DamagedFileError):
             for batch in self._parquet.iter_batches(rows) if self._table is None else self._table.to_batches(rows):
-                yield RecordBatch(
-                    self.file, np.arange(first_row, first_row + len(batch)), pa.Table.from_batches([batch])
-                )
+                numbers = np.arange(first_row, first_row + len(batch))
+                yield RecordBatch(self.file, numbers, pa.Table.from_batches([batch]))
                 first_row += len(batch)
 
 

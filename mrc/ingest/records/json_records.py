@@ -141,13 +141,15 @@ def _document_texts(file: TextFile) -> Iterator[list[tuple[int, bytes]]]:
         texts, start = [], 0
         for offset, line in scanner.scan(block):
             if start_line:
-                texts.append((start_line, file.as_utf8(b"".join([*held, block[start:offset]]))))
+                texts.append((start_line, b"".join([*held, block[start:offset]])))
             held, start, start_line = [], offset, 0 if start_line else line
-        yield texts
-        if scanner.stray is not None and block[scanner.stray :].strip() == b"```":
-            break
+        # Decoding small records one by one would take longer than parsing them.
+        joined = b"".join(text for _, text in texts)
+        yield texts if file.as_utf8(joined) == joined else [(line, file.as_utf8(text)) for line, text in texts]
         if scanner.stray is not None:
-            found = shown(block[scanner.stray :].partition(b"\n")[0])
+            if (stray := block[scanner.stray :]).strip() == b"```":
+                break
+            found = shown(stray.partition(b"\n")[0])
             raise DamagedFileError(f"{file.source.place(scanner.line)}: expected a JSON object, but found {found}.")
         if start_line:
             held.append(block[start:])

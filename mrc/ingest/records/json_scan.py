@@ -18,24 +18,17 @@ class RecordScanner:
 
     def __init__(self) -> None:
         self._state = np.array([0, 0, 0, 0, 1, -1], np.int64)
+        self.line, self.in_array = 1, False
+        #: The offset in the last block of something between records that is no record. Scanning stopped there.
+        self.stray: int | None = None
 
     def scan(self, block: bytes) -> list[Any]:
         """[offset, line] of each start and each end of a record in the next block, in turn."""
-        edges = np.empty((len(block), 2), np.int64)
-        return list(edges[: _scan(np.frombuffer(block, np.uint8), self._state, edges)].tolist())
-
-    @property
-    def line(self) -> int:
-        return int(self._state[_LINE])
-
-    @property
-    def in_array(self) -> bool:
-        return bool(self._state[_IN_ARRAY])
-
-    @property
-    def stray(self) -> int | None:
-        """The offset in the last block of something between records that is no record. Scanning stopped there."""
-        return int(self._state[_STRAY]) if self._state[_STRAY] >= 0 else None
+        edges, state = np.empty((len(block), 2), np.int64), self._state
+        count = _scan(np.frombuffer(block, np.uint8), state, edges)
+        self.line, self.in_array = int(state[_LINE]), bool(state[_IN_ARRAY])
+        self.stray = int(state[_STRAY]) if state[_STRAY] >= 0 else None
+        return list(edges[:count].tolist())
 
 
 @kernel

@@ -54,17 +54,18 @@ def _keys(batch: RecordBatch) -> pa.Array:
         keys = pa.array([key and key.hex() for key in keys.to_pylist()], pa.string())
     else:
         keys = pc.utf8_trim_whitespace(batch.texts("key"))
-    if (integers := _as_integers(keys)) is not None and integers.cast(pa.string()).equals(keys) and not keys.null_count:
-        return integers
+    integers = _as_integers([keys])
+    if integers is not None and integers.chunk(0).cast(pa.string()).equals(keys) and not keys.null_count:
+        return integers.chunk(0)
     batch.require(pc.equal(keys.fill_null(""), "").to_numpy(zero_copy_only=False), "key")
     batch.reject_values(matches(keys, _ROUNDED), "key", "was rounded by a spreadsheet. Export keys as text")
     return keys
 
 
-def _as_integers(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray | None:
+def _as_integers(chunks: list[pa.Array]) -> pa.ChunkedArray | None:
     for integer_type in (pa.int64(), pa.uint64()):
         try:
-            return texts.cast(integer_type)
+            return pa.chunked_array([chunk.cast(integer_type) for chunk in chunks], integer_type)
         except pa.ArrowInvalid:
             continue
     return None
@@ -73,17 +74,13 @@ def _as_integers(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArra
 def unify_keys(parts: list[pa.ChunkedArray], report: ReadReport) -> pa.ChunkedArray:
     """One column of all the keys: integers if every key is one and no two spellings merge, else text."""
     chunks = [chunk for part in parts for chunk in part.chunks]
-    if all(pa.types.is_integer(chunk.type) for chunk in chunks):
-        for integer_type in (pa.int64(), pa.uint64()):
-            try:
-                return pa.chunked_array([chunk.cast(integer_type) for chunk in chunks], integer_type)
-            except pa.ArrowInvalid:
-                continue
+    if all(pa.types.is_integer(chunk.type) for chunk in chunks) and (integers := _as_integers(chunks)) is not None:
+        return integers
     texts = pa.chunked_array([chunk.cast(pa.large_string()) for chunk in chunks], pa.large_string())
     if not pc.all(pc.match_substring_regex(texts, _INTEGER)).as_py():
         return texts
-    integers = _as_integers(pc.replace_substring_regex(texts, r"^\+|\.0*$", "") if any_match(texts, r"[+.]") else texts)
-    if integers is None:
+    digits = pc.replace_substring_regex(texts, r"^\+|\.0*$", "") if any_match(texts, r"[+.]") else texts
+    if (integers := _as_integers(digits.chunks)) is None:
         return texts
     if pc.count_distinct(integers) != pc.count_distinct(texts):
         report.warn(
