@@ -10,16 +10,16 @@ from mrc.errors import MrcError
 from mrc.version import __version__
 
 if TYPE_CHECKING:
-    from mrc.analysis.analyze import analyze
-    from mrc.analysis.calculator import cost
-    from mrc.analysis.policy_checks import check_policy
+    from mrc.api.analyze import analyze
+    from mrc.api.check_policy import check_policy
     from mrc.api.convert import convert
-    from mrc.api.listing import list_names
+    from mrc.api.cost import cost
+    from mrc.api.diagnose import diagnose
+    from mrc.api.list_names import list_names
+    from mrc.api.plan import plan
+    from mrc.api.shootout import shootout
     from mrc.api.simulate import simulate
-    from mrc.batch.run import shootout
-    from mrc.diagnosis.diagnose import diagnose
-    from mrc.generators.synthesis import synth
-    from mrc.planning.plan import plan
+    from mrc.api.synth import synth
 
 __all__ = [
     "MrcError",
@@ -36,21 +36,12 @@ __all__ = [
     "synth",
 ]
 
-_HOMES = {
-    "analyze": "mrc.analysis.analyze",
-    "check_policy": "mrc.analysis.policy_checks",
-    "convert": "mrc.api.convert",
-    "cost": "mrc.analysis.calculator",
-    "diagnose": "mrc.diagnosis.diagnose",
-    "list_names": "mrc.api.listing",
-    "plan": "mrc.planning.plan",
-    "shootout": "mrc.batch.run",
-    "simulate": "mrc.api.simulate",
-    "synth": "mrc.generators.synthesis",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'mrc' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"mrc.api.{name}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

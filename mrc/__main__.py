@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 
 _ALLOCATIONS_PER_COLLECTION = 200_000
@@ -22,9 +23,18 @@ def main() -> None:
     }:
         _keep_arrow_from_pandas()
 
+    # Unwind as for Ctrl-C, so that scratch files are removed.
+    for name in ("SIGTERM", "SIGHUP"):
+        if (number := vars(signal).get(name)) and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _terminate)
+
     from mrc.cli import main as command
 
     command(prog_name="mrc")
+
+
+def _terminate(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)
 
 
 class _NoPandas:

@@ -15,6 +15,7 @@ from measuring import MRC, SHARED_DATA, measure, print_machine, print_table
 from mrc.fleet.setup import FleetSetup
 from mrc.fleet.simulation import SimulationRun
 from mrc.ingest import load
+from mrc.options.serving import FleetOptions
 from mrc.trace.transform import scale
 
 PEER_CPU_S, REPEATS = 14, 5
@@ -23,7 +24,7 @@ TIERS = {"pool": "pool=4096GiB", "1 TiB DRAM": "dram=1TiB", "SSD": "nvme=4TiB"}
 
 def replayed(trace, **options):
     """The replay, and its least CPU time. Reading the trace and compiling are left out."""
-    given = FleetSetup({"write": "write-through"} | options)
+    given = FleetSetup(FleetOptions(write="write-through", **options))
     runner, _ = given.prepare(trace)
     times_s = []
     for _ in range(REPEATS):

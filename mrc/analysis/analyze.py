@@ -13,22 +13,20 @@ from mrc.analysis.over_time import Windows, describe_lifetimes
 from mrc.analysis.token_loop.analysis import describe_weights, offload_warnings
 from mrc.analysis.token_loop.costs import LoopPricing, loop_hardware
 from mrc.catalog import Catalog
-from mrc.errors import MrcError
-from mrc.files import PathLike, check_output
+from mrc.files import PathLike
 from mrc.fleet.token_loop import require_one_node
-from mrc.ingest import ReadOptions, input_paths
+from mrc.ingest import load
 from mrc.ingest.paths import as_inputs
-from mrc.options.flags import recorded
+from mrc.options.analysis import AnalysisOptions
+from mrc.options.serving import RoutingOptions
 from mrc.policies.spec import OPT, PolicySpec, parse_policies
 from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.node import Node
 from mrc.replay.capacities import Capacity
-from mrc.replay.preparation import open_workload, require_sizes
+from mrc.replay.preparation import prepare_workload, read_options, require_sizes
 from mrc.replay.runner import Cell, Runner
-from mrc.replay.scoring import Rules, check_seed, first_scored_row
-from mrc.replay.token_loop import ModelOverrides
+from mrc.replay.scoring import Rules, first_scored_row
 from mrc.results import Result, Row
-from mrc.units import as_list, parse_size, require_positive
 from mrc.version import __version__
 
 if TYPE_CHECKING:
@@ -39,96 +37,33 @@ Progress = Callable[[int, int], None]
 _MODEL_IS_UNUSED = "--model has no effect on an object trace, whose entries have their own sizes."
 
 
-@recorded
-def analyze(
-    trace: Any,
-    *,
-    policy: PathLike | Iterable[PathLike] = "lru,opt",
-    sizes: str | int | Iterable[str | int] | None = None,
-    nodes: int | None = None,
-    router: str | None = None,
-    block_size: int | None = None,
-    partial_block: bool = False,
-    hit_rule: str = "leading",
-    warmup: str | int | None = None,
-    ttl: str | float | None = None,
-    retain: str | float | None = None,
-    rate: float | None = None,
-    object_size: str | int | None = None,
-    phase: str = "all",
-    batch: int | None = None,
-    stream_dense: bool = False,
-    context_tokens: int | None = None,
-    target_tokens_per_s: float | None = None,
-    cpu_gb_s: float | None = None,
-    model: PathLike | None = None,
-    gpu: str | None = None,
-    gpus: int | None = None,
-    kv_dtype: str | None = None,
-    weight_bits: float | None = None,
-    gpu_price: float | None = None,
-    tier: str | None = None,
-    tier_price: float | None = None,
-    backing: str | None = None,
-    decode_batch: int | None = None,
-    catalog: PathLike | None = None,
-    stream: bool | None = None,
-    sample: str | float | None = None,
-    seed: int = 0,
-    threads: int | None = None,
-    debug: bool = False,
-    html: PathLike | None = None,
-    progress: Progress | None = None,
-    **read_options: Any,
+def analyze_cache(
+    trace: Any, options: AnalysisOptions, progress: Progress | None = None, *, with_explorer: bool = False
 ) -> Result:
-    """Analyze `trace`: one or more paths, an Arrow table or a Polars frame. The options are those of the command.
-
-    `progress` is called with the number of finished and of all (policy, size) pairs, or past memory, rows to read.
-    """
-    trace = as_inputs(trace)
-    rules = Rules(block_size, partial_block, hit_rule, warmup, ttl, retain, rate, object_size, phase, batch)
-    choices = choose_policies(policy, rules)
-    asked = None if sizes is None else [parse_size(size) for size in as_list(sizes)]
-    entries = Catalog(catalog)
-    node = Node.choose(entries, model, gpu, gpus, kv_dtype, weight_bits, gpu_price)
-    hardware = Hardware.choose(entries, node, tier or "dram", backing, tier_price, decode_batch)
-    for option, value in (("--target-tokens-per-s", target_tokens_per_s), ("--cpu-gb-s", cpu_gb_s)):
-        if value is not None:
-            require_positive(value, option)
-    if asked == []:
-        raise MrcError("give at least one size.")
-    check_seed(seed)
-    if html is not None:
-        settings = [*filter(None, (model, catalog)), *(file for choice in choices for file in choice.own_files)]
-        check_output(html, [*input_paths(trace), *settings])
-
-    assumed = {"model_is_default": model is None, "seed": seed, "mrc_version": __version__}
-    in_memory = [flag for flag, value in (("--nodes", nodes), ("--router", router)) if value is not None]
-    in_memory += ["--phase"] * (phase != "all") + ["--batch"] * bool(batch) + ["--stream-dense"] * stream_dense
-    in_memory += ["--context-tokens"] * (context_tokens is not None)
-    run = seed, threads, debug, progress
-    route = Route(
-        trace, ReadOptions(**read_options), rules, choices, asked, hardware, entries, backing, *run, in_memory
-    )
-    if (document := route.analyze(stream, sample)) is not None:
-        if model is not None and document["trace"]["kind"] == "object":
+    """`progress` is called with the number of finished and of all (policy, size) pairs, or past memory, rows."""
+    trace, rules, entries = as_inputs(trace), options.part(Rules), Catalog(options.catalog)
+    choices, asked, backing = choose_policies(options.policy, rules), list(options.sizes) or None, options.backing
+    node = Node.choose(entries, options)
+    hardware = Hardware.choose(entries, node, options)
+    assumed = {"model_is_default": options.model is None, "seed": options.seed, "mrc_version": __version__}
+    route = Route(trace, options, choices, hardware, entries, progress)
+    if (document := route.analyze()) is not None:
+        if options.model is not None and document["trace"]["kind"] == "object":
             document["warnings"].append(_MODEL_IS_UNUSED)
-        return _result(document | {"assumptions": document["assumptions"] | assumed}, html)
+        return Result(document | {"assumptions": document["assumptions"] | assumed})
 
-    given = ModelOverrides(
-        model is not None, gpus is not None, kv_dtype, weight_bits, object_size, context_tokens, stream_dense
-    )
-    workload, warnings, loop = open_workload(trace, read_options, rules, entries, node, given)
+    loaded = load(trace, read_options(options, entries, options.model))
+    workload, warnings, loop = prepare_workload(loaded, rules, entries, options)
     require_sizes(loop, workload, has_counts=bool(asked) and all(size.unit != "bytes" for size in asked or ()))
-    require_one_node(loop, nodes)
+    require_one_node(loop, options.nodes)
     if loop:
-        hardware = loop_hardware(entries, loop, tier, backing, tier_price)
-    runner = Runner(workload, rules.ttl_us, seed, debug=debug)
+        hardware = loop_hardware(entries, loop, options)
+    runner = Runner(workload, rules.ttl_us, options.seed, debug=options.debug)
     split = None
-    if nodes is not None or router is not None:
+    if options.part(RoutingOptions).given:
         from mrc.analysis.per_node import SplitRunner
 
-        split = SplitRunner(runner, router or "round-robin", nodes, partial_block=partial_block)
+        split = SplitRunner(runner, options.router, options.nodes, partial_block=options.partial_block)
         hardware = replace(hardware, nodes=split.nodes)
     pricing: Pricing
     if isinstance(workload, PrefixWorkload):
@@ -142,27 +77,24 @@ def analyze(
     else:
         capacities = pricing.scale.resolve_all(asked)
 
-    document = _Analysis(runner, pricing, rules, choices, capacities, split).run(threads, progress)
+    document = _Analysis(runner, pricing, rules, choices, capacities, split).run(options.threads, progress)
     document |= describe_weights(
-        runner, loop, rules, choices, document["curves"], hardware.backing, cpu_gb_s, target_tokens_per_s
+        runner,
+        loop,
+        rules,
+        choices,
+        document["curves"],
+        hardware.backing,
+        options,
     )
     warnings += offload_warnings(document)
     document["assumptions"] |= assumed | ({"model_is_default": False} if loop else {})
-    if model is not None and not isinstance(workload, PrefixWorkload) and not loop:
+    if options.model is not None and not isinstance(workload, PrefixWorkload) and not loop:
         warnings.append(_MODEL_IS_UNUSED)
     document["warnings"][:0] = warnings
-    if html is not None:
+    if with_explorer:
         document["explorer"] = explore(runner, hardware) if hardware.nodes == 1 else None
-    return _result(document | {"method": IN_MEMORY}, html)
-
-
-def _result(document: dict[str, Any], html: PathLike | None) -> Result:
-    result = Result(document)
-    if html is not None:
-        from mrc.report.analysis import write_html
-
-        write_html(result, html)
-    return result
+    return Result(document | {"method": IN_MEMORY})
 
 
 def choose_policies(policy: PathLike | Iterable[PathLike], rules: Rules) -> list[PolicySpec]:

@@ -1,6 +1,5 @@
 """`mrc cost`: what a model needs and what a token costs, without a trace."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,52 +9,35 @@ import numpy as np
 from mrc.catalog import Catalog, Tier
 from mrc.catalog.systems import load_system
 from mrc.errors import MrcError, unknown_name
-from mrc.files import PathLike
+from mrc.options.commands import CostOptions
+from mrc.options.serving import FleetOptions
 from mrc.pricing.bill import Bill, LinkUsage, NodeTime, TierUsage
 from mrc.pricing.latency import effective_latency
 from mrc.pricing.node import Node
 from mrc.pricing.step_time import GpuWork
 from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.results import Result, Row, ratio
-from mrc.units import as_list, require_positive, split_quantity
+from mrc.units import split_quantity
 
 
-def cost(
-    *,
-    model: PathLike | None = None,
-    gpu: str | None = None,
-    gpus: int | None = None,
-    kv_dtype: str | None = None,
-    weight_bits: float | None = None,
-    gpu_price: float | None = None,
-    catalog: PathLike | None = None,
-    context: int = 8192,
-    system: PathLike | None = None,
-    hits: str | Mapping[str, float] | None = None,
-    calibrate: PathLike | None = None,
-    output: PathLike | None = None,
-) -> Result:
-    """The options are those of the command. `context` is the prompt length, in tokens, that is priced."""
-    require_positive(context, "--context")
-    entries = Catalog(catalog)
-    given = {"gpu": gpu, "gpus": gpus, "kv_dtype": kv_dtype, "weight_bits": weight_bits, "gpu_price": gpu_price}
-    chosen = load_system(system, entries, (), (), model=model and str(model), **given)
-    node = Node.of_system(chosen, entries)
+def calculate(options: CostOptions) -> Result:
+    entries, context = Catalog(options.catalog), options.context
+    chosen = load_system(options.part(FleetOptions), entries)
+    node = Node.choose(entries, chosen)
     fits: list[Row] = []
     warnings: list[str] = []
-    if calibrate is not None:
+    if (timings := options.calibrate) is not None:
         from mrc.pricing import measurements as calibration
 
         rows, warnings = calibration.read_measurements(
-            calibrate, entries, node, only_model=bool(model), only_gpu=bool(gpu)
+            timings, entries, node, only_model=bool(options.model), only_gpu=bool(options.gpu)
         )
-        fitted, fits = calibration.calibrate(rows, Path(calibrate).name)
+        fitted, fits = calibration.calibrate(rows, Path(timings).name)
         node = replace(node, gpu=next((fit for fit in fitted if fit.name == node.gpu.name), node.gpu))
-        if output is not None:
-            calibration.write_catalog(fitted, output, [calibrate, *filter(None, (catalog, system, model))])
-    elif output is not None:
-        raise MrcError("--output writes fitted GPUs, so it needs --calibrate.")
-    stack = {level.name: level.hardware for level in chosen.levels} if system else entries.tiers
+        if options.output is not None:
+            settings = filter(None, (options.catalog, options.system, options.model))
+            calibration.write_catalog(fitted, options.output, [timings, *settings])
+    stack = {level.name: level.hardware for level in chosen.levels} if options.system else entries.tiers
     geometry = node.model
     work = GpuWork.of_requests(node, np.array([context]), np.ones(1))
     prefill = Bill(node, NodeTime(prefill_s=work.prefill_s(0)), input_tokens=context)
@@ -76,7 +58,7 @@ def cost(
             "prefill_s": prefill.time.prefill_s,
             "prefill_usd_per_mtok": prefill.usd_per_mtok,
             "decode_usd_per_mtok": Bill(node, NodeTime(decode_s=work.decode_s), output_tokens=1).usd_per_mtok,
-            **_latency(stack, hits),
+            **_latency(stack, options.hits),
             "calibration": fits,
             "tiers": [_keeping(prefill, node.attach(tier)) for tier in stack.values()],
             "assumptions": node.describe()
@@ -101,13 +83,12 @@ def _keeping(prefill: Bill, tier: Tier) -> Row:
     }
 
 
-def _latency(tiers: dict[str, Tier], hits: str | Mapping[str, float] | None) -> dict[str, Any]:
+def _latency(tiers: dict[str, Tier], hits: tuple[str, ...]) -> dict[str, Any]:
     """`hits` gives each tier's share in percent."""
-    if hits is None:
+    if not hits:
         return {"effective_latency_ns": None, "loaded_latency_ns": None, "latency_parts": []}
-    pairs = hits.items() if isinstance(hits, Mapping) else (str(item).partition("=")[::2] for item in as_list(hits))
     percents: dict[str, Any] = {}
-    for given, text in pairs:
+    for given, _, text in (item.partition("=") for item in hits):
         name, (amount, unit) = given.strip().lower(), split_quantity(text) or (None, "")
         if name not in tiers:
             raise unknown_name("tier in --hits:", name, tiers)

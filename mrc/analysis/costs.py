@@ -11,6 +11,7 @@ from mrc.catalog import Catalog, Tier
 from mrc.catalog.system import RECOMPUTE
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
+from mrc.options.analysis import AnalysisOptions
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload
 from mrc.pricing.bill import Bill, LinkUsage, NodeTime, TierUsage
 from mrc.pricing.node import Node
@@ -21,7 +22,6 @@ from mrc.replay.capacities import Capacity, Scale
 from mrc.replay.scoring import scored_duration_s
 from mrc.replay.single import Outcome
 from mrc.results import Row, ratio
-from mrc.units import require_positive
 from mrc.warnings import ResultWarning
 
 _OBJECT_BACKING = "nvme"
@@ -41,27 +41,12 @@ class Hardware:
     nodes: int = 1
 
     @classmethod
-    def choose(
-        cls,
-        catalog: Catalog,
-        node: Node,
-        tier: str,
-        backing: str | None,
-        tier_price: float | None = None,
-        decode_batch: int | None = None,
-    ) -> "Hardware":
-        cache = node.attach(catalog.tier(tier))
-        if tier_price is not None:
-            price = tier_price and require_positive(tier_price, "--tier-price")
+    def choose(cls, catalog: Catalog, node: Node, options: AnalysisOptions) -> "Hardware":
+        cache, price = node.attach(catalog.tier(options.tier or "dram")), options.tier_price
+        if price is not None:
             cache = msgspec.structs.replace(cache, usd_per_gb_month=price, source=f"price: given; else {cache.source}")
-        if decode_batch is not None:
-            require_positive(decode_batch, "--decode-batch")
-        return cls(
-            node,
-            cache,
-            None if backing in (None, RECOMPUTE) else node.attach(catalog.tier(backing or "")),
-            decode_batch,
-        )
+        backing = node.attach(catalog.tier(options.backing)) if options.backing not in (None, RECOMPUTE) else None
+        return cls(node, cache, backing, options.decode_batch)
 
     def for_objects(self, catalog: Catalog, backing: str | None) -> "Hardware":
         if backing == RECOMPUTE:

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from mrc.errors import MrcError
-from mrc.files import PathLike
-from mrc.generators.synthesis import synth
+from mrc.generators.synthesis import synthesize
 from mrc.jit import uncompiled
 from mrc.jit.arrays import Array
+from mrc.options.commands import SynthOptions
 from mrc.policies.cache import ABSENT, NONE
 from mrc.policies.registry import blame
 from mrc.policies.spec import OPT, PolicySpec
@@ -52,9 +52,8 @@ class _Trial:
         return runner.run(self.cell(runner)).hits
 
 
-def check_policy(policy: PathLike) -> Result:
-    """`policy` is named as for `analyze`. The result's `passed` says whether every check held."""
-    choice = PolicySpec.parse(str(policy))
+def run_checks(policy: str) -> Result:
+    choice = PolicySpec.parse(policy)
     if not choice.layers:
         raise MrcError("opt is a bound, not a policy that can be checked.")
     trials = [trial for trial in _trials(choice) if _suits(trial)]
@@ -74,8 +73,8 @@ def check_policy(policy: PathLike) -> Result:
 
 
 def _trials(choice: PolicySpec) -> Iterator[_Trial]:
-    requests = synth("chat", requests=120, context=0.2, set=["arrivals.lead_in=0s"])
-    objects = synth({"version": 1, "requests": 1200, "workload": [_OBJECTS]})
+    requests = synthesize(SynthOptions("chat", requests=120, context=0.2, set=["arrivals.lead_in=0s"]))
+    objects = synthesize(SynthOptions({"version": 1, "requests": 1200, "workload": [_OBJECTS]}))
     assert isinstance(requests, PrefixTrace) and isinstance(objects, ObjectTrace)
     steps = pa.array(np.arange(len(objects)) // _STEP_ROWS)
     grouped = replace(objects, table=objects.table.append_column("step", steps))

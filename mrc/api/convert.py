@@ -1,8 +1,7 @@
 """`mrc convert`: any supported logs as one trace file."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mrc.api.commands import command
 from mrc.catalog import Catalog, Model
 from mrc.errors import MrcError, unknown_name
-from mrc.files import PathLike, atomic_output, check_output
+from mrc.files import atomic_output, check_output
 from mrc.ingest import ReadOptions, input_paths, load
 from mrc.ingest.loading import reshape
 from mrc.ingest.paths import as_inputs
+from mrc.options.commands import ConvertOptions
 from mrc.trace import PrefixTrace, Trace, export, transform, write_trace
 from mrc.trace.types import Array
-from mrc.units import as_list, parse_duration_s, require_positive, split_quantity
+from mrc.units import parse_duration_s, split_quantity
 
 # What each output format is called, and the part of a file name that stands for it.
 _OUTPUTS = {"parquet": ".parquet", "mooncake": ".jsonl", "oracleGeneral": ".oraclegeneral"}
@@ -55,55 +56,31 @@ class Conversion:
         return {"output": str(self.output), "trace": facts, "warnings": list(self.warnings)}
 
 
-def convert(
-    inputs: Any,
-    output: PathLike,
-    *,
-    to: str | None = None,
-    export_block_size: int | None = None,
-    start: str | float | None = None,
-    end: str | float | None = None,
-    tenant: str | Iterable[str] = (),
-    model: str | Iterable[str] = (),
-    sample: str | float | None = None,
-    scale: float | None = None,
-    seed: int = 0,
-    block_size: int | None = None,
-    **read_options: Any,
-) -> Conversion:
-    """Read `inputs` as one trace, transform it and write it. `read_options` are those of `mrc.ingest.ReadOptions`.
+@command(ConvertOptions)
+def convert(options: ConvertOptions) -> Conversion:
+    """Read logs as one trace, transform it and write it.
 
     The transforms run in this order: tenant, model, sample, scale, concurrency, isolate, start and end.
     """
-    if block_size is not None:
-        if read_options.get("source_block_size") not in (None, block_size):
-            raise MrcError("--block-size and --source-block-size name the same thing here, and they differ.")
-        read_options["source_block_size"] = block_size
-    options, inputs = ReadOptions(**read_options), as_inputs(inputs)
+    reading = options.part(ReadOptions).changed(source_block_size=options.source_block_size or options.block_size)
+    inputs, model, routed_model = as_inputs(options.inputs), options.model, _routed_model(options.model)
     paths = input_paths(inputs)
-    destination = check_output(output, paths)
-    to = _output_format(to, destination, export_block_size)
-    factors = [] if sample is None else [_share(sample)]
-    factors += [] if scale is None else [require_positive(scale, "--scale")]
-    edges = _edge(start, "--start", -math.inf), _edge(end, "--end", math.inf)
-    if seed < 0:
-        raise MrcError(f"--seed must not be negative, not {seed}.")
+    destination = check_output(options.output, paths)
+    to = _output_format(options.to, destination, options.export_block_size)
+    edges = _edge(options.start, "--start", -math.inf), _edge(options.end, "--end", math.inf)
 
-    routed_model = _routed_model(model)
-    trace = load(
-        inputs, replace(options, concurrency=None, isolate=None, public_prefix=None, routed_model=routed_model)
-    )
+    trace = load(inputs, reading.changed(concurrency=None, isolate=None, public_prefix=None, routed_model=routed_model))
     if routed_model and trace.has("step_tokens"):
         model = ()
-    for column, wanted in (("tenant", tenant), ("model", model)):
+    for column, wanted in (("tenant", options.tenant), ("model", model)):
         if wanted:
-            trace = transform.keep_labels(trace, column, [str(name) for name in as_list(wanted)])
-    for factor in factors:
+            trace = transform.keep_labels(trace, column, list(wanted))
+    for factor in filter(None, (options.sample, options.scale)):
         if not isinstance(trace, PrefixTrace):
             raise MrcError(f"{trace.origin}: --sample and --scale work on conversations, and this trace has keys.")
-        trace = transform.scale(trace, _conversations(trace), factor, seed)
-    trace = reshape(trace, options)
-    if start is not None or end is not None:
+        trace = transform.scale(trace, _conversations(trace), factor, options.seed)
+    trace = reshape(trace, reading)
+    if options.start is not None or options.end is not None:
         if not trace.has("time_s"):
             raise MrcError(f"{trace.origin}: --start and --end need times, and this trace has none.")
         first_s = trace.table["time_s"][0].as_py()
@@ -112,16 +89,16 @@ def convert(
     if to == "parquet":
         write_trace(trace, destination, paths)
     else:
-        _export(trace, to, export_block_size, destination, paths)
+        _export(trace, to, options.export_block_size, destination, paths)
     return Conversion(trace, destination)
 
 
-def _routed_model(model: str | Iterable[str]) -> Model | None:
+def _routed_model(names: tuple[str, ...]) -> Model | None:
     """For expert routing, --model says whose it is. For other logs it is a filter, and may be any name."""
-    if len(names := as_list(model) if model else []) != 1:
+    if len(names) != 1:
         return None
     try:
-        return Catalog().model(str(names[0]))
+        return Catalog().model(names[0])
     except MrcError:
         return None
 
@@ -137,8 +114,8 @@ def _output_format(to: str | None, output: Path, export_block_size: int | None) 
         raise MrcError(f"{output}: Parquet is compressed already, and an export can end in {', '.join(_CODECS)}.")
     if to is None and found == "parquet" and suffix in _TEXT_SUFFIXES:
         raise MrcError(f"{output}: a trace is Parquet, so name it .parquet. To export it, use .jsonl or --to.")
-    if export_block_size is not None and (found == "parquet" or not 0 < export_block_size < 2**31):
-        raise MrcError("--export-block-size must be above zero, and goes with --to mooncake or --to oracleGeneral.")
+    if export_block_size is not None and found == "parquet":
+        raise MrcError("--export-block-size goes with --to mooncake or --to oracleGeneral.")
     return found
 
 
@@ -151,14 +128,6 @@ def _export(trace: Trace, to: str, block_tokens: int | None, output: Path, input
     ):
         for data in write(trace, block_tokens or hashed_at or _MOONCAKE_BLOCK_TOKENS):
             stream.write(data)
-
-
-def _share(sample: str | float) -> float:
-    amount, unit = split_quantity(sample) or (0, "")
-    share = float(amount) / (100 if unit == "%" else 1)
-    if unit not in ("", "%") or not 0 < share <= 1:
-        raise MrcError(f"--sample {sample!r} is not a share of the conversations, such as 10% or 0.1.")
-    return share
 
 
 def _edge(edge: str | float | None, flag: str, default_s: float) -> tuple[float, bool]:

@@ -5,32 +5,28 @@ import threading
 from typing import Any
 
 from mrc.analysis import caveats, summary
-from mrc.analysis.analyze import analyze, choose_policies
+from mrc.analysis.analyze import analyze_cache, choose_policies
 from mrc.analysis.costs import Hardware, ObjectPricing, PrefixPricing, Pricing
 from mrc.analysis.token_loop.costs import LoopPricing, loop_hardware
-from mrc.batch.options import Options, taken_by
 from mrc.catalog import Catalog
+from mrc.ingest import ReadOptions
+from mrc.options.analysis import AnalysisOptions, OffloadOptions
+from mrc.options.serving import RoutingOptions
 from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.node import Node
 from mrc.replay.footprint import threads_that_fit
 from mrc.replay.preparation import prepare_workload, require_sizes
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.scoring import Rules
-from mrc.replay.token_loop import ModelOverrides
 from mrc.results import Row
 from mrc.trace import Trace
 from mrc.units import parse_size
 
-_NODE = ("model", "gpu", "gpus", "kv_dtype", "weight_bits", "gpu_price")
-_GIVEN = ("kv_dtype", "weight_bits", "object_size", "context_tokens", "stream_dense")
-_HARDWARE = ("catalog", "tier", "backing", "tier_price", "decode_batch")
 
-
-def check_options(options: Options) -> tuple[Rules, Catalog, Hardware]:
-    entries = Catalog(options.get("catalog"))
-    node = Node.choose(entries, *(options.get(name) for name in _NODE))
-    hardware = Hardware.choose(entries, node, options.get("tier", "dram"), *(options.get(key) for key in _HARDWARE[2:]))
-    return Rules(**taken_by(Rules, options)), entries, hardware
+def check_options(options: AnalysisOptions) -> tuple[Rules, Catalog, Hardware]:
+    entries = Catalog(options.catalog)
+    hardware = Hardware.choose(entries, Node.choose(entries, options), options)
+    return options.part(Rules), entries, hardware
 
 
 def with_seed(runner: Runner, seed: int) -> Runner:
@@ -43,36 +39,33 @@ def with_seed(runner: Runner, seed: int) -> Runner:
 class WholeAnalysis:
     """Runs all of `analyze` for each cell. It is slower than `SingleBench`, and heeds every option."""
 
-    def __init__(self, trace: Trace | list[str], options: Options) -> None:
+    def __init__(self, trace: Trace | list[str], options: AnalysisOptions) -> None:
         self._trace, self._options = trace, options
 
     def measure(self, policy: str, size: str, seed: int) -> Row:
-        result = analyze(self._trace, policy=[policy], sizes=[size], seed=seed, threads=1, **self._options)
+        result = analyze_cache(self._trace, self._options.changed(policy=[policy], sizes=[size], seed=seed, threads=1))
         found = {field: result[field] for field in ("rules", "assumptions", "warnings")}
         return found | {"row": result["curves"][0], "no_cache_usd": result["summary"]["no_cache"]["usd"]}
 
 
 class SingleBench:
-    def __init__(self, trace: Trace, options: Options) -> None:
+    def __init__(self, trace: Trace, options: AnalysisOptions) -> None:
         self._rules, entries, hardware = check_options(options)
-        given = ModelOverrides(
-            "model" in options, "gpus" in options, **{key: options[key] for key in _GIVEN if key in options}
-        )
-        workload, warnings, self._loop = prepare_workload(trace, self._rules, entries, hardware.node, given)
+        workload, warnings, self._loop = prepare_workload(trace, self._rules, entries, options)
         self._runner, self._building = Runner(workload, self._rules.ttl_us), threading.Lock()
         self._pricing: Pricing
         if isinstance(workload, PrefixWorkload):
             self._pricing = PrefixPricing(hardware, workload, self._runner.reuse().seen_before)
         elif self._loop:
-            hardware = loop_hardware(entries, self._loop, *map(options.get, ("tier", "backing", "tier_price")))
+            hardware = loop_hardware(entries, self._loop, options)
             self._pricing = LoopPricing(hardware, workload, self._loop)
         else:
-            self._pricing = ObjectPricing(hardware.for_objects(entries, options.get("backing")), workload)
+            self._pricing = ObjectPricing(hardware.for_objects(entries, options.backing), workload)
         self.shows_no_sharing = isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload)
         self._reporting = summary.reporting_rows(workload) if workload.trace.has("cached_tokens") else None
         self._common: dict[str, Any] = {
             "rules": self._rules.describe(workload),
-            "assumptions": self._pricing.describe() | {"model_is_default": "model" not in options and not self._loop},
+            "assumptions": self._pricing.describe() | {"model_is_default": options.model is None and not self._loop},
             "warnings": [*warnings, *self._pricing.warnings()],
             "no_cache_usd": self._pricing.without_cache()["usd"],
         }
@@ -98,7 +91,9 @@ class SingleBench:
         return self._common | {"row": row, "warnings": [*self._common["warnings"], *warnings]}
 
 
-def make_bench(trace: Trace, options: Options) -> SingleBench | WholeAnalysis:
-    is_plain = set(options) <= {*taken_by(Rules, options), *_NODE, *_HARDWARE, *_GIVEN}
+def make_bench(trace: Trace, options: AnalysisOptions) -> SingleBench | WholeAnalysis:
+    has_groups = any(options.part(group).given for group in (RoutingOptions, OffloadOptions))
+    is_plain = not has_groups and options.sample is None and options.stream is None
     bench = SingleBench(trace, options) if is_plain else None
-    return WholeAnalysis(trace, options) if bench is None or bench.shows_no_sharing else bench
+    already_read = options.changed(**dict.fromkeys(options.part(ReadOptions).given))
+    return WholeAnalysis(trace, already_read) if bench is None or bench.shows_no_sharing else bench

@@ -14,6 +14,7 @@ from mrc.batch.storage import is_url
 from mrc.batch.traces import Files, load_as
 from mrc.batch.user_files import paths_holding
 from mrc.errors import MrcError
+from mrc.options.analysis import AnalysisOptions
 from mrc.results import Row
 from mrc.trace import Trace
 
@@ -91,8 +92,8 @@ class CellRunner:
                 raise MrcError("a module that the policy draws on has been edited, or differs on a worker.")
         bench: SingleBench | WholeAnalysis | FleetBench
         if unloaded := _left_on_disk(cell):
-            reading = {name: value for name, value in unloaded.reading.items() if name != "routed_model"}
-            bench = WholeAnalysis(list(unloaded.inputs), cell.setting.options | reading)
+            assert isinstance(cell.setting.options, AnalysisOptions)
+            bench = WholeAnalysis(list(unloaded.inputs), cell.setting.options)
         else:
             trace, benches = self._traces.get(cell.source_digest, load)
             bench = benches.get(digest_of(cell.setting), lambda: _bench_for(cell, trace))
@@ -107,11 +108,13 @@ class CellRunner:
 def _left_on_disk(cell: Cell) -> Files | None:
     """A trace that is streamed or sampled may not fit in memory, so `analyze` reads it in pieces for each cell."""
     source, options = cell.source, cell.setting.options
-    if isinstance(source, Files) and not any(map(is_url, source.inputs)):
-        return source if "sample" in options or options.get("stream") else None
+    if isinstance(options, AnalysisOptions) and isinstance(source, Files) and not any(map(is_url, source.inputs)):
+        return source if options.sample or options.stream else None
     return None
 
 
 def _bench_for(cell: Cell, trace: Trace) -> SingleBench | WholeAnalysis | FleetBench:
     options, system = cell.setting.options, cell.setting.system
-    return make_bench(trace, options) if system is None else FleetBench(trace, options, system)
+    if isinstance(options, AnalysisOptions):
+        return make_bench(trace, options)
+    return FleetBench(trace, options, system)

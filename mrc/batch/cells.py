@@ -9,11 +9,12 @@ from mrc.batch import cache_cells as single_bench
 from mrc.batch import fleet_cells as fleet_bench
 from mrc.batch.digests import code_version, digest_of, policy_digest
 from mrc.batch.inputs import PolicyEntrant, SystemEntrant, TraceEntrant
-from mrc.batch.options import Options
+from mrc.batch.options import FleetCellOptions
 from mrc.batch.traces import Source
 from mrc.batch.user_files import Rename, file_named, with_option_files, with_policy_files, with_system_files
 from mrc.catalog.system import System
 from mrc.errors import MrcError
+from mrc.options.analysis import AnalysisOptions
 from mrc.results import Row
 from mrc.units import parse_size
 
@@ -24,7 +25,7 @@ _MOST_CELLS = 1_000_000
 class Setting:
     """What the cells of one trace and system have in common."""
 
-    options: Options
+    options: AnalysisOptions | FleetCellOptions
     system: System | None
 
     def with_files(self, rename: Rename) -> "Setting":

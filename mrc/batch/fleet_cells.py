@@ -4,13 +4,13 @@ from msgspec.structs import replace
 
 from mrc.analysis.simulation.result import trial_warnings
 from mrc.batch.cache_cells import with_seed
-from mrc.batch.options import Options
+from mrc.batch.options import FleetCellOptions
 from mrc.catalog.system import System
 from mrc.fleet import latency as service
 from mrc.fleet import layout as layouts
 from mrc.fleet import traffic as paths
 from mrc.fleet.costs import Ledger
-from mrc.fleet.setup import SYSTEM_OPTIONS, FleetSetup
+from mrc.fleet.setup import FleetSetup
 from mrc.fleet.simulation import SimulationRun, can_be_timed
 from mrc.policies.spec import OPT, PolicySpec
 from mrc.policies.workload import PrefixWorkload
@@ -19,34 +19,27 @@ from mrc.pricing.node import Node
 from mrc.replay.runner import Cell, Runner
 from mrc.results import Row, ratio
 from mrc.trace import Trace
-from mrc.units import require_positive
 
 _MONEY = ("usd", "usd_per_mtok", "usd_per_output_mtok", "usd_per_month", "elastic_usd", "elastic_usd_per_mtok")
-_OF_THE_REPLAY = ("untimed", "load_factor")
 
 
-def _given(options: Options, system: System | None = None) -> FleetSetup:
-    return FleetSetup({key: value for key, value in options.items() if key not in _OF_THE_REPLAY}, system)
-
-
-def choose_system(given: str, options: Options) -> tuple[Options, System]:
-    """The options that are left, and the system as the others change it."""
-    chosen = _given(options | {"system": given})
-    Node.of_system(chosen.system, chosen.catalog)
-    require_positive(options.get("load_factor", 1), "--load-factor")
-    return {key: value for key, value in options.items() if key not in SYSTEM_OPTIONS}, chosen.system
+def choose_system(given: str, options: FleetCellOptions) -> tuple[FleetCellOptions, System]:
+    """The system as the options change it. It stands for itself, whichever file it came from."""
+    chosen = FleetSetup(options.changed(system=given))
+    Node.choose(chosen.catalog, chosen.system)
+    return options, chosen.system
 
 
 class FleetBench:
-    def __init__(self, trace: Trace, options: Options, system: System) -> None:
-        self._given, self._load = _given(options, system), options.get("load_factor", 1.0)
+    def __init__(self, trace: Trace, options: FleetCellOptions, system: System | None) -> None:
+        self._given, self._load = FleetSetup(options, system), options.load_factor
         self._runner, self._warnings = self._given.prepare(trace)
-        self._is_timed = can_be_timed(self._runner.workload) and not options.get("untimed")
+        self._is_timed = can_be_timed(self._runner.workload) and not options.untimed
 
     def measure(self, policy: str, size: str, seed: int) -> Row:
         given, (top, *others) = self._given, self._given.system.levels
         top = replace(top, capacity=size, policy="lru" if policy == OPT else policy)
-        system, runner = replace(given.system, levels=(top, *others)), with_seed(self._runner, seed)
+        system, runner = given.system.changed(levels=(top, *others)), with_seed(self._runner, seed)
         layout = given.lay_out(system, runner)
         service.check_budgets(layout, timed=self._is_timed)
         warnings = [*self._warnings, *layout.warnings]

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from mrc.batch.options import Options, Sorted, option_names, sort_options, spelled
-from mrc.batch.spec import NO_SYSTEM, RECIPE_OPTIONS, Listed, Spec, is_toml, with_paths_from
+from mrc.batch.options import TraceOptions, sort_options
+from mrc.batch.spec import NO_SYSTEM, Listed, Spec, Table, is_toml, with_paths_from
 from mrc.batch.storage import StoragePath, is_url, without_secrets
 from mrc.batch.traces import Generated, Source, source_of
 from mrc.batch.user_files import with_policy_files
@@ -16,11 +16,15 @@ from mrc.catalog import Catalog
 from mrc.catalog.systems import presets as system_presets
 from mrc.errors import MrcError
 from mrc.generators.keys import Document
-from mrc.generators.overrides import Overrides, read_settings
+from mrc.generators.overrides import Overrides
 from mrc.generators.recipe import parse_recipe
 from mrc.generators.sources import load_document, presets
 from mrc.ingest.paths import STDIN, as_inputs, is_path
+from mrc.options.commands import CellOptions
+from mrc.options.generating import RecipeScaleOptions
+from mrc.options.tables import with_known_keys
 from mrc.policies.spec import OPT, PolicySpec
+from mrc.replay.preparation import read_options
 
 LRU = "lru"
 
@@ -29,7 +33,7 @@ class TraceEntrant(NamedTuple):
     name: str
     #: By seed. Only a recipe's differ.
     sources: dict[int, Source]
-    options: Sorted
+    options: TraceOptions
 
 
 class PolicyEntrant(NamedTuple):
@@ -89,38 +93,38 @@ def _system_given(text: str, folder: Path) -> str:
 def enter_traces(spec: Spec, systems: list[SystemEntrant]) -> list[TraceEntrant]:
     kinds = {"has_single": any(not own.given for own in systems), "has_fleet": any(own.given for own in systems)}
     tables = [_as_table(item, at, spec.traces.folder) for at, item in enumerate(spec.traces.items, 1)]
-    if (unused := set(RECIPE_OPTIONS) & set(spec.options)) and not any("recipe" in table for table in tables):
+    if (unused := set(RecipeScaleOptions.declared) & set(spec.options)) and not any(
+        "recipe" in table for table in tables
+    ):
         raise MrcError(f"the option {min(unused)} changes a recipe, and no trace here is one.")
     short_names, long_names = ([table.pop(key) for table in tables] for key in ("name", "long_name"))
     found = []
     for name, table in zip(_told_apart(short_names, long_names, "trace"), tables, strict=True):
         inputs, recipe = table.pop("path", None), table.pop("recipe", None)
-        if recipe is None and (unused := set(RECIPE_OPTIONS) & set(table)):
+        if recipe is None and (unused := set(RecipeScaleOptions.declared) & set(table)):
             raise MrcError(f"{name}: {min(unused)} changes a recipe, and this trace is none.")
         rate = None if recipe is None else table.pop("rate", None)
-        options = spec.options | with_paths_from(spec.traces.folder, table)
-        changes = {key: options.pop(key) for key in RECIPE_OPTIONS if key in options}
-        if recipe is not None:
-            # It stands in for missing times, which a recipe never has.
-            options.pop("rate", None)
-        own = sort_options(options, **kinds)
-        if model := (priced := own.single | own.fleet).get("model"):
-            # A log of expert routing is read with the model's layers and expert size.
-            own.reading["routed_model"] = Catalog(priced.get("catalog")).model(model)
+        options = CellOptions(**spec.options | with_paths_from(spec.traces.folder, table))
+        # --rate stands in for missing times, which a recipe never has.
+        own = sort_options(options if recipe is None else options.changed(rate=None), **kinds)
+        reading = read_options(options, Catalog(options.catalog), options.model)
         sources: dict[int, Source]
         if recipe is None:
-            sources = dict.fromkeys(spec.seeds or [0], source_of(inputs, own.reading))
+            sources = dict.fromkeys(spec.seeds or [0], source_of(inputs, reading))
         else:
-            recipes = _recipes(recipe, changes | {"rate": rate}, spec.seeds)
-            sources = {seed: Generated(document, own.reading) for seed, document in recipes.items()}
+            recipes = _recipes(recipe, options.part(Overrides).changed(rate=rate), spec.seeds)
+            sources = {seed: Generated(document, reading) for seed, document in recipes.items()}
         found.append(TraceEntrant(name, sources, own))
     return found
 
 
-def _as_table(item: Any, number: int, folder: Path) -> Options:
+def _as_table(item: Any, number: int, folder: Path) -> Table:
     """With a `recipe` or a list under `path`, and both a short and a long name."""
-    where, known = f"trace {number}", ["name", "path", "recipe", *RECIPE_OPTIONS, *option_names()]
-    table = spelled(item, known, where) if isinstance(item, Mapping) else {"path": item}
+    where, known = (
+        f"trace {number}",
+        ["name", "path", "recipe", *(key for key in CellOptions.table_keys() if key != "seed")],
+    )
+    table = with_known_keys(item, known, where) if isinstance(item, Mapping) else {"path": item}
     if ("path" in table) == ("recipe" in table):
         raise MrcError(f"{where} needs exactly one of path and recipe.")
     given = [table["recipe"]] if "recipe" in table else as_inputs(table.pop("path"))
@@ -144,20 +148,16 @@ def _located(item: Any, folder: Path) -> Any:
     return str(folder / Path(item).expanduser()) if is_path(item) and item != STDIN and not is_url(item) else item
 
 
-def _recipes(recipe: str, changes: Options, seeds: list[int] | None) -> dict[int, Document]:
+def _recipes(recipe: str, changes: Overrides, seeds: list[int] | None) -> dict[int, Document]:
     if is_url(recipe):
         with tempfile.TemporaryDirectory(prefix="mrc-") as folder:
             Path(folder, "recipe.toml").write_bytes(StoragePath.at(recipe).read())
             document, origin = load_document(Path(folder, "recipe.toml"))[0], without_secrets(recipe)
     else:
         document, origin = load_document(recipe)
-    for key in ("requests", "users", "context", "rate"):
-        if not isinstance(changes.get(key), int | float | None):
-            raise MrcError(f"{origin}: {key} must be a number, not {changes[key]!r}.")
-    settings = read_settings(changes.pop("set", ()))
     recipes = {}
     for seed in seeds or [None]:  # type: ignore[list-item]
-        recipes[seed or 0] = Overrides(seed=seed, settings=settings, **changes).applied_to(document, origin)
+        recipes[seed or 0] = changes.changed(seed=seed).applied_to(document, origin)
         parse_recipe(recipes[seed or 0], origin)
     return recipes
 

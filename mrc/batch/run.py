@@ -2,9 +2,7 @@
 
 import io
 import re
-import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mrc.batch.cells import Cell, make_cells
@@ -16,49 +14,23 @@ from mrc.batch.inputs import TraceEntrant, enter_policies, enter_systems, enter_
 from mrc.batch.regression import RESULTS, Baseline
 from mrc.batch.spec import read_spec
 from mrc.batch.standings import find_standings
-from mrc.batch.storage import StoragePath, without_secrets
+from mrc.batch.storage import StoragePath
 from mrc.batch.store import Store
 from mrc.batch.table import as_frame, make_rows
 from mrc.batch.threads import Threads
 from mrc.batch.traces import Files
 from mrc.errors import MrcError
-from mrc.files import PathLike, check_output
-from mrc.ingest.paths import as_inputs, is_path
-from mrc.options.flags import as_flags, running
+from mrc.files import check_output
+from mrc.options.commands import ShootoutOptions
 from mrc.results import Result, Row
-from mrc.units import parse_share
 
 REPORT = "report.html"
 
 
-def shootout(
-    traces: Any,
-    out: PathLike,
-    *,
-    policy: Any = None,
-    sizes: str | int | Iterable[str | int] | None = None,
-    system: PathLike | Iterable[PathLike] | None = None,
-    seeds: int | str | Iterable[int] | None = None,
-    scheduler: Any = None,
-    threads: int | None = None,
-    figures: PathLike | None = None,
-    against: PathLike | None = None,
-    tolerance: str | float = 0,
-    progress: Progress | None = None,
-    **options: Any,
-) -> Result:
-    """Run a spec file, or `traces`: paths, URLs, recipes or tables, in a list or by name. See docs/shootout.md.
-
-    `options` are those of `analyze` and `simulate`. `scheduler` is an address, or a Dask cluster or client. A cell
-    that fails raises nothing: it is listed in `failures`, and `passed` is false.
-    """
-    traces = traces if isinstance(traces, Mapping) else as_inputs(traces)
-    options = {name: value for name, value in options.items() if value is not None}
-    spec = read_spec(traces, {"policies": policy, "sizes": sizes, "systems": system, "seeds": seeds}, options)
-    if threads is not None and (threads < 1 or scheduler is not None):
-        raise MrcError("--threads must be 1 or more, and is for local runs: a cluster's workers have their own.")
-    folder, figure_folder = StoragePath.at(out), None if figures is None else StoragePath.at(figures)
-    allowed, baseline = parse_share(tolerance, "--tolerance"), None if against is None else Baseline(against)
+def run_shootout(options: ShootoutOptions) -> Result:
+    spec, folder = read_spec(options), StoragePath.at(options.out)
+    figure_folder = None if options.figures is None else StoragePath.at(options.figures)
+    baseline = None if options.against is None else Baseline(options.against)
     policies, systems = enter_policies(spec.policies), enter_systems(spec.systems)
     entrants = enter_traces(spec, systems)
     cells = make_cells(entrants, systems, policies, spec.sizes)
@@ -67,7 +39,7 @@ def shootout(
         baseline.check_overlap([cell.names for cell in cells if cell.names["policy"] in asked])
     _make_folders(folder, figure_folder, entrants)
 
-    harvest = _run_missing(cells, folder, scheduler, threads, progress)
+    harvest = _run_missing(cells, folder, options.scheduler, options.threads, options.progress)
     if not harvest.records and not any(failure.traceback for failure in harvest.failures.values()):
         raise MrcError(f"no cell could run. {cells[0]}: {harvest.failures[cells[0].key].cause}")
     rows = make_rows(cells, harvest.records, policies)
@@ -80,7 +52,7 @@ def shootout(
         "failures": [_failure(cell, harvest) for cell in cells if cell.key in harvest.failures],
         "warnings": _warnings(cells, harvest),
     }
-    document |= baseline.compare(rows, allowed) if baseline else {"against": None, "regressions": []}
+    document |= baseline.compare(rows, options.tolerance) if baseline else {"against": None, "regressions": []}
     document["passed"] = not (document["failures"] or document["regressions"])
     document |= find_standings(table) | {"settings": _settings(cells, harvest), "curves": table.to_dicts()}
 
@@ -89,15 +61,7 @@ def shootout(
     own_name = digest_of([(cell.key, cell.names) for cell in cells], [own.is_asked for own in policies])[:12]
     for place in (own_table := folder / "tables" / f"{own_name}.parquet", folder / RESULTS):
         place.write(content.getvalue())
-    result = Result(document | {"table": own_table.shown})
-    flags = {"out": out, "policy": policy and spec.policies.items, "sizes": sizes and spec.sizes}
-    flags |= {"system": system and spec.systems.items, **_seed_flag(seeds and spec.seeds)} | options
-    token = running.set(_command(traces, flags | {"against": against, "tolerance": tolerance or None}))
-    try:
-        _write_report(result, folder, figure_folder)
-    finally:
-        running.reset(token)
-    return result
+    return Result(document | {"table": own_table.shown})
 
 
 def _make_folders(folder: StoragePath, figure_folder: StoragePath | None, entrants: list[TraceEntrant]) -> None:
@@ -163,25 +127,3 @@ def _settings(cells: list[Cell], harvest: Harvest) -> list[Row]:
                 tuple(names.values()), names | {field: record[field] for field in ("rules", "assumptions")}
             )
     return list(found.values())
-
-
-def _seed_flag(seeds: Any) -> Row:
-    """To `--seeds`, one number is a count."""
-    return {"seed": seeds[0]} if seeds and len(seeds) == 1 else {"seeds": seeds or None}
-
-
-def _command(traces: Any, flags: Row) -> str:
-    inputs = list(traces.values()) if isinstance(traces, Mapping) else traces
-    words = [*(str(item) if is_path(item) else "TABLE" for item in inputs), *as_flags(flags)]
-    return shlex.join(["mrc", "shootout", *map(without_secrets, words)])
-
-
-def _write_report(result: Result, folder: StoragePath, figure_folder: StoragePath | None) -> None:
-    from mrc.report.shootout import write_html
-    from mrc.report.shootout_print import for_print
-
-    with (folder / REPORT).through_local_file() as path:
-        write_html(result, path)
-    if figure_folder:
-        for name, content in for_print(result):
-            (figure_folder / name).write(content)

@@ -7,21 +7,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mrc.batch.grids import expand_policies
-from mrc.batch.options import Options, option_names, spelled
 from mrc.batch.storage import is_url
 from mrc.errors import MrcError
 from mrc.files import read_toml
 from mrc.ingest.paths import as_inputs, is_path
-from mrc.replay.scoring import check_seed
+from mrc.options.commands import DEFAULT_SHOOTOUT_POLICIES, DEFAULT_SHOOTOUT_SIZES, CellOptions, ShootoutOptions
+from mrc.options.counting import SEED
+from mrc.options.tables import with_known_keys
 from mrc.units import as_list, parse_size
 
+Table = dict[str, Any]
 SPEC_VERSION = 1
-DEFAULT_POLICIES = "lru,fifo,sieve,s3fifo,arc,opt"
-DEFAULT_SIZES = "1%,3%,10%,30%"
 #: Among the systems, it stands for one cache as `analyze` models it.
 NO_SYSTEM = "none"
-#: Options that change a recipe. `rate` does so only in the recipe's own table.
-RECIPE_OPTIONS = ("requests", "duration", "users", "context", "set")
 _LISTS = ("traces", "policies", "sizes", "systems", "seeds")
 _KEYS = ("version", "summary", *_LISTS, "options")
 _PATH_OPTIONS = ("model", "catalog", "tokenizer")
@@ -42,12 +40,15 @@ class Spec:
     sizes: list[str]
     #: None leaves each recipe its own seed, and policies seed 0.
     seeds: list[int] | None
-    options: Options
+    options: Table
     summary: str = ""
 
 
-def read_spec(inputs: Any, given: Options, options: Options) -> Spec:
-    """`inputs` are traces, a spec file, or both. `given` holds the other lists, each None if it was left out."""
+def read_spec(arguments: ShootoutOptions) -> Spec:
+    """The inputs are traces, a spec file, or both."""
+    inputs, options = arguments.traces, dict(arguments.part(CellOptions).given)
+    given = {"policies": arguments.policy, "sizes": arguments.sizes, "systems": arguments.system}
+    given["seeds"] = arguments.seeds
     if isinstance(inputs, Mapping):
         inputs = [{"name": name, "path": trace} for name, trace in inputs.items()]
     inputs = as_inputs(inputs)
@@ -55,7 +56,6 @@ def read_spec(inputs: Any, given: Options, options: Options) -> Spec:
     if len(files) > 1:
         raise MrcError(f"give one spec at a time, not {files[0]} and {files[1]}.")
     table, folder = (_read_file(files[0]), files[0].parent) if files else ({}, Path())
-    options = spelled(options, [*option_names(), *RECIPE_OPTIONS, "seed"], "the options")
     given = given | {"traces": [item for item in inputs if not _is_spec(item)] or None} | _seed_as_list(options, given)
 
     def listed(key: str, default: Any = ()) -> Listed:
@@ -65,8 +65,10 @@ def read_spec(inputs: Any, given: Options, options: Options) -> Spec:
             raise MrcError(f"{f'{files[0]}: ' if files else ''}the list of {key} is empty. Give at least one.")
         return Listed(items, base)
 
-    policies, systems = listed("policies", DEFAULT_POLICIES), listed("systems", NO_SYSTEM)
-    sizes = [parse_size(size).text for item in listed("sizes", DEFAULT_SIZES).items for size in as_list(str(item))]
+    policies, systems = listed("policies", DEFAULT_SHOOTOUT_POLICIES), listed("systems", NO_SYSTEM)
+    sizes = [
+        parse_size(size).text for item in listed("sizes", DEFAULT_SHOOTOUT_SIZES).items for size in as_list(str(item))
+    ]
     return Spec(
         traces=listed("traces"),
         policies=policies._replace(items=expand_policies(policies.items)),
@@ -78,7 +80,7 @@ def read_spec(inputs: Any, given: Options, options: Options) -> Spec:
     )
 
 
-def with_paths_from(folder: Path, options: Options) -> Options:
+def with_paths_from(folder: Path, options: Table) -> Table:
     """A model is a name or a file, and a file is looked for beside the spec."""
     named = {key: folder / options[key] for key in _PATH_OPTIONS if isinstance(options.get(key), str)}
     return options | {key: str(path) for key, path in named.items() if key == "catalog" or path.exists()}
@@ -92,19 +94,19 @@ def _is_spec(item: Any) -> bool:
     return is_toml(item) and not is_url(item) and "workload" not in read_toml(item)
 
 
-def _read_file(path: Path) -> Options:
+def _read_file(path: Path) -> Table:
     stored = read_toml(path)
     if not (version := str(stored.get("version", SPEC_VERSION))).isdecimal() or int(version) > SPEC_VERSION:
         raise MrcError(f"{path} is of version {version}, and this mrc reads up to {SPEC_VERSION}. Upgrade mrc.")
-    table = spelled(stored, _KEYS, str(path))
+    table = with_known_keys(stored, _KEYS, str(path))
     options = table.get("options", {})
     if isinstance(options, dict) and (late := [key for key in _LISTS if key in options]):
         raise MrcError(f"{path}: {late[0]} stands under [options]. Move it above that line.")
-    options = spelled(options, [*option_names(), *RECIPE_OPTIONS, "seed"], f"{path}, [options]")
+    options = CellOptions.read_table(options, f"{path}, [options]")
     return table | _seed_as_list(options, table) | {"options": options}
 
 
-def _seed_as_list(options: Options, lists: Options) -> Options:
+def _seed_as_list(options: Table, lists: Table) -> Table:
     """Takes `seed` out of the options."""
     if (seed := options.pop("seed", None)) is not None and lists.get("seeds") is not None:
         raise MrcError("give seed or seeds, not both.")
@@ -132,6 +134,4 @@ def _seeds(given: Any) -> list[int] | None:
                 f"a count of seeds must be from 1 to {_MOST_SEEDS:,}, not {given}. For one seed, use --seed."
             )
         return list(range(seeds[0]))
-    for seed in seeds:
-        check_seed(seed)
-    return seeds
+    return [SEED.read(seed, "--seed") for seed in seeds]

@@ -9,15 +9,15 @@ from typing import Any
 import pyarrow as pa
 
 from mrc.batch.digests import digest_of, file_digest, stream_digest
-from mrc.batch.options import Options
 from mrc.batch.storage import StoragePath, is_url, without_secrets
 from mrc.errors import MrcError
 from mrc.generators.keys import Document
-from mrc.generators.synthesis import synth
+from mrc.generators.synthesis import synthesize
 from mrc.ingest import ReadOptions, input_paths, load
 from mrc.ingest.footprint import require_room_to_load, trace_files
 from mrc.ingest.loading import reshape
 from mrc.ingest.paths import STDIN, expand, is_clutter, is_path, reading_order
+from mrc.options.commands import SynthOptions
 from mrc.trace import ObjectTrace, PrefixTrace, Trace
 
 
@@ -26,18 +26,18 @@ class Files:
     """Paths or URLs that are read as one trace."""
 
     inputs: tuple[str, ...]
-    reading: Options
+    reading: ReadOptions
     content: str
 
     @classmethod
-    def of(cls, inputs: list[str], reading: Options) -> "Files":
+    def of(cls, inputs: list[str], reading: ReadOptions) -> "Files":
         """Paths become absolute, since a worker has its own current folder."""
         content = digest_of([part for item in inputs for part in _contents(item)])
         return cls(tuple(item if is_url(item) else str(Path(item).absolute()) for item in inputs), reading, content)
 
     @property
     def digest(self) -> str:
-        tokenizer = Path(self.reading.get("tokenizer") or "")
+        tokenizer = Path(self.reading.tokenizer or "")
         vocabulary = sorted(tokenizer.glob("*token*")) if tokenizer.name else []
         return digest_of(self.content, self.reading, [file_digest(path) for path in vocabulary if path.is_file()])
 
@@ -52,7 +52,7 @@ class Files:
             paths = [folders.get(item, item) for item in self.inputs]
             advice = "Give --sample, or --stream with --policy lru, and the trace as one local Parquet file."
             require_room_to_load(trace_files(paths), advice)
-            trace = load(paths, ReadOptions(**self.reading))
+            trace = load(paths, self.reading)
         self.check_unchanged(copied)
         return trace
 
@@ -65,16 +65,16 @@ class Files:
 @dataclass(frozen=True)
 class Generated:
     recipe: Document
-    reading: Options
+    reading: ReadOptions
 
     @property
     def digest(self) -> str:
         return digest_of(self.recipe, self.reading)
 
     def load(self) -> Trace:
-        trace = synth(self.recipe)
+        trace = synthesize(SynthOptions(self.recipe))
         assert isinstance(trace, PrefixTrace | ObjectTrace)
-        return reshape(trace, ReadOptions(**self.reading))
+        return reshape(trace, self.reading)
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ class Held:
     trace: Trace | None = field(repr=False)
 
     @classmethod
-    def of(cls, inputs: list[Any], reading: Options) -> "Held":
-        trace, sink = load(inputs, ReadOptions(**reading)), pa.BufferOutputStream()
+    def of(cls, inputs: list[Any], reading: ReadOptions) -> "Held":
+        trace, sink = load(inputs, reading), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, trace.table.schema) as writer:
             writer.write_table(trace.table.combine_chunks())
         return cls(digest_of(hashlib.sha256(sink.getvalue()).hexdigest(), trace.provenance), trace)
@@ -100,7 +100,7 @@ class Held:
 Source = Files | Generated | Held
 
 
-def source_of(inputs: list[Any], reading: Options) -> Files | Held:
+def source_of(inputs: list[Any], reading: ReadOptions) -> Files | Held:
     is_lasting = all(is_path(item) and item != STDIN for item in inputs) and all(
         path.is_file() for item in inputs if not is_url(item) for path in expand(item)
     )

@@ -6,15 +6,16 @@ from msgspec import Meta, field
 
 from mrc.catalog.entry import NotNegative, Positive, Strict
 from mrc.catalog.hardware import Link, Tier
+from mrc.options.kinds import OBJECT, text
+from mrc.options.serving import COUNT, DELAY, SchedulerOptions, SystemSettings, Write
+from mrc.options.structs import Option, option
 
 SYSTEM_VERSION = 1
 #: The capacity of a complete backing store that is rented by what it holds.
 EVERYTHING = "all"
 RECOMPUTE = "recompute"
 
-Write = Literal["write-back", "write-through", "selective"]
 Share = Annotated[float, Meta(ge=0, le=1)]
-Count = Annotated[int, Meta(ge=1, le=60_000)]
 
 
 class TierConfig(Strict, frozen=True, kw_only=True):
@@ -34,21 +35,6 @@ class TierConfig(Strict, frozen=True, kw_only=True):
     compression: Annotated[float, Meta(ge=1, le=1000)] = 1
     #: It holds everything that was ever computed.
     backing: bool = False
-
-
-class Scheduler(Strict, frozen=True, kw_only=True):
-    chunk_tokens: Annotated[int, Meta(ge=1, le=2**31)] = 8192
-    max_batch: Count = 256
-    group_delay_s: NotNegative = 0
-    class_order: tuple[str, ...] = ()
-    prefetch_lead_s: NotNegative = 0
-    timeout_s: NotNegative = 0
-    retries: Annotated[int, Meta(ge=0, le=20)] = 0
-    backoff_s: NotNegative = 1
-    draft_tokens: Annotated[int, Meta(ge=0, le=64)] = 0
-    draft_acceptance: Share = 0.7
-    #: Of an object trace: what a step takes once its objects are there.
-    step_compute_s: NotNegative = 0
 
 
 class Budget(Strict, frozen=True, kw_only=True):
@@ -83,29 +69,17 @@ class Ownership(Strict, frozen=True, kw_only=True):
     power_factor: NotNegative = 1.2
 
 
-class System(Strict, frozen=True, kw_only=True):
-    version: int = SYSTEM_VERSION
-    name: str = "flags"
-    summary: str = ""
-    #: By default 1, or with the `recorded` router, as many as the trace names.
-    nodes: Count | None = None
-    rack_nodes: Count = 4
-    model: str | None = None
-    gpu: str | None = None
-    gpus: Count | None = None
-    kv_dtype: str | None = None
-    weight_bits: Positive | None = None
-    gpu_price: Positive | None = None
-    router: str = "round-robin"
-    policy: str = "lru"
-    #: By default write-back, but write-through for a tier that several nodes share.
-    write: Write | None = None
-    ttl_s: Positive | None = None
-    #: How long a node is paid for before it serves.
-    startup_s: NotNegative = 0
-    levels: tuple[TierConfig, ...] = field(name="tier", default=())
-    links: dict[str, Link] = field(name="link", default={})
-    scheduler: Scheduler = Scheduler()
-    budgets: tuple[Budget, ...] = field(name="budget", default=())
-    accounting: dict[str, Accounting] = field(default_factory=dict)
-    ownership: Ownership | None = None
+class System(SystemSettings):
+    """The keys that are no flag. Its parts are read from tables of their own."""
+
+    version: Option[int] = option(COUNT, "The file's format version.", default=SYSTEM_VERSION)
+    name: Option[str] = option(text(), "What results call it.", default="flags", default_text="the file's name")
+    summary: Option[str] = option(text("TEXT"), "A line that describes it.", default="")
+    rack_nodes: Option[int] = option(COUNT, "The nodes that share a tier or a link of scope rack.", default=4)
+    startup_s: Option[float] = option(DELAY, "How long a node is paid for before it serves.", default=0.0)
+    levels: Option[tuple[TierConfig, ...]] = option(OBJECT, "[[tier]]", default=())
+    links: Option[dict[str, Link]] = option(OBJECT, "[link.NAME]", default={})
+    scheduler: Option[SchedulerOptions] = option(OBJECT, "[scheduler]", default=SchedulerOptions())
+    budgets: Option[tuple[Budget, ...]] = option(OBJECT, "[[budget]]", default=())
+    accounting: Option[dict[str, Accounting]] = option(OBJECT, "[accounting.NAME]", default={})
+    ownership: Option[Ownership | None] = option(OBJECT, "[ownership]", default=None)

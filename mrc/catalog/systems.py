@@ -1,7 +1,7 @@
 """Reading a system from a preset or a file, and changing it by flags."""
 
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from mrc.catalog.hardware import Link, Tier
 from mrc.catalog.lookup import Catalog
 from mrc.catalog.settings import checked, field_names, spelled_out
-from mrc.catalog.system import EVERYTHING, SYSTEM_VERSION, Accounting, Budget, Ownership, Scheduler, System, TierConfig
+from mrc.catalog.system import EVERYTHING, SYSTEM_VERSION, Accounting, Budget, Ownership, System, TierConfig
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike, read_toml
+from mrc.options.serving import FleetOptions, SchedulerOptions, SystemSettings
+from mrc.options.tables import with_known_keys
 from mrc.units import parse_share, split_quantity
 
 Table = dict[str, Any]
-TierFlags = str | Iterable[str] | Mapping[str, str | int]
+_PARTS = ("tier", "link", "scheduler", "budget", "accounting", "ownership")
 _LISTS = ("via", "pinned_classes")
 
 
@@ -26,40 +28,35 @@ def presets() -> dict[str, Table]:
     return tomllib.loads(files("mrc.catalog").joinpath("systems.toml").read_text("utf-8"))
 
 
-def load_system(
-    given: PathLike | None, catalog: Catalog, tiers: TierFlags = (), budgets: str | Iterable[str] = (), **changes: Any
-) -> System:
-    """The preset or file `given`, or one node with its HBM. `changes` that are not None replace its keys."""
-    where, table = _read(given)
-    table = spelled_out(table, field_names(System), where)
-    if not isinstance(version := table.get("version", SYSTEM_VERSION), int):
+def load_system(options: FleetOptions, catalog: Catalog) -> System:
+    """The preset or file of `--system`, or one node with its HBM, as the other options change it."""
+    where, stored = _read(options.system)
+    if not isinstance(version := stored.get("version", SYSTEM_VERSION), int):
         raise MrcError(f"{where}: version must be a whole number without quotes, not {version!r}.")
     if version > SYSTEM_VERSION:
         raise MrcError(f"{where} is of version {version}, and this mrc reads up to {SYSTEM_VERSION}. Upgrade mrc.")
-    scheduler = spelled_out(table.get("scheduler", {}), field_names(Scheduler), f"{where}, [scheduler]")
-    for key, value in changes.items():
-        if value is not None:
-            kind, changed = (Scheduler, scheduler) if _is_key_of(Scheduler, key) else (System, table)
-            changed |= spelled_out({key: value}, field_names(kind), "option")
-    levels = _with_flags([_named(level, where) for level in _tables(table, "tier", where)], tiers, catalog)
+    table = with_known_keys(stored, [*System.table_keys(), *_PARTS], where)
+    settings = System.read_table({key: table[key] for key in table if key not in _PARTS}, where)
+    scheduler = SchedulerOptions.read_table(table.get("scheduler", {}), f"{where}, [scheduler]")
+    levels = _with_flags([_named(level, where) for level in _tables(table, "tier", where)], options.tier, catalog)
     for level in levels:
         # A flag speaks for every tier, except those whose own flag says otherwise.
         for key in {"policy", "write", "ttl"} - level.pop("_flagged", set()):
-            if changes.get(key) is not None:
+            if key in options.given:
                 level.pop(key, None), level.pop(f"{key}_s", None)
-    budget_tables = [*_tables(table, "budget", where), *map(_budget_flag, _texts(budgets))]
-    parts = {
-        "tier": [_level(level, catalog, where) for level in levels],
-        "link": {name: _link(name, link, where) for name, link in _by_name(table, "link", where).items()},
-        "scheduler": checked(scheduler, Scheduler, f"{where}, scheduler"),
-        "budget": [_budget(budget, f"{where}, budget") for budget in budget_tables],
-        "accounting": {
+    budgets = [*_tables(table, "budget", where), *map(_budget_flag, options.budget)]
+    system = System(
+        **{**settings, **options.part(SystemSettings).given},
+        levels=tuple(_level(level, catalog, where) for level in levels),
+        links={name: _link(name, link, where) for name, link in _by_name(table, "link", where).items()},
+        scheduler=SchedulerOptions(**{**scheduler, **options.part(SchedulerOptions).given}),
+        budgets=tuple(_budget(budget, f"{where}, budget") for budget in budgets),
+        accounting={
             name: checked(rule, Accounting, f"{where}, [accounting.{name}]")
             for name, rule in _by_name(table, "accounting", where).items()
         },
-        "ownership": checked(table["ownership"], Ownership, f"{where}, [ownership]") if "ownership" in table else None,
-    }
-    system = checked(table | parts, System, where)
+        ownership=checked(table["ownership"], Ownership, f"{where}, [ownership]") if "ownership" in table else None,
+    )
     _check_stack(system, catalog, where)
     return system
 
@@ -81,11 +78,7 @@ def with_level(system: System, catalog: Catalog, name: str, capacity: str | int 
         levels.insert(_place_for(name, [other.name for other in levels], catalog), level)
     changed = replace(level, capacity=capacity, **settings)
     kept = (changed if other.name == name else other for other in levels if other.name != name or capacity != 0)
-    return replace(system, levels=tuple(kept))
-
-
-def _is_key_of(kind: type[msgspec.Struct], key: str) -> bool:
-    return bool({key, f"{key}_s"} & set(field_names(kind)))
+    return system.changed(levels=tuple(kept))
 
 
 def _read(given: PathLike | None) -> tuple[str, Table]:
@@ -121,16 +114,11 @@ def _named(level: Table, where: str) -> Table:
     return level | {"name": level["name"].strip().lower()}
 
 
-def _texts(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
-
-
-def _with_flags(levels: list[Table], flags: TierFlags, catalog: Catalog) -> list[Table]:
+def _with_flags(levels: list[Table], flags: Iterable[str], catalog: Catalog) -> list[Table]:
     """Each flag is NAME=SIZE, and then any keys of that tier, or further tiers, between commas."""
     if not any(level["name"] == "hbm" or level.get("like") == "hbm" for level in levels):
         levels.insert(_place_for("hbm", [level["name"] for level in levels], catalog), {"name": "hbm"})
-    texts = [f"{name}={size}" for name, size in flags.items()] if isinstance(flags, Mapping) else _texts(flags)
-    for text in texts:
+    for text in flags:
         level: Table | None = None
         for item in text.split(","):
             key, equals, value = (part.strip() for part in item.partition("="))

@@ -1,6 +1,8 @@
 """The `mrc` command. Command modules import nothing heavy until they run, so `--help` is instant."""
 
-from typing import Any
+import os
+import sys
+from typing import Any, NoReturn, TextIO
 
 import click
 
@@ -9,7 +11,7 @@ from mrc.cli.check_policy import check_policy
 from mrc.cli.convert import convert
 from mrc.cli.cost import cost
 from mrc.cli.diagnose import diagnose
-from mrc.cli.listing import list_names
+from mrc.cli.list_names import list_names
 from mrc.cli.plan import plan
 from mrc.cli.shootout import shootout
 from mrc.cli.simulate import simulate
@@ -31,16 +33,35 @@ COMMANDS: list[click.Command] = [
 ]
 
 
-class _BadInput(click.ClickException):
-    exit_code = 2
-
-
 class _Mrc(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """Bad input, and a disk or a terminal that takes no output, exit 2 with a message."""
         try:
-            return super().invoke(ctx)
+            try:
+                return super().main(*args, **kwargs)
+            finally:
+                sys.stdout.flush()
         except MrcError as error:
-            raise _BadInput(str(error)) from error
+            _fail(str(error))
+        except OSError as error:
+            _drop_unwritten(sys.stdout)
+            _fail(f"{error.filename or 'cannot write the output'}: {error.strerror or error}.")
+
+
+def _fail(message: str) -> NoReturn:
+    try:
+        click.echo(f"Error: {message}", err=True)
+    except OSError:
+        _drop_unwritten(sys.stderr)
+    sys.exit(2)
+
+
+def _drop_unwritten(stream: TextIO) -> None:
+    """Python would try again at exit, and print a traceback."""
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @click.group(cls=_Mrc, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,25 +1,24 @@
 """`mrc check-policy`."""
 
 import sys
+from typing import Any
 
 import click
 
-from mrc.cli.options import json_option
+import mrc
+from mrc.cli.commands import command
+from mrc.options.commands import CheckPolicyOptions
 
 
-@click.command("check-policy")
-@click.argument("policy")
-@json_option
-def check_policy(policy: str, as_json: bool) -> None:
+@command("check-policy", CheckPolicyOptions)
+def check_policy(options: dict[str, Any], as_json: bool) -> None:
     """Check a policy against what must hold for all of them. Exits 1 if it fails.
 
     \b
     mrc check-policy ./policies/lru_k.py
     mrc check-policy s3fifo:small=0.2+second-sight
     """
-    from mrc.analysis.policy_checks import check_policy
-
-    result = check_policy(policy)
+    result = mrc.check_policy(**options)
     if as_json:
         click.echo(result.to_json())
     else:

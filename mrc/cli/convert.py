@@ -5,26 +5,16 @@ from typing import Any
 
 import click
 
-from mrc.cli.ingest_options import ingest_options
+import mrc
+from mrc.cli.commands import command
+from mrc.cli.output import print_warnings
+from mrc.options.commands import ConvertOptions
+from mrc.progress import on_terminal
 from mrc.units import format_duration
 
 
-@click.command()
-@click.argument("inputs", nargs=-1, required=True)
-@click.option("-o", "--output", required=True, metavar="FILE", help="The trace to write.")
-@ingest_options
-@click.option("--block-size", type=int, metavar="N", help="Another name for --source-block-size.")
-@click.option("--start", metavar="WHEN", help="Keep requests from this time on: 10m into the trace, or an ISO time.")
-@click.option("--end", metavar="WHEN", help="Keep requests before this time.")
-@click.option("--tenant", metavar="NAMES", default="", help="Keep these tenants, separated by commas.")
-@click.option("--model", metavar="NAMES", default="", help="Keep these models; of expert routing, whose it is.")
-@click.option("--sample", metavar="SHARE", help="Keep this share of the conversations, such as 10%.")
-@click.option("--scale", type=float, metavar="X", help="Multiply the traffic by copying conversations.")
-@click.option("--seed", type=int, default=0, help="For --sample and --scale.")
-@click.option("--to", metavar="parquet|mooncake|oracleGeneral", help="The output's format.  [default: by its name]")
-@click.option("--export-block-size", type=int, metavar="N", help="Tokens per block in an export.")
-@click.option("--json", "as_json", is_flag=True, help="Print a summary as JSON.")
-def convert(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any) -> None:
+@command("convert", ConvertOptions)
+def convert(options: dict[str, Any], as_json: bool) -> None:
     """Turn logs into one trace, which holds no prompt text or token ids.
 
     INPUTS are files, folders, patterns or archives, compressed or not, or - for standard input.
@@ -33,11 +23,9 @@ def convert(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
     mrc convert 'logs/*.jsonl.gz' -o trace.parquet
     mrc convert access.csv --column key=url -o trace.parquet
     """
-    from mrc.api.convert import convert
-
-    summary = convert(inputs, output, **options).to_dict()
-    for warning in summary["warnings"]:
-        click.echo(f"Warning: {warning}", err=True)
+    with on_terminal():
+        summary = mrc.convert(**options).to_dict()
+    print_warnings(summary["warnings"])
     click.echo(json.dumps(summary, indent=2) if as_json else _sentence(summary["output"], summary["trace"]))
 
 

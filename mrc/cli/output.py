@@ -1,8 +1,6 @@
 """Results go to standard output; warnings and progress go to standard error."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -33,17 +31,3 @@ def print_warnings(warnings: Iterable[str]) -> None:
 
     for warning in warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
-
-
-@contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int | None], None] | None]:
-    """A function to call with the finished and the total count, if a person is watching."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -3,36 +3,15 @@
 import sys
 from typing import Any
 
-import click
-
-from mrc.cli.ingest_options import ingest_options
-from mrc.cli.options import (
-    budget_option,
-    html_option,
-    json_option,
-    node_options,
-    rule_options,
-    system_options,
-    token_loop_options,
-)
+import mrc
+from mrc.cli.commands import command
 from mrc.cli.output import print_result
+from mrc.options.commands import SimulateOptions
+from mrc.progress import on_terminal
 
 
-@click.command()
-@click.argument("traces", nargs=-1, required=True)
-@system_options
-@click.option("--untimed", is_flag=True, help="Serve one request at a time, by the counting rules.")
-@click.option("--load-factor", type=float, default=1.0, metavar="X", help="Replay the arrivals X times as fast.")
-@click.option("--tipping/--no-tipping", default=True, help="Search for the load that overloads it: a few more replays.")
-@budget_option
-@click.option("--observed-hit-rate", metavar="SHARE", help="What production hits, to explain the gap.")
-@json_option
-@html_option
-@node_options
-@rule_options
-@token_loop_options
-@ingest_options
-def simulate(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
+@command("simulate", SimulateOptions)
+def simulate(options: dict[str, Any], as_json: bool) -> None:
     """Replay a trace through a fleet: tiers, links, routing and queues.
 
     It exits 1 if a budget is broken.
@@ -41,9 +20,9 @@ def simulate(traces: tuple[str, ...], as_json: bool, **options: Any) -> None:
     mrc simulate trace.parquet --nodes 4 --router kv-aware --tier dram=1TiB
     mrc simulate trace.parquet --system fleet.toml --budget chat:nvme=0.5%,p99=2s --html report.html
     """
-    from mrc.api.simulate import simulate
     from mrc.report.simulation import describe
 
-    result = simulate(traces, **options)
-    print_result(result, describe, as_json=as_json, html=options["html"])
+    with on_terminal():
+        result = mrc.simulate(**options)
+    print_result(result, describe, as_json=as_json, html=options.get("html"))
     sys.exit(0 if result["budgets_met"] else 1)

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from msgspec.structs import replace
 
 from mrc.analysis.summary import reporting_rows
 from mrc.catalog.system import System
@@ -26,17 +25,17 @@ def assume_system(given: FleetSetup, runner: Runner) -> tuple[System, list[str]]
     if not isinstance(workload, PrefixWorkload):
         return with_level(system, given.catalog, "hbm", "10%"), ["a cache of 10% of the working set"]
     if system.nodes is None and workload.trace.has("node") and None not in workload.trace.labels("node")[1]:
-        system, notes = replace(system, router="recorded"), ["the logged nodes"]
+        system, notes = system.changed(router="recorded"), ["the logged nodes"]
     elif system.nodes is None:
         work, duration_s = given.lay_out(system, runner).work, scored_duration_s(workload)
         assert work is not None
         busy_s = work.prefill_s(runner.reuse().seen_before[workload.first_scored :]) + work.decode_s
         nodes = max(1, math.ceil(busy_s / max(duration_s, 60) / _BUSY_SHARE)) if duration_s else 1
-        system = replace(system, nodes=min(nodes, 1000), router=given.options.get("router", "sticky"))
+        system = system.changed(nodes=min(nodes, 1000), router=given.options.given.get("router", "sticky"))
         notes = [f"{nodes:,} node{'s' * (nodes > 1)}" + f" behind a {system.router} router" * (nodes > 1)]
     notes.append("HBM only")
     if system.ttl_s is None and (ttl_s := _logged_ttl_s(workload)):
-        system = replace(system, ttl_s=ttl_s)
+        system = system.changed(ttl_s=ttl_s)
         notes.append(f"a TTL of {format_duration(ttl_s)}, which fits the cached tokens in the log")
     return system, notes
 

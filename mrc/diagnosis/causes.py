@@ -153,14 +153,14 @@ def _short_ttl(ablation: Ablation) -> None:
         f"Raise the TTL to {format_duration(needed_s)}, which keeps 95% of the possible hits.",
     )
     lasting = tuple(replace_struct(level, ttl_s=None) for level in system.levels)
-    ablation.remove("short-ttl", words, replace_struct(system, ttl_s=None, levels=lasting))
+    ablation.remove("short-ttl", words, system.changed(ttl_s=None, levels=lasting))
 
 
 def _routing(ablation: Ablation) -> None:
     nodes = ablation.run.layout.design.nodes
     if nodes == 1 or (ablation.is_assumed and ablation.system.router == "sticky"):
         return
-    options = [replace_struct(ablation.system, router=router, nodes=nodes) for router in ("kv-aware", "sticky")]
+    options = [ablation.system.changed(router=router, nodes=nodes) for router in ("kv-aware", "sticky")]
     best = max(options, key=lambda system: cache_hits(ablation.replay(system, ablation.runner)))
     message = f"The {ablation.system.router} router sends requests to nodes that do not hold their state."
     ablation.remove("routing", (message, f"Use a {best.router} router, or a pool that all nodes share."), best)
@@ -192,7 +192,7 @@ def _one_hit_wonders(ablation: Ablation) -> None:
 def _with_part(ablation: Ablation, part: str) -> System:
     system = ablation.system
     levels = tuple(replace_struct(level, policy=f"{level.policy or system.policy}+{part}") for level in system.levels)
-    return replace_struct(system, levels=levels)
+    return system.changed(levels=levels)
 
 
 def _capacity(ablation: Ablation) -> None:
@@ -216,7 +216,7 @@ def _capacity(ablation: Ablation) -> None:
         f"The caches{held} evict state before its next use.",
         f"One LRU cache of {needed.label} reaches 90% of the possible hits. `mrc plan` says whether more pays.",
     )
-    ablation.remove("capacity", words, replace_struct(ablation.system, levels=levels))
+    ablation.remove("capacity", words, ablation.system.changed(levels=levels))
 
 
 def _miss_bursts(ablation: Ablation) -> None:

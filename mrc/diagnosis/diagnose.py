@@ -1,7 +1,5 @@
 """`mrc diagnose`."""
 
-from typing import Any
-
 from mrc.analysis import summary
 from mrc.analysis.explorer import explore
 from mrc.analysis.simulation.result import hardware_of
@@ -11,25 +9,21 @@ from mrc.diagnosis.causes import find_causes
 from mrc.diagnosis.locality import describe_locality
 from mrc.diagnosis.observed import describe_observed
 from mrc.diagnosis.text import Log
-from mrc.files import PathLike
 from mrc.fleet import layout as layouts
 from mrc.fleet.setup import FleetSetup
 from mrc.fleet.simulation import SimulationRun
-from mrc.options.flags import recorded
+from mrc.options.commands import DiagnoseOptions
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.scoring import first_scored_row
 from mrc.results import Result, ratio
 from mrc.version import __version__
 
 
-@recorded
-def diagnose(trace: Any, *, show_text: bool = False, html: PathLike | None = None, **options: Any) -> Result:
-    """Rank why `trace` misses. It takes the options of `simulate` for the system, the counting rules and reading."""
+def diagnose_misses(options: DiagnoseOptions) -> Result:
     given = FleetSetup(options)
-    given.check_output(html, trace)
-    log = Log(trace, given.read, show_text=show_text)
+    log = Log(options.trace, given.read, show_text=options.show_text)
     runner, warnings = given.prepare(log.trace)
-    workload, is_assumed = runner.workload, not (options.get("system") or options.get("tier"))
+    workload, is_assumed = runner.workload, not (options.system or options.tier)
     system, assumed = assume_system(given, runner) if is_assumed else (given.system, [])
     layout = given.lay_out(system, runner)
     trial, is_blind = (
@@ -39,7 +33,7 @@ def diagnose(trace: Any, *, show_text: bool = False, html: PathLike | None = Non
     findings, checked = (
         ([], [])
         if is_blind
-        else find_causes(given, system, runner, log, is_assumed=is_assumed and "nodes" not in given.options)
+        else find_causes(given, system, runner, log, is_assumed=is_assumed and options.nodes is None)
     )
     if assumed and not is_blind:
         warnings.append(
@@ -60,9 +54,6 @@ def diagnose(trace: Any, *, show_text: bool = False, html: PathLike | None = Non
         "locality": None if is_blind else describe_locality(runner, layout),
         "observed": describe_observed(trial),
     }
-    if html is not None:
-        from mrc.report.diagnosis import write_html
-
+    if options.html is not None:
         document["explorer"] = explore(runner, hardware_of(layout, given.catalog))
-        write_html(Result(document), html)
     return Result(document)

@@ -1,6 +1,6 @@
 """A system with the sizes, links and timing that a trace and a model give it."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,10 +9,11 @@ from mrc.catalog import Catalog, Link, Tier
 from mrc.catalog.system import System, TierConfig
 from mrc.catalog.systems import find_link
 from mrc.errors import MrcError, unknown_name
-from mrc.fleet.loop.params import WRITES, FleetParams, LinkParams, Scheduling, TierParams
+from mrc.fleet.loop.params import FleetParams, LinkParams, TierParams
 from mrc.fleet.loop.pinned import Pinned
 from mrc.fleet.routing import choose_router
 from mrc.jit.arrays import Array
+from mrc.options.serving import WRITES
 from mrc.policies.spec import Layer, PolicySpec
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
 from mrc.pricing.bill import TierUsage
@@ -100,7 +101,7 @@ def lay_out(
 class _LayoutBuilder:
     def __init__(self, system: System, catalog: Catalog, workload: Workload, retain_s: float | None) -> None:
         self._system, self._catalog, self._workload, self._retain_s = system, catalog, workload, retain_s
-        self._node = Node.of_system(system, catalog)
+        self._node = Node.choose(catalog, system)
         self._router, self._nodes, self._placement = choose_router(system.router, system.nodes, workload)
         self._links: dict[str, Link] = {}
         self._tiers: list[TierParams] = []
@@ -132,14 +133,13 @@ class _LayoutBuilder:
             speed = min(links[link].read_bytes_per_s for link in self._tiers[placed[spill.level].numbers[-1]].route)
             timing = timing.with_streamed_weights(spill.iteration_bytes / speed)
             work = replace(work, timing=timing)
-        rules = {field.name: getattr(system.scheduler, field.name) for field in fields(Scheduling)}
         design = FleetParams(
             nodes=self._nodes,
             tiers=tuple(self._tiers),
             links=tuple(links),
             timing=timing,
             router=self._router,
-            scheduling=Scheduling(**rules),
+            scheduling=system.scheduler,
             top_tiers=placed[0].numbers.stop,
             gpu_tiers=max(resolved.numbers.stop for resolved in placed if resolved.tier.is_in_gpu),
             in_bytes=self._in_bytes,
@@ -329,16 +329,17 @@ def _check_classes(system: System, trace: Trace) -> None:
 
 def without_absent_classes(system: System, trace: Trace) -> System:
     """For a sample of the user's trace, which may have lost a rare class."""
-    known, changed = {*trace.labels("class")[1], "*"}, msgspec.structs.replace
+    known = {*trace.labels("class")[1], "*"}
 
     def present(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in names if name in known)
 
-    return changed(
-        system,
+    return system.changed(
         budgets=tuple(budget for budget in system.budgets if budget.class_name in known),
-        scheduler=changed(system.scheduler, class_order=present(system.scheduler.class_order)),
-        levels=tuple(changed(level, pinned_classes=present(level.pinned_classes)) for level in system.levels),
+        scheduler=system.scheduler.changed(class_order=present(system.scheduler.class_order)),
+        levels=tuple(
+            msgspec.structs.replace(level, pinned_classes=present(level.pinned_classes)) for level in system.levels
+        ),
     )
 
 
@@ -349,7 +350,7 @@ def describe(layout: Layout) -> dict[str, Any]:
         "system": system.name,
         "nodes": layout.design.nodes,
         "router": system.router,
-        "scheduler": msgspec.to_builtins(system.scheduler),
+        "scheduler": msgspec.to_builtins(system.scheduler.to_dict()),
         "timing_s": layout.design.timing._asdict(),
         "ownership": msgspec.to_builtins(system.ownership),
         "tiers": {resolved.level.name: msgspec.to_builtins(resolved.tier) for resolved in layout.placed},

@@ -11,9 +11,9 @@ from mrc.catalog.settings import checked
 from mrc.errors import MrcError, unknown_name
 from mrc.fleet.loop.params import ROUTERS, RouterParams
 from mrc.jit.arrays import Array
+from mrc.options.serving import MOST_NODES
 from mrc.policies.workload import ObjectWorkload, Workload
 
-_MOST_NODES = 60_000
 _OTHER_NAMES = {"sglang": "cache-aware", "dynamo": "kv-aware", "kv": "kv-aware", "topology": "topology-aware"}
 
 
@@ -50,8 +50,6 @@ def parse_router(text: str) -> RouterParams:
 def choose_router(text: str, nodes: int | None, workload: Workload) -> tuple[RouterParams, int, Array | None]:
     """The router, the number of nodes, and each step's node if the trace is to say."""
     router, trace = parse_router(text), workload.trace
-    if nodes is not None and not 1 <= nodes <= _MOST_NODES:
-        raise MrcError(f"--nodes must be from 1 to {_MOST_NODES:,}, not {nodes}.")
     if router.name != "recorded":
         return router, nodes or 1, None
     if not trace.has("node"):
@@ -62,8 +60,8 @@ def choose_router(text: str, nodes: int | None, workload: Workload) -> tuple[Rou
     if None in names:
         missing = np.count_nonzero(codes == names.index(None))
         raise MrcError(f"the recorded router needs each request's node, and {missing:,} in {trace.origin} have none.")
-    if len(names) > (nodes or _MOST_NODES):
-        raise MrcError(f"{trace.origin} names {len(names):,} nodes, which is more than {nodes or _MOST_NODES:,}.")
+    if len(names) > (nodes or MOST_NODES):
+        raise MrcError(f"{trace.origin} names {len(names):,} nodes, which is more than {nodes or MOST_NODES:,}.")
     return (
         router,
         nodes or len(names),

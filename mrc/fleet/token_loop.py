@@ -25,9 +25,9 @@ def fit_system(system: System, loop: TokenLoop, workload: Workload) -> System:
     sizes = [parse_size(level.capacity or "1B") for level in system.levels if not level.backing]
     require_sizes(loop, workload, has_counts=all(size.unit != "bytes" for size in sizes))
     compute_s = system.scheduler.step_compute_s or float(loop.step_compute_s(workload)[workload.scored_steps].mean())
-    system = replace(system, gpus=loop.node.gpu_count, scheduler=replace(system.scheduler, step_compute_s=compute_s))
+    system = system.changed(gpus=loop.node.gpu_count, scheduler=system.scheduler.changed(step_compute_s=compute_s))
     if loop.model:
-        system = replace(system, model=system.model or loop.model.name)
+        system = system.changed(model=system.model or loop.model.name)
     if not (loop.holds_weights and workload.trace.has("size_bytes")):
         return system
     budget_bytes, levels = loop.budget_bytes(workload.decode_batch), list(system.levels)
@@ -39,4 +39,4 @@ def fit_system(system: System, loop: TokenLoop, workload: Workload) -> System:
                     "expert fits. Lower --weight-bits or --context-tokens, or give --stream-dense or more --gpus."
                 )
             levels[place] = replace(level, capacity=f"{budget_bytes}B")
-    return replace(system, levels=tuple(levels))
+    return system.changed(levels=tuple(levels))

@@ -3,41 +3,30 @@
 import copy
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mrc.errors import MrcError
-from mrc.generators.keys import Document, Number, keys_of
+from mrc.generators.keys import Document, keys_of
 from mrc.generators.recipe import Recipe, parse_recipe
-from mrc.generators.sources import RecipeSource, load_document
+from mrc.generators.sources import load_document
+from mrc.options.generating import FACTOR, RecipeOptions
 
 Settings = Mapping[str, Any] | Iterable[str]
 
-_FACTOR = Number(1e-6, 10**9)
 _LENGTH_KEYS = ("duration", "requests")
 # The keys of `arrivals` that say how it varies, as against how much there is and when it begins and ends.
 _SHAPE_KEYS = ("cv", "on_off", "states", "daily", "profile", "crowds")
 
 
-@dataclass(frozen=True)
-class Overrides:
-    seed: int | None = None
-    requests: int | None = None
-    duration: str | float | None = None
-    users: float | None = None
-    rate: float | None = None
-    context: float | None = None
-    arrivals: RecipeSource | None = None
-    #: Values by dotted key.
-    settings: Mapping[str, Any] = field(default_factory=dict)
+class Overrides(RecipeOptions):
+    """The options of a recipe, with what they do to it."""
 
-    def __post_init__(self) -> None:
-        if self.requests is not None and self.duration is not None:
-            raise MrcError("give --requests or --duration, not both. --rate and --users change how the two relate.")
-        if self.users is not None and self.rate is not None:
-            raise MrcError("give --users or --rate, not both: each scales the traffic.")
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Values by dotted key."""
+        return _read_settings(self.set) | ({} if self.model is None else {"model": self.model})
 
     def applied_to(self, document: Document, origin: str) -> Document:
         """A changed copy of the document."""
@@ -60,14 +49,14 @@ class Overrides:
         if self.rate is not None:
             if not recipe.rows_per_s:
                 raise MrcError(f"{origin}: --rate needs a workload that does not end. Use --users.")
-            users = _FACTOR(self.rate, "rate") / recipe.rows_per_s
+            users = self.rate / recipe.rows_per_s
         for name, factor in (("users", users), ("context", self.context)):
             if factor is not None:
-                _set_key(document, f"scale.{name}", getattr(recipe.scale, name) * _FACTOR(factor, name))
+                _set_key(document, f"scale.{name}", getattr(recipe.scale, name) * FACTOR.read(factor, f"--{name}"))
         return document
 
 
-def read_settings(settings: Settings) -> dict[str, Any]:
+def _read_settings(settings: Settings) -> dict[str, Any]:
     """Values by dotted key, from a mapping or from `KEY=VALUE` texts. A value that is not TOML is taken as text."""
     if isinstance(settings, Mapping):
         return dict(settings)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from mrc.errors import MrcError
 from mrc.files import PathLike, atomic_output, check_output
 from mrc.generators.generate import tables
 from mrc.generators.keys import Document
-from mrc.generators.overrides import Overrides, Settings, read_settings
+from mrc.generators.overrides import Overrides
 from mrc.generators.recipe import parse_recipe
 from mrc.generators.sources import RecipeSource, load_document, recipe_file
+from mrc.options.commands import SynthOptions
 from mrc.trace import PrefixTrace, Provenance, Trace
 from mrc.trace.parquet import write_pieces
 
@@ -74,28 +75,9 @@ class _Draft:
             scratch.write_text(recipe_toml(self.document), encoding="utf-8")
 
 
-def synth(
-    recipe: RecipeSource | None = None,
-    output: PathLike | None = None,
-    *,
-    like: Any = None,
-    seed: int | None = None,
-    requests: int | None = None,
-    duration: str | float | None = None,
-    users: float | None = None,
-    rate: float | None = None,
-    context: float | None = None,
-    arrivals: RecipeSource | None = None,
-    model: PathLike | None = None,
-    set: Settings = (),
-    save_recipe: PathLike | None = None,
-) -> Trace | Written:
-    """Generate the trace of a preset's name, a TOML file or a mapping with the same keys, or a twin of `like`.
-
-    Without `output` it returns the trace. With one it streams the trace to Parquet, or writes the recipe if the name
-    ends in .toml. docs/synth.md describes the options.
-    """
-    inputs = [recipe_file(source) for source in (recipe, arrivals) if isinstance(source, str | os.PathLike)]
+def synthesize(options: SynthOptions) -> Trace | Written:
+    recipe, like, output, save_recipe = options.recipe, options.like, options.output, options.save_recipe
+    inputs = [recipe_file(source) for source in (recipe, options.arrivals) if isinstance(source, str | os.PathLike)]
     if like is not None:
         from mrc.ingest import input_paths
 
@@ -107,8 +89,7 @@ def synth(
     if suffix in _OTHER_FORMATS:
         raise MrcError(f"{output}: synth writes a trace as .parquet or a recipe as .toml, not {suffix}.")
     wants_trace = suffix != ".toml"
-    settings = read_settings(set) | ({} if model is None else {"model": str(model)})
-    overrides = Overrides(seed, requests, duration, users, rate, context, arrivals, settings)
+    overrides = options.part(Overrides)
     if like is not None:
         draft = _imitate(like, recipe, overrides, needs_recipe=not wants_trace or save_recipe is not None)
     elif recipe is not None:
@@ -136,12 +117,12 @@ def _imitate(like: Any, donor: RecipeSource | None, overrides: Overrides, *, nee
     loaded = load(like)
     real = imitable(loaded, overrides.rate)
     if not has_times(loaded):
-        overrides = replace(overrides, rate=None)
+        overrides = overrides.changed(rate=None)
     if donor is not None or not has_paths(real):
         document, origin = load_document(donor or "chat")
-        sharing = Overrides(seed=overrides.seed, settings=overrides.settings).applied_to(document, origin)
+        sharing = Overrides(seed=overrides.seed, set=overrides.settings).applied_to(document, origin)
         real = with_sharing(real, parse_recipe(sharing, origin), origin)
-        overrides = replace(overrides, settings={})
+        overrides = overrides.changed(set=None, model=None)
         if not needs_recipe and overrides == Overrides(seed=overrides.seed):
             return _Draft(real.origin, rows=real.table, provenance=real.provenance)
     fitted, warnings = twin_of(real)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 
 from mrc.fleet.layout import Layout
-from mrc.fleet.loop.params import WRITES
+from mrc.options.serving import WRITES
 from mrc.pricing.node import GB
 from mrc.results import Row
 

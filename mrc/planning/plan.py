@@ -1,10 +1,10 @@
 """`mrc plan`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from mrc.analysis import summary
 from mrc.analysis.over_time import Windows
 from mrc.curves.lifetimes import ttl_keeping_s
 from mrc.errors import MrcError, unknown_name
-from mrc.files import PathLike
 from mrc.fleet import layout as layouts
 from mrc.fleet.latency import check_budgets
 from mrc.fleet.setup import FleetSetup
 from mrc.ingest.footprint import load_if_it_fits
-from mrc.options.flags import recorded
+from mrc.options.commands import PlanOptions
+from mrc.options.serving import FleetOptions
 from mrc.planning import frontier, savings
 from mrc.planning.engines import settings_for
 from mrc.planning.savings import Pick
@@ -29,85 +29,55 @@ from mrc.replay.runner import Runner
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import Result, Row, ratio
 from mrc.trace import PrefixTrace, Trace
-from mrc.units import as_list, format_duration, parse_duration_s, split_quantity
+from mrc.units import as_list, format_duration, split_quantity
 from mrc.version import __version__
 
-Values = str | int | Iterable[str | int] | None
-Prices = str | Iterable[str] | Mapping[str, float]
 #: Without --block-size, blocks are made larger until one replay has no more than this many, or until what
 #: each prompt loses at its end, half a block, is this share of the misses that no cache saves.
 _MOST_BLOCKS, _MOST_ADDED_MISSES = 1_000_000, 0.1
 
 
-@recorded
-def plan(
-    trace: Any,
-    *,
-    ttft_p99: str | float | None = None,
-    current: PathLike | None = None,
-    vary: str | Iterable[str] | None = None,
-    nodes: Values = None,
-    gpu: Values = None,
-    tier: str | Iterable[str] | Mapping[str, Values] = (),
-    router: Values = None,
-    write: Values = None,
-    policy: Values = None,
-    ttl: Values = None,
-    price: Prices = (),
-    purchase: Prices = (),
-    exhaustive: bool = False,
-    trust: bool = True,
-    html: PathLike | None = None,
-    progress: Callable[[int, int | None], None] | None = None,
-    **options: Any,
-) -> Result:
-    """Plan a fleet for `trace`. The options are those of the command; `nodes` to `ttl` list the values to choose from.
+class Plan(NamedTuple):
+    result: Result
+    search: Search
+    best: Pick
+    baseline: Pick
 
-    It also takes the options of `simulate` for the model, the scheduler, budgets, the counting rules and reading.
-    """
-    target_s = None if ttft_p99 is None else parse_duration_s(ttft_p99, "--ttft-p99")
-    given = FleetSetup(options | {"system": current})
-    bought = _prices(purchase, given, "--purchase")
-    prices = {name: savings.rent_of(name, usd) for name, usd in bought.items()} | _prices(price, given, "--price")
+
+def plan_fleet(options: PlanOptions) -> Plan:
+    given, vary = FleetSetup(options.part(FleetOptions).changed(system=options.current)), options.vary
+    bought = _prices(options.purchase, given, "--purchase")
+    prices = {name: savings.rent_of(name, usd) for name, usd in bought.items()}
+    prices |= _prices(options.price, given, "--price")
     given = given.changed(gpu_price=prices.pop("gpu")) if "gpu" in prices else given
-    grids = {"nodes": nodes, "gpu": gpu, "router": router, "write": write, "policy": policy, "ttl": ttl}
-    space = choose_space(given.system, given.catalog, vary, grids, tier, prices)
+    space = choose_space(given.system, given.catalog, options, prices)
     if len(space.gpus) > 1 and (given.system.gpu_price or given.system.ownership):
         raise MrcError("one GPU price cannot stand for several GPUs. Give each its own in a --catalog file.")
-    given.check_output(html, trace)
 
-    given, runner, warnings = _prepare(given, load_if_it_fits(trace, given.read))
-    search, replays = Search(given, runner, exhaustive=exhaustive), count(1)
-    if progress:
+    given, runner, warnings = _prepare(given, load_if_it_fits(options.trace, given.read))
+    search, replays = Search(given, runner, exhaustive=options.exhaustive), count(1)
+    if progress := options.progress:
         search.on_replay = lambda: progress(next(replays), None)
-    if ttl is None and (vary is None or "ttl" in as_list(vary)):
+    if not options.ttl and (vary is None or "ttl" in vary):
         space = replace(
             space, settings=space.settings | {"ttl": ("none", f"{ttl_keeping_s(runner.reuse().reuses(), 0.99)}s")}
         )
     planner = _Planner(
         search,
         space,
-        target_s,
-        has_current=current is not None,
-        keeps_nodes=vary is not None and nodes is None and "nodes" not in as_list(vary),
+        options.ttft_p99_s,
+        has_current=options.current is not None,
+        keeps_nodes=vary is not None and not options.nodes and "nodes" not in vary,
     )
-    document = planner.run(bought, trust=trust)
+    document = planner.run(bought, trust=options.trust)
     document["warnings"][:0] = warnings
-    if html is not None:
-        from mrc.api.plan_background import describe_background
-        from mrc.report.plan import write_html
-
-        document |= describe_background(search, planner.best, planner.baseline)
-        write_html(Result(document), html)
-    return Result(document)
+    return Plan(Result(document), search, planner.best, planner.baseline)
 
 
-def _prices(given_prices: Prices, given: FleetSetup, flag: str) -> dict[str, float]:
+def _prices(texts: Iterable[str], given: FleetSetup, flag: str) -> dict[str, float]:
     """A pool is made of DRAM, so it takes DRAM's price unless it has its own."""
-    texts = [given_prices] if isinstance(given_prices, str) else given_prices
-    items = (str(item).partition("=")[::2] for text in texts for item in as_list(text))
     prices = {}
-    for name, text in given_prices.items() if isinstance(given_prices, Mapping) else items:
+    for name, _, text in (str(item).partition("=") for flag in texts for item in as_list(flag)):
         amount, unit = split_quantity(str(text).removeprefix("$")) or (0, "")
         if name not in ("gpu", *given.catalog.tiers):
             raise unknown_name(f"part in {flag}:", name, ["gpu", *given.catalog.tiers])

@@ -130,10 +130,10 @@ class SensitivityChecks:
         for placed in self._given.lay_out(system, self._search.runner).placed:
             if placed.tier.scope == "fleet" and placed.capacity:
                 system = with_level(system, self._given.catalog, placed.level.name, placed.capacity.amount * factor)
-        system = system if (system.nodes or 1) > 1 else replace_struct(system, router="kv-aware")
+        system = system if (system.nodes or 1) > 1 else system.changed(router="kv-aware")
         failing, meeting, nodes, found = 0, 0, (system.nodes or 1) * factor, []
         for _ in range(_GROWTH_TRIES):
-            found.append(judge(self._simulate(replace_struct(system, nodes=nodes), runner)))
+            found.append(judge(self._simulate(system.changed(nodes=nodes), runner)))
             failing, meeting = (failing, nodes) if found[-1].meets(self._target_s) else (nodes, meeting)
             if meeting == failing + 1:
                 break
@@ -145,9 +145,7 @@ class SensitivityChecks:
     def faults(self) -> list[Row]:
         nodes, rows = self._layout.design.nodes, []
         if nodes > 1 and self._layout.placement is None:
-            rows.append(
-                self._row("One node lost", judge(self._simulate(replace_struct(self._system, nodes=nodes - 1))))
-            )
+            rows.append(self._row("One node lost", judge(self._simulate(self._system.changed(nodes=nodes - 1)))))
         elif nodes == 1:
             rows.append({"case": "One node lost", "nodes": 0, "ttft_p99_s": None, "meets_target": False})
         if not self._workload.trace.has("time_s") or self._layout.placement is not None:
@@ -192,14 +190,14 @@ class SensitivityChecks:
     def opportunity(self) -> Row:
         """The plan's hardware under a policy that no engine ships, with as few nodes as then meet the target."""
         levels = tuple(replace_struct(level, policy=None) for level in self._system.levels)
-        system = replace_struct(self._system, policy=_UNSHIPPED_POLICY, levels=levels)
+        system = self._system.changed(policy=_UNSHIPPED_POLICY, levels=levels)
         verdict = judge(self._simulate(system))
         while (
             (nodes := verdict.figures["nodes"]) > 1
             and self._layout.placement is None
             and self._best.space.nodes is None
         ):
-            fewer = judge(self._simulate(replace_struct(system, nodes=min(nodes - 1, round(0.97 * nodes)))))
+            fewer = judge(self._simulate(system.changed(nodes=min(nodes - 1, round(0.97 * nodes)))))
             if not fewer.meets(self._target_s):
                 break
             verdict = fewer

@@ -1,6 +1,6 @@
 """The fleets that a plan may choose from."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from mrc.catalog import Catalog
 from mrc.catalog.system import System
 from mrc.errors import MrcError, unknown_name
-from mrc.fleet.loop.params import WRITES
 from mrc.fleet.routing import parse_router
+from mrc.options.commands import PlanOptions
+from mrc.options.serving import MOST_NODES, WRITES
 from mrc.units import as_list, parse_bytes, parse_duration_s, split_quantity
 
 #: Sizes that can be bought: sets of DIMMs, and data-centre SSDs in fours. A pool's is for the whole fleet.
@@ -110,20 +111,11 @@ class Space:
         return {name: value for name, value in changed.items() if value}
 
 
-def choose_space(
-    base: System,
-    catalog: Catalog,
-    vary: str | Iterable[str] | None,
-    grids: dict[str, Any],
-    tier: str | Iterable[str] | Mapping[str, Any],
-    prices: dict[str, float],
-) -> Space:
-    """`grids` has the values that the user allows for any dimension, or None."""
-    listed = {
-        name: [str(item) for item in as_list(values)] for name, values in grids.items() if values not in (None, ())
-    }
-    listed |= _tier_grids(tier, catalog)
-    varied = list(DIMENSIONS) if vary is None else [str(name).lower() for name in as_list(vary)]
+def choose_space(base: System, catalog: Catalog, allowed: PlanOptions, prices: dict[str, float]) -> Space:
+    grids, vary = allowed.to_dict(), allowed.vary
+    listed = {name: list(grids[name]) for name in ("nodes", "gpu", *SETTINGS) if grids[name]}
+    listed |= _tier_grids(allowed.tier, catalog)
+    varied = list(DIMENSIONS) if vary is None else [name.lower() for name in vary]
     varied = ["write" if name == "admission" else name for name in varied]
     for name in varied:
         if name not in (*DIMENSIONS, *listed):
@@ -150,11 +142,9 @@ def choose_space(
     )
 
 
-def _tier_grids(given: str | Iterable[str] | Mapping[str, Any], catalog: Catalog) -> dict[str, list[str]]:
-    texts = [given] if isinstance(given, str) else given
-    pairs = given.items() if isinstance(given, Mapping) else (text.partition("=")[::2] for text in texts)
+def _tier_grids(flags: Iterable[str], catalog: Catalog) -> dict[str, list[str]]:
     grids = {}
-    for name, sizes in pairs:
+    for name, _, sizes in (flag.partition("=") for flag in flags):
         tier = catalog.tier(name.strip())
         if tier.is_in_gpu or tier.borrows:
             raise MrcError(f"a plan cannot buy {tier.name} by size. Set it in a --current system.")
@@ -176,7 +166,9 @@ def _node_counts(texts: list[str]) -> tuple[int, ...]:
     counts: set[int] = set()
     for text in texts:
         first, _, last = text.partition("-")
-        if not (first.isdecimal() and (last or first).isdecimal() and 1 <= int(first) <= int(last or first) <= 60_000):
+        if not (
+            first.isdecimal() and (last or first).isdecimal() and 1 <= int(first) <= int(last or first) <= MOST_NODES
+        ):
             raise MrcError(f"--nodes {text!r} is not a number of nodes or a range, such as 2-8.")
         counts.update(range(int(first), int(last or first) + 1))
     return tuple(sorted(counts))

@@ -7,15 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from mrc.catalog import Catalog, Gpu, Link, Model, Tier
-from mrc.catalog.system import System
-from mrc.errors import unknown_name
-from mrc.files import PathLike
-from mrc.units import format_bytes, require_positive
+from mrc.options.serving import DEFAULT_GPU, DEFAULT_GPU_COUNT, DEFAULT_MODEL, KV_BITS, NodeOptions
+from mrc.units import format_bytes
 
 AnyLink = TypeVar("AnyLink", bound=Link)
 
-DEFAULT_MODEL, DEFAULT_GPU, DEFAULT_GPU_COUNT = "llama-3.1-70b", "h100", 8
-KV_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4}
 GB = 1e9
 HOURS_PER_MONTH = 730
 # Engines leave the rest to activations and the runtime.
@@ -30,37 +26,16 @@ class Node:
     gpu_count: int
 
     @classmethod
-    def choose(
-        cls,
-        catalog: Catalog,
-        model: PathLike | None = None,
-        gpu: str | None = None,
-        gpus: int | None = None,
-        kv_dtype: str | None = None,
-        weight_bits: float | None = None,
-        gpu_price: float | None = None,
-    ) -> "Node":
-        chosen_model, chosen_gpu = catalog.model(model or DEFAULT_MODEL), catalog.gpu(gpu or DEFAULT_GPU)
-        if kv_dtype is not None:
-            if kv_dtype not in KV_BITS:
-                raise unknown_name("KV type", kv_dtype, KV_BITS)
-            chosen_model = replace(chosen_model, kv_bits=KV_BITS[kv_dtype])
-        if weight_bits is not None:
-            experts = chosen_model.experts and replace(chosen_model.experts, weight_bits=None)
-            require_positive(weight_bits, "--weight-bits")
-            chosen_model = replace(chosen_model, weight_bits=weight_bits, experts=experts)
-        if gpu_price is not None:
-            require_positive(gpu_price, "--gpu-price")
-            chosen_gpu = replace(chosen_gpu, usd_per_hour=gpu_price, source=f"price: given; else {chosen_gpu.source}")
-        return cls(
-            chosen_model, chosen_gpu, DEFAULT_GPU_COUNT if gpus is None else int(require_positive(gpus, "--gpus"))
-        )
-
-    @classmethod
-    def of_system(cls, system: System, catalog: Catalog) -> "Node":
-        return cls.choose(
-            catalog, system.model, system.gpu, system.gpus, system.kv_dtype, system.weight_bits, system.gpu_price
-        )
+    def choose(cls, catalog: Catalog, options: NodeOptions) -> "Node":
+        model, gpu = catalog.model(options.model or DEFAULT_MODEL), catalog.gpu(options.gpu or DEFAULT_GPU)
+        if options.kv_dtype is not None:
+            model = replace(model, kv_bits=KV_BITS[options.kv_dtype])
+        if options.weight_bits is not None:
+            experts = model.experts and replace(model.experts, weight_bits=None)
+            model = replace(model, weight_bits=options.weight_bits, experts=experts)
+        if options.gpu_price is not None:
+            gpu = replace(gpu, usd_per_hour=options.gpu_price, source=f"price: given; else {gpu.source}")
+        return cls(model, gpu, options.gpus or DEFAULT_GPU_COUNT)
 
     @property
     def usd_per_s(self) -> float:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mrc.options.analysis import DEFAULT_DECODE_BATCH
 from mrc.pricing.node import GB, Node
 
 #: A number, or an array of them.
 Amount: TypeAlias = Any
 
-DEFAULT_DECODE_BATCH = 64
 _ACTIVATION_BYTES = 2
 # Only the products run in fp8, so engines come less near to that peak than to the one of bf16.
 _FP8_SHARE = 0.75

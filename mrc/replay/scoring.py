@@ -1,59 +1,30 @@
 """The counting rules that a user can set, and a trace made ready under them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from mrc.errors import MrcError, unknown_name
+from mrc.errors import MrcError
 from mrc.jit.arrays import Array
+from mrc.options.counting import DEFAULT_BLOCK_TOKENS, CountingOptions, ForwardPassOptions, HitRuleOption, TtlOption
+from mrc.options.kinds import LONGEST_S
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
 from mrc.trace import ObjectTrace, PrefixTrace, Trace
 from mrc.trace.accesses import group_into_steps
-from mrc.trace.blocks import DEFAULT_BLOCK_TOKENS, cut_into_blocks
+from mrc.trace.blocks import cut_into_blocks
 from mrc.trace.passes import in_batches, is_decode_row, is_token_loop
-from mrc.trace.routing import PHASES
-from mrc.units import format_duration, parse_bytes, parse_duration_s, require_positive, split_quantity
-
-HIT_RULES = ("leading", "any")
-_LONGEST_S = 4e12
+from mrc.units import format_duration, parse_duration_s, split_quantity
 
 
-@dataclass(frozen=True)
-class Rules:
-    block_size: int | None = None
-    partial_block: bool = False
-    hit_rule: str = "leading"
-    warmup: str | int | None = None
-    ttl: str | float | None = None
-    retain: str | float | None = None
-    rate: float | None = None
-    object_size: str | int | None = None
-    phase: str = "all"
-    batch: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.phase not in ("all", *PHASES):
-            raise unknown_name("phase", self.phase, ("all", *PHASES))
-        if self.batch is not None and not (isinstance(self.batch, int) and self.batch > 0):
-            raise MrcError(f"--batch must be a whole number above zero, not {self.batch!r}.")
-        if self.hit_rule not in HIT_RULES:
-            raise unknown_name("hit rule", self.hit_rule, HIT_RULES)
-        if self.block_size is not None and not 1 <= self.block_size < 2**30:
-            raise MrcError(f"--block-size must be from 1 to {2**30 - 1:,} tokens, not {self.block_size}.")
-        if self.rate is not None:
-            require_positive(self.rate, "--rate")
-        _ = self.ttl_us, self.retain_s
+class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
+    """The counting options, with what they do to a trace."""
 
     @property
     def ttl_us(self) -> int | None:
-        return ttl_in_us(None if self.ttl is None else parse_duration_s(self.ttl, "--ttl"))
-
-    @property
-    def retain_s(self) -> float | None:
-        return None if self.retain is None else parse_duration_s(self.retain, "--retain")
+        return ttl_in_us(self.ttl_s)
 
     def prepare(
         self,
@@ -83,7 +54,7 @@ class Rules:
             time_us, workload = _rounded((np.cumsum(took_s) - took_s) * 1e6), replace(workload, has_modelled_times=True)
         if time_us is None:
             problem = "every row has the same time" if trace.has("time_s") else "it has no times"
-            for option, value in (("--ttl", self.ttl), ("--retain", self.retain)):
+            for option, value in (("--ttl", self.ttl_s), ("--retain", self.retain_s)):
                 if value is not None and not trace.has("time_s"):
                     raise MrcError(f"{option} cannot be applied to {trace.origin}: {problem}. Give --rate.")
             warnings.append(f"The trace's duration is unknown, as {problem}, so rent and totals are null. Give --rate.")
@@ -109,7 +80,7 @@ class Rules:
         return described | {"counts": "input tokens", "hit_rule": self.hit_rule} | blocks
 
     def _prepare_prefix(self, trace: PrefixTrace, cost_per_token: float, warnings: list[str]) -> PrefixWorkload:
-        if self.object_size is not None:
+        if self.object_size_bytes is not None:
             raise MrcError(f"--object-size is for object traces, and {trace.origin} is a prefix trace.")
         hashed = trace.hash_block_tokens
         block_tokens = self.block_size or hashed or DEFAULT_BLOCK_TOKENS
@@ -136,11 +107,11 @@ class Rules:
         return ObjectWorkload(kept, steps, is_in_phase=steps.per_step(is_decode_row(kept)) == (self.phase == "decode"))
 
     def with_object_sizes(self, trace: ObjectTrace) -> ObjectTrace:
-        if self.object_size is None:
+        if self.object_size_bytes is None:
             return trace
         if trace.has("size_bytes"):
             raise MrcError(f"--object-size would hide the sizes that {trace.origin} has.")
-        sizes = pa.array(np.full(len(trace), parse_bytes(self.object_size, "--object-size")))
+        sizes = pa.array(np.full(len(trace), self.object_size_bytes))
         return replace(trace, table=trace.table.append_column("size_bytes", sizes))
 
     def _times_us(self, trace: Trace, time_s: Array) -> Array | None:
@@ -155,7 +126,7 @@ class Rules:
         if end_s > start_s or self.rate is None:
             # Each time is rounded by itself, so that a gap of exactly the TTL stays exact.
             return _rounded(time_s * 1e6) - round(start_s * 1e6)
-        if (first_step + len(time_s)) / self.rate > _LONGEST_S:
+        if (first_step + len(time_s)) / self.rate > LONGEST_S:
             raise MrcError(f"--rate {self.rate} is too low: the trace would last for millennia.")
         return _rounded(np.arange(first_step, first_step + len(time_s)) * (1e6 / self.rate))
 
@@ -185,11 +156,6 @@ class Rules:
         return steps
 
 
-def check_seed(seed: int) -> None:
-    if not 0 <= seed < 2**23:
-        raise MrcError(f"--seed must be from 0 to {2**23 - 1:,}, not {seed}.")
-
-
 def ttl_in_us(ttl_s: float | None) -> int | None:
     return None if ttl_s is None else _microseconds(ttl_s)
 
@@ -214,4 +180,4 @@ def _rounded(values: Array) -> Array:
 
 
 def _microseconds(duration_s: float) -> int:
-    return max(1, round(min(duration_s, _LONGEST_S) * 1e6))
+    return max(1, round(min(duration_s, LONGEST_S) * 1e6))

@@ -10,35 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from mrc.catalog import Catalog, Model
-from mrc.catalog.system import System
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
+from mrc.options.counting import DEFAULT_CONTEXT_TOKENS
+from mrc.options.serving import NodeOptions
 from mrc.policies.workload import ObjectWorkload
 from mrc.pricing.node import Node
 from mrc.pricing.step_time import StepTime, attention_pairs
+from mrc.replay.scoring import Rules
 from mrc.trace import ObjectTrace
 from mrc.trace.routing import KEYS_PER_LAYER, same_label, starts_run
-from mrc.units import parse_bytes
 from mrc.warnings import ResultWarning
-
-DEFAULT_CONTEXT_TOKENS = 8192
-
-
-@dataclass(frozen=True)
-class ModelOverrides:
-    """What the user said of the node, as against its defaults."""
-
-    model: bool
-    gpus: bool
-    kv_dtype: str | None = None
-    weight_bits: float | None = None
-    object_size: str | int | None = None
-    context_tokens: int | None = None
-    stream_dense: bool = False
-
-    @classmethod
-    def of_system(cls, system: System, *others: Any) -> "ModelOverrides":
-        return cls(system.model is not None, system.gpus is not None, system.kv_dtype, system.weight_bits, *others)
 
 
 @dataclass(frozen=True)
@@ -136,25 +118,23 @@ class TokenLoop:
         return described if self.model else described | dict.fromkeys(unknown)
 
 
-def fit_loop(trace: ObjectTrace, catalog: Catalog, node: Node, given: ModelOverrides) -> TokenLoop:
+def fit_loop(trace: ObjectTrace, catalog: Catalog, options: NodeOptions, rules: Rules) -> TokenLoop:
     """Sizes in the trace override the catalog's, unless they came from the catalog."""
     named = _named_model(trace, catalog)
-    if named and not given.model:
-        chosen = Node.choose(catalog, named.name, kv_dtype=given.kv_dtype, weight_bits=given.weight_bits)
-        node = replace(node, model=chosen.model)
-    model = node.model if named or given.model else None
-    loop = TokenLoop(trace, node, model, given.context_tokens or DEFAULT_CONTEXT_TOKENS)
-    if loop.holds_weights and not given.gpus:
+    node = Node.choose(catalog, options.changed(model=named.name) if named and not options.model else options)
+    model = node.model if named or options.model else None
+    loop = TokenLoop(trace, node, model, rules.context_tokens or DEFAULT_CONTEXT_TOKENS)
+    if loop.holds_weights and not options.gpus:
         loop = replace(loop, node=replace(node, gpu_count=1))
     warnings: list[str] = []
-    if named and given.model and named.name != node.model.name:
+    if named and options.model and named.name != node.model.name:
         text = f"The trace is of {named.name}, and is timed and priced as {node.model.name}."
         warnings.append(ResultWarning("model-differs", text))
     if model and loop.is_expert.any():
         _check_against(loop, model)
     if loop.holds_weights:
-        loop = _with_sizes(loop, named, given, warnings)
-    if given.stream_dense:
+        loop = _with_sizes(loop, named, options, rules, warnings)
+    if rules.stream_dense:
         loop = _with_dense_rows(loop)
     if model is None:
         text = (
@@ -212,28 +192,30 @@ def highest_expert_id(loop: TokenLoop) -> int | None:
     return int(ids.max()) if np.array_equal(layers, loop.trace.numbers("layer", np.int64)[loop.is_expert]) else None
 
 
-def _with_sizes(loop: TokenLoop, named: Model | None, given: ModelOverrides, warnings: list[str]) -> TokenLoop:
+def _with_sizes(
+    loop: TokenLoop, named: Model | None, options: NodeOptions, rules: Rules, warnings: list[str]
+) -> TokenLoop:
     trace, model = loop.trace, loop.model
     if model is None or (_is_class(trace, "kv").any() and not trace.has("size_bytes")):
-        if given.weight_bits is not None and model is None:
+        if options.weight_bits is not None and model is None:
             raise MrcError(f"--weight-bits needs to know the model of {trace.origin}. Give --model.")
         return loop
     sizes_bytes = trace.numbers("size_bytes", np.int64)[loop.is_expert]
     is_catalogs = trace.provenance.format == "synth" or (
         named is not None and len(sizes_bytes) > 0 and bool((sizes_bytes == named.expert_bytes).all())
     )
-    if not trace.has("size_bytes") and given.object_size is not None:
-        sizes_bytes = np.array([parse_bytes(given.object_size, "--object-size")])
-    elif not trace.has("size_bytes") or (is_catalogs and given.weight_bits is not None):
+    if not trace.has("size_bytes") and rules.object_size_bytes is not None:
+        sizes_bytes = np.array([rules.object_size_bytes])
+    elif not trace.has("size_bytes") or (is_catalogs and options.weight_bits is not None):
         stale = [name for name in ("size_bytes", "dense_bytes") if trace.has(name)]
         bare = replace(loop, trace=replace(trace, table=trace.table.drop_columns(stale)))
         assert bare.dense_layer_bytes is not None
         sizes = np.where(loop.is_expert, model.expert_bytes, bare.dense_layer_bytes[loop.layers])
         return replace(loop, trace=replace(trace, table=bare.trace.table.append_column("size_bytes", [sizes])))
-    elif given.weight_bits is not None:
+    elif options.weight_bits is not None:
         text = "The trace has measured sizes, which --weight-bits does not change. It sets only the others."
         warnings.append(ResultWarning("measured-sizes-kept", text))
-    if given.weight_bits is None and len(sizes_bytes) and (sizes_bytes != model.expert_bytes).any():
+    if options.weight_bits is None and len(sizes_bytes) and (sizes_bytes != model.expert_bytes).any():
         # What the trace does not size is taken to be quantized as its experts are.
         bits = round(float(sizes_bytes.mean()) * 8 / model.expert_parameters, 2) or model.weight_bits
         model = msgspec.structs.replace(model, weight_bits=bits)

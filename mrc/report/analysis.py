@@ -32,13 +32,13 @@ def chart(result: Result) -> tuple[str, list[tuple[str, float]]]:
     return f"Miss ratio under {first}", [(row["size"], row["miss_ratio"]) for row in rows]
 
 
-def write_html(result: Result, output: PathLike) -> None:
+def write_html(result: Result, output: PathLike, command: str) -> None:
     from mrc.report.analysis_figures import draw_all
     from mrc.report.html import write_result
 
     page = describe(result)
     page = replace(page, tables=[*page.tables, *(table for table in _over_time_tables(result) if table.cells)])
-    write_result(result, page, draw_all(result), output)
+    write_result(result, page, draw_all(result), output, command)
 
 
 def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:

@@ -46,10 +46,12 @@ def describe(result: Result) -> Page:
     )
 
 
-def write_html(result: Result, output: PathLike) -> None:
+def write_html(result: Result, output: PathLike, command: str) -> None:
     from mrc.report.html import write_result
 
-    write_result(result, describe(result), list(findings_figure(result["findings"], result["rules"]["counts"])), output)
+    write_result(
+        result, describe(result), list(findings_figure(result["findings"], result["rules"]["counts"])), output, command
+    )
 
 
 def findings_figure(findings: list[Row], counted: str) -> Iterator["Figure"]:

@@ -8,7 +8,6 @@ from typing import Any
 import jinja2
 
 from mrc.files import PathLike, atomic_output
-from mrc.options.flags import running
 from mrc.report.figures import Figure
 from mrc.report.page import Page, Row, flatten
 from mrc.results import Result
@@ -21,21 +20,22 @@ def write_page(
     figures: list[Figure],
     settings: dict[str, list[tuple[str, str]]],
     output: PathLike,
+    command: str,
     explorer: dict[str, Any] | None = None,
 ) -> None:
     """`settings` are the titled lists of rules and assumptions that close the page. `explorer` feeds the sliders."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mrc.report"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    parts = {"page": page, "figures": figures, "settings": settings, "explorer": explorer, "command": running.get()}
+    parts = {"page": page, "figures": figures, "settings": settings, "explorer": explorer, "command": command}
     text = templates.get_template("page.html").render(**parts, csv_link=_csv_link)
     with atomic_output(output) as scratch:
         scratch.write_text(text, "utf-8", errors="backslashreplace")
 
 
-def write_result(result: Result, page: Page, figures: list[Figure], output: PathLike) -> None:
+def write_result(result: Result, page: Page, figures: list[Figure], output: PathLike, command: str) -> None:
     settings = {"Counting rules": flatten(result["rules"]), "Assumptions": flatten(result["assumptions"])}
-    write_page(page, figures, settings, output, result.to_dict().get("explorer"))
+    write_page(page, figures, settings, output, command, result.to_dict().get("explorer"))
 
 
 def csv_text(rows: list[Row]) -> str:

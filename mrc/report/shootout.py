@@ -27,13 +27,13 @@ def describe(result: Result, most_rows: int = _ROWS_ON_A_TERMINAL) -> Page:
     )
 
 
-def write_html(result: Result, output: PathLike) -> None:
+def write_html(result: Result, output: PathLike, command: str) -> None:
     from mrc.report.html import write_page
     from mrc.report.shootout_figures import for_page
 
     page = describe(result, _ROWS_ON_A_PAGE)
     tables = [*page.tables, *(_cut(table, _ROWS_ON_A_PAGE) for table in _detail_tables(result) if table.cells)]
-    write_page(replace(page, tables=tables), for_page(result, _PANELS_ON_A_PAGE), _settings(result), output)
+    write_page(replace(page, tables=tables), for_page(result, _PANELS_ON_A_PAGE), _settings(result), output, command)
 
 
 def distinct(rows: list[Row], field: str) -> list[Any]:

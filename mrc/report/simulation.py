@@ -28,11 +28,11 @@ def describe(result: Result) -> Page:
     )
 
 
-def write_html(result: Result, output: PathLike) -> None:
+def write_html(result: Result, output: PathLike, command: str) -> None:
     from mrc.report.html import write_result
     from mrc.report.simulation_figures import draw_all
 
-    write_result(result, describe(result), draw_all(result), output)
+    write_result(result, describe(result), draw_all(result), output, command)
 
 
 def describe_fleet(result: Result) -> str:

@@ -37,7 +37,7 @@ def per_row(case, per_use):
 def test_runs_give_each_blocks_stack_distance(block_tokens, partial_block):
     for seed in range(15):
         rows = random_requests(seed, 300 if seed == 0 else 40)
-        workload, _ = Rules(block_tokens, partial_block).prepare(prefix_trace(rows))
+        workload, _ = Rules(block_size=block_tokens, partial_block=partial_block).prepare(prefix_trace(rows))
         steps = request_steps(rows, block_tokens, partial_block)
         found = [[None] * len(step.uses) for step in steps]
         for step, _, depth, length, distance in zip(*workload.runs, strict=True):

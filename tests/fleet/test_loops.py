@@ -14,12 +14,12 @@ from mrc.fleet.loop.params import (
     FleetParams,
     LinkParams,
     RouterParams,
-    Scheduling,
     TierParams,
 )
 from mrc.fleet.loop.run import replay_fleet
 from mrc.fleet.loop.scheduler import DONE, FAILED
 from mrc.jit import uncompiled
+from mrc.options.serving import SchedulerOptions
 from mrc.policies.registry import PARTS, POLICIES
 from mrc.policies.spec import PolicySpec
 from mrc.pricing.timing import StepTime
@@ -109,7 +109,9 @@ def test_the_engine_equals_its_twin(seed):
     capacity, chunk_tokens, max_batch = rng.choice([45, 70, 200]), rng.choice([3, 16, 500]), rng.choice([1, 3, 64])
     expected = naive.run_engine(case.naive_steps(), TIMING, capacity, BLOCK_TOKENS, chunk_tokens, max_batch)
     outcome = replay_fleet(
-        case.runner(), design([tier(capacity)], scheduling=Scheduling(chunk_tokens, max_batch)), timed=True
+        case.runner(),
+        design([tier(capacity)], scheduling=SchedulerOptions(chunk_tokens=chunk_tokens, max_batch=max_batch)),
+        timed=True,
     )
     requests = outcome.scheduler.requests
     found = np.column_stack([hits_of(outcome), requests["first_token_s"], requests["finished_s"]])
@@ -153,8 +155,14 @@ def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
                 )
                 for write, sharing in ((0, 1), (0, 1), (rng.randrange(3), 2))
             ]
-            rules = Scheduling(
-                8, 4, group_delay_s=2, class_order=("batch",), prefetch_lead_s=0.3, timeout_s=6, retries=1
+            rules = SchedulerOptions(
+                chunk_tokens=8,
+                max_batch=4,
+                group_delay_s=2,
+                class_order=("batch",),
+                prefetch_lead_s=0.3,
+                timeout_s=6,
+                retries=1,
             )
             router = RouterParams(rng.choice(list(ROUTERS)[:-1]))
             fleet = design(tiers, 2, router=router, scheduling=rules, in_bytes=case.in_bytes)

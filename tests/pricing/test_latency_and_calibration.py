@@ -6,6 +6,7 @@ from msgspec.structs import replace
 import mrc
 from mrc import MrcError
 from mrc.catalog import Catalog
+from mrc.options.serving import NodeOptions
 from mrc.pricing.calibration import Measurement, median_errors, predict
 from mrc.pricing.measurements import read_measurements
 from mrc.pricing.node import Node
@@ -86,5 +87,7 @@ def test_calibrated_on_part_of_splitwise_the_rest_is_within_15_percent(shared):
 
 def test_the_defaults_are_near_current_engines_on_h100(shared):
     catalog, path = Catalog(), shared / "data/gpu-timings/aiconfigurator_silicon_sample.csv"
-    ((gpu, rows),) = read_measurements(path, catalog, Node.choose(catalog), only_model=True, only_gpu=True)[0].items()
+    ((gpu, rows),) = read_measurements(
+        path, catalog, Node.choose(catalog, NodeOptions()), only_model=True, only_gpu=True
+    )[0].items()
     assert max(median_errors(gpu, rows)) < 0.2

@@ -12,6 +12,7 @@ import pytest
 
 import mrc
 from mrc.catalog import Catalog
+from mrc.options.serving import NodeOptions
 from mrc.pricing import bill
 from mrc.pricing.node import Node
 from mrc.pricing.step_time import StepTime
@@ -88,7 +89,7 @@ def test_a_new_term_reaches_every_command(tmp_path_factory, monkeypatch):
 
 def test_the_sliders_keep_a_new_term_apart_from_the_prices_that_they_move(monkeypatch):
     catalog, prices = Catalog(), bill._gpu_hour_prices
-    node = Node.choose(catalog)
+    node = Node.choose(catalog, NodeOptions())
     monkeypatch.setattr(bill, "_gpu_hour_prices", lambda used: prices(used) | {"licence": 0.5})
     used = bill.Bill(node, bill.NodeTime(3600), [bill.TierUsage(catalog.tier("dram"), 3e9)], duration_s=730 * 3600)
     assert used.by_price() == pytest.approx({"gpu_hours": 8, "gb_months": 3, "other_usd": 4})

@@ -15,7 +15,6 @@ from mrc.replay.capacities import Scale
 from mrc.results import Row
 from mrc.trace import ObjectTrace, Trace
 from mrc.trace.accesses import group_into_steps
-from mrc.units import parse_bytes
 
 
 class Accesses(NamedTuple):
@@ -34,8 +33,8 @@ class Accesses(NamedTuple):
         if trace.has("step"):
             trace, steps = group_into_steps(trace)
             offsets = steps.offsets
-        if (given := timeline.rules.object_size) is not None:
-            sizes_bytes = np.full(len(trace), parse_bytes(given, "--object-size"))
+        if (size_bytes := timeline.rules.object_size_bytes) is not None:
+            sizes_bytes = np.full(len(trace), size_bytes)
         elif trace.has("size_bytes"):
             sizes_bytes = trace.numbers("size_bytes", np.int64)
         return cls(trace, key_identities(trace.table["key"]), offsets, sizes_bytes)

@@ -32,7 +32,7 @@ class ObjectSample:
         for piece, accesses in read_accesses(job.timeline, None):
             self._totals.add(piece, accesses)
             table = accesses.trace.table
-            if job.timeline.rules.object_size is not None:
+            if job.timeline.rules.object_size_bytes is not None:
                 table = table.append_column("size_bytes", [accesses.sizes_bytes])
             steps = accesses.per_row(piece.first_step + np.arange(len(piece.time_us)))
             self._miniature.add(table, sample.parts(accesses.identities), steps, accesses.per_row(piece.time_us))

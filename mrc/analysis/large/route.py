@@ -12,14 +12,15 @@ from mrc.curves.sampling import Sample
 from mrc.errors import MrcError
 from mrc.ingest import ReadOptions, input_paths, load
 from mrc.ingest.footprint import in_memory_bytes, require_room_to_load, trace_files
+from mrc.options.analysis import AnalysisOptions
+from mrc.options.counting import ForwardPassOptions
+from mrc.options.serving import RoutingOptions
 from mrc.policies.spec import PolicySpec
 from mrc.replay.scoring import Rules
 from mrc.trace.pieces import NotStreamableError, Pieces, UnsortedError
-from mrc.units import Size, parse_share
 
 #: A trace that would take more than this in memory is streamed, if it can be.
 STREAM_ABOVE_BYTES = 2 << 30
-_LEAST_RATE = 1e-6
 _LEFT_OUT = [
     "reuse times",
     "TTL tables",
@@ -33,29 +34,21 @@ IN_MEMORY: dict[str, Any] = {"name": "in-memory", "sample_rate": None, "left_out
 
 @dataclass(frozen=True)
 class Route:
-    """The arguments are those of `analyze`. `in_memory_options` are the given flags that need the whole trace."""
-
     inputs: list[Any]
-    read_options: ReadOptions
-    rules: Rules
+    options: AnalysisOptions
     choices: list[PolicySpec]
-    sizes: list[Size] | None
     hardware: Hardware
     catalog: Catalog
-    backing: str | None
-    seed: int
-    threads: int | None
-    debug: bool
     progress: Callable[[int, int], None] | None
-    in_memory_options: list[str]
 
-    def analyze(self, stream: bool | None, sample: str | float | None) -> dict[str, Any] | None:
+    def analyze(self) -> dict[str, Any] | None:
         """The result's document. None if the trace is to be analyzed in memory, where it then fits."""
+        stream, sample = self.options.stream, self.options.sample
         files = trace_files(self.inputs)
         is_one_file = len(files) == len(self.inputs) == 1 and len(input_paths(self.inputs)) == 1
-        pieces = files[0] if is_one_file and self.read_options == ReadOptions() else None
+        pieces = files[0] if is_one_file and not self.options.part(ReadOptions).changed_flags() else None
         if sample is not None:
-            return self._sampled(files, pieces if stream is not False else None, Sample(_rate(sample), self.seed))
+            return self._sampled(files, pieces if stream is not False else None, Sample(sample, self.options.seed))
         needed_bytes = sum(map(in_memory_bytes, files))
         if stream or (stream is None and (needed_bytes > STREAM_ABOVE_BYTES or not memory.fits(needed_bytes))):
             try:
@@ -97,7 +90,7 @@ class Route:
                 advice = str(error)
         if document is None:
             require_room_to_load(files, advice)
-            document = self._run(Pieces.of_trace(load(self.inputs, self.read_options)), sample)
+            document = self._run(Pieces.of_trace(load(self.inputs, self.options.part(ReadOptions))), sample)
         errors = [row.get("hit_ratio_error") for row in document["curves"]]
         off = "The sample is too small to say how far they are off"
         if None not in errors:
@@ -117,15 +110,23 @@ class Route:
         is_prefix = pieces.kind == "prefix"
         # One pass is for the times. The others are those of the method.
         passes = 3 if sample is None else 4 if is_prefix else 2
-        timeline = Timeline(pieces, self.rules, self._row_counter(passes * pieces.row_count))
-        hardware = self.hardware if is_prefix else self.hardware.for_objects(self.catalog, self.backing)
-        job = method.Job(timeline, hardware, with_baselines(self.choices), self.seed, self.threads, self.debug)
+        timeline = Timeline(pieces, self.options.part(Rules), self._row_counter(passes * pieces.row_count))
+        hardware = self.hardware if is_prefix else self.hardware.for_objects(self.catalog, self.options.backing)
+        job = method.Job(
+            timeline,
+            hardware,
+            with_baselines(self.choices),
+            self.options.seed,
+            self.options.threads,
+            self.options.debug,
+        )
         chosen: method.Method
         if sample is None:
             chosen = prefix_stream.PrefixStream(job) if is_prefix else object_stream.ObjectStream(job)
         else:
             chosen = prefix_sample.PrefixSample(job, sample) if is_prefix else object_sample.ObjectSample(job, sample)
-        capacities = chosen.default_sizes() if self.sizes is None else chosen.scale.resolve_all(self.sizes)
+        sizes = list(self.options.sizes)
+        capacities = chosen.scale.resolve_all(sizes) if sizes else chosen.default_sizes()
         found = chosen.measure(capacities)
         described: dict[str, Any] = {"name": "streamed", "sample_rate": None, "left_out": list(_LEFT_OUT)}
         if sample is not None:
@@ -133,8 +134,9 @@ class Route:
         return document.describe(job, self.choices, capacities, found) | {"method": described | found.details}
 
     def _obstacle(self, pieces: Pieces) -> str | None:
-        if self.in_memory_options:
-            return f"with {' or '.join(self.in_memory_options)}"
+        groups = RoutingOptions, ForwardPassOptions
+        if flags := [flag for group in groups for flag in self.options.part(group).changed_flags()]:
+            return f"with {' or '.join(flags)}"
         if pieces.kind == "object" and "layer" in pieces.columns:
             return "if it has a layer column: experts and decode-time KV are priced by whole passes of a model"
         return None
@@ -149,10 +151,3 @@ class Route:
                 self.progress(min(done_rows, total_rows), total_rows)
 
         return count
-
-
-def _rate(given: str | float) -> float:
-    rate = parse_share(given, "--sample")
-    if rate < _LEAST_RATE:
-        raise MrcError(f"--sample must be at least {100 * _LEAST_RATE:g}%, not {given}.")
-    return rate

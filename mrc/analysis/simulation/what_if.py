@@ -129,7 +129,7 @@ def explain_observed(run: SimulationRun, given: FleetSetup, observed: float) -> 
 
 def _variants(run: SimulationRun, given: FleetSetup, *, is_lower: bool) -> Iterator[tuple[str, str, System, Runner]]:
     layout, runner, workload = run.layout, run.runner, run.runner.workload
-    system = replace(layout.system, nodes=layout.design.nodes)
+    system = layout.system.changed(nodes=layout.design.nodes)
     least = runner.least_capacity([tier.choice for tier in layout.design.tiers if tier.choice])
 
     def resized(factor: float) -> System:
@@ -140,23 +140,23 @@ def _variants(run: SimulationRun, given: FleetSetup, *, is_lower: bool) -> Itera
         levels = (
             replace(level, capacity=size or level.capacity) for level, size in zip(system.levels, sizes, strict=True)
         )
-        return replace(system, levels=tuple(levels))
+        return system.changed(levels=tuple(levels))
 
     if not is_lower:
-        yield "routing", "The router follows cached prefixes.", replace(system, router="kv-aware"), runner
+        yield "routing", "The router follows cached prefixes.", system.changed(router="kv-aware"), runner
         yield "capacity", "The caches are twice as large as given.", resized(2), runner
         if not workload.first_scored and len(workload.steps) > 1:
             warm = given.derive(workload.trace, warmup="50%")
             yield "warm-start", "Production starts warm, while the replay starts empty.", system, warm
         return
-    spread = replace(system, router="round-robin")
+    spread = system.changed(router="round-robin")
     yield "routing", "Requests are spread without regard to what is cached.", spread, runner
     yield "capacity", "Only half of each tier is free for cached prefixes.", resized(0.5), runner
     if len(system.levels) > 1 and not layout.spill:
-        in_gpu = replace(system, levels=tuple(level for level in system.levels if level.hardware.is_in_gpu))
+        in_gpu = system.changed(levels=tuple(level for level in system.levels if level.hardware.is_in_gpu))
         yield "offload", "The tiers behind HBM are not being hit, or not counted.", in_gpu, runner
     if workload.time_us is not None:
-        yield "short-ttl", "Entries expire after five minutes.", replace(system, ttl_s=_SHORT_TTL_S), runner
+        yield "short-ttl", "Entries expire after five minutes.", system.changed(ttl_s=_SHORT_TTL_S), runner
     if workload.trace.has("tenant"):
         apart = given.derive(isolate(workload.trace, "tenant"))
         yield "isolation", "Tenants share nothing, as with a cache salt.", system, apart

@@ -3,9 +3,10 @@
 from typing import Any
 
 from mrc.analysis.token_loop.batching import describe_batching
-from mrc.analysis.token_loop.offload import DEFAULT_CPU_GB_S, describe_offload
+from mrc.analysis.token_loop.offload import describe_offload
 from mrc.catalog import Tier
 from mrc.errors import MrcError
+from mrc.options.analysis import OffloadOptions
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Runner
 from mrc.replay.scoring import Rules
@@ -22,13 +23,12 @@ def describe_weights(
     specs: list[PolicySpec],
     curves: list[Row],
     backing: Tier | None,
-    cpu_gb_s: float | None,
-    target: float | None,
+    options: OffloadOptions,
 ) -> dict[str, Any]:
     offload = None
     if loop and backing:
-        offload = describe_offload(runner, loop, specs, backing, cpu_gb_s or DEFAULT_CPU_GB_S, target)
-    if offload is None and (target or cpu_gb_s):
+        offload = describe_offload(runner, loop, specs, backing, options.cpu_gb_s, options.target_tokens_per_s)
+    if offload is None and options.part(OffloadOptions).given:
         raise MrcError(
             "--target-tokens-per-s and --cpu-gb-s need the expert routing of decode tokens through all layers of a "
             "model, and that model: give --model."

@@ -6,6 +6,7 @@ import numpy as np
 
 from mrc.analysis.costs import Hardware, ObjectPricing, links_of, waiting_s
 from mrc.catalog import Catalog
+from mrc.options.analysis import AnalysisOptions
 from mrc.policies.workload import ObjectWorkload
 from mrc.pricing.bill import Bill, NodeTime, TierUsage
 from mrc.pricing.sums import ObjectsServed
@@ -18,12 +19,12 @@ from mrc.results import Row, ratio
 _PER_TOKEN = ("weight_miss_bytes", "expert_miss_bytes", "link_tokens_per_s", "tokens_per_s")
 
 
-def loop_hardware(
-    catalog: Catalog, loop: TokenLoop, tier: str | None, backing: str | None, tier_price: float | None
-) -> Hardware:
+def loop_hardware(catalog: Catalog, loop: TokenLoop, options: AnalysisOptions) -> Hardware:
     """The cache is in GPU memory and misses come from the host's, unless the user says otherwise."""
-    backing = backing or ("nvme" if tier and tier.lower() in ("dram", "cxl") else "dram")
-    return Hardware.choose(catalog, loop.node, tier or "hbm", backing, tier_price).for_objects(catalog, backing)
+    tier = options.tier or "hbm"
+    backing = options.backing or ("nvme" if tier.lower() in ("dram", "cxl") else "dram")
+    placed = options.changed(tier=tier, backing=backing, decode_batch=None)
+    return Hardware.choose(catalog, loop.node, placed).for_objects(catalog, backing)
 
 
 class LoopPricing(ObjectPricing):

@@ -19,7 +19,6 @@ from mrc.replay.token_loop import TokenLoop, highest_expert_id
 from mrc.results import Row
 
 #: What a desktop's two channels of DDR5 give a CPU kernel. From memory, and unchecked.
-DEFAULT_CPU_GB_S = 60.0
 _SEARCH_TOLERANCE = 1.01
 
 

@@ -1,8 +1,9 @@
 """A fleet in the replay's own terms: counts, bytes and seconds, with no names from any catalog."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mrc.jit import helper, struct
+from mrc.options.serving import SchedulerOptions
 from mrc.policies.spec import PolicySpec
 from mrc.pricing.step_time import StepTime, attention_pairs
 
@@ -12,8 +13,7 @@ helper(attention_pairs)
 
 #: Microseconds are counted in 64 bits, with room to add a TTL.
 LATEST_S = 2**62 / 1e6
-#: How a tier is filled: with what the tier above lets go, with every step, or with what has been used before.
-WRITES = ("write-back", "write-through", "selective")
+#: In the order of `mrc.options.serving.WRITES`.
 WRITE_BACK, WRITE_THROUGH, SELECTIVE = range(3)
 #: Why the top tier missed.
 CAUSES = ("cold", "capacity", "expiry", "invalidation", "routing")
@@ -83,36 +83,13 @@ class RouterParams:
 
 
 @dataclass(frozen=True)
-class Scheduling:
-    chunk_tokens: int = 8192
-    max_batch: int = 256
-    #: Serve the longest cached prefix first, until a request has waited this long.
-    group_delay_s: float = 0.0
-    #: Classes from the first served to the last. Others come after them.
-    class_order: tuple[str, ...] = ()
-    #: Load a conversation into the top tier this long before it returns.
-    prefetch_lead_s: float = 0.0
-    #: Give up on a request without a first token after this long.
-    timeout_s: float = 0.0
-    retries: int = 0
-    backoff_s: float = 1.0
-    draft_tokens: int = 0
-    draft_acceptance: float = 0.7
-
-    @property
-    def tokens_per_step(self) -> float:
-        """What a sequence gains in a decode step: one token, and each draft token up to the first rejected."""
-        return sum(self.draft_acceptance**accepted for accepted in range(self.draft_tokens + 1))
-
-
-@dataclass(frozen=True)
 class FleetParams:
     nodes: int
     tiers: tuple[TierParams, ...]
     links: tuple[LinkParams, ...]
     timing: StepTime
     router: RouterParams = RouterParams()
-    scheduling: Scheduling = Scheduling()
+    scheduling: SchedulerOptions = field(default_factory=SchedulerOptions)
     #: The first tiers, which together are the top one. Their hits move nothing.
     top_tiers: int = 1
     #: The first tiers, which are the GPU's memory: running requests pin their blocks there.

@@ -5,19 +5,21 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
+from mrc.api.commands import command
 from mrc.catalog import Catalog
 from mrc.catalog.entry import Entry
 from mrc.catalog.systems import presets
 from mrc.errors import unknown_name
-from mrc.files import PathLike
+from mrc.options.commands import ListOptions
 from mrc.results import Row
 
 
-def list_names(what: str, *, catalog: PathLike | None = None) -> list[Row]:
+@command(ListOptions)
+def list_names(options: ListOptions) -> list[Row]:
     """Each name of one kind, with a summary and its details."""
-    if what not in _LISTS:
-        raise unknown_name("list", what, _LISTS)
-    return _LISTS[what](Catalog(catalog))
+    if options.what not in _LISTS:
+        raise unknown_name("list", options.what, _LISTS)
+    return _LISTS[options.what](Catalog(options.catalog))
 
 
 def _policies(*, parts: bool) -> list[Row]:

@@ -2,26 +2,24 @@
 
 import json
 import shutil
+from typing import Any
 
 import click
 
-from mrc.cli.options import catalog_option, json_option
+import mrc
+from mrc.cli.commands import command
+from mrc.options.commands import ListOptions
 
 
-@click.command("list")
-@click.argument("what", metavar="policies|parts|formats|models|gpus|tiers|systems|routers")
-@catalog_option
-@json_option
-def list_names(what: str, catalog: str | None, as_json: bool) -> None:
+@command("list", ListOptions)
+def list_names(options: dict[str, Any], as_json: bool) -> None:
     """List the names that other commands accept.
 
     \b
     mrc list policies
     mrc list gpus --json
     """
-    from mrc.api.listing import list_names
-
-    rows = list_names(what, catalog=catalog)
+    rows = mrc.list_names(**options)
     if as_json:
         click.echo(json.dumps(rows, indent=2))
         return

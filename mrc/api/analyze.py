@@ -1,0 +1,19 @@
+"""`mrc.analyze`."""
+
+from mrc.analysis.analyze import analyze_cache
+from mrc.api.commands import command, command_line
+from mrc.api.reports import check_report
+from mrc.options.commands import AnalyzeOptions
+from mrc.results import Result
+
+
+@command(AnalyzeOptions)
+def analyze(options: AnalyzeOptions) -> Result:
+    """Show what each cache size would hit and cost under each policy."""
+    check_report(options)
+    result = analyze_cache(options.trace, options, options.progress, with_explorer=options.html is not None)
+    if options.html is not None:
+        from mrc.report.analysis import write_html
+
+        write_html(result, options.html, command_line("analyze", options))
+    return result

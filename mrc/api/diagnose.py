@@ -1,0 +1,19 @@
+"""`mrc.diagnose`."""
+
+from mrc.api.commands import command, command_line
+from mrc.api.reports import check_report
+from mrc.diagnosis.diagnose import diagnose_misses
+from mrc.options.commands import DiagnoseOptions
+from mrc.results import Result
+
+
+@command(DiagnoseOptions)
+def diagnose(options: DiagnoseOptions) -> Result:
+    """Rank why tokens are missed, each cause with its cost and a remedy."""
+    check_report(options)
+    result = diagnose_misses(options)
+    if options.html is not None:
+        from mrc.report.diagnosis import write_html
+
+        write_html(result, options.html, command_line("diagnose", options))
+    return result

@@ -1,0 +1,206 @@
+"""All the options of each command."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mrc.errors import MrcError
+from mrc.options.analysis import THREADS, AnalysisOptions, CacheOptions
+from mrc.options.counting import MOST_TOKENS, ForwardPassOptions
+from mrc.options.generating import ANY_SEED, FACTOR, RecipeOptions, RecipeScaleOptions
+from mrc.options.kinds import OBJECT, SWITCH, as_given, duration, listed, repeated, share, text, whole
+from mrc.options.reading import ReadingOptions
+from mrc.options.serving import (
+    DEFAULT_GPU,
+    ArrivalOptions,
+    CatalogOption,
+    FleetOptions,
+    NodeOptions,
+    ServiceOptions,
+    SystemOption,
+    WriteOption,
+)
+from mrc.options.structs import ListOption, Option, Options, option
+from mrc.units import parse_share, split_quantity
+
+DEFAULT_SHOOTOUT_POLICIES, DEFAULT_SHOOTOUT_SIZES = "lru,fifo,sieve,s3fifo,arc,opt", "1%,3%,10%,30%"
+_INPUTS = "Logs or traces in any supported format, read as one. From Python, also an Arrow table or a Polars frame."
+
+
+def _hit_rate(value: Any, name: str) -> float:
+    """A bare number above 1 can only be a percentage."""
+    amount, unit = split_quantity(value) or (0, "?")
+    return parse_share(f"{value}%" if amount > 1 and not unit else value, name)
+
+
+class TraceCommand(Options):
+    trace: Option[Any] = option(as_given("TRACE...", repeats=True), _INPUTS, kw_only=False, is_argument=True)
+    html: Option[str | None] = option(text("FILE"), "Also write a report that opens offline.", default=None)
+
+
+class ProgressOption(Options):
+    progress: Option[Any] = option(OBJECT, "Called with the work done and the total, None if unknown.", default=None)
+
+
+class AnalyzeOptions(TraceCommand, AnalysisOptions, ProgressOption):
+    pass
+
+
+class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions):
+    section = "Arrivals"
+
+    tipping: Option[bool] = option(SWITCH, "Search for the load that saturates the fleet.", default=True)
+    observed_hit_rate: Option[float | None] = option(
+        share()._replace(read=_hit_rate), "What production hits, to explain the gap.", default=None
+    )
+
+
+class DiagnoseOptions(TraceCommand, FleetOptions):
+    show_text: Option[bool] = option(SWITCH, "Quote the part of the prompts that breaks sharing.", default=False)
+
+
+class PlanOptions(TraceCommand, ServiceOptions, ProgressOption):
+    section = "Target and search"
+    unlisted = (ForwardPassOptions,)
+
+    ttft_p99_s: Option[float | None] = option(
+        duration(), "The target for TTFT.", alias="ttft_p99", default=None, default_text="the knee of the frontier"
+    )
+    current: Option[str | None] = option(text("NAME|FILE"), "Your system, as the start and the baseline.", default=None)
+    vary: Option[Any] = option(
+        listed(), "Change only these of nodes,gpu,dram,nvme,pool,router,write,policy,ttl.", default=None
+    )
+    nodes: ListOption[str] = option(
+        listed("COUNTS"), "Fleet sizes to try, such as 2-8.", default=(), default_text="any"
+    )
+    gpu: ListOption[str] = option(listed("NAMES|all"), "GPUs to try.", default=(), default_text=DEFAULT_GPU)
+    tier: ListOption[str] = option(repeated("NAME=SIZES"), "Sizes to try, such as dram=0,768GiB,1.5TiB.", default=())
+    router: ListOption[str] = option(listed(), "Routers to try.", default=(), default_text="those that engines ship")
+    write: ListOption[str] = option(listed(), "Ways to fill a tier to try.", default=(), default_text="all")
+    policy: ListOption[str] = option(listed(), "Policies to try behind HBM.", default=(), default_text="lru,arc")
+    ttl: ListOption[str] = option(listed("TIMES"), "TTLs to try behind HBM, such as none,5m,1h.", default=())
+    price: ListOption[str] = option(repeated("NAME=USD"), "A tier's rent per GB-month, such as dram=2.5.", default=())
+    purchase: ListOption[str] = option(
+        repeated("NAME=USD"), "The price per GB or GPU bought, such as dram=9,gpu=32000.", default=()
+    )
+    exhaustive: Option[bool] = option(SWITCH, "Replay every fleet that could be cheaper.", default=False)
+    trust: Option[bool] = option(SWITCH, "Test the plan under growth, faults and other prices.", default=True)
+
+
+class CostOptions(NodeOptions, CatalogOption, SystemOption):
+    section = "Calculator"
+
+    context: Option[int] = option(whole(1, MOST_TOKENS), "The prompt length to price, in tokens.", default=8192)
+    hits: ListOption[str] = option(
+        listed("TIER=PERCENT,..."), "Each tier's share of accesses, for the effective latency.", default=()
+    )
+    calibrate: Option[str | None] = option(text("FILE"), "Fit the step time to a CSV of measured times.", default=None)
+    output: Option[str | None] = option(
+        text("FILE"), "Write the fitted GPUs as a file for --catalog.", other_flags=("-o",), default=None
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.output and not self.calibrate:
+            raise MrcError("--output writes fitted GPUs, so it needs --calibrate.")
+
+
+class ConvertOptions(ReadingOptions):
+    section = "Cutting, scaling and writing"
+
+    inputs: Option[Any] = option(as_given("INPUT...", repeats=True), _INPUTS, kw_only=False, is_argument=True)
+    output: Option[str] = option(text("FILE"), "The trace to write.", other_flags=("-o",), kw_only=False)
+    to: Option[str | None] = option(
+        text("parquet|mooncake|oracleGeneral"), "The output's format.", default=None, default_text="by its name"
+    )
+    export_block_size: Option[int | None] = option(whole(1, 2**31 - 1), "Tokens per block in an export.", default=None)
+    start: Option[Any] = option(
+        as_given("WHEN"), "Keep requests from 10m into the trace, or an ISO time.", default=None
+    )
+    end: Option[Any] = option(as_given("WHEN"), "Keep requests before this time.", default=None)
+    tenant: ListOption[str] = option(listed(), "Keep these tenants.", default=())
+    model: ListOption[str] = option(listed(), "Keep these models; of expert routing, whose it is.", default=())
+    sample: Option[float | None] = option(share(1e-9), "Keep this share of the conversations.", default=None)
+    scale: Option[float | None] = option(FACTOR, "Multiply the traffic by copying conversations.", default=None)
+    seed: Option[int] = option(ANY_SEED, "For --sample and --scale.", default=0)
+    block_size: Option[int | None] = option(whole(1, 2**31 - 1), "Another name for --source-block-size.", default=None)
+
+    def check(self) -> None:
+        super().check()
+        if self.block_size and self.source_block_size not in (None, self.block_size):
+            raise MrcError("--block-size and --source-block-size name the same thing here, and they differ.")
+
+
+class SynthOptions(RecipeOptions):
+    section = "Input and output"
+
+    recipe: Option[Any] = option(
+        as_given("[RECIPE]"),
+        "A preset or a TOML file. From Python, also a mapping with the same keys.",
+        kw_only=False,
+        is_argument=True,
+        default=None,
+    )
+    output: Option[str | None] = option(
+        text("FILE"), "A trace (.parquet), or its recipe (.toml).", other_flags=("-o",), kw_only=False, default=None
+    )
+    like: Option[Any] = option(as_given("TRACE", repeats=True), "Fit a recipe to a real trace.", default=None)
+    save_recipe: Option[str | None] = option(text("FILE"), "Also write the recipe, options applied.", default=None)
+
+
+class CellOptions(CacheOptions, WriteOption, ArrivalOptions, ServiceOptions, RecipeScaleOptions):
+    section = "Shootout"
+
+    tier: ListOption[str] = option(repeated("NAME[=SIZE]"), "Where one cache lies, or a system's tier.", default=())
+
+
+class ShootoutOptions(CellOptions):
+    section = "Shootout"
+
+    traces: Option[Any] = option(
+        as_given("TRACE...|SPEC.toml", repeats=True),
+        "Logs, folders, URLs, presets or recipes, each its own trace. From Python, also tables, or a dict by name.",
+        kw_only=False,
+        is_argument=True,
+    )
+    out: Option[str] = option(text("DIR"), "A folder or URL for the results.", other_flags=("-o",), kw_only=False)
+    policy: Option[Any] = option(
+        as_given("NAMES", repeats=True),
+        "Names, files or grids such as 's3fifo:small={0.1,0.2}'.",
+        default=None,
+        default_text=DEFAULT_SHOOTOUT_POLICIES,
+    )
+    sizes: Option[Any] = option(
+        listed("SIZES"), "Such as 6553,1TiB,10%.", default=None, default_text=DEFAULT_SHOOTOUT_SIZES
+    )
+    system: Option[Any] = option(as_given("NAMES", repeats=True), "Systems to replay through, or none.", default=None)
+    seeds: Option[Any] = option(as_given("N|LIST"), "How many seeds, or which, for recipes and policies.", default=None)
+    scheduler: Option[Any] = option(
+        as_given("ADDRESS"),
+        "Run on this Dask cluster. From Python, also a cluster or a client.",
+        default=None,
+        default_text="local threads",
+    )
+    threads: Option[int | None] = option(THREADS, "Cells to run at once.", default=None, default_text="all cores")
+    figures: Option[str | None] = option(text("DIR"), "Also write PDF and SVG figures, with their data.", default=None)
+    against: Option[str | None] = option(
+        text("OLD"), "Exit 1 if a cell is worse than in this earlier folder or table.", default=None
+    )
+    tolerance: Option[float] = option(share(), "How much worse it may be.", default=0.0)
+    progress: Option[Callable[[int, int, str], None] | None] = option(
+        OBJECT, "Called with the cells done, their total, and a line on the last.", default=None
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.threads and self.scheduler is not None:
+            raise MrcError("--threads is for local runs: a cluster's workers have their own.")
+
+
+class CheckPolicyOptions(Options):
+    policy: Option[str] = option(text("POLICY"), "Named as for `analyze`.", kw_only=False, is_argument=True)
+
+
+class ListOptions(CatalogOption):
+    what: Option[str] = option(
+        text("policies|parts|formats|models|gpus|tiers|systems|routers"), "The list.", kw_only=False, is_argument=True
+    )

@@ -1,0 +1,137 @@
+"""Options that describe a fleet. Those of a node, the routing and the scheduler are also keys of a system file."""
+
+from typing import Literal, get_args
+
+from mrc.options.counting import CountingOptions, ForwardPassOptions, TtlOption
+from mrc.options.kinds import SWITCH, duration, listed, number, one_of, repeated, share, text, whole
+from mrc.options.reading import ReadingOptions
+from mrc.options.structs import ListOption, Option, Options, option
+
+DEFAULT_MODEL, DEFAULT_GPU, DEFAULT_GPU_COUNT = "llama-3.1-70b", "h100", 8
+KV_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4}
+#: How a tier is filled: with what the tier above evicts, with every request, or with what has been used before.
+Write = Literal["write-back", "write-through", "selective"]
+WRITES: tuple[str, ...] = get_args(Write)
+MOST_NODES = 60_000
+COUNT = whole(1, MOST_NODES)
+DELAY = duration(allow_zero=True, most_s=10_000 * 86400)
+
+
+class CatalogOption(Options):
+    section = "Model and GPUs"
+
+    catalog: Option[str | None] = option(text("FILE"), "A TOML file of your own models, GPUs and prices.", default=None)
+
+
+class ModelOptions(Options):
+    section = "Model and GPUs"
+
+    model: Option[str | None] = option(
+        text(), "From `mrc list models`, or a config.json.", default=None, default_text=DEFAULT_MODEL
+    )
+    gpus: Option[int | None] = option(
+        COUNT,
+        "GPUs per node, in tensor parallel.",
+        other_flags=("--tp",),
+        default=None,
+        default_text=f"{DEFAULT_GPU_COUNT}, or 1 for experts",
+    )
+    kv_dtype: Option[str | None] = option(
+        one_of(KV_BITS), "The precision of the KV.", default=None, default_text="the model's"
+    )
+    weight_bits: Option[float | None] = option(
+        number(0.1, 64, "N"), "Bits per weight.", default=None, default_text="the model's"
+    )
+    gpu_price: Option[float | None] = option(number(1e-6, 10**6, "USD"), "Dollars per GPU-hour.", default=None)
+
+
+class NodeOptions(ModelOptions):
+    section = "Model and GPUs"
+
+    gpu: Option[str | None] = option(text(), "From `mrc list gpus`.", default=None, default_text=DEFAULT_GPU)
+
+
+class RoutingOptions(Options):
+    section = "Fleet"
+
+    nodes: Option[int | None] = option(
+        COUNT, "Replicas, each with its own tiers.", default=None, default_text="1, or as recorded"
+    )
+    router: Option[str] = option(text(), "From `mrc list routers`.", default="round-robin")
+
+
+class WriteOption(Options):
+    section = "Fleet"
+
+    write: Option[str | None] = option(
+        one_of(WRITES),
+        "How tiers behind the top one are filled.",
+        default=None,
+        default_text="write-back, or write-through where nodes share the tier",
+    )
+
+
+class SystemSettings(NodeOptions, RoutingOptions, WriteOption, TtlOption):
+    section = "Fleet"
+
+    policy: Option[str] = option(text(), "The policy of every tier.", default="lru")
+
+
+class SystemOption(Options):
+    section = "Fleet"
+
+    system: Option[str | None] = option(text("NAME|FILE"), "From `mrc list systems`, or a TOML file.", default=None)
+
+
+class SchedulerOptions(Options):
+    section = "Scheduler"
+
+    chunk_tokens: Option[int] = option(whole(1, 2**31), "Prompt tokens per iteration.", default=8192)
+    max_batch: Option[int] = option(COUNT, "Running requests per node.", default=256)
+    group_delay_s: Option[float] = option(
+        DELAY, "Serve cached prefixes first, until a request has waited T.", alias="group_delay", default=0
+    )
+    class_order: ListOption[str] = option(listed(), "Serve these classes first, in this order.", default=())
+    prefetch_lead_s: Option[float] = option(
+        DELAY, "Load a paused conversation into HBM T before it returns.", alias="prefetch_lead", default=0
+    )
+    timeout_s: Option[float] = option(
+        DELAY, "Give up on a request that has no first token after T. 0 never does.", alias="timeout", default=0
+    )
+    retries: Option[int] = option(whole(0, 20), "Send it again up to N times.", default=0)
+    backoff_s: Option[float] = option(DELAY, "The wait before the first retry.", alias="backoff", default=1)
+    draft_tokens: Option[int] = option(whole(0, 64), "Speculative tokens per decode iteration.", default=0)
+    draft_acceptance: Option[float] = option(share(), "The chance that a draft token is accepted.", default=0.7)
+    step_compute_s: Option[float] = option(
+        DELAY, "What a step of an object trace takes once its objects are there.", alias="step_compute", default=0
+    )
+
+    @property
+    def tokens_per_step(self) -> float:
+        """What a sequence gains in a decode iteration: one token, and each draft token up to the first rejected."""
+        return sum(self.draft_acceptance**accepted for accepted in range(self.draft_tokens + 1))
+
+
+class WorkloadOptions(ModelOptions, CatalogOption, CountingOptions, ForwardPassOptions, ReadingOptions):
+    """All that it takes to make a trace ready to replay, the GPU aside."""
+
+
+class ServiceOptions(SchedulerOptions, WorkloadOptions):
+    section = "Fleet"
+
+    budget: ListOption[str] = option(repeated("CLASS:LIMITS"), "Such as chat:nvme=0.5%,p99=2s.", default=())
+
+
+class FleetOptions(SystemOption, SystemSettings, ServiceOptions):
+    section = "Fleet"
+
+    tier: ListOption[str] = option(
+        repeated("NAME=SIZE"), "From `mrc list tiers`, such as dram=1TiB or nvme=4TiB,write=selective.", default=()
+    )
+
+
+class ArrivalOptions(Options):
+    section = "Arrivals"
+
+    untimed: Option[bool] = option(SWITCH, "Serve one request at a time, by the counting rules.", default=False)
+    load_factor: Option[float] = option(number(0.001, 10_000), "Replay the arrivals X times as fast.", default=1.0)
