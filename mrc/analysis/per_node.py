@@ -11,7 +11,7 @@ from mrc.fleet.routing import choose_router
 from mrc.jit.arrays import Array
 from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
-from mrc.pricing.timing import StepTime
+from mrc.pricing.step_time import StepTime
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.single import Outcome
 from mrc.trace.accesses import group_into_steps
@@ -39,7 +39,7 @@ class SplitRunner:
         choice = cell.choice if cell.choice.layers else PolicySpec.parse("lru")
         tier = TierParams(choice, cell.capacity, (0,), ttl_us=self._whole.ttl_us, router_credit=1)
         # With one tier and no clock, no speed has any effect.
-        link, timing = LinkParams(1, 1, 1), StepTime(1, 1, 1, 1, 1)
+        link, timing = LinkParams(1, 1, 1), StepTime(token_s=1.0)
         design = FleetParams(
             self.nodes, (tier,), (link,), timing, self.router, in_bytes=cell.in_bytes, seed=self._whole.seed
         )

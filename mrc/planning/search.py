@@ -23,8 +23,6 @@ from mrc.planning.bounds import Bounds
 from mrc.planning.judge import Verdict, judge
 from mrc.planning.space import NONE, Candidate, Space, size_bytes
 from mrc.policies.spec import PolicySpec
-from mrc.pricing.accounts import Overheads, dollars_by_part, total_usd
-from mrc.pricing.tiers import rent_usd
 from mrc.replay.runner import Runner
 
 #: A candidate is passed over if something that should do better misses the target by more than these factors: one
@@ -165,27 +163,19 @@ class Search:
                 yield floor_usd, candidate
                 continue
             if larger:
-                next_usd = self._floor_usd(self._bare(space, candidate.gpu, larger[0]), (factors[0], 0))
+                next_usd = self.bounds.least_usd(self._bare(space, candidate.gpu, larger[0]), (factors[0], 0))
                 heapq.heappush(queue, (next_usd, next(order), Candidate(larger[0], candidate.gpu), larger[1:]))
             bare = self._bare(space, candidate.gpu, candidate.nodes)
             if self._exhaustive or self._ideal_p99_s(bare, unbounded=True) <= target_s * _IDEAL_MARGIN:
                 for sizes in self.useful_storages(space):
                     hardware = candidate._replace(sizes=sizes)
                     heapq.heappush(
-                        queue, (self._floor_usd(self.layout(space, hardware), factors), next(order), hardware, None)
+                        queue,
+                        (self.bounds.least_usd(self.layout(space, hardware), factors), next(order), hardware, None),
                     )
 
     def floor_p99_s(self, space: Space, gpu: str | None) -> float:
         return float(np.percentile(self.bounds.own_prefill_s(self._bare(space, gpu, 1)), 99))
-
-    def _floor_usd(self, layout: Layout, factors: tuple[float, float]) -> float:
-        duration_s = self.bounds.duration_s
-        gpus = dollars_by_part(
-            layout.node, layout.system.ownership, duration_s * layout.design.nodes, Overheads(0, 0, 0, 0)
-        )
-        outer = [own for own in layout.placed if not own.tier.is_in_gpu]
-        rent = sum(rent_usd(own.tier, (own.rented_bytes or 0) * own.instances, duration_s) for own in outer)
-        return (total_usd(gpus) or 0) * factors[0] + rent * factors[1]
 
     def _is_promising(self, space: Space, candidate: Candidate, target_s: float) -> bool:
         if self._exhaustive:

@@ -38,10 +38,6 @@ class Node:
         return cls(model, gpu, options.gpus or DEFAULT_GPU_COUNT)
 
     @property
-    def usd_per_s(self) -> float:
-        return self.gpu_count * self.gpu.usd_per_hour / 3600
-
-    @property
     def peak_flops_per_s(self) -> float:
         """For products with the weights."""
         tflops = self.gpu.fp8_tflops if self.model.weight_bits <= 8 else None

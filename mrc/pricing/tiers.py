@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mrc.catalog import Tier
-from mrc.pricing.node import GB, HOURS_PER_MONTH
+from mrc.pricing.node import GB
 
 
 class Traffic(NamedTuple):
@@ -19,8 +19,3 @@ class Traffic(NamedTuple):
 def read_time_s(tier: Tier, traffic: Traffic) -> float:
     assert tier.read_gb_s is not None
     return traffic.fetches * tier.latency_s + traffic.read_bytes / (tier.read_gb_s * GB * (1 - tier.derating))
-
-
-def rent_usd(tier: Tier, capacity_bytes: float, duration_s: float) -> float:
-    assert tier.usd_per_gb_month is not None
-    return tier.usd_per_gb_month * capacity_bytes / GB * duration_s / (3600 * HOURS_PER_MONTH)

@@ -7,7 +7,7 @@ from mrc.options.reading import ReadingOptions
 from mrc.options.serving import NodeOptions
 from mrc.policies.workload import Workload
 from mrc.pricing.node import Node
-from mrc.pricing.timing import StepTime
+from mrc.pricing.step_time import StepTime
 from mrc.replay.scoring import Rules
 from mrc.replay.token_loop import TokenLoop, fit_loop
 from mrc.trace import ObjectTrace, Trace
@@ -31,7 +31,7 @@ def prepare_workload(
     if rules.stream_dense or rules.context_tokens:
         raise MrcError(f"--stream-dense and --context-tokens are for expert routing, and {trace.origin} is not that.")
     timing = StepTime.modelled(node, batch=1)
-    return *rules.prepare(trace, timing.pair_s / timing.token_s), None
+    return *rules.prepare(trace, timing.cost_per_depth), None
 
 
 def require_sizes(loop: TokenLoop | None, workload: Workload, *, has_counts: bool) -> None:

@@ -22,7 +22,7 @@ from mrc.jit import uncompiled
 from mrc.options.serving import SchedulerOptions
 from mrc.policies.registry import PARTS, POLICIES
 from mrc.policies.spec import PolicySpec
-from mrc.pricing.timing import StepTime
+from mrc.pricing.step_time import StepTime
 from mrc.replay.runner import Cell
 from tests.naive import fleet as naive
 from tests.policies.cases import BLOCK_TOKENS, SHAPES, Case, small_choice

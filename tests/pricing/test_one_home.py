@@ -37,13 +37,19 @@ def name_read(node):
     return getattr(node.slice, "value", None) if isinstance(node, ast.Subscript) else getattr(node, "attr", None)
 
 
+def test_only_the_step_time_reads_its_coefficients():
+    names = re.compile("|".join(StepTime._fields))
+    readers = {
+        name for name, node in nodes_outside(names, "pricing/step_time.py") if name_read(node) in StepTime._fields
+    }
+    assert readers == set()
+
+
 def test_only_the_bill_works_with_prices():
     # The node gives HBM, which has no price, the price of the GPU.
     found = {
         name
-        for name, node in nodes_outside(
-            PRICE, "pricing/bill.py", "pricing/node.py", "pricing/accounts.py", "pricing/tiers.py"
-        )
+        for name, node in nodes_outside(PRICE, "pricing/bill.py", "pricing/node.py")
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div)
         if any(PRICE.fullmatch(str(name_read(part))) for part in ast.walk(node))
     }

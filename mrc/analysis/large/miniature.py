@@ -14,7 +14,7 @@ from mrc.errors import MrcError
 from mrc.ingest.footprint import in_memory_bytes
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
-from mrc.pricing.timing import StepTime
+from mrc.pricing.step_time import StepTime
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.single import Outcome
 from mrc.trace import PrefixTrace
@@ -57,9 +57,7 @@ class Miniature:
         if isinstance(trace, PrefixTrace):
             trace, timing = replace(trace, table=table), StepTime.modelled(job.hardware.node, batch=1)
             blocks = cut_into_blocks(trace, block_tokens(timeline), partial_block=timeline.rules.partial_block)
-            workload = PrefixWorkload(
-                trace, blocks, cost_per_depth=timing.pair_s / timing.token_s * blocks.block_tokens
-            )
+            workload = PrefixWorkload(trace, blocks, cost_per_depth=timing.cost_per_depth * blocks.block_tokens)
         else:
             if "step" in table.column_names:
                 # Two steps with one number must not merge where the steps between them are left out.

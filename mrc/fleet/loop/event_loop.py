@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mrc.fleet.loop.hierarchy import ALL_READY, Hierarchy
+from mrc.fleet.loop.params import LATEST_S
 from mrc.fleet.loop.prompts import Prompts
 from mrc.fleet.loop.routers import Router
 from mrc.fleet.loop.scheduler import BACKING_OFF, DECODING, DONE, FAILED, PREFILLING, WAITING, Scheduler
@@ -159,7 +160,7 @@ class Fleet(NamedTuple):
             request["chunk_tokens"] = 0
             # Layers arrive in order, so its first chunk can be computed while the later ones are on their way.
             first_chunk_tokens = min(request["prompt_tokens"] - request["done_tokens"], engine["chunk_tokens"])
-            request["joins_s"] = ready_s - first_chunk_tokens * engine["token_s"]
+            request["joins_s"] = ready_s - self.scheduler.timing.marginal_s(float(first_chunk_tokens), 0.0, 0.0)
             prompts.prompts[number]["fetch_s"] = ready_s - now_s
         return taken
 
@@ -214,7 +215,7 @@ def run_event_loop(fleet: Fleet, first_step: int) -> None:
                 return
             if next_s > now_s:
                 now_s = next_s
-                tiers.set_clock(round(now_s * 1e6), as_int(engine["served"]))
+                tiers.set_clock(round(min(now_s, LATEST_S) * 1e6), as_int(engine["served"]))
                 if tiers.has_ttl:
                     expired_nodes = 0
                     tiers.links.count_from_now(now_s >= engine["scored_from_s"])
@@ -243,7 +244,7 @@ def run_event_loop(fleet: Fleet, first_step: int) -> None:
                 continue
         if task != _NOTHING:
             tiers.links.count_from_now(number >= steps.first_scored)
-            tiers.set_clock(round(now_s * 1e6), as_int(engine["served"]))
+            tiers.set_clock(round(min(now_s, LATEST_S) * 1e6), as_int(engine["served"]))
             engine["served"] += 1
             taken = fleet.look_up(target, number, length, task == _FETCH_AHEAD, now_s)
         is_admitted = task == _ADMIT

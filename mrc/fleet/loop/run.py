@@ -90,7 +90,7 @@ class _Builder:
         self.workload = workload = runner.workload_for(cells)
         time_us = np.arange(len(workload.steps)) * UNTIMED_STEP_US if workload.time_us is None else workload.time_us
         self.steps = steps = Steps.of(workload, np.rint(time_us / speed).astype(np.int64))
-        self.block_s = design.timing.token_s * Setup(workload, 1).block_tokens
+        self.block_s = float(design.timing.time_s(tokens=Setup(workload, 1).block_tokens))
         key_count = workload.steps.key_count
 
         self._shelf_counts = [-(-design.nodes // tier.sharing_nodes) * bool(tier.choice) for tier in design.tiers]
@@ -225,10 +225,9 @@ class _Builder:
     def scheduler(self, workload: PrefixWorkload) -> Scheduler:
         design, blocks, rules = self._design, workload.steps, self._design.scheduling
         engine, requests = np.zeros(1, ENGINE), np.zeros(len(blocks), REQUEST)
-        for source in (design.timing, rules):
-            for field in ENGINE.names or ():
-                if hasattr(source, field):
-                    engine[field] = getattr(source, field)
+        copied = "chunk_tokens retries tokens_per_step group_delay_s prefetch_lead_s timeout_s backoff_s"
+        for field in copied.split():
+            engine[field] = getattr(rules, field)
         engine["capacity_blocks"] = min(_NO_LIMIT, sum(tier.capacity for tier in design.tiers[: design.gpu_tiers]))
         engine["tokens_per_sequence"] = 1 + rules.draft_tokens
         engine["scored_from_s"] = self.steps.time_us[workload.first_scored] / 1e6
@@ -243,4 +242,5 @@ class _Builder:
         requests["held_blocks"] = np.maximum(whole_blocks, blocks.stored_blocks)
         queues = np.full((design.nodes, len(order) + 1, 2), NONE, np.int64)
         running = np.zeros((design.nodes, rules.max_batch), np.int64)
-        return Scheduler(engine, requests, np.zeros(design.nodes, NODE), queues, running, self._pins, self._states)
+        nodes = np.zeros(design.nodes, NODE)
+        return Scheduler(engine, requests, nodes, queues, running, self._pins, self._states, design.timing)

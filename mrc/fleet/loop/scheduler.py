@@ -8,6 +8,7 @@ from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
 from mrc.policies.cache import NONE, USED
+from mrc.pricing.step_time import StepTime, attention_pairs
 
 WAITING, PREFILLING, DECODING, DONE, BACKING_OFF, FAILED = range(1, 7)
 
@@ -26,8 +27,7 @@ NODE = record(
 )
 ENGINE = record(
     i8="chunk_tokens capacity_blocks tokens_per_sequence retries served",
-    f8="""overhead_s weights_s token_s pair_s context_s tokens_per_step
-    group_delay_s prefetch_lead_s timeout_s backoff_s scored_from_s""",
+    f8="tokens_per_step group_delay_s prefetch_lead_s timeout_s backoff_s scored_from_s",
 )
 
 
@@ -44,6 +44,7 @@ class Scheduler(NamedTuple):
     pins: Array
     #: By tier cache: the cells of `Cache.state`.
     states: Array
+    timing: StepTime
 
     def enqueue(self, node: int, number: int) -> None:
         request = self.requests[number]
@@ -111,7 +112,7 @@ class Scheduler(NamedTuple):
     def plan(self, node: int, now_s: float) -> float:
         """Start an iteration with the chunks taken, or a stretch of decoding. Returns when the node is next due."""
         engine, replica = self.engine[0], self.nodes[node]
-        chunk_tokens = decoding = 0
+        chunk_tokens = prefilling = decoding = 0
         pairs = context = 0.0
         iterations, fetched_s, joins_s = 2**62, now_s, np.inf
         for slot in range(replica["running"]):
@@ -121,8 +122,9 @@ class Scheduler(NamedTuple):
                 context += request["prompt_tokens"] + request["decoded_steps"] * engine["tokens_per_step"]
                 iterations = min(iterations, request["decode_steps"] - request["decoded_steps"])
             elif request["chunk_tokens"]:
-                chunk_pairs = request["chunk_tokens"] * (request["done_tokens"] + request["chunk_tokens"] / 2)
-                request["prefill_s"] += request["chunk_tokens"] * engine["token_s"] + chunk_pairs * engine["pair_s"]
+                chunk_pairs = attention_pairs(request["done_tokens"], request["chunk_tokens"])
+                request["prefill_s"] += self.timing.marginal_s(float(request["chunk_tokens"]), chunk_pairs, 0.0)
+                prefilling += 1
                 chunk_tokens += request["chunk_tokens"]
                 pairs += chunk_pairs
                 fetched_s = max(fetched_s, request["ready_s"])
@@ -132,12 +134,11 @@ class Scheduler(NamedTuple):
         if chunk_tokens + decoding == 0:
             replica["planned_steps"] = 0
             return joins_s
-        tokens_s = (chunk_tokens + decoding * engine["tokens_per_sequence"]) * engine["token_s"]
-        iteration_s = engine["overhead_s"] + max(engine["weights_s"], tokens_s)
-        iteration_s += pairs * engine["pair_s"] + context * engine["context_s"]
+        tokens = float(chunk_tokens + decoding * engine["tokens_per_sequence"])
+        iteration_s = self.timing.iteration_s(float(prefilling + decoding), tokens, pairs, context)
         replica["iteration_s"] = max(iteration_s, fetched_s - now_s)
         replica["stretch_stall_s"] = replica["iteration_s"] - iteration_s
-        replica["growth_s"] = decoding * engine["tokens_per_step"] * engine["context_s"]
+        replica["growth_s"] = self.timing.marginal_s(0.0, 0.0, decoding * engine["tokens_per_step"])
         replica["planned_steps"] = 1 if chunk_tokens else iterations
         return self.interrupt(node, joins_s)
 
