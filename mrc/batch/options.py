@@ -31,8 +31,8 @@ def sort_options(options: CellOptions, *, has_single: bool, has_fleet: bool) -> 
         fleet = fleet.changed(tier=options.tier or None)
     heeding: list[Options] = [*[single] * has_single, *[fleet] * has_fleet]
     heeded = {*RecipeScaleOptions.declared, *(name for group in heeding for name in group.given)}
-    for name in options.given:
-        if name not in heeded:
+    for name, entry in options.declared.items():
+        if name not in heeded and entry.flag in options.changed_flags():
             need = "without" if has_fleet else "with"
             raise MrcError(f"the option {name} is only for cells {need} a system, and this shootout has none.")
     return TraceOptions(options.part(ReadOptions), single, fleet)

@@ -15,7 +15,7 @@ from mrc.units import format_duration
 
 @command("synth", SynthOptions)
 def synth(options: dict[str, Any], as_json: bool) -> None:
-    """Generate a trace from a preset or a TOML recipe, or a twin of a real trace.
+    """Generate a trace from a preset or a TOML recipe, or from one fitted to a real trace.
 
     RECIPE is chat, bursty, agent, rag, moe, decode, zipf or a file. With --like, it lends its sharing to the times
     and lengths of that trace.
@@ -24,7 +24,7 @@ def synth(options: dict[str, Any], as_json: bool) -> None:
     mrc synth chat -o trace.parquet
     mrc synth agent --arrivals bursty --users 10 --duration 7d -o week.parquet
     mrc synth rag -o mine.toml
-    mrc synth --like production.jsonl -o twin.toml
+    mrc synth --like production.jsonl -o fitted.toml
     """
     from mrc.generators.synthesis import Written
 
@@ -45,7 +45,7 @@ def synth(options: dict[str, Any], as_json: bool) -> None:
         click.echo(f"Wrote the recipe to {written.output}.")
     if fit := written.fit:
         click.echo(
-            f"The twin's LRU hit ratio is within {fit['lru_mean_points']:.1f} points of the real one on average "
+            f"The recipe's LRU hit ratio is within {fit['lru_mean_points']:.1f} points of the real one on average "
             f"({fit['lru_worst_points']:.1f} at worst), and within {fit['ttl_worst_points']:.1f} at every TTL tried. "
             f"Unscaled, it has {fit['requests_ratio']:.0%} of the requests and {fit['input_tokens_ratio']:.0%} of the "
             "input tokens."

@@ -1,4 +1,4 @@
-"""`mrc synth`: generate a trace from a recipe, or a twin of a real trace."""
+"""`mrc synth`: generate a trace from a recipe, which may be fitted to a real trace."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from mrc.errors import MrcError
 from mrc.files import PathLike, atomic_output, check_output
-from mrc.generators.generate import tables
+from mrc.generators.generate import tables, whole_table
 from mrc.generators.keys import Document
 from mrc.generators.overrides import Overrides
 from mrc.generators.recipe import parse_recipe
@@ -32,7 +32,7 @@ class Written:
     recipe: Document | None
     #: The kind and totals of the trace. None if only a recipe was written.
     trace: dict[str, Any] | None
-    #: How far a twin is from its real trace, before any option changed it.
+    #: How far a fitted recipe's trace is from the real one, before any option changed it.
     fit: dict[str, float] | None
     warnings: tuple[str, ...]
 
@@ -58,8 +58,10 @@ class _Draft:
 
     def trace(self) -> Trace:
         # Generated rows are valid by construction, so they are not checked again.
-        trace_type, pieces = self._pieces()
-        return trace_type(pa.concat_tables(pieces), self.provenance, self.origin)
+        if self.document is None:
+            return PrefixTrace(self.rows, self.provenance, self.origin)
+        recipe = parse_recipe(self.document, self.origin)
+        return recipe.trace_type(whole_table(recipe, self.origin), self.provenance, self.origin)
 
     def write_trace(self, output: PathLike, inputs: list[Path]) -> dict[str, Any]:
         trace_type, pieces = self._pieces()
@@ -91,7 +93,7 @@ def synthesize(options: SynthOptions) -> Trace | Written:
     wants_trace = suffix != ".toml"
     overrides = options.part(Overrides)
     if like is not None:
-        draft = _imitate(like, recipe, overrides, needs_recipe=not wants_trace or save_recipe is not None)
+        draft = _fit(like, recipe, overrides, needs_recipe=not wants_trace or save_recipe is not None)
     elif recipe is not None:
         document, origin = load_document(recipe)
         draft = _Draft(origin, overrides.applied_to(document, origin))
@@ -109,13 +111,13 @@ def synthesize(options: SynthOptions) -> Trace | Written:
     return result
 
 
-def _imitate(like: Any, donor: RecipeSource | None, overrides: Overrides, *, needs_recipe: bool) -> _Draft:
-    # Only a twin needs the readers, the curves and SciPy's optimisers, which are slow to import.
-    from mrc.generators.fitting.imitation import has_paths, has_times, imitable, twin_of, with_sharing
+def _fit(like: Any, donor: RecipeSource | None, overrides: Overrides, *, needs_recipe: bool) -> _Draft:
+    # Only a fit needs the readers, the curves and SciPy's optimisers, which are slow to import.
+    from mrc.generators.fitting.like import fit_with_warnings, fittable, has_paths, has_times, with_sharing
     from mrc.ingest import load
 
     loaded = load(like)
-    real = imitable(loaded, overrides.rate)
+    real = fittable(loaded, overrides.rate)
     if not has_times(loaded):
         overrides = overrides.changed(rate=None)
     if donor is not None or not has_paths(real):
@@ -125,8 +127,8 @@ def _imitate(like: Any, donor: RecipeSource | None, overrides: Overrides, *, nee
         overrides = overrides.changed(set=None, model=None)
         if not needs_recipe and overrides == Overrides(seed=overrides.seed):
             return _Draft(real.origin, rows=real.table, provenance=real.provenance)
-    fitted, warnings = twin_of(real)
-    origin = f"the twin of {real.origin}"
+    fitted, warnings = fit_with_warnings(real)
+    origin = f"the recipe fitted to {real.origin}"
     provenance = Provenance(format="synth", estimated=real.provenance.estimated, warnings=tuple(warnings))
     return _Draft(origin, overrides.applied_to(fitted.document, origin), provenance=provenance, fit=fitted.errors)
 

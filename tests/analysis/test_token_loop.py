@@ -10,9 +10,11 @@ import mrc
 from mrc import MrcError
 from mrc.batch.cache_cells import SingleBench
 from mrc.batch.fleet_cells import FleetBench, choose_system
+from mrc.batch.options import FleetCellOptions
 from mrc.catalog import Catalog
 from mrc.ingest import load
 from mrc.jit import uncompiled
+from mrc.options.analysis import AnalysisOptions
 from mrc.trace import ObjectTrace, Provenance
 from mrc.trace.passes import find_passes, in_batches
 from mrc.trace.routing import Routing
@@ -243,7 +245,10 @@ def test_a_shootout_gives_the_rows_of_analyze_and_simulate(toy):
     options = {"phase": "decode", "context_tokens": 100} | toy
     row = analyze(sizes=12, **options)["curves"][0]
     with uncompiled():
-        bench, system = SingleBench(TRACE, options), choose_system("hbm-only", options)
+        bench, system = (
+            SingleBench(TRACE, AnalysisOptions(**options)),
+            choose_system("hbm-only", FleetCellOptions(**options)),
+        )
         single, fleet = (own.measure("lru", "12", 0)["row"] for own in (bench, FleetBench(TRACE, *system)))
         bounds = [own.measure("opt", "12", 0)["row"] for own in (bench, FleetBench(TRACE, *system))]
     for field in ("hits", "total", "miss_bytes_per_token", "usd_per_mtok"):

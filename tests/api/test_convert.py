@@ -140,12 +140,12 @@ def test_oracle_general_export(convert):
 @pytest.mark.parametrize(
     ("records", "options", "message"),
     [
-        (chats(2), {"tenant": "c"}, "Known: a, b"),
+        (chats(2), {"tenant": "c"}, "Known: (a, b|b, a)"),
         (chats(2), {"start": "1h"}, "leaves no requests"),
         (chats(2), {"start": "yesterday"}, "neither a duration"),
         (chats(2), {"sample": "10"}, "not a share"),
-        (chats(2), {"scale": -1}, "above zero"),
-        (chats(2), {"scale": 1e30}, "would make more than"),
+        (chats(2), {"scale": -1}, "must be a number from"),
+        (chats(2), {"scale": 1e9}, "would make more than"),
         (chats(2), {"to": "csv"}, "unknown output format"),
         (chats(2), {"export_block_size": 16}, "goes with --to"),
         (chats(2), {"isolate": "tenant", "public_prefix": "system"}, "does not show where system prompts end"),

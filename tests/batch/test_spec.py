@@ -11,6 +11,7 @@ from mrc.batch.inputs import enter_policies
 from mrc.batch.spec import read_spec
 from mrc.batch.storage import without_secrets
 from mrc.batch.threads import Threads
+from mrc.options.commands import ShootoutOptions
 from tests.batch.scenes import written
 from tests.conftest import ROOT
 from tests.policies.cases import COMPILES_ALL
@@ -60,8 +61,8 @@ def test_paths_are_relative_to_the_spec_and_flags_win(run, logs, out, tmp_path):
         ('systems = ["dram-ofload"]', "Did you mean 'dram-offload'"),
         ("version = 2", "Upgrade mrc"),
         ("[options]\nsizes = [1]", "Move it above"),
-        ('[options]\nblock_size = "big"', "block_size cannot be 'big'"),
-        ("[options]\nmodel = 7", "model takes text"),
+        ('[options]\nblock_size = "big"', "block_size must be a whole number"),
+        ("[options]\nmodel = 7", "model must be text"),
         ("[options]\nwarmpu = 7", "Did you mean 'warmup'"),
         ("[options]\nuntimed = true", "only for cells with a system"),
         ('systems = "hbm-only"\n[options]\nhit_rule = "any"', "only for cells without a system"),
@@ -69,7 +70,7 @@ def test_paths_are_relative_to_the_spec_and_flags_win(run, logs, out, tmp_path):
         ('traces = ["a.csv", "a.csv"]', "listed twice"),
         ('traces = ["c.csv"]', "no such file"),
         ('traces = [{ name = "x" }]', "exactly one of path and recipe"),
-        ('traces = [{ recipe = "chat", requests = "many" }]', "must be a number"),
+        ('traces = [{ recipe = "chat", requests = "many" }]', "must be a whole number"),
         ('traces = ["nosuch://key:secret@host/a.csv"]', "nosuch://host/a.csv: Arrow cannot open"),
         ('traces = ["."]', "would be read as part of it"),
     ],
@@ -98,7 +99,7 @@ def test_keys_in_a_url_stay_out_of_reports():
 def test_the_examples_run(name, rows, out):
     """With policies that other tests compile, unless all are to be."""
     spec = ROOT / f"reports/{name}-shootout.toml"
-    listed = enter_policies(read_spec(spec, dict.fromkeys(["policies", "sizes", "systems", "seeds"]), {}).policies)
+    listed = enter_policies(read_spec(ShootoutOptions(spec, out)).policies)
     result = mrc.shootout(spec, out, policy=None if COMPILES_ALL else "lru,opt", seeds=1)
     assert (len(result["curves"]), result["passed"]) == (rows * (len(listed) if COMPILES_ALL else 2), True)
 

@@ -53,8 +53,8 @@ def test_set_reaches_the_recipe_all_workloads_or_one(tmp_path):
     [
         ({"requests": 5, "duration": "1h"}, "--requests or --duration, not both"),
         ({"users": 2, "rate": 3}, "--users or --rate, not both"),
-        ({"requests": 0}, "requests = 0 is impossible"),
-        ({"seed": -1}, "seed = -1 is impossible"),
+        ({"requests": 0}, "--requests must be a whole number from 1"),
+        ({"seed": -1}, "--seed must be a whole number from 0"),
         ({"users": float("nan")}, "users must be a number"),
         ({"users": 1e6}, "lead_in = '28800s' is impossible"),
         ({"duration": "soon"}, "duration 'soon' is not a duration"),

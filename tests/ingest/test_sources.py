@@ -226,7 +226,7 @@ def test_missing_inputs_and_unknown_options(tmp_path, write):
         ({"column": "kee=x"}, "Did you mean 'key'"),
         ({"column": "key"}, "FIELD=NAME"),
         ({"column": "tenant=team"}, "no such column"),
-        ({"concurrency": 0}, "above zero"),
+        ({"concurrency": 0}, "whole number from 1"),
         ({"public_prefix": "system"}, "--isolate"),
     ):
         with pytest.raises(MrcError, match=message):

@@ -100,7 +100,7 @@ def is_numeric(entry):
     return ("[int" in annotation or "[float" in annotation) and entry.kind is not kinds.OBJECT
 
 
-@pytest.mark.parametrize("entry", filter(is_numeric, declared()), ids=lambda entry: entry.keyword)
+@pytest.mark.parametrize("entry", list(filter(is_numeric, declared())), ids=lambda entry: entry.keyword)
 def test_every_number_has_a_range(entry):
     for value in (-1, 1e30, 10**30, "1e30", math.nan, math.inf, "many", [1]):
         with pytest.raises(mrc.MrcError):
