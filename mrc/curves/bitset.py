@@ -6,7 +6,7 @@ import numpy as np
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.jit.bits import highest_bit
+from mrc.jit.bits import as_int, highest_bit
 
 
 @struct
@@ -26,8 +26,20 @@ class BitSet(NamedTuple):
 
     def add(self, member: int) -> None:
         for start in self.level_starts:
-            self.words[start + (member >> 6)] |= np.uint64(1) << np.uint64(member & 63)
+            index = np.uint64(start + (member >> 6))
+            before = self.words[index]
+            self.words[index] = before | np.uint64(1) << np.uint64(member & 63)
+            if before != 0:
+                break
             member >>= 6
+
+    def count(self, member: int) -> int:
+        """1 for a member, else 0."""
+        return as_int(self.words[np.uint64(member >> 6)] >> np.uint64(member & 63) & np.uint64(1))
+
+    def flags(self, size: int) -> Array:
+        """Which numbers below `size` are members, outside compiled code."""
+        return np.unpackbits(self.words.view(np.uint8), count=size, bitorder="little").view(np.bool_)
 
     def discard(self, member: int) -> None:
         for start in self.level_starts:

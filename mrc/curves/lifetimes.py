@@ -1,19 +1,25 @@
 """What the ages of reuses tell: LRU hits for every TTL and size at once, and the working set of a window."""
 
+from functools import partial
+
 import numpy as np
 
 from mrc.curves.reuse import Reuses
 from mrc.curves.runs import Runs
 from mrc.jit import inplace_kernel
 from mrc.jit.arrays import Array, item_or
+from mrc.jit.slices import Slice, interruptible, run_in_slices
 from mrc.trace.accesses import ObjectSteps
 from mrc.trace.blocks import BlockSteps
+
+_LABEL = "Measuring lifetimes"
 
 
 def ttl_surface(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int) -> Array:
     """LRU hits by TTL and capacity, both ascending. The last row is for no TTL and the last column for no limit."""
     changes = np.zeros((len(ttls_us) + 1, len(capacities) + 1), np.int64)
-    _add_reuses(reuses, ttls_us, capacities, worth_per_unit, changes)
+    loop = partial(_add_reuses, reuses, ttls_us, capacities, worth_per_unit, changes)
+    run_in_slices(_LABEL, loop, len(reuses.age_us))
     return np.asarray(changes.cumsum(axis=0).cumsum(axis=1))
 
 
@@ -31,8 +37,8 @@ def age_percentiles_us(reuses: Reuses, percents: Array, capacities: Array, worth
     """
     wanted = -(-hits[:, None] * percents // 100)
     ages_us = np.full(wanted.shape, -1, np.int64)
-    limits = np.append(capacities, 2**62)
-    _find_ages(reuses, np.argsort(reuses.age_us), limits, worth_per_unit, wanted, ages_us)
+    limits, by_age = np.append(capacities, 2**62), interruptible(reuses.age_us.argsort)
+    run_in_slices(_LABEL, partial(_find_ages, reuses, by_age, limits, worth_per_unit, wanted, ages_us), len(by_age))
     return ages_us
 
 
@@ -56,7 +62,7 @@ def mean_working_sets(starts_us: Array, ends_us: Array, amounts: Array | None, w
     Times start at 0, and windows are shorter than the trace.
     """
     held = np.zeros(len(windows_us))
-    _add_holds(starts_us, ends_us, amounts, windows_us, held)
+    run_in_slices(_LABEL, partial(_add_holds, starts_us, ends_us, amounts, windows_us, held), len(starts_us))
     return np.asarray(held / (ends_us.max() - windows_us))
 
 
@@ -67,8 +73,10 @@ def blocks_within_depths(blocks: BlockSteps, depths: Array) -> Array:
 
 
 @inplace_kernel
-def _add_reuses(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int, changes: Array) -> None:
-    for reuse in range(len(reuses.age_us)):
+def _add_reuses(
+    reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int, changes: Array, part: Slice
+) -> None:
+    for reuse in range(part.start, part.stop):
         row = column = hit = 0
         for ttl_us in ttls_us:
             row += ttl_us <= reuses.age_us[reuse]
@@ -81,13 +89,16 @@ def _add_reuses(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_uni
             hit = partly
             column += 1
         changes[row, column] += worth - hit
+        if part.ends_at(reuse + 1):
+            return
 
 
 @inplace_kernel
 def _find_ages(
-    reuses: Reuses, by_age: Array, capacities: Array, worth_per_unit: int, wanted: Array, ages_us: Array
+    reuses: Reuses, by_age: Array, capacities: Array, worth_per_unit: int, wanted: Array, ages_us: Array, part: Slice
 ) -> None:
-    for reuse in by_age:
+    for rank in range(part.start, part.stop):
+        reuse = by_age[rank]
         length, worth = item_or(reuses.length, reuse, 1), item_or(reuses.worth, reuse, 1)
         for column in range(len(capacities) - 1, -1, -1):
             held = min(capacities[column] - reuses.distance[reuse], length)
@@ -97,13 +108,19 @@ def _find_ages(
                 if wanted[column, share] > 0:
                     wanted[column, share] -= min(held * worth_per_unit, worth)
                     ages_us[column, share] = reuses.age_us[reuse]
+        if part.ends_at(rank + 1):
+            return
 
 
 @inplace_kernel
-def _add_holds(starts_us: Array, ends_us: Array, amounts: Array | None, windows_us: Array, held: Array) -> None:
-    for hold in range(len(starts_us)):
+def _add_holds(
+    starts_us: Array, ends_us: Array, amounts: Array | None, windows_us: Array, held: Array, part: Slice
+) -> None:
+    for hold in range(part.start, part.stop):
         start_us, end_us, amount = starts_us[hold], ends_us[hold], float(item_or(amounts, hold, 1))
         for window in range(len(windows_us)):
             # The windows that end in this stretch still contain the use that began it.
             length_us = windows_us[window]
             held[window] += amount * max(0, min(end_us, start_us + length_us) - max(start_us, length_us))
+        if part.ends_at(hold + 1):
+            return

@@ -5,13 +5,19 @@ what is needed last (Belady, 1966; here the newcomer may go too). An entry whose
 worth nothing until then, since that use brings it back for free.
 """
 
+from functools import partial
+
 import numpy as np
 
 from mrc.curves.bitset import BitSet
 from mrc.curves.runs import Runs
 from mrc.jit import inplace_kernel
 from mrc.jit.arrays import Array, bounds, item_or
+from mrc.jit.bits import as_int
+from mrc.jit.slices import Slice, run_in_slices
 from mrc.trace.accesses import ObjectSteps
+
+_LABEL = "Finding the optimum"
 
 
 class RunOptimum:
@@ -21,10 +27,10 @@ class RunOptimum:
         self._offsets, self._runs = scored_runs.by_previous_step(request_count)
 
     def hit_blocks(self, capacity_blocks: int) -> Array:
-        count = len(self._offsets) - 1
-        held = np.zeros(count, np.int32)
-        _hold(
-            count, self._offsets, self._runs.step, self._runs.length, None, capacity_blocks, held, BitSet.of_size(count)
+        held, room = np.zeros(len(self._offsets) - 1, np.int32), np.array([capacity_blocks], np.int64)
+        needs = BitSet.of_size(len(held))
+        run_in_slices(
+            _LABEL, partial(_hold, self._offsets, self._runs.step, self._runs.length, held, room, needs), len(held)
         )
         return held
 
@@ -38,11 +44,10 @@ class ObjectOptimum:
 
     def hits_in_objects(self, capacity_objects: int) -> Array:
         """Which accesses hit."""
-        steps = self._steps
-        held = np.zeros(len(steps.keys), np.uint8)
-        needs = BitSet.of_size(len(held))
-        _hold(len(steps), steps.offsets, self._needed_by, None, steps.offsets, capacity_objects, held, needs)
-        return held.view(np.bool_)
+        steps, room = self._steps, np.array([capacity_objects], np.int64)
+        needs = BitSet.of_size(len(steps.keys))
+        run_in_slices(_LABEL, partial(_hold, steps.offsets, self._needed_by, None, None, room, needs), len(steps))
+        return needs.flags(len(steps.keys))
 
     def hits_in_bytes(self, capacity_bytes: int) -> Array:
         """Accesses at least as many as any policy hits; the optimum itself if all sizes are equal.
@@ -74,34 +79,36 @@ class ObjectOptimum:
 
 @inplace_kernel
 def _hold(
-    step_count: int,
-    entry_offsets: Array | None,
+    offsets: Array | None,
     needed_by: Array,
     lengths: Array | None,
-    need_offsets: Array | None,
-    capacity: int,
-    held: Array,
+    held: Array | None,
+    room: Array,
     needs: BitSet,
+    part: Slice,
 ) -> None:
-    """Fill `held` with how much is in the cache for each need when its step arrives. Needs are in time order."""
-    used = 0
-    for step in range(step_count):
-        start, end = bounds(need_offsets, step)
+    """Leave in `needs` those that the cache meets. They are requests, with their blocks in `held`, or else accesses."""
+    free = room[0]
+    for step in range(part.start, part.stop):
+        start, end = bounds(offsets, step)
         # Met needs stay in the set. They are lower than any open one, so they never come to the top.
-        for need in range(start, end):
-            used -= int(held[need])
-        start, end = bounds(entry_offsets, step)
+        free += item_or(held, step, 0)
         for entry in range(start, end):
-            need = int(needed_by[entry])
+            free += needs.count(entry) if held is None else 0
+            need, length = as_int(needed_by[entry]), as_int(item_or(lengths, entry, 1))
             if need >= 0:
-                length = int(item_or(lengths, entry, 1))
-                held[need] += length
-                used += length
+                free -= length
                 needs.add(need)
-        while used > capacity:
+                if held is not None:
+                    held[need] += length
+        while free < 0:
             last = needs.highest()
-            dropped = min(int(held[last]), used - capacity)
-            held[last] -= dropped
-            used -= dropped
-            if held[last] == 0:
+            dropped = min(as_int(item_or(held, last, 1)), -free)
+            free += dropped
+            if held is not None:
+                held[last] -= dropped
+            if item_or(held, last, 0) == 0:
                 needs.discard(last)
+        if part.ends_at(step + 1):
+            break
+    room[0] = free

@@ -119,7 +119,9 @@ class ObjectReuse:
         return int(per_step.max())
 
     def lru(self, capacity: int) -> tuple[Array, int]:
-        hits = (self._live_distances != COLD) & (self._live_distances <= min(capacity, self.working_set))
+        # Without its sign, COLD is further than any capacity.
+        distances = self._live_distances.view(f"u{self._live_distances.itemsize}")
+        hits = distances <= min(capacity, self.working_set)
         return hits, self._written(hits)
 
     def opt(self, capacity: int) -> tuple[Array, int]:
@@ -155,10 +157,10 @@ class ObjectReuse:
         return np.asarray(time_us - time_us[self._steps.previous])
 
     def _written(self, hits: Array) -> int:
-        missed = ~hits[self._scored]
+        scored = hits[self._scored]
         if self._in_bytes and self._steps.sizes_bytes is not None:
-            return int(self._steps.sizes_bytes[self._scored].sum(where=missed))
-        return int(np.count_nonzero(missed))
+            return int(np.einsum("i,i", self._steps.sizes_bytes[self._scored], ~scored))
+        return len(scored) - int(np.count_nonzero(scored))
 
 
 Reuse = PrefixReuse | ObjectReuse

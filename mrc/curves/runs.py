@@ -4,14 +4,16 @@ Under LRU the blocks last touched by one request lie together in the stack, head
 each with one distance and one age, and the work follows requests, not blocks.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from mrc.curves.tally import Tally
-from mrc.jit import kernel, struct
+from mrc.jit import inplace_kernel, struct
 from mrc.jit.arrays import Array, item_or
 from mrc.jit.bits import as_int
+from mrc.jit.slices import Slice, run_in_slices
 from mrc.trace.blocks import BlockSteps
 
 WEIGHT_OF_ONE = 256
@@ -69,9 +71,10 @@ class SpanStacks(NamedTuple):
         # A run ends where a span does, or where an older one is covered.
         most = 2 * len(chains) + first_span
         runs = Runs(*(np.empty(most, dtype) for dtype in (np.int32, np.int32, np.int32, np.int32, np.int64)))
-        shift = 0 if weights is None else WEIGHT_OF_ONE.bit_length() - 1
-        count = _find_runs(offsets, chains, lengths, weights, shift, self, first_span, first_owner, runs)
-        return Runs(*(column[:count] for column in runs))
+        shift, found = 0 if weights is None else WEIGHT_OF_ONE.bit_length() - 1, np.zeros(1, np.int64)
+        loop = partial(_find_runs, offsets, chains, lengths, weights, shift, self, first_span, first_owner, runs, found)
+        run_in_slices("Measuring reuse", loop, len(offsets) - 1)
+        return Runs(*(column[: found[0]] for column in runs))
 
 
 def find_runs(blocks: BlockSteps) -> Runs:
@@ -79,7 +82,7 @@ def find_runs(blocks: BlockSteps) -> Runs:
     return stacks.push(blocks.span_offsets, blocks.span_chains, blocks.span_blocks, None, 0, 0)
 
 
-@kernel
+@inplace_kernel
 def _find_runs(
     offsets: Array,
     chains: Array,
@@ -90,9 +93,11 @@ def _find_runs(
     first_span: int,
     first_owner: int,
     runs: Runs,
-) -> int:
-    owned, count = stacks.owned, 0
-    for request in range(len(offsets) - 1):
+    found: Array,
+    part: Slice,
+) -> None:
+    owned, count = stacks.owned, found[0]
+    for request in range(part.start, part.stop):
         depth = weighed = 0
         previous_owner = -1
         for span in range(offsets[request], offsets[request + 1]):
@@ -126,4 +131,6 @@ def _find_runs(
             depth += blocks
             weighed += blocks * weight
         owned.add(first_owner + request, weighed)
-    return count
+        if part.ends_at(request + 1):
+            break
+    found[0] = count

@@ -21,35 +21,37 @@ def _compare(offsets: Array, chains: Array, tokens: Array, models: Array, found:
     for row in range(len(models)):
         if models[row] < 0:
             continue
-        own, other = offsets[row], offsets[models[row]]
+        at, in_model = offsets[row], offsets[models[row]]
         is_level = True
-        while is_level and own < offsets[row + 1] and other < offsets[models[row] + 1] and chains[own] == chains[other]:
-            common = min(tokens[own], tokens[other])
+        while (
+            is_level
+            and at < offsets[row + 1]
+            and in_model < offsets[models[row] + 1]
+            and chains[at] == chains[in_model]
+        ):
+            common = min(tokens[at], tokens[in_model])
             found[0, row] += common
-            is_level = tokens[own] == tokens[other]
-            own, other = own + (tokens[own] == common), other + (tokens[other] == common)
-        found[1, row] = chains[own] if own < offsets[row + 1] else -1
-        found[2, row] = chains[other] if other < offsets[models[row] + 1] else -1
+            is_level = tokens[at] == tokens[in_model]
+            at, in_model = at + (tokens[at] == common), in_model + (tokens[in_model] == common)
+        found[1, row] = chains[at] if at < offsets[row + 1] else -1
+        found[2, row] = chains[in_model] if in_model < offsets[models[row] + 1] else -1
 
 
-def graft(paths: Paths, models: Array, shared_tokens: Array, is_chosen: Array) -> Paths:
+def splice_prefixes(paths: Paths, models: Array, shared_tokens: Array, is_chosen: Array) -> Paths:
     """Give each chosen row, and each whose model was rebuilt, the first `shared_tokens` of its model's new path.
 
     The rest of such a row is new text. Lengths stay as they are.
     """
     offsets, chains, tokens = paths
-    return _graft(
-        offsets,
-        np.unique(chains, return_inverse=True)[1],
-        tokens,
-        models.astype(np.int64),
-        shared_tokens,
-        is_chosen.copy(),
-    )
+    numbers = np.unique(chains, return_inverse=True)[1]
+    return _splice(offsets, numbers, tokens, models.astype(np.int64), shared_tokens, is_chosen.copy())
+
+
+graft = splice_prefixes
 
 
 @kernel
-def _graft(
+def _splice(
     offsets: Array, chains: Array, tokens: Array, models: Array, shared_tokens: Array, is_rebuilt: Array
 ) -> Paths:
     new_offsets, entries = np.zeros(len(offsets), np.int64), np.zeros((2 * len(chains) + 1, 2), np.int64)
