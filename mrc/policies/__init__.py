@@ -2,9 +2,23 @@
 
 from mrc.jit import helper
 from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
+from mrc.policies.contract import Amount, Count, Distance, Policy, Share, policy
 from mrc.policies.setup import Setup
 from mrc.policies.structures.heap import Heap
 from mrc.policies.structures.queues import Queue, Queues
 
-__all__ = ["NONE", "Cache", "Heap", "Queue", "Queues", "Setup", "helper", "policy"]
+__all__ = [
+    "NONE",
+    "Amount",
+    "Cache",
+    "Count",
+    "Distance",
+    "Heap",
+    "Policy",
+    "Queue",
+    "Queues",
+    "Setup",
+    "Share",
+    "helper",
+    "policy",
+]

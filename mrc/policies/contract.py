@@ -7,7 +7,7 @@ A policy is a NamedTuple of arrays with a `create(setup, **parameters)` classmet
                              none, or `key` to turn the newcomer away.
     remove(cache, key)       The entry has gone for another reason: it expired, or moved to another tier.
 
-and, where it needs them, those of `_Optional`.
+and, where it needs them, those of `_Optional`. One that keeps its keys in a field `entries` has those of `_OnEntries`.
 """
 
 import inspect
@@ -21,12 +21,17 @@ from mrc.errors import MrcError
 from mrc.jit import struct
 from mrc.jit.arrays import Array
 from mrc.policies.cache import NONE, Cache
+from mrc.policies.structures.heap import Heap
+from mrc.policies.structures.queues import Queue, Queues
 
 Class = TypeVar("Class", bound=type)
 
 # Types for the parameters of `create`. One whose name ends in _s or _bytes also takes 5m or 1MiB.
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+#: In keys. Every access may fetch that many, and each key that the trace uses brings that many more into being.
+Distance = Annotated[int, Meta(ge=1, le=2**16)]
+Bytes = Annotated[int, Meta(ge=1, le=2**61)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 
 
@@ -63,6 +68,21 @@ class _Optional:
 
     def expect(self, cache: Cache, key: int) -> None:
         """For speed alone: the key comes soon, so the processor may load its state. Nothing may change."""
+
+
+class _OnEntries:
+    """The hooks that a policy leaves to its `entries`: a Queue, Queues or a Heap."""
+
+    entries: Queue | Queues | Heap
+
+    def evict(self, cache: Cache, key: int) -> int:
+        return self.entries.pop(cache)
+
+    def remove(self, cache: Cache, key: int) -> None:
+        self.entries.remove(key)
+
+    def expect(self, cache: Cache, key: int) -> None:
+        self.entries.expect(key)
 
 
 class _Forwarded:
@@ -132,7 +152,12 @@ def policy(cls: Any = None, /, **traits: Any) -> Any:
         return lambda cls: policy(cls, **traits)
     if not hasattr(cls, "_fields"):
         raise MrcError(f"the policy {cls.__name__} must derive from typing.NamedTuple.")
-    for name, default in vars(_Forwarded if "inner" in cls._fields else _Optional).items():
+    defaults = dict(vars(_Optional))
+    if "inner" in cls._fields:
+        defaults |= vars(_Forwarded)
+    elif cls.__annotations__.get("entries") in (Queue, Queues, Heap):
+        defaults |= vars(_OnEntries)
+    for name, default in defaults.items():
         if inspect.isfunction(default) and name not in vars(cls):
             setattr(cls, name, default)
     for name in ("create", *(name for name in vars(_Forwarded) if not name.startswith("_"))):

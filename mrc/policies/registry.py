@@ -39,7 +39,9 @@ POLICIES = {
     "tail-lru": "inference.tail_lru:TailLru",
     "workload-aware": "inference.workload_aware:WorkloadAware",
     "segmented": "inference.segmented:Segmented",
-    "hybrid": "inference.hybrid:Hybrid",
+    "extent-lru": "inference.extent_lru:ExtentLru",
+    # Its earlier name.
+    "hybrid": "inference.extent_lru:ExtentLru",
     "hot-zone": "parts.hot_zone:HotZone",
     "residency": "inference.residency:Residency",
     "regret": "inference.regret:Regret",

@@ -1,6 +1,6 @@
 """What a policy's `create` is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,6 +10,7 @@ from mrc.policies.cache import ByteSizes, Sizes, UnitSizes
 from mrc.policies.structures.heap import Heap
 from mrc.policies.structures.queues import Queue, Queues
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
+from mrc.trace.blocks import BlockSteps
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Setup:
     capacity: int
     in_bytes: bool = False
     seed: int = 0
+    #: The steps that reach this cache, where it is one of many and they are known beforehand.
+    served_steps: Array | None = None
 
     @property
     def key_count(self) -> int:
@@ -48,6 +51,21 @@ class Setup:
         """The workload of a policy that runs only on prefix traces."""
         assert isinstance(self.workload, PrefixWorkload)
         return self.workload
+
+    def is_served(self) -> Array:
+        """Per step, whether it reaches this cache."""
+        is_served = np.zeros(len(self.workload.steps), bool)
+        is_served[slice(None) if self.served_steps is None else self.served_steps] = True
+        return is_served
+
+    def served_blocks(self) -> BlockSteps:
+        """The requests, with no spans in those that do not reach this cache."""
+        blocks = self.requests.steps
+        kept = np.repeat(self.is_served(), np.diff(blocks.span_offsets))
+        offsets = np.append(0, np.cumsum(kept))[blocks.span_offsets]
+        return replace(
+            blocks, span_offsets=offsets, span_chains=blocks.span_chains[kept], span_blocks=blocks.span_blocks[kept]
+        )
 
     def turns(self) -> Array:
         """Per row, how many requests of its conversation came before. Read it with `fact`."""

@@ -4,18 +4,19 @@ import inspect
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
-from mrc.errors import MrcError, unknown_name
+from mrc.catalog.settings import checked
+from mrc.errors import MrcError
 from mrc.files import PathLike
 from mrc.jit.arrays import Array
 from mrc.policies.contract import Policy
 from mrc.policies.registry import blame, find_class
 from mrc.policies.setup import Setup
 from mrc.policies.workload import ObjectWorkload, Workload
-from mrc.units import parse_bytes, parse_duration_s
 
 #: The offline bound. It is computed, not replayed, so it has no class.
 OPT = "opt"
@@ -25,7 +26,12 @@ _LAYER = re.compile(r"((?:[^=]*?\.py(?=$|[:+]))|[^:+]+)((?::[^:+]*)*)(?:\+(?=.)|
 class Layer(NamedTuple):
     name: str
     cls: Any
+    #: Those that were given.
     parameters: dict[str, Any]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return parameter_defaults(self.cls) | self.parameters
 
 
 @dataclass(frozen=True)
@@ -62,13 +68,18 @@ class PolicySpec:
         return not self.layers or any(layer.cls.traits.offline for layer in self.layers)
 
     @property
+    def needs_placement(self) -> bool:
+        """Whether it reads steps that it has not served, and so must know which of them reach its cache."""
+        return self.is_offline or any(layer.cls.traits.preload for layer in self.layers)
+
+    @property
     def is_engine(self) -> bool:
         return any(layer.cls.traits.engine for layer in self.layers)
 
     @property
     def reach(self) -> int:
         """How far from an accessed key it may prefetch."""
-        reaches = [cls.traits.reach(**parameters) for _, cls, parameters in self.layers if cls.traits.reach]
+        reaches = (layer.cls.traits.reach(**layer.settings) for layer in self.layers if layer.cls.traits.reach)
         return int(sum(reaches))
 
     @property
@@ -81,9 +92,13 @@ class PolicySpec:
         return [inspect.getfile(cls) for _, cls, _ in self.layers if not cls.__module__.startswith("mrc.")]
 
     def with_part(self, text: str) -> "PolicySpec":
-        """The same choice under the same name, inside one more part."""
+        """The same policy under the same name, inside one more part."""
         name, *settings = text.split(":")
         return PolicySpec(self.text, (*self.layers, _read_layer(name, settings))) if self.layers else self
+
+    def retaining(self, retain_s: float | None) -> "PolicySpec":
+        """As under `--retain`. LRU keeps that promise as it is: what it evicts is the oldest."""
+        return self if retain_s is None or self.is_plain_lru else self.with_part(f"retain:for_s={retain_s}")
 
     def check(self, workload: Workload) -> None:
         """Refuse a trace that it cannot run on."""
@@ -105,8 +120,10 @@ class PolicySpec:
         made: list[Policy] = []
         for position, (name, cls, parameters) in enumerate(self.layers, 1):
             capacity = setup.capacity
-            for _, outer, settings in self.layers[position:]:
-                capacity -= int(capacity * outer.traits.reserve(**settings)) if outer.traits.reserve else 0
+            for outer in self.layers[position:]:
+                capacity -= (
+                    int(capacity * outer.cls.traits.reserve(**outer.settings)) if outer.cls.traits.reserve else 0
+                )
             try:
                 made = [cls.create(replace(setup, capacity=max(1, capacity)), *made, **parameters)]
             except MrcError as error:
@@ -121,7 +138,7 @@ class PolicySpec:
 
     def preloaded(self, setup: Setup) -> tuple[Array, Array] | None:
         """The keys and sizes to load in place of the warm-up, if a part asks for that."""
-        loads = (cls.traits.preload(setup, **parameters) for _, cls, parameters in self.layers if cls.traits.preload)
+        loads = (layer.cls.traits.preload(setup, **layer.settings) for layer in self.layers if layer.cls.traits.preload)
         return next(loads, None)
 
     def refusal(self, reason: str) -> MrcError:
@@ -154,21 +171,16 @@ def _is_part(cls: Any) -> bool:
 
 def _read_layer(name: str, settings: list[str]) -> Layer:
     cls = find_class(name)
-    defaults, types, parameters = parameter_defaults(cls), get_type_hints(cls.create, include_extras=True), {}
-    for setting in settings:
-        key, equals, text = setting.partition("=")
-        key = key.strip().replace("-", "_")
-        if key not in defaults:
-            raise unknown_name(f"parameter of {name}", key, defaults)
-        if not equals:
-            raise MrcError(f"{name}: write {key}=VALUE.")
-        value: object = text.strip()
-        if key.endswith("_s"):
-            value = parse_duration_s(text, f"{name}:{key}", allow_zero=True)
-        elif key.endswith("_bytes"):
-            value = parse_bytes(text, f"{name}:{key}")
-        try:
-            parameters[key] = msgspec.convert(value, types.get(key, type(defaults[key])), strict=False)
-        except msgspec.ValidationError as error:
-            raise MrcError(f"{name}:{setting} is not allowed: {error}.") from error
+    given = {key: value.strip() for key, _, value in (setting.partition("=") for setting in settings)}
+    if bare := [key for key, value in given.items() if not value]:
+        raise MrcError(f"{name}: write {bare[0]}=VALUE.")
+    read = msgspec.structs.asdict(checked(given, _parameters_struct(cls), f"the policy {name}"))
+    parameters = {key: value for key, value in read.items() if value is not msgspec.UNSET}
     return Layer(name if name.endswith(".py") else name.lower(), cls, parameters)
+
+
+@cache
+def _parameters_struct(cls: Any) -> type[msgspec.Struct]:
+    types = get_type_hints(cls.create, include_extras=True)
+    fields = [(key, types.get(key, type(default)), msgspec.UNSET) for key, default in parameter_defaults(cls).items()]
+    return msgspec.defstruct(cls.__name__, fields, rename=str.lower)

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from mrc import memory
 from mrc.curves.lineage import Lineage, trace_lineage
 from mrc.curves.runs import Runs, find_runs
 from mrc.errors import MrcError
@@ -21,6 +22,8 @@ from mrc.trace.types import dense_ids
 _ZERO = np.zeros(1, np.int32)
 # Keys and the nodes that close their queues are numbered in 32 bits.
 _MOST_KEYS = 2**31 - 2**20
+# Per key, at the peak of numbering them.
+_NEIGHBOUR_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,18 @@ class PrefixWorkload:
     @property
     def scored_rows(self) -> slice:
         return self.scored_steps
+
+    @property
+    def scoring_edges(self) -> list[int]:
+        return [self.first_scored, len(self.steps)]
+
+    @property
+    def largest_step(self) -> int:
+        return max(1, self.steps.largest_step)
+
+    @cached_property
+    def span_first_keys(self) -> Array:
+        return np.asarray(self.steps.chain_offsets[self.steps.span_chains])
 
     @cached_property
     def runs(self) -> Runs:
@@ -121,6 +136,17 @@ class ObjectWorkload:
         return np.flatnonzero(self.steps.per_access(self.is_scored))
 
     @cached_property
+    def scoring_edges(self) -> list[int]:
+        """The steps after the warm-up at which scoring starts and stops in turn."""
+        in_phase = np.ones(0, bool) if self.is_in_phase is None else self.is_in_phase[self.first_scored :]
+        changes = self.first_scored + np.flatnonzero(np.diff(in_phase, prepend=True))
+        return [self.first_scored, *changes.tolist(), len(self.steps)]
+
+    @cached_property
+    def largest_step(self) -> int:
+        return 1 if self.steps.offsets is None else int(np.diff(self.steps.offsets).max())
+
+    @cached_property
     def passes(self) -> Passes | None:
         """Of a trace of what a model's layers read."""
         return find_passes(self.trace) if is_token_loop(self.trace) else None
@@ -154,6 +180,7 @@ class ObjectWorkload:
         ends = np.cumsum(added)
         if ends[-1] > _MOST_KEYS:
             raise MrcError(f"a prefetch distance of {reach} makes too many keys to replay.")
+        memory.require(int(ends[-1]) * _NEIGHBOUR_BYTES, f"A prefetch distance of {reach}", "Give a shorter one.")
         key_values = np.repeat(ordered + reach - (ends - 1), added) + np.arange(ends[-1])
         renumbered = (ends - 1 - reach)[np.searchsorted(ordered, values)].astype(np.uint32)
         steps = replace(self.steps, keys=renumbered[self.steps.keys], key_count=len(key_values))

@@ -22,11 +22,11 @@ _FEW_KEYS = 1 << 14
 
 def threads_that_fit(setups: Iterable[tuple[PolicySpec, Setup]], threads: int, *, has_ttl: bool) -> int:
     """How many of these caches can be replayed at once, up to `threads`. Refuses if none can."""
-    for choice, setup in setups:
+    for policy, setup in setups:
         if setup.key_count > _FEW_KEYS:
-            what = f"Replaying {choice.text} on {_keys(setup.workload)}"
+            what = f"Replaying {policy.text} on {_keys(setup.workload)}"
             _require(setup.workload, _facts_bytes(setup.workload), what, can_sample=True)
-            cache_bytes = _cache_bytes(choice, setup, has_ttl)
+            cache_bytes = _cache_bytes(policy, setup, has_ttl)
             _require(setup.workload, cache_bytes, what, can_sample=True)
             while threads > 1 and not memory.fits(threads * cache_bytes):
                 threads -= 1
@@ -41,7 +41,7 @@ def require_room_for_fleet(workload: Workload, tiers: list[tuple[PolicySpec, Set
     what = f"Replaying {_keys(workload)} through {caches:,} cache{'s' * (caches > 1)} (nodes x tiers)"
     _require(workload, _facts_bytes(workload), what, can_sample=False)
     needed_bytes = key_count * (_FLEET_BYTES + pin_sets * _PIN_BYTES)
-    needed_bytes += sum(count * _cache_bytes(choice, setup, has_ttl) for choice, setup, count, has_ttl in tiers)
+    needed_bytes += sum(count * _cache_bytes(policy, setup, has_ttl) for policy, setup, count, has_ttl in tiers)
     _require(workload, needed_bytes, what, can_sample=False)
 
 
@@ -50,10 +50,10 @@ def _facts_bytes(workload: Workload) -> int:
     return workload.steps.key_count * _FACTS_BYTES * are_to_come
 
 
-def _cache_bytes(choice: PolicySpec, setup: Setup, has_ttl: bool) -> int:
+def _cache_bytes(policy: PolicySpec, setup: Setup, has_ttl: bool) -> int:
     try:
         # Arrays of zeros take no memory until they are written.
-        policy_bytes = _array_bytes(choice.create(setup), {id(array) for array in setup.workload.facts})
+        policy_bytes = _array_bytes(policy.create(setup), {id(array) for array in setup.workload.facts})
     except MemoryError:
         return 2 * (memory.available_bytes() or 0)
     return policy_bytes + setup.key_count * (_CACHE_BYTES + _SIZE_BYTES * setup.in_bytes + _EXPIRY_BYTES * has_ttl)

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from mrc.curves.reuse import ObjectReuse, PrefixReuse, Reuse
 from mrc.jit import uncompiled
+from mrc.jit.slices import StoppablePool
 from mrc.policies.setup import Setup
 from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import PrefixWorkload, Workload
 from mrc.replay.faults import explained
 from mrc.replay.footprint import threads_that_fit
 from mrc.replay.single import Outcome, Replay
+from mrc.replay.streams import Stream
 
 
 class Cell(NamedTuple):
@@ -23,12 +24,12 @@ class Cell(NamedTuple):
 
 class Runner:
     def __init__(self, workload: Workload, ttl_us: int | None = None, seed: int = 0, *, debug: bool = False) -> None:
-        self.workload, self.ttl_us, self.seed, self._debug = workload, ttl_us, seed, debug
+        self.workload, self.ttl_us, self.seed, self.debug = workload, ttl_us, seed, debug
         self._reuses: dict[bool, Reuse] = {}
         self._by_reach = {0: workload}
 
     def for_part(self, part: Workload) -> "Runner":
-        return Runner(part, self.ttl_us, self.seed, debug=self._debug)
+        return Runner(part, self.ttl_us, self.seed, debug=self.debug)
 
     def reuse(self, in_bytes: bool = False) -> Reuse:
         if in_bytes not in self._reuses:
@@ -41,9 +42,9 @@ class Runner:
                 self._reuses[in_bytes] = ObjectReuse(workload.steps, in_bytes, *scored)
         return self._reuses[in_bytes]
 
-    def least_capacity(self, choices: list[PolicySpec]) -> int:
-        """The smallest cache, in entries, that all of `choices` can run in."""
-        if not isinstance(self.workload, PrefixWorkload) or not any(choice.is_engine for choice in choices):
+    def least_capacity(self, policies: list[PolicySpec]) -> int:
+        """The smallest cache, in entries, that all of `policies` can run in."""
+        if not isinstance(self.workload, PrefixWorkload) or not any(policy.is_engine for policy in policies):
             return 1
         blocks = self.workload.for_engines.steps
         return max(1, -(-int(blocks.stored_tokens.max()) // blocks.block_tokens))
@@ -54,10 +55,10 @@ class Runner:
     def workload_for(self, cells: list[Cell]) -> Workload:
         """The trace as the policies of these cells must see it together. Refuses a pairing that cannot run."""
         workload = self.workload
-        for choice, capacity, _ in cells:
-            choice.check(workload)
-            if capacity < (largest := self.least_capacity([choice])):
-                raise choice.refusal(
+        for policy, capacity, _ in cells:
+            policy.check(workload)
+            if capacity < (largest := self.least_capacity([policy])):
+                raise policy.refusal(
                     f"like the engine, it needs a cache that holds the largest request: {largest:,} blocks, "
                     f"not {capacity:,}"
                 )
@@ -73,10 +74,11 @@ class Runner:
             return Outcome(*self.reuse(cell.in_bytes).opt(cell.capacity))
         if self._is_one_pass(cell):
             return Outcome(*self.reuse(cell.in_bytes).lru(cell.capacity))
-        setup = self.setup(cell)
-        replay = Replay(setup, cell.choice.create(setup), self.ttl_us)
-        preloaded = cell.choice.preloaded(setup)
-        with uncompiled() if self._debug else explained(cell.choice):
+        return self.replay(cell.choice, self.setup(cell))
+
+    def replay(self, policy: PolicySpec, setup: Setup, stream: Stream | None = None) -> Outcome:
+        replay, preloaded = Replay(setup, policy.create(setup), self.ttl_us, stream), policy.preloaded(setup)
+        with uncompiled() if self.debug else explained(policy):
             return replay.run(preloaded)
 
     def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
@@ -84,14 +86,14 @@ class Runner:
         smallest = {cell.choice.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values()
         setups = [(cell.choice, self.setup(cell)) for cell in smallest if not self._is_one_pass(cell)]
         threads = threads_that_fit(setups, threads or usable_cores(), has_ttl=self.ttl_us is not None)
-        for choice, setup in setups:
-            choice.create(setup)
+        for policy, setup in setups:
+            policy.create(setup)
             # Built once here, or each thread would build its own.
             _ = setup.workload.facts
-        if self._debug:
+        if self.debug:
             yield from map(self.run, cells)
             return
-        pool = ThreadPoolExecutor(threads)
+        pool = StoppablePool(threads)
         try:
             yield from pool.map(self.run, cells)
         finally:

@@ -2,20 +2,32 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from mrc.jit import inplace_kernel
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NOW_US, PIN_EPOCH, ROW, STEP, STEP_LENGTH
+from mrc.jit.slices import Slice, run_in_slices
+from mrc.policies.cache import NONE, NOW_US, PIN_EPOCH, ROW, STATE_CELLS, STEP, Cache, NoPins, Pins, Sizes
 from mrc.policies.contract import Policy
 from mrc.policies.setup import Setup
-from mrc.policies.workload import PrefixWorkload
-from mrc.replay.store import EVICTIONS, FETCHED_AHEAD, USED_AHEAD, WRITTEN, Store
-from mrc.replay.streams import Accesses, AccessGroups, Requests, Stream
+from mrc.replay.store import (
+    COUNT_CELLS,
+    EVICTIONS,
+    FETCHED_AHEAD,
+    USED_AHEAD,
+    WRITTEN,
+    Expiry,
+    NoExpiry,
+    NoWitness,
+    Store,
+)
+from mrc.replay.streams import AccessStream, RequestStream, Stream, open_stream
 
 UNTIMED_STEP_US = 1000
+_EMPTY = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -39,14 +51,22 @@ class Outcome:
 class Replay:
     """A cache part-way through a trace."""
 
-    def __init__(self, setup: Setup, policy: Policy, ttl_us: int | None = None) -> None:
-        self._workload = setup.workload
-        self.stream, largest_step = _open_stream(setup)
-        self.store = Store.empty(setup, policy, largest_step, ttl_us, pins=not isinstance(self.stream, Accesses))
-        self._time_us = np.zeros(0, np.int64) if self._workload.time_us is None else self._workload.time_us
+    def __init__(self, setup: Setup, policy: Policy, ttl_us: int | None = None, stream: Stream | None = None) -> None:
+        """Caches that serve different steps of a trace may fill in the results of one `stream`."""
+        self._workload, self._served = setup.workload, setup.served_steps
+        self._time_us = _EMPTY if setup.workload.time_us is None else setup.workload.time_us
+        self.stream = stream or open_stream(setup)
+        has_one_key = isinstance(self.stream, AccessStream) and self.stream.offsets is None
+        pins = NoPins() if has_one_key else Pins(setup.per_key(np.uint16))
+        cache = empty_cache(setup, np.zeros(STATE_CELLS, np.int64), setup.per_key(np.uint8), setup.sizes(), pins)
+        expiry = NoExpiry() if ttl_us is None else Expiry(setup.queue(), setup.per_key(), ttl_us)
+        self.store = Store(cache, policy, expiry, NoWitness(), np.zeros(COUNT_CELLS, np.int64))
 
     def serve(self, start: int, stop: int) -> None:
-        _serve(self.stream, self.store, self._time_us, start, stop)
+        if self._served is not None:
+            start, stop = self._served.searchsorted([start, stop]).tolist()
+        served = _EMPTY if self._served is None else self._served
+        run_in_slices("Replaying", partial(_serve, self.stream, self.store, self._time_us, served), stop, start)
 
     def steps(self) -> Iterator[int]:
         """Serve the trace one step at a time, for those who look in between."""
@@ -63,7 +83,7 @@ class Replay:
         else:
             now_us = int(self._time_us[first_scored]) if len(self._time_us) else first_scored * UNTIMED_STEP_US
             preload(self.store, first_scored, self.stream.first_row(first_scored), now_us, *preloaded)
-        for index, (start, stop) in enumerate(pairwise(self._scoring_edges())):
+        for index, (start, stop) in enumerate(pairwise(self._workload.scoring_edges)):
             before = counts.copy()
             self.serve(start, stop)
             if index % 2:
@@ -71,67 +91,48 @@ class Replay:
         return Outcome(
             hits=self.stream.hits,
             written=int(counts[WRITTEN]),
-            stranded=self.stream.stranded if isinstance(self.stream, Requests) else None,
+            stranded=self.stream.stranded if isinstance(self.stream, RequestStream) else None,
             evictions=int(counts[EVICTIONS]),
             prefetched=int(counts[FETCHED_AHEAD]),
             # What the warm-up fetched may be used after it.
             prefetched_unused=max(0, int(counts[FETCHED_AHEAD] - counts[USED_AHEAD])),
         )
 
-    def _scoring_edges(self) -> list[int]:
-        """The steps after the warm-up at which scoring starts and stops in turn."""
-        workload = self._workload
-        if isinstance(workload, PrefixWorkload) or workload.is_in_phase is None:
-            return [workload.first_scored, len(workload.steps)]
-        changes = np.flatnonzero(np.diff(workload.is_in_phase[workload.first_scored :], prepend=True))
-        return [workload.first_scored, *(workload.first_scored + changes).tolist(), len(workload.steps)]
+
+def empty_cache(setup: Setup, state: Array, presence: Array, sizes: Sizes, pins: Pins | NoPins) -> Cache:
+    step_keys = np.zeros(setup.workload.largest_step, np.uint32)
+    return Cache(setup.capacity, state, presence, step_keys, sizes, pins, setup.workload.facts)
 
 
-def _open_stream(setup: Setup) -> tuple[Stream, int]:
-    """A stream with empty results, and the most keys in one of its steps."""
-    if isinstance(setup.workload, PrefixWorkload):
-        blocks = setup.workload.steps
-        spans = blocks.span_offsets, blocks.chain_offsets[blocks.span_chains], blocks.span_blocks
-        results = np.zeros(len(blocks), np.int64), np.zeros(len(blocks), np.int64)
-        prompts = blocks.lookup_blocks, blocks.input_tokens, blocks.block_tokens
-        return Requests(*spans, *prompts, *results), blocks.largest_step
-    steps = setup.workload.steps
-    columns = steps.keys, steps.sizes_bytes if setup.in_bytes else None, np.zeros(len(steps.keys), np.bool_)
-    if steps.offsets is None:
-        return Accesses(*columns), 1
-    return AccessGroups(*columns, steps.offsets), int(np.diff(steps.offsets).max())
+def preload(store: Store, step: int, row: int, now_us: int, keys: Array, sizes: Array) -> None:
+    store.cache.state[[STEP, ROW, NOW_US]] = step, row, now_us
+    run_in_slices("Preloading", partial(_offer, store, keys, sizes), len(keys))
 
 
 @inplace_kernel
-def _serve(stream: Stream, store: Store, time_us: Array, start: int, stop: int) -> None:
+def _serve(stream: Stream, store: Store, time_us: Array, served: Array, part: Slice) -> None:
     cache = store.cache
-    for step in range(max(start, 0), stop):
+    for index in range(max(part.start, 0), part.stop):
+        step = served[index] if len(served) else index
         cache.state[STEP] = step
         cache.state[ROW] = stream.first_row(step)
         cache.state[NOW_US] = time_us[step] if len(time_us) else step * UNTIMED_STEP_US
-        stream.look_ahead(cache, store.policy, step)
         store.expire()
-        length = stream.open(cache, step)
-        cache.state[STEP_LENGTH] = length
+        length = stream.open(cache, store.policy, step)
         for position in range(length):
             cache.pins.add(cache.step_key(position), 1)
-        store.begin()
-        for turn in range(length):
-            row, key = stream.visit(cache, step, turn, length)
-            cache.state[ROW] = row
-            if cache.holds(key):
-                store.use(key)
-            else:
-                store.offer(key, stream.size(row), False)
-        store.prefetch(stream.size(cache.row()))
+        store.serve(stream, step, length, True)
+        store.prefetch(stream.size(cache.row(), NONE))
         for position in range(length):
             cache.pins.add(cache.step_key(position), -1)
         cache.state[PIN_EPOCH] += 1
+        if part.ends_at(index + 1):
+            return
 
 
 @inplace_kernel
-def preload(store: Store, step: int, row: int, now_us: int, keys: Array, sizes: Array) -> None:
-    state = store.cache.state
-    state[STEP], state[ROW], state[NOW_US] = step, row, now_us
-    for index in range(len(keys)):
+def _offer(store: Store, keys: Array, sizes: Array, part: Slice) -> None:
+    for index in range(part.start, part.stop):
         store.offer(keys[index], sizes[index], True)
+        if part.ends_at(index + 1):
+            return

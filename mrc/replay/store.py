@@ -2,25 +2,11 @@
 
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from mrc.errors import MrcError
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.policies.cache import (
-    ABSENT,
-    IS_PREFETCHING,
-    NONE,
-    PREFETCHED,
-    RESIDENT,
-    STATE_CELLS,
-    USED,
-    Cache,
-    NoPins,
-    Pins,
-)
+from mrc.policies.cache import ABSENT, IS_PREFETCHING, NONE, PREFETCHED, RESIDENT, ROW, STEP_LENGTH, USED, Cache
 from mrc.policies.contract import Policy
-from mrc.policies.setup import Setup
 from mrc.policies.structures.queues import Queue
 
 # The cells of Store.counts. All but EVICTIONS are in the unit of the capacity.
@@ -69,11 +55,22 @@ class Timer(Protocol):
     def due(self, cache: Cache) -> int: ...
 
 
+class Step(Protocol):
+    """The keys in `cache.step_keys`, as a loop presents them."""
+
+    def visit(self, cache: Cache, step: int, turn: int, length: int) -> tuple[int, int]:
+        """The row and the key whose turn it is."""
+
+    def size(self, row: int, key: int) -> int:
+        """Of an absent key, or NONE if it may not enter."""
+
+
 class Witness(Protocol):
-    """Learns of each entry that comes, and of each that is about to go."""
+    """Learns of each entry that comes, of each that is about to go, and of each miss once it is served."""
 
     def entered(self, cache: Cache, key: int) -> None: ...
     def leaves(self, cache: Cache, key: int, has_expired: bool) -> None: ...
+    def missed(self, cache: Cache, key: int) -> None: ...
 
 
 @struct
@@ -86,6 +83,9 @@ class NoWitness(NamedTuple):
     def leaves(self, cache: Cache, key: int, has_expired: bool) -> None:
         pass
 
+    def missed(self, cache: Cache, key: int) -> None:
+        pass
+
 
 @struct
 class Store(NamedTuple):
@@ -94,20 +94,6 @@ class Store(NamedTuple):
     expiry: Timer
     witness: Witness
     counts: Array
-
-    @classmethod
-    def empty(cls, setup: Setup, policy: Policy, largest_step: int, ttl_us: int | None, *, pins: bool) -> "Store":
-        cache = Cache(
-            capacity=setup.capacity,
-            state=np.zeros(STATE_CELLS, np.int64),
-            presence=setup.per_key(np.uint8),
-            step_keys=np.zeros(largest_step, np.uint32),
-            sizes=setup.sizes(),
-            pins=Pins(setup.per_key(np.uint16)) if pins else NoPins(),
-            facts=setup.workload.facts,
-        )
-        expiry = NoExpiry() if ttl_us is None else Expiry(setup.queue(), setup.per_key(), ttl_us)
-        return cls(cache, policy, expiry, NoWitness(), np.zeros(COUNT_CELLS, np.int64))
 
     def expire(self) -> None:
         while True:
@@ -122,25 +108,43 @@ class Store(NamedTuple):
         self.policy.remove(self.cache, key)
         self._forget(key)
 
-    def begin(self) -> None:
-        self.policy.begin(self.cache)
-        self.shed_surplus()
-
-    def use(self, key: int) -> None:
-        """Record a use of a resident key."""
-        if self.cache.presence[key] == PREFETCHED:
-            self.cache.presence[key] = RESIDENT
-            self.counts[USED_AHEAD] += self.cache.size(key)
-        self.expiry.stop(key)
-        self.expiry.start(self.cache, key)
-        self.policy.hit(self.cache, key)
+    def serve(self, keys: Step, step: int, length: int, begins: bool) -> None:
+        """Show the policy each key of a step in turn. The loop has looked them up and pinned them."""
+        cache = self.cache
+        cache.state[STEP_LENGTH] = length
+        if begins:
+            self.policy.begin(cache)
+            self.shed_surplus()
+        for turn in range(length):
+            row, key = keys.visit(cache, step, turn, length)
+            cache.state[ROW] = row
+            if cache.holds(key):
+                if cache.presence[key] == PREFETCHED:
+                    cache.presence[key] = RESIDENT
+                    self.counts[USED_AHEAD] += cache.size(key)
+                self.expiry.stop(key)
+                self.expiry.start(cache, key)
+                self.policy.hit(cache, key)
+            else:
+                size = keys.size(row, key)
+                if size != NONE:
+                    self.offer(key, size, False)
+                self.witness.missed(cache, key)
 
     def offer(self, key: int, size: int, is_prefetch: bool) -> None:
         """Put an absent key in the cache, if it fits and the policy agrees."""
         cache = self.cache
         cache.sizes.store(key, size)
         cache.state[IS_PREFETCHING] = is_prefetch
-        if self._makes_room(key):
+        enters = cache.size(key) <= cache.capacity and self.policy.admit(cache, key)
+        while enters and cache.used() + cache.size(key) > cache.capacity:
+            victim = self.policy.evict(cache, key)
+            enters = victim != NONE and victim != key
+            if enters:
+                self.evict(victim)
+                if cache.is_pinned(victim):
+                    raise BrokenPolicyError("its evict hook returned a pinned key")
+        if enters:
             cache.presence[key] = PREFETCHED if is_prefetch else RESIDENT
             cache.state[USED] += cache.size(key)
             self.counts[WRITTEN] += cache.size(key)
@@ -151,19 +155,6 @@ class Store(NamedTuple):
             self.witness.entered(cache, key)
         cache.state[IS_PREFETCHING] = False
         self.shed_surplus()
-
-    def _makes_room(self, key: int) -> bool:
-        cache = self.cache
-        if cache.size(key) > cache.capacity or not self.policy.admit(cache, key):
-            return False
-        while cache.used() + cache.size(key) > cache.capacity:
-            victim = self.policy.evict(cache, key)
-            if victim == NONE or victim == key:
-                return False
-            self.evict(victim)
-            if cache.is_pinned(victim):
-                raise BrokenPolicyError("its evict hook returned a pinned key")
-        return True
 
     def prefetch(self, unknown_size: int) -> None:
         """Fetch what the policy asks for. A key that was never seen is given `unknown_size`."""

@@ -1,86 +1,65 @@
 """How each kind of trace presents a step to the replay loop.
 
 `open` puts the step's keys in `cache.step_keys`, scores the lookup, and returns how many keys remain once the step is
-cut to the cache's size. `visit` gives the row and the position of the key whose turn it is.
+cut to the cache's size. `visit` and `size` are for `Store.serve`.
 """
 
 from typing import NamedTuple
 
+import numpy as np
+
 from mrc.jit import struct
-from mrc.jit.arrays import Array, item_or
+from mrc.jit.arrays import Array, bounds, item_or
 from mrc.jit.bits import as_int, load_early
 from mrc.policies.cache import HIT_LENGTH, Cache
 from mrc.policies.contract import Policy
+from mrc.policies.setup import Setup
+from mrc.policies.workload import PrefixWorkload
 
-_STEPS_AHEAD = 12
+_ROWS_AHEAD = 12
 
 
 @struct
-class Accesses(NamedTuple):
-    """An object trace whose every access is a step."""
+class AccessStream(NamedTuple):
+    """An object trace."""
 
     keys: Array
     sizes: Array | None
+    #: None if each access is a step.
+    offsets: Array | None
     #: Filled in: whether each access hit.
     hits: Array
 
-    def look_ahead(self, cache: Cache, policy: Policy, step: int) -> None:
-        coming = as_int(self.keys[min(step + _STEPS_AHEAD, len(self.keys) - 1)])
-        load_early(cache.presence, coming)
-        policy.expect(cache, coming)
-
-    def open(self, cache: Cache, step: int) -> int:
-        cache.step_keys[0] = self.keys[step]
-        self.hits[step] = cache.holds(self.keys[step])
-        return 1
-
-    def first_row(self, step: int) -> int:
-        return step
-
-    def visit(self, cache: Cache, step: int, turn: int, length: int) -> tuple[int, int]:
-        return step, as_int(self.keys[step])
-
-    def size(self, row: int) -> int:
-        return as_int(item_or(self.sizes, row, 1))
-
-
-@struct
-class AccessGroups(NamedTuple):
-    """An object trace with steps."""
-
-    keys: Array
-    sizes: Array | None
-    hits: Array
-    offsets: Array
-
-    def look_ahead(self, cache: Cache, policy: Policy, step: int) -> None:
-        pass
-
-    def open(self, cache: Cache, step: int) -> int:
+    def open(self, cache: Cache, policy: Policy, step: int) -> int:
+        start, end = bounds(self.offsets, step)
         length = needed = 0
-        for row in range(self.offsets[step], self.offsets[step + 1]):
-            key = self.keys[row]
+        for row in range(start, end):
+            coming = as_int(self.keys[min(row + _ROWS_AHEAD, len(self.keys) - 1)])
+            load_early(cache.presence, coming)
+            policy.expect(cache, coming)
+            key = as_int(self.keys[row])
             self.hits[row] = cache.holds(key)
-            size = cache.size(key) if cache.holds(key) else self.size(row)
+            size = cache.size(key) if cache.holds(key) else self.size(row, key)
             # An object larger than the cache never enters it, so it takes no room from the rest.
             needed += size if size <= cache.capacity else 0
-            if needed <= cache.capacity:
+            if self.offsets is None or needed <= cache.capacity:
                 cache.step_keys[length] = key
                 length += 1
         return length
 
     def first_row(self, step: int) -> int:
-        return as_int(self.offsets[step])
+        return as_int(item_or(self.offsets, step, step))
 
     def visit(self, cache: Cache, step: int, turn: int, length: int) -> tuple[int, int]:
-        return self.first_row(step) + turn, cache.step_key(turn)
+        row = self.first_row(step) + turn
+        return row, as_int(self.keys[row])
 
-    def size(self, row: int) -> int:
+    def size(self, row: int, key: int) -> int:
         return as_int(item_or(self.sizes, row, 1))
 
 
 @struct
-class Requests(NamedTuple):
+class RequestStream(NamedTuple):
     """A prefix trace. A path is expanded into blocks only for the request being served."""
 
     span_offsets: Array
@@ -93,10 +72,7 @@ class Requests(NamedTuple):
     hits: Array
     stranded: Array
 
-    def look_ahead(self, cache: Cache, policy: Policy, step: int) -> None:
-        pass
-
-    def open(self, cache: Cache, step: int) -> int:
+    def open(self, cache: Cache, policy: Policy, step: int) -> int:
         length = 0
         for span in range(self.span_offsets[step], self.span_offsets[step + 1]):
             first_key = self.span_first_keys[span]
@@ -120,8 +96,20 @@ class Requests(NamedTuple):
     def visit(self, cache: Cache, step: int, turn: int, length: int) -> tuple[int, int]:
         return step, cache.step_key(length - 1 - turn)
 
-    def size(self, row: int) -> int:
+    def size(self, row: int, key: int) -> int:
         return 1
 
 
-Stream = Accesses | AccessGroups | Requests
+Stream = AccessStream | RequestStream
+
+
+def open_stream(setup: Setup) -> Stream:
+    """A stream with empty results."""
+    if isinstance(setup.workload, PrefixWorkload):
+        blocks = setup.workload.steps
+        results = np.zeros(len(blocks), np.int64), np.zeros(len(blocks), np.int64)
+        spans = blocks.span_offsets, setup.workload.span_first_keys, blocks.span_blocks
+        return RequestStream(*spans, blocks.lookup_blocks, blocks.input_tokens, blocks.block_tokens, *results)
+    steps = setup.workload.steps
+    sizes = steps.sizes_bytes if setup.in_bytes else None
+    return AccessStream(steps.keys, sizes, steps.offsets, np.zeros(len(steps.keys), np.bool_))

@@ -118,7 +118,7 @@ def test_the_engine_equals_its_twin(seed):
     np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
-NAMES = [*POLICIES, *(name for name in PARTS if name not in POLICIES)]
+NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -126,7 +126,7 @@ def test_one_tier_equals_the_single_cache(name):
     choice = small_choice(name)
     with uncompiled():
         for seed, shape in enumerate(SHAPES):
-            case = Case.random(shape, 2 * seed, warmup=10)
+            case = Case.random(shape, seed, warmup=10)
             if case.suits(choice):
                 runner, capacity = case.runner(), 30 if choice.is_engine else 9
                 outcome = replay_fleet(runner, design([tier(capacity, choice)], in_bytes=case.in_bytes), timed=False)

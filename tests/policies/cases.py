@@ -20,7 +20,7 @@ SMALL = {
     "tail-lru": ":target_tokens=9:next_tokens=3",
     "workload-aware": ":horizon_s=3",
     "segmented": ":residency_s=3",
-    "hybrid": ":recency=0.25:extent=4",
+    "extent-lru": ":recency=0.25:extent=4",
     "hot-zone": ":share=0.3",
     "size": ":max_bytes=4:max_tokens=9",
     "retain": ":for_s=4",

@@ -26,7 +26,7 @@ def test_the_life_table_equals_its_twin(is_prefix, in_bytes):
     for _ in range(2):
         waits = [(int(rng.integers(kinds)), int(2 ** rng.uniform(0, 18)), rng.random()) for _ in range(300)]
         reuses = table.reuses.copy()
-        expected = naive.fitted_chances(levels, reuses, waits)
+        expected = naive.fitted_chances(naive.feature_levels(is_prefix, in_bytes), reuses, waits)
         for wait in waits:
             table.add_open_wait(*wait)
         table.fit(0.5)

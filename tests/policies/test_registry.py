@@ -4,29 +4,42 @@ Each policy is compiled for one shape of trace, the one that other tests also us
 The rest runs uncompiled, with every index checked. MRC_TEST_COMPILE_ALL=1 compiles everything, which is slow.
 """
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import get_type_hints
 
+import msgspec
 import numpy as np
 import pytest
 
 from mrc import MrcError
 from mrc.jit import uncompiled
 from mrc.policies.registry import PARTS, POLICIES, find_class
-from mrc.policies.spec import PolicySpec
+from mrc.policies.spec import PolicySpec, parameter_defaults
 from mrc.replay.runner import Cell
 from mrc.replay.scoring import first_scored_row
 from mrc.replay.single import Replay
 from tests.naive.policies.registry import ENGINE_TWINS, TWINS, replay
 from tests.policies.cases import BLOCK_TOKENS, COMPILES_ALL, COST_PER_TOKEN, SHAPES, Case, small_choice
 
-NAMES = list(POLICIES | PARTS)
+NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 ONLINE = [name for name in NAMES if not find_class(name).traits.offline]
 COMBINED = [("lfru", "layer-budget", "hot-experts", "next-layer"), ("ema", "anchors", "head-budget", "rope-prefetch")]
-COMBINED += [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("hybrid:fetch=true:extent=3",)]
+COMBINED += [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("extent-lru:fetch=true:extent=3",)]
 STACKS = [("fifo", "second-sight", "size", "bypass", "retain"), ("lru", "tinylfu", "warm", "prefetch")]
 STACKS += [("fifo", "hot-experts", "next-layer"), ("fifo", "anchors", "rope-prefetch"), ("fifo", "head-budget")]
 FOR_OBJECTS = [name for name, place in POLICIES.items() if place.startswith("classic.")]
-FOR_OBJECTS += ["hybrid", "hot-zone", "regret", "prefetch", "least-stale", "lfru", "ema", "next-layer", "rope-prefetch"]
+FOR_OBJECTS += [
+    "extent-lru",
+    "hot-zone",
+    "regret",
+    "prefetch",
+    "least-stale",
+    "lfru",
+    "ema",
+    "next-layer",
+    "rope-prefetch",
+]
 FOR_OBJECTS += ["head-budget"]
 
 
@@ -71,7 +84,7 @@ def assert_equals_twin(case, choice, wanted):
 
 
 def test_every_name_has_a_twin():
-    assert set(NAMES) == {*TWINS, *ENGINE_TWINS}
+    assert set(POLICIES | PARTS) == {*TWINS, *ENGINE_TWINS}
 
 
 def test_every_part_is_compiled_somewhere():
@@ -79,7 +92,9 @@ def test_every_part_is_compiled_somewhere():
     assert set(PARTS) <= {*POLICIES, "leaf-first", "layer-budget", *(name for stack in STACKS for name in stack)}
 
 
-@pytest.mark.parametrize("names", [(name,) for name in (NAMES if COMPILES_ALL else POLICIES)] + STACKS, ids="+".join)
+@pytest.mark.parametrize(
+    "names", [(name,) for name in NAMES if COMPILES_ALL or name in POLICIES] + STACKS, ids="+".join
+)
 def test_compiled_equals_twin(names):
     choice = small_choice(*names)
     cases = [case for case in cases_for(choice, range(6)) if is_compiled(names, case.shape)]
@@ -146,7 +161,7 @@ def test_an_engine_refuses_a_cache_below_the_largest_request(name):
         runner.run(Cell(choice, largest - 1))
 
 
-@pytest.mark.parametrize("name", [name for name in POLICIES if name != "hot-zone"])
+@pytest.mark.parametrize("name", [name for name in POLICIES if name not in ("hot-zone", "hybrid")])
 def test_every_part_combines_with_every_policy(name):
     with uncompiled():
         for part in PARTS:
@@ -166,3 +181,43 @@ def test_every_part_combines_with_every_policy(name):
                     assert 0 < outcome.hits[10:].sum() <= bound.hits.sum()
                 else:
                     assert_equals_twin(case.first_half(), choice, [10])
+
+
+def test_the_earlier_name_of_extent_lru_still_stands_for_it():
+    assert find_class("hybrid") is find_class("extent-lru")
+    assert PolicySpec.parse("hybrid:extent=4").text == "hybrid:extent=4"
+
+
+NUMERIC = [
+    (name, key)
+    for name in NAMES
+    for key, default in parameter_defaults(find_class(name)).items()
+    if not isinstance(default, bool | str)
+]
+
+
+@pytest.mark.parametrize(("name", "key"), NUMERIC)
+def test_a_parameter_has_a_range_and_runs_at_both_ends(name, key):
+    for value in ("1e30", "nan", "inf", "-1", "-1e30"):
+        with pytest.raises(MrcError):
+            PolicySpec.parse(f"{name}:{key}={value}")
+    kind = msgspec.inspect.type_info(get_type_hints(find_class(name).create, include_extras=True)[key])
+    least = kind.ge if kind.gt is None else np.nextafter(kind.gt, 1)
+    most = kind.le if kind.lt is None else np.nextafter(kind.lt, 0)
+    ran = 0
+    for value in (least, most, 1e-30):
+        # Two shares may add up to too much, and a whole number cannot be tiny.
+        with suppress(MrcError), uncompiled():
+            policy = PolicySpec.parse(f"{name}:{key}={value}")
+            case = cases_for(policy, [1])[0]
+            # Fetching at the longest distance is slow in plain Python.
+            case = replace(case, rows=case.rows[: 3 if policy.reach > 100 else 40])
+            case.replay(case.runner(), policy, 8)
+            ran += 1
+    assert ran
+
+
+def test_a_prefetch_distance_that_would_exhaust_memory_is_refused(monkeypatch):
+    monkeypatch.setenv("MRC_MAX_MEMORY", "1MiB")
+    with pytest.raises(MrcError, match="prefetch distance of 65535 would take"), uncompiled():
+        Case.random("accesses", 1).runner().run(Cell(PolicySpec.parse("extent-lru:extent=65536:fetch=true"), 8))

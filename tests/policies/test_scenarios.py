@@ -52,12 +52,12 @@ def test_residency_infers_which_prefixes_are_shared():
     assert own["hits"] > 2 * lru["hits"]
 
 
-def test_hybrid_keeps_an_extent_whose_neighbours_are_in_use():
+def test_extent_lru_keeps_an_extent_whose_neighbours_are_in_use():
     """Ten extents are each read in turn, a key at a time, among scans."""
     turns = np.arange(8000)
     slow, scan = turns % 10 * 16 + turns // 10 % 16, 1000 + np.arange(3 * len(turns)).reshape(-1, 3)
     first_reading = np.arange(160)
-    lru, own = beside_lru(accesses([*first_reading, *np.column_stack([slow, scan]).ravel()]), "hybrid", 400)
+    lru, own = beside_lru(accesses([*first_reading, *np.column_stack([slow, scan]).ravel()]), "extent-lru", 400)
     assert own["hit_ratio"] > lru["hit_ratio"] + 0.2
 
 

@@ -11,8 +11,9 @@ from mrc.fleet.loop.routers import Router
 from mrc.fleet.loop.scheduler import BACKING_OFF, DECODING, DONE, FAILED, PREFILLING, WAITING, Scheduler
 from mrc.fleet.loop.steps import Steps
 from mrc.jit import inplace_kernel, struct
-from mrc.jit.arrays import Array
+from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
+from mrc.jit.slices import Slice
 from mrc.policies.cache import ABSENT, NONE, PENDING
 from mrc.policies.structures.heap import Heap
 
@@ -20,6 +21,8 @@ from mrc.policies.structures.heap import Heap
 _GROUP_WINDOW = 64
 # What the loop does next. `place` is large, so all that need it go through one call.
 _NOTHING, _ADMIT, _FETCH_AHEAD = range(3)
+#: The next request to arrive, the next whose return is signalled, and the time.
+CURSOR = record(i8="arrived signalled", f8="now_s")
 
 
 @struct
@@ -97,7 +100,9 @@ class Fleet(NamedTuple):
             slot += not is_done
 
     def _release(self, node: int, number: int, length: int) -> None:
-        self.scheduler.hold(node, self.tiers.shelf(self.gpu_tiers - 1, node), number, self.tiers.step_keys, length, -1)
+        self.scheduler.hold(
+            node, self.tiers.cache_number(self.gpu_tiers - 1, node), number, self.tiers.step_keys, length, -1
+        )
 
     def fill_step(self, node: int, queue: int, budget_tokens: int, now_s: float) -> int:
         """Give chunks to the running requests of one queue, and return what is left of the budget."""
@@ -128,7 +133,7 @@ class Fleet(NamedTuple):
 
     def _in_gpu(self, node: int, key: int, must_be_ready: bool) -> bool:
         for tier in range(self.gpu_tiers):
-            presence = self.tiers.presence[self.tiers.shelf(tier, node), key]
+            presence = self.tiers.presence[self.tiers.cache_number(tier, node), key]
             if presence != ABSENT and not (must_be_ready and presence == PENDING):
                 return True
         return False
@@ -154,7 +159,7 @@ class Fleet(NamedTuple):
         if not is_ahead:
             engine = self.scheduler.engine[0]
             self.scheduler.dequeue(node, number)
-            self.scheduler.hold(node, tiers.shelf(self.gpu_tiers - 1, node), number, tiers.step_keys, length, 1)
+            self.scheduler.hold(node, tiers.cache_number(self.gpu_tiers - 1, node), number, tiers.step_keys, length, 1)
             request["state"], request["admitted_s"], request["ready_s"] = PREFILLING, now_s, ready_s
             request["done_tokens"] = min(prompts.worth(number, taken), request["prompt_tokens"] - 1)
             request["chunk_tokens"] = 0
@@ -170,18 +175,18 @@ class Fleet(NamedTuple):
         for position in range(length):
             key = as_int(self.tiers.step_keys[position])
             refused += self.scheduler.pins[node, key] == 1 and not self._in_gpu(node, key, False)
-        self.scheduler.set_aside(self.tiers.shelf(self.gpu_tiers - 1, node), number, refused)
+        self.scheduler.set_aside(self.tiers.cache_number(self.gpu_tiers - 1, node), number, refused)
 
     def is_paused(self, number: int) -> bool:
         return bool(number != NONE and self.scheduler.requests[number]["state"] == DONE)
 
 
 @inplace_kernel
-def run_event_loop(fleet: Fleet, first_step: int) -> None:
+def run_event_loop(fleet: Fleet, cursors: Array, part: Slice) -> None:
     steps, tiers, scheduler, events = fleet.steps, fleet.tiers, fleet.scheduler, fleet.events
     engine, nodes, total = scheduler.engine[0], len(scheduler.nodes), steps.total()
-    arrived, signalled = first_step, first_step if engine["prefetch_lead_s"] else total
-    now_s = 0.0
+    cursor = cursors[0]
+    now_s, has_moved = cursor["now_s"], False
     # The node that is filling a step, and how far it has come.
     node, queue, budget_tokens, is_blocked = NONE, 0, 0, False
     expired_nodes = nodes
@@ -206,7 +211,10 @@ def run_event_loop(fleet: Fleet, first_step: int) -> None:
                 continue
             task = _ADMIT
         else:
-            event = events.first()
+            # Requests may be under way after the last is admitted.
+            if has_moved and part.ends_at(min(engine["served"], total - 1)):
+                return
+            event, arrived, signalled, has_moved = events.first(), cursor["arrived"], cursor["signalled"], True
             event_s = np.inf if event == NONE else events.score(event)
             arrival_s = steps.time_us[arrived] / 1e6 if arrived < total else np.inf
             signal_s = steps.time_us[signalled] / 1e6 - engine["prefetch_lead_s"] if signalled < total else np.inf
@@ -214,20 +222,20 @@ def run_event_loop(fleet: Fleet, first_step: int) -> None:
             if next_s == np.inf:
                 return
             if next_s > now_s:
-                now_s = next_s
+                now_s = cursor["now_s"] = next_s
                 tiers.set_clock(round(min(now_s, LATEST_S) * 1e6), as_int(engine["served"]))
                 if tiers.has_ttl:
                     expired_nodes = 0
                     tiers.links.count_from_now(now_s >= engine["scored_from_s"])
                     continue
             if signal_s == next_s:
-                number, signalled = as_int(fleet.previous[signalled]), signalled + 1
+                number, cursor["signalled"] = as_int(fleet.previous[signalled]), signalled + 1
                 if not fleet.is_paused(number):
                     continue
                 task, target, length = _FETCH_AHEAD, fleet.router.node_of(number), steps.expand(number, tiers.step_keys)
             else:
                 if arrival_s == next_s:
-                    number, arrived = arrived, arrived + 1
+                    number, cursor["arrived"] = arrived, arrived + 1
                 else:
                     events.remove(event)
                     number = event - nodes

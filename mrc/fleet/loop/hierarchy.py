@@ -20,7 +20,7 @@ WRITE_BACKLOG_LIMIT_S = 10.0
 #: A step is cut to `room`, and before that to the `joint_room` of this tier and those that it overflows into. The
 #: counters leave out the warm-up, and their bytes are before `bytes_factor`.
 TIER = record(
-    i8="""kind write sharing_nodes first_shelf selective_uses room joint_room last_identity
+    i8="""kind write sharing_nodes first_cache selective_uses room joint_room last_identity
     written written_bytes prefetch_read_bytes prefetch_written_bytes evictions expiries skipped_steps""",
     f8="bytes_factor router_credit path_credit",
 )
@@ -29,15 +29,16 @@ TIER = record(
 @struct
 class Hierarchy(NamedTuple):
     tiers: Array
-    #: By shelf and key.
+    #: By cache and key.
     presence: Array
-    shelves: Any
+    stored_bytes: Array
+    caches: Any
     hand: StepBuffers
     links: Links
     identities: Array
     #: The step at hand, and whether each of its keys has found a tier.
     step_keys: Array
-    is_housed: Array
+    is_placed: Array
     top_tiers: int
     #: The complete tier, or the number of tiers, which stands for no tier.
     last_resort: int
@@ -45,48 +46,50 @@ class Hierarchy(NamedTuple):
     has_ttl: bool
     is_timed: bool
 
-    def shelf(self, tier: int, node: int) -> int:
-        return as_int(self.tiers[tier]["first_shelf"] + node // self.tiers[tier]["sharing_nodes"])
+    def cache_number(self, tier: int, node: int) -> int:
+        return as_int(self.tiers[tier]["first_cache"] + node // self.tiers[tier]["sharing_nodes"])
 
-    def is_ready(self, shelf: int, key: int) -> bool:
-        return bool(self.presence[shelf, key] != ABSENT and self.presence[shelf, key] != PENDING)
+    def is_ready(self, cache: int, key: int) -> bool:
+        return bool(self.presence[cache, key] != ABSENT and self.presence[cache, key] != PENDING)
 
     def locate(self, node: int, key: int) -> int:
         """The nearest tier that can give `key` to `node`, or the number of tiers."""
         for tier in range(len(self.tiers)):
             if self.tiers[tier]["kind"] == CACHE:
-                if self.is_ready(self.shelf(tier, node), key):
+                if self.is_ready(self.cache_number(tier, node), key):
                     return tier
             elif self.tiers[tier]["kind"] == PEERS:
                 if self._is_elsewhere(node, key, len(self.tiers)):
                     return tier
-            elif self.hand.keys[key]["fate"] != COLD:
+            elif self.hand.keys[key]["miss_cause"] != COLD:
                 return tier
         return len(self.tiers)
 
     def cause(self, node: int, key: int, source: int) -> int:
         """Why a key that comes from `source` was not nearer."""
-        fate = as_int(self.hand.keys[key]["fate"])
-        return ROUTING if fate != COLD and self._is_elsewhere(node, key, source) else fate
+        miss_cause = as_int(self.hand.keys[key]["miss_cause"])
+        return ROUTING if miss_cause != COLD and self._is_elsewhere(node, key, source) else miss_cause
 
     def _is_elsewhere(self, node: int, key: int, above: int) -> bool:
         """Whether the last node to use the key holds it, out of this node's reach, in a tier above that one."""
         other = as_int(self.hand.keys[key]["node"]) - 1
         if other >= 0 and other != node:
             for tier in range(above):
-                is_apart = self.tiers[tier]["kind"] == CACHE and self.shelf(tier, other) != self.shelf(tier, node)
-                if is_apart and self.is_ready(self.shelf(tier, other), key):
+                is_apart = self.tiers[tier]["kind"] == CACHE and self.cache_number(tier, other) != self.cache_number(
+                    tier, node
+                )
+                if is_apart and self.is_ready(self.cache_number(tier, other), key):
                     return True
         return False
 
     def read(self, tier: int, node: int, key: int, pieces: int, size_bytes: int, now_s: float) -> float:
         """Fetch `pieces` entries of `size_bytes` in all, the first of them `key`. Returns when they are there."""
-        own = self.tiers[tier]
+        params = self.tiers[tier]
         if tier < self.top_tiers:
             return now_s
-        follows = not self.hand.is_prefix and fact(self.identities, key) == own["last_identity"] + 1
-        own["last_identity"] = fact(self.identities, key)
-        return self.links.send(tier, node, READ, pieces, size_bytes * own["bytes_factor"] / pieces, follows, now_s)
+        follows = not self.hand.is_prefix and fact(self.identities, key) == params["last_identity"] + 1
+        params["last_identity"] = fact(self.identities, key)
+        return self.links.send(tier, node, READ, pieces, size_bytes * params["bytes_factor"] / pieces, follows, now_s)
 
     def set_clock(self, now_us: int, step: int) -> None:
         self.hand.orders[0]["now_us"] = now_us
@@ -107,16 +110,16 @@ class Hierarchy(NamedTuple):
         created = created_bytes = 0
         for position in range(start, end):
             key = as_int(self.step_keys[position])
-            if self.hand.keys[key]["fate"] == COLD:
+            if self.hand.keys[key]["miss_cause"] == COLD:
                 created += 1
                 created_bytes += fact(self.hand.sizes_bytes, key)
-            self.hand.keys[key]["fate"] = CAPACITY
+            self.hand.keys[key]["miss_cause"] = CAPACITY
         for tier in range(len(self.tiers) if self.is_timed else 0):
             if self.tiers[tier]["kind"] == CACHE:
-                shelf = self.shelf(tier, node)
+                cache = self.cache_number(tier, node)
                 for position in range(start, end):
-                    if self.presence[shelf, self.step_keys[position]] == PENDING:
-                        self.presence[shelf, self.step_keys[position]] = RESIDENT
+                    if self.presence[cache, self.step_keys[position]] == PENDING:
+                        self.presence[cache, self.step_keys[position]] = RESIDENT
         if self.last_resort < len(self.tiers):
             self._write(self.last_resort, node, created, created_bytes, now_s)
 
@@ -124,38 +127,40 @@ class Hierarchy(NamedTuple):
         self, node: int, length: int, is_step: bool, row: int, lookup: int, ready_depth: int, now_s: float
     ) -> None:
         """Show the step to each tier of `node`, from the top down. Without a step, entries only expire."""
-        hand, order = self.hand, self.hand.orders[0]
+        buffers, order = self.hand, self.hand.orders[0]
         order["row"], order["ready_depth"] = row, ready_depth
         for position in range(length):
-            self.is_housed[position] = False
-        order["falling_end"] = order["left_end"] = order["prefetched_end"] = 0
+            self.is_placed[position] = False
+        order["demoted_end"] = order["left_end"] = order["prefetched_end"] = 0
         for tier in range(len(self.tiers)):
-            own = self.tiers[tier]
-            if own["kind"] != CACHE:
+            params = self.tiers[tier]
+            if params["kind"] != CACHE:
                 continue
-            shelf, fetched = self.shelf(tier, node), as_int(order["prefetched_end"])
-            self._gather_falling(own["write"] == WRITE_BACK, length)
-            self._gather_step(tier, shelf, length, lookup)
-            order["is_whole"] = is_step and own["write"] != SELECTIVE and (tier == 0 or own["write"] != WRITE_BACK)
+            cache, fetched = self.cache_number(tier, node), as_int(order["prefetched_end"])
+            self._gather_demoted(params["write"] == WRITE_BACK, length)
+            self._gather_step(tier, cache, length, lookup)
+            order["is_whole"] = (
+                is_step and params["write"] != SELECTIVE and (tier == 0 or params["write"] != WRITE_BACK)
+            )
             is_behind = self.links.backlog_s(tier, node, WRITE, now_s) > WRITE_BACKLOG_LIMIT_S
             order["may_write"] = not (self.is_timed and is_behind and tier >= self.top_tiers)
             order["written"] = order["written_bytes"] = order["evictions"] = order["expiries"] = 0
-            call(self.shelves, shelf)
+            call(self.caches, cache)
             if self.links.is_counting():
-                own["evictions"] += order["evictions"]
-                own["expiries"] += order["expiries"]
-                own["skipped_steps"] += is_step and not order["may_write"]
+                params["evictions"] += order["evictions"]
+                params["expiries"] += order["expiries"]
+                params["skipped_steps"] += is_step and not order["may_write"]
             self._write(tier, node, as_int(order["written"]), as_int(order["written_bytes"]), now_s)
             for position in range(length):
-                self.is_housed[position] |= self.presence[shelf, self.step_keys[position]] != ABSENT
+                self.is_placed[position] |= self.presence[cache, self.step_keys[position]] != ABSENT
             for index in range(fetched, order["prefetched_end"]):
-                self.fetch_ahead(tier, node, as_int(hand.prefetched[index]), now_s)
+                self.fetch_ahead(tier, node, as_int(buffers.prefetched[index]), now_s)
 
     def fetch_ahead(self, into: int, node: int, key: int, now_s: float) -> None:
         """Pay for a key that a tier's policy took in ahead of demand."""
         source, size_bytes = self.last_resort, fact(self.hand.sizes_bytes, key)
         for tier in range(len(self.tiers) - 1, into, -1):
-            if self.tiers[tier]["kind"] == CACHE and self.is_ready(self.shelf(tier, node), key):
+            if self.tiers[tier]["kind"] == CACHE and self.is_ready(self.cache_number(tier, node), key):
                 source = tier
         self.tiers[into]["prefetch_written_bytes"] += size_bytes * self.links.is_counting()
         if source < len(self.tiers):
@@ -163,50 +168,50 @@ class Hierarchy(NamedTuple):
             self.tiers[source]["prefetch_read_bytes"] += size_bytes * self.links.is_counting()
 
     def _write(self, tier: int, node: int, pieces: int, size_bytes: int, now_s: float) -> None:
-        own = self.tiers[tier]
+        params = self.tiers[tier]
         if self.links.is_counting():
-            own["written"] += pieces
-            own["written_bytes"] += size_bytes
+            params["written"] += pieces
+            params["written_bytes"] += size_bytes
         if pieces and tier >= self.top_tiers:
-            self.links.send(tier, node, WRITE, pieces, size_bytes * own["bytes_factor"] / pieces, True, now_s)
+            self.links.send(tier, node, WRITE, pieces, size_bytes * params["bytes_factor"] / pieces, True, now_s)
 
-    def _gather_falling(self, is_taken: bool, length: int) -> None:
+    def _gather_demoted(self, is_taken: bool, length: int) -> None:
         """What the tier above let go, less the keys of the step, which are offered by themselves."""
-        hand, order = self.hand, self.hand.orders[0]
+        buffers, order = self.hand, self.hand.orders[0]
         first_row = last_row = -1
         if length:
-            first_row, last_row = order["row"], order["row"] + (0 if hand.is_prefix else length - 1)
+            first_row, last_row = order["row"], order["row"] + (0 if buffers.is_prefix else length - 1)
         end = 0
-        for index in range(order["falling_end"], order["left_end"] if is_taken else 0):
-            known = hand.keys[hand.falling[index]]
+        for index in range(order["demoted_end"], order["left_end"] if is_taken else 0):
+            known = buffers.keys[buffers.demoted[index]]
             if not (first_row <= known["row"] <= last_row and known["uses"]):
-                hand.falling[end] = hand.falling[index]
+                buffers.demoted[end] = buffers.demoted[index]
                 end += 1
-        order["falling_end"] = order["left_end"] = end
+        order["demoted_end"] = order["left_end"] = end
 
-    def _gather_step(self, tier: int, shelf: int, length: int, lookup: int) -> None:
-        hand, order, own = self.hand, self.hand.orders[0], self.tiers[tier]
+    def _gather_step(self, tier: int, cache: int, length: int, lookup: int) -> None:
+        buffers, order, params = self.hand, self.hand.orders[0], self.tiers[tier]
         offered = dropped = 0
         for position in range(length):
             key = self.step_keys[position]
-            is_here = self.presence[shelf, key] != ABSENT
-            if own["write"] == WRITE_BACK and self.is_housed[position]:
-                hand.dropped[dropped] = key
+            is_here = self.presence[cache, key] != ABSENT
+            if params["write"] == WRITE_BACK and self.is_placed[position]:
+                buffers.dropped[dropped] = key
                 dropped += is_here
-            elif own["write"] != SELECTIVE or is_here or hand.keys[key]["uses"] >= own["selective_uses"]:
-                hand.offered[offered] = key
+            elif params["write"] != SELECTIVE or is_here or buffers.keys[key]["uses"] >= params["selective_uses"]:
+                buffers.offered[offered] = key
                 offered += 1
-        for index in range(order["prefetched_end"] if own["write"] == WRITE_BACK else 0):
-            hand.dropped[dropped + index] = hand.prefetched[index]
-        order["dropped_end"] = dropped + (order["prefetched_end"] if own["write"] == WRITE_BACK else 0)
-        start, end = 0, min(offered, own["room"])
-        if not hand.is_prefix:
+        for index in range(order["prefetched_end"] if params["write"] == WRITE_BACK else 0):
+            buffers.dropped[dropped + index] = buffers.prefetched[index]
+        order["dropped_end"] = dropped + (order["prefetched_end"] if params["write"] == WRITE_BACK else 0)
+        start, end = 0, min(offered, params["room"])
+        if not buffers.is_prefix:
             # Later objects are more recent, so of the part that fits all tiers, the top one takes the end.
-            end = self._fitting(0, offered, 1, own["joint_room"])
-            start = end - self._fitting(end - 1, -1, -1, own["room"])
+            end = self._fitting(0, offered, 1, params["joint_room"])
+            start = end - self._fitting(end - 1, -1, -1, params["room"])
         order["offered_start"], order["offered_end"] = start, end
         leading = 0
-        while leading < min(lookup, end) and self.is_ready(shelf, hand.offered[leading]):
+        while leading < min(lookup, end) and self.is_ready(cache, buffers.offered[leading]):
             leading += 1
         order["hit_length"] = leading
 

@@ -78,11 +78,11 @@ class Links(NamedTuple):
         self, tier: int, node: int, direction: int, pieces: int, piece_bytes: float, follows: bool, now_s: float
     ) -> float:
         """Queue a transfer on every link of a tier's route, which it crosses all at once. Returns when it is done."""
-        own, done_s, hop = self.links[self.routes[tier, 0]], now_s, 0
-        latency_s = own["latency_s"]
+        first_link, done_s, hop = self.links[self.routes[tier, 0]], now_s, 0
+        latency_s = first_link["latency_s"]
         if self.lanes[self._lane(self.routes[tier, 0], node, direction)]["free_s"] > now_s:
-            latency_s += own["least_loaded_s"]
-            for spread_s in (own["queue_spread_s"], own["coalescing_spread_s"], own["jitter_s"]):
+            latency_s += first_link["least_loaded_s"]
+            for spread_s in (first_link["queue_spread_s"], first_link["coalescing_spread_s"], first_link["jitter_s"]):
                 self.state[0] += 1
                 latency_s += spread_s * (mix(self.state[0]) / 2.0**64)
         while self.routes[tier, hop] >= 0:

@@ -3,9 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
+from mrc.policies import NONE, Cache, Setup, policy
 
 
 @policy

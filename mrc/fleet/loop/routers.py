@@ -121,11 +121,11 @@ class Router(NamedTuple):
         best, lowest, prefill_blocks = 0, (np.inf, 0), float(length)
         for offset in range(nodes):
             node = as_int((settings["turn"] + offset) % nodes)
-            load, cost, own_blocks = self.loads[node], 0.0, float(length)
+            load, cost, uncached_blocks = self.loads[node], 0.0, float(length)
             if self.looks_inside():
                 credit, wait_s = self._credit(tiers, node, length, now_s)
-                own_blocks -= credit
-                cost = load["prefill_blocks"] + own_blocks
+                uncached_blocks -= credit
+                cost = load["prefill_blocks"] + uncached_blocks
                 if settings["rule"] == KV_AWARE:
                     cost = settings["prefill_scale"] * cost + load["decode_blocks"]
                 else:
@@ -136,7 +136,7 @@ class Router(NamedTuple):
                     matched += 1
                 cost = -float(matched) if matched > settings["match_share"] * length else 0.0
             if (cost, as_int(load["requests"])) < lowest:
-                best, lowest, prefill_blocks = node, (cost, as_int(load["requests"])), own_blocks
+                best, lowest, prefill_blocks = node, (cost, as_int(load["requests"])), uncached_blocks
         return best, prefill_blocks
 
     def _is_uneven(self) -> bool:
@@ -151,8 +151,8 @@ class Router(NamedTuple):
         for position in range(length):
             tier = tiers.locate(node, as_int(tiers.step_keys[position]))
             if tier < len(tiers.tiers):
-                own = tiers.tiers[tier]
-                worth = own["router_credit"] if self.settings[0]["rule"] == KV_AWARE else own["path_credit"]
+                params = tiers.tiers[tier]
+                worth = params["router_credit"] if self.settings[0]["rule"] == KV_AWARE else params["path_credit"]
                 if worth == 0 and tiers.hand.is_prefix:
                     break
                 credit += worth

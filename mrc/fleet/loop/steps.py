@@ -23,7 +23,6 @@ class Steps(NamedTuple):
     time_us: Array
     is_prefix: bool
     first_scored: int
-    largest: int
     #: Per step, or one for all: whether it is in the phase that is scored.
     is_in_phase: Array
 
@@ -31,15 +30,11 @@ class Steps(NamedTuple):
     def of(cls, workload: Workload, time_us: Array) -> Self:
         if isinstance(workload, PrefixWorkload):
             blocks = workload.steps
-            spans = blocks.span_offsets, blocks.chain_offsets[blocks.span_chains].astype(np.uint32), blocks.span_blocks
-            return cls(*spans, time_us, True, workload.first_scored, max(1, blocks.largest_step), _ALL)
-        steps = workload.steps
+            spans = blocks.span_offsets, workload.span_first_keys.astype(np.uint32), blocks.span_blocks
+            return cls(*spans, time_us, True, workload.first_scored, _ALL)
+        steps, is_in_phase = workload.steps, _ALL if workload.is_in_phase is None else workload.is_in_phase
         offsets = np.arange(len(steps) + 1) if steps.offsets is None else steps.offsets
-        largest, is_in_phase = (
-            int(np.diff(offsets).max()),
-            _ALL if workload.is_in_phase is None else workload.is_in_phase,
-        )
-        return cls(offsets, steps.keys, _ONE, time_us, False, workload.first_scored, largest, is_in_phase)
+        return cls(offsets, steps.keys, _ONE, time_us, False, workload.first_scored, is_in_phase)
 
     def total(self) -> int:
         return len(self.time_us)

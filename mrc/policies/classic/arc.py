@@ -3,10 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Cache, Queues, Setup, policy
 
 _RECENT, _FREQUENT, _RECENT_GHOST, _FREQUENT_GHOST = range(4)
 
@@ -19,7 +16,7 @@ class Arc(NamedTuple):
     returning object's size. When the list whose turn it is has only pinned entries, the other gives the victim.
     """
 
-    lists: Queues
+    entries: Queues
     recent_target: Array
     #: The ghost list in which the newcomer was found, or NONE.
     found_in: Array
@@ -29,27 +26,24 @@ class Arc(NamedTuple):
     def create(cls, setup: Setup) -> Self:
         return cls(setup.queues(4), np.zeros(1), np.full(1, NONE), setup.capacity)
 
-    def expect(self, cache: Cache, key: int) -> None:
-        self.lists.expect(key)
-
     def hit(self, cache: Cache, key: int) -> None:
-        self.lists.push(cache, key, _FREQUENT)
+        self.entries.push(cache, key, _FREQUENT)
 
     def admit(self, cache: Cache, key: int) -> bool:
-        self.found_in[0] = self.lists.home(key)
+        self.found_in[0] = self.entries.home(key)
         if self.found_in[0] != NONE:
-            recent, frequent = self.lists.total(_RECENT_GHOST), self.lists.total(_FREQUENT_GHOST)
+            recent, frequent = self.entries.total(_RECENT_GHOST), self.entries.total(_FREQUENT_GHOST)
             if self.found_in[0] == _RECENT_GHOST:
                 change = max(frequent / max(recent, 1), 1.0)
             else:
                 change = -max(recent / max(frequent, 1), 1.0)
             target = self.recent_target[0] + change * cache.size(key)
             self.recent_target[0] = min(max(target, 0.0), float(self.capacity))
-            self.lists.remove(key)
+            self.entries.remove(key)
         return True
 
     def evict(self, cache: Cache, key: int) -> int:
-        lists = self.lists
+        lists = self.entries
         recent = lists.total(_RECENT)
         if self.found_in[0] == NONE:
             ghost_room = self.capacity - recent - cache.size(key)
@@ -72,7 +66,4 @@ class Arc(NamedTuple):
         return victim
 
     def insert(self, cache: Cache, key: int) -> None:
-        self.lists.push(cache, key, _RECENT if self.found_in[0] == NONE else _FREQUENT)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.lists.remove(key)
+        self.entries.push(cache, key, _RECENT if self.found_in[0] == NONE else _FREQUENT)

@@ -2,13 +2,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from mrc.curves.runs import find_runs
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.policies.cache import Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
+from mrc.policies import Cache, Heap, Setup, policy
 from mrc.policies.workload import ObjectWorkload
+from mrc.trace.accesses import ObjectSteps
 
 _NEVER = float(2**31)
 
@@ -55,32 +54,29 @@ class Belady(NamedTuple):
     so in bytes it is no optimum; `opt` is the bound.
     """
 
-    by_next_use: Heap
+    entries: Heap
     future: _NextAccess | _NextLookup
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
         workload = setup.workload
         if isinstance(workload, ObjectWorkload):
-            return cls(setup.heap(), _NextAccess(workload.steps.following))
-        offsets, runs = workload.runs.in_prompts(workload.steps.lookup_blocks).by_previous_step(len(workload.steps))
+            if setup.served_steps is None:
+                return cls(setup.heap(), _NextAccess(workload.steps.following))
+            rows = np.flatnonzero(workload.steps.per_access(setup.is_served()))
+            following = np.full(len(workload.steps.keys), -1, np.int32)
+            following[rows] = np.append(rows, -1)[ObjectSteps(workload.steps.keys[rows], setup.key_count).following]
+            return cls(setup.heap(), _NextAccess(following))
+        runs = workload.runs if setup.served_steps is None else find_runs(setup.served_blocks())
+        offsets, runs = runs.in_prompts(workload.steps.lookup_blocks).by_previous_step(len(workload.steps))
         by_depth = np.zeros(workload.steps.largest_step)
         return cls(setup.heap(), _NextLookup(offsets, runs.step, runs.depth, runs.length, by_depth))
 
     def begin(self, cache: Cache) -> None:
         self.future.prepare(cache)
 
-    def expect(self, cache: Cache, key: int) -> None:
-        self.by_next_use.expect(key)
-
     def hit(self, cache: Cache, key: int) -> None:
         self.insert(cache, key)
 
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.by_next_use.pop(cache)
-
     def insert(self, cache: Cache, key: int) -> None:
-        self.by_next_use.put(key, -self.future.time(cache, key))
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.by_next_use.remove(key)
+        self.entries.put(key, -self.future.time(cache, key))

@@ -4,10 +4,7 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import load_early
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queue
+from mrc.policies import NONE, Cache, Queue, Setup, policy
 
 
 @policy
@@ -18,7 +15,7 @@ class Clock(NamedTuple):
     passed over with its bit unchanged.
     """
 
-    order: Queue
+    entries: Queue
     was_used: Array
 
     @classmethod
@@ -26,7 +23,7 @@ class Clock(NamedTuple):
         return cls(setup.queue(), setup.per_key(np.bool_))
 
     def expect(self, cache: Cache, key: int) -> None:
-        self.order.expect(key)
+        self.entries.expect(key)
         load_early(self.was_used, key)
 
     def hit(self, cache: Cache, key: int) -> None:
@@ -34,14 +31,11 @@ class Clock(NamedTuple):
 
     def evict(self, cache: Cache, key: int) -> int:
         while True:
-            oldest = self.order.pop(cache)
+            oldest = self.entries.pop(cache)
             if oldest == NONE or not self.was_used[oldest]:
                 return oldest
             self.insert(cache, oldest)
 
     def insert(self, cache: Cache, key: int) -> None:
         self.was_used[key] = False
-        self.order.push(key)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.order.remove(key)
+        self.entries.push(key)

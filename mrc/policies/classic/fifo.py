@@ -1,9 +1,6 @@
 from typing import NamedTuple, Self
 
-from mrc.policies.cache import Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queue
+from mrc.policies import Cache, Queue, Setup, policy
 
 
 @policy
@@ -13,20 +10,11 @@ class Fifo(NamedTuple):
     A pinned entry is passed over and keeps its place. There are no ties.
     """
 
-    order: Queue
+    entries: Queue
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
         return cls(setup.queue())
 
-    def expect(self, cache: Cache, key: int) -> None:
-        self.order.expect(key)
-
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.order.pop(cache)
-
     def insert(self, cache: Cache, key: int) -> None:
-        self.order.push(key)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.order.remove(key)
+        self.entries.push(key)

@@ -4,10 +4,7 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import load_early
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
+from mrc.policies import NONE, Cache, Heap, Setup, policy
 
 _INFLATION, _NEWCOMER = range(2)
 _SCALE = 1e6
@@ -21,7 +18,7 @@ class Gdsf(NamedTuple):
     turned away. Ties evict the least recently used.
     """
 
-    by_priority: Heap
+    entries: Heap
     uses: Array
     priorities: Array
 
@@ -30,12 +27,12 @@ class Gdsf(NamedTuple):
         return cls(setup.heap(), setup.per_key(np.int32), np.zeros(2))
 
     def expect(self, cache: Cache, key: int) -> None:
-        self.by_priority.expect(key)
+        self.entries.expect(key)
         load_early(self.uses, key)
 
     def hit(self, cache: Cache, key: int) -> None:
         self.uses[key] += 1
-        self.by_priority.put(key, self._priority(cache, key))
+        self.entries.put(key, self._priority(cache, key))
 
     def admit(self, cache: Cache, key: int) -> bool:
         self.uses[key] = 1
@@ -43,21 +40,18 @@ class Gdsf(NamedTuple):
         return True
 
     def evict(self, cache: Cache, key: int) -> int:
-        victim = self.by_priority.victim(cache)
+        victim = self.entries.victim(cache)
         if victim == NONE:
             return NONE
-        lowest, newcomer = self.by_priority.score(victim), self.priorities[_NEWCOMER]
+        lowest, newcomer = self.entries.score(victim), self.priorities[_NEWCOMER]
         self.priorities[_INFLATION] = min(lowest, newcomer)
         if newcomer < lowest:
             return key
-        self.by_priority.remove(victim)
+        self.entries.remove(victim)
         return victim
 
     def insert(self, cache: Cache, key: int) -> None:
-        self.by_priority.put(key, self.priorities[_NEWCOMER])
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.by_priority.remove(key)
+        self.entries.put(key, self.priorities[_NEWCOMER])
 
     def _priority(self, cache: Cache, key: int) -> float:
         return float(self.priorities[_INFLATION] + self.uses[key] * _SCALE / max(cache.size(key), 1))

@@ -1,10 +1,6 @@
 from typing import NamedTuple, Self
 
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
-from mrc.policies.structures.queues import Queue
+from mrc.policies import NONE, Cache, Heap, Queue, Setup, policy
 
 
 @policy

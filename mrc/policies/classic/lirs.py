@@ -4,10 +4,7 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import load_early
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, Share, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Amount, Cache, Queues, Setup, Share, policy
 
 _TRIAL, _PROVEN, _GHOST = range(3)
 
@@ -22,7 +19,7 @@ class Lirs(NamedTuple):
     pinned, the oldest proven entry goes.
     """
 
-    queues: Queues
+    entries: Queues
     last_use: Array
     clock: Array
     proven_limit: int
@@ -34,32 +31,29 @@ class Lirs(NamedTuple):
         return cls(setup.queues(3), setup.per_key(), np.zeros(1, np.int64), proven_limit, setup.share(ghost))
 
     def expect(self, cache: Cache, key: int) -> None:
-        self.queues.expect(key)
+        self.entries.expect(key)
         load_early(self.last_use, key)
 
     def hit(self, cache: Cache, key: int) -> None:
-        self._place(cache, key, self.queues.home(key) == _PROVEN or self._is_in_stack(key))
+        self._place(cache, key, self.entries.home(key) == _PROVEN or self._is_in_stack(key))
 
     def evict(self, cache: Cache, key: int) -> int:
-        victim = self.queues.pop(cache, _TRIAL, _PROVEN)
+        victim = self.entries.pop(cache, _TRIAL, _PROVEN)
         if victim != NONE and self._is_in_stack(victim):
-            self.queues.push(cache, victim, _GHOST)
-            self.queues.trim(_GHOST, self.ghost_limit)
+            self.entries.push(cache, victim, _GHOST)
+            self.entries.trim(_GHOST, self.ghost_limit)
         return victim
 
     def insert(self, cache: Cache, key: int) -> None:
-        has_room = self.queues.total(_PROVEN) + cache.size(key) <= self.proven_limit
-        self._place(cache, key, has_room or (self.queues.home(key) == _GHOST and self._is_in_stack(key)))
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.queues.remove(key)
+        has_room = self.entries.total(_PROVEN) + cache.size(key) <= self.proven_limit
+        self._place(cache, key, has_room or (self.entries.home(key) == _GHOST and self._is_in_stack(key)))
 
     def _is_in_stack(self, key: int) -> bool:
-        bottom = self.queues.oldest(_PROVEN)
+        bottom = self.entries.oldest(_PROVEN)
         return bottom != NONE and bool(self.last_use[key] > self.last_use[bottom])
 
     def _place(self, cache: Cache, key: int, is_proven: bool) -> None:
         self.clock[0] += 1
         self.last_use[key] = self.clock[0]
-        self.queues.push(cache, key, _PROVEN if is_proven else _TRIAL)
-        self.queues.spill(cache, _PROVEN, self.proven_limit, _TRIAL)
+        self.entries.push(cache, key, _PROVEN if is_proven else _TRIAL)
+        self.entries.spill(cache, _PROVEN, self.proven_limit, _TRIAL)

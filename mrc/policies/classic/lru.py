@@ -1,9 +1,6 @@
 from typing import NamedTuple, Self
 
-from mrc.policies.cache import Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queue
+from mrc.policies import Cache, Queue, Setup, policy
 
 
 @policy
@@ -13,23 +10,14 @@ class Lru(NamedTuple):
     Source: Mattson et al., 1970. Within a request the deepest block counts as used first, so tails go before heads.
     """
 
-    order: Queue
+    entries: Queue
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
         return cls(setup.queue())
 
-    def expect(self, cache: Cache, key: int) -> None:
-        self.order.expect(key)
-
     def hit(self, cache: Cache, key: int) -> None:
-        self.order.renew(key)
-
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.order.pop(cache)
+        self.entries.renew(key)
 
     def insert(self, cache: Cache, key: int) -> None:
-        self.order.push(key)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.order.remove(key)
+        self.entries.push(key)

@@ -4,9 +4,7 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int, mix
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
+from mrc.policies import NONE, Cache, Setup, policy
 
 _END, _PARKED, _PARKED_EPOCH, _DRAWS = range(4)
 

@@ -4,10 +4,7 @@ import numpy as np
 
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, Count, Share, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Amount, Cache, Count, Queues, Setup, Share, policy
 
 _SMALL, _MAIN, _GHOST = range(3)
 _HAS_RETURNED, _HAS_EVICTED = range(2)
@@ -23,7 +20,7 @@ class S3Fifo(NamedTuple):
     other gives the victim. No object is refused for its size.
     """
 
-    queues: Queues
+    entries: Queues
     uses: Array
     flags: Array
     small_limit: int
@@ -39,19 +36,16 @@ class S3Fifo(NamedTuple):
         small_limit = max(1, setup.share(small))
         return cls(*state, small_limit, setup.capacity - small_limit, setup.share(ghost), promote)
 
-    def expect(self, cache: Cache, key: int) -> None:
-        self.queues.expect(key)
-
     def hit(self, cache: Cache, key: int) -> None:
         self.uses[key] = min(self.uses[key] + 1, _MOST_USES)
 
     def admit(self, cache: Cache, key: int) -> bool:
-        self.flags[_HAS_RETURNED] = self.queues.home(key) == _GHOST
-        self.queues.remove(key)
+        self.flags[_HAS_RETURNED] = self.entries.home(key) == _GHOST
+        self.entries.remove(key)
         return True
 
     def evict(self, cache: Cache, key: int) -> int:
-        queues = self.queues
+        queues = self.entries
         self.flags[_HAS_EVICTED] = True
         if queues.total(_MAIN) <= self.main_limit or queues.victim(cache, _MAIN) == NONE:
             while queues.victim(cache, _SMALL) != NONE:
@@ -70,9 +64,6 @@ class S3Fifo(NamedTuple):
             queues.push(cache, victim, _MAIN)
 
     def insert(self, cache: Cache, key: int) -> None:
-        overflows = not self.flags[_HAS_EVICTED] and self.queues.total(_SMALL) >= self.small_limit
+        overflows = not self.flags[_HAS_EVICTED] and self.entries.total(_SMALL) >= self.small_limit
         self.uses[key] = 0
-        self.queues.push(cache, key, _MAIN if self.flags[_HAS_RETURNED] or overflows else _SMALL)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.queues.remove(key)
+        self.entries.push(cache, key, _MAIN if self.flags[_HAS_RETURNED] or overflows else _SMALL)

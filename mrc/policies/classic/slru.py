@@ -2,10 +2,7 @@ from typing import Annotated, NamedTuple, Self
 
 from msgspec import Meta
 
-from mrc.policies.cache import Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import Cache, Queues, Setup, policy
 
 
 @policy
@@ -17,7 +14,7 @@ class Slru(NamedTuple):
     the others leave, so no object is refused for its size.
     """
 
-    segments: Queues
+    entries: Queues
     segment_count: int
     segment_limit: int
 
@@ -25,24 +22,15 @@ class Slru(NamedTuple):
     def create(cls, setup: Setup, segments: Annotated[int, Meta(ge=1, le=255)] = 4) -> Self:
         return cls(setup.queues(segments), segments, setup.capacity // segments)
 
-    def expect(self, cache: Cache, key: int) -> None:
-        self.segments.expect(key)
-
     def hit(self, cache: Cache, key: int) -> None:
-        number = min(self.segments.home(key) + 1, self.segment_count - 1)
-        self.segments.push(cache, key, number)
-        while number > 0 and self.segments.total(number) > self.segment_limit:
-            self.segments.spill(cache, number, self.segment_limit, number - 1)
+        number = min(self.entries.home(key) + 1, self.segment_count - 1)
+        self.entries.push(cache, key, number)
+        while number > 0 and self.entries.total(number) > self.segment_limit:
+            self.entries.spill(cache, number, self.segment_limit, number - 1)
             number -= 1
-
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.segments.pop(cache, 0, self.segment_count - 1)
 
     def insert(self, cache: Cache, key: int) -> None:
         number = 0
-        while number < self.segment_count and self.segments.total(number) + cache.size(key) > self.segment_limit:
+        while number < self.segment_count and self.entries.total(number) + cache.size(key) > self.segment_limit:
             number += 1
-        self.segments.push(cache, key, number if number < self.segment_count else 0)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.segments.remove(key)
+        self.entries.push(cache, key, number if number < self.segment_count else 0)

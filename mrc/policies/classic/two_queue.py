@@ -3,10 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, Share, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Amount, Cache, Queues, Setup, Share, policy
 
 _ENTRY, _MAIN, _GHOST = range(3)
 
@@ -19,7 +16,7 @@ class TwoQueue(NamedTuple):
     turn it is has only pinned entries, the other gives the victim. No object is refused for its size.
     """
 
-    queues: Queues
+    entries: Queues
     has_returned: Array
     entry_limit: int
     main_limit: int
@@ -30,35 +27,29 @@ class TwoQueue(NamedTuple):
         limits = setup.share(entry), setup.capacity - setup.share(entry), setup.share(ghost)
         return cls(setup.queues(3), np.zeros(1, np.bool_), *limits)
 
-    def expect(self, cache: Cache, key: int) -> None:
-        self.queues.expect(key)
-
     def hit(self, cache: Cache, key: int) -> None:
-        if self.queues.home(key) == _MAIN:
-            self.queues.push(cache, key, _MAIN)
+        if self.entries.home(key) == _MAIN:
+            self.entries.push(cache, key, _MAIN)
 
     def admit(self, cache: Cache, key: int) -> bool:
-        self.has_returned[0] = self.queues.home(key) == _GHOST
-        self.queues.remove(key)
+        self.has_returned[0] = self.entries.home(key) == _GHOST
+        self.entries.remove(key)
         return True
 
     def evict(self, cache: Cache, key: int) -> int:
-        victim = self.queues.victim(cache, _ENTRY)
-        if victim == NONE or self.queues.total(_ENTRY) <= self.entry_limit:
-            from_main = self.queues.pop(cache, _MAIN, _MAIN)
+        victim = self.entries.victim(cache, _ENTRY)
+        if victim == NONE or self.entries.total(_ENTRY) <= self.entry_limit:
+            from_main = self.entries.pop(cache, _MAIN, _MAIN)
             if from_main != NONE or victim == NONE:
                 return from_main
-        self.queues.push(cache, victim, _GHOST)
-        self.queues.trim(_GHOST, self.ghost_limit)
+        self.entries.push(cache, victim, _GHOST)
+        self.entries.trim(_GHOST, self.ghost_limit)
         return victim
 
     def insert(self, cache: Cache, key: int) -> None:
-        self.queues.push(cache, key, _MAIN if self.has_returned[0] else _ENTRY)
+        self.entries.push(cache, key, _MAIN if self.has_returned[0] else _ENTRY)
 
     def surplus(self, cache: Cache) -> int:
-        if self.queues.total(_MAIN) > self.main_limit:
-            return self.queues.pop(cache, _MAIN, _MAIN)
+        if self.entries.total(_MAIN) > self.main_limit:
+            return self.entries.pop(cache, _MAIN, _MAIN)
         return NONE
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.queues.remove(key)

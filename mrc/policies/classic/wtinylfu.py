@@ -1,12 +1,6 @@
 from typing import NamedTuple, Self
 
-import numpy as np
-
-from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Share, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Cache, Queues, Setup, Share, policy
 from mrc.policies.structures.sketch import Sketch
 
 _PROBATION, _PROTECTED, _WINDOW = range(3)
@@ -22,38 +16,33 @@ class WindowTinyLfu(NamedTuple):
     one, and counts are halved after 32 times main's capacity of hits there. Ties favour the incumbent.
     """
 
-    queues: Queues
+    entries: Queues
     sketch: Sketch
-    hits_since_halving: Array
     main_limit: int
     protected_limit: int
-    halving_period: int
 
     @classmethod
     def create(cls, setup: Setup, window: Share = 0.01) -> Self:
         main_limit = setup.capacity - max(1, setup.share(window))
         entries = max(1, main_limit // setup.typical_size)
-        state = setup.queues(3), Sketch.for_entries(entries, setup.seed), np.zeros(1, np.int64)
-        return cls(*state, main_limit, int(main_limit * _PROTECTED_SHARE), min(_HALVING_PERIOD * entries, 2**62))
+        sketch = Sketch.for_entries(entries, _HALVING_PERIOD, setup.seed)
+        return cls(setup.queues(3), sketch, main_limit, int(main_limit * _PROTECTED_SHARE))
 
     def expect(self, cache: Cache, key: int) -> None:
-        self.queues.expect(key)
+        self.entries.expect(key)
         self.sketch.expect(cache.identity(key))
 
     def hit(self, cache: Cache, key: int) -> None:
-        if self.queues.home(key) == _WINDOW:
-            self.queues.push(cache, key, _WINDOW)
+        if self.entries.home(key) == _WINDOW:
+            self.entries.push(cache, key, _WINDOW)
             return
-        self.queues.push(cache, key, _PROTECTED)
-        self.queues.spill(cache, _PROTECTED, self.protected_limit, _PROBATION)
+        self.entries.push(cache, key, _PROTECTED)
+        self.entries.spill(cache, _PROTECTED, self.protected_limit, _PROBATION)
         self.sketch.add(cache.identity(key))
-        self.hits_since_halving[0] += 1
-        if self.hits_since_halving[0] == self.halving_period:
-            self.hits_since_halving[0] = 0
-            self.sketch.halve()
+        self.sketch.age()
 
     def evict(self, cache: Cache, key: int) -> int:
-        queues = self.queues
+        queues = self.entries
         while queues.victim(cache, _WINDOW) != NONE:
             candidate = queues.pop(cache, _WINDOW, _WINDOW)
             uses = self.sketch.estimate(cache.identity(candidate))
@@ -74,8 +63,5 @@ class WindowTinyLfu(NamedTuple):
         return queues.pop(cache, _PROBATION, _PROTECTED)
 
     def insert(self, cache: Cache, key: int) -> None:
-        self.queues.push(cache, key, _WINDOW)
+        self.entries.push(cache, key, _WINDOW)
         self.sketch.add(cache.identity(key))
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.queues.remove(key)

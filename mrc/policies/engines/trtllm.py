@@ -5,11 +5,7 @@ from msgspec import Meta
 
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Amount, Cache, Heap, Queues, Setup, policy
 
 _DEFAULT, _HIGHEST = 35, 100
 _UNSET = -1

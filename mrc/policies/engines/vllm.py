@@ -5,10 +5,7 @@ import numpy as np
 from mrc.jit import struct
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queue
+from mrc.policies import NONE, Cache, Queue, Setup, policy
 from mrc.policies.structures.stack import Stack
 
 _SPARE, _SLOTS_MADE = range(2)

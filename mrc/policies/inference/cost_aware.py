@@ -3,10 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
+from mrc.policies import NONE, Cache, Heap, Setup, policy
 
 _INFLATION, _AT_STEP_START = range(2)
 
@@ -20,7 +17,7 @@ class CostAware(NamedTuple):
     never lowers a priority. Ties evict the least recently used, which within a request is the deepest.
     """
 
-    by_priority: Heap
+    entries: Heap
     inflation: Array
     averages: bool
 
@@ -32,20 +29,17 @@ class CostAware(NamedTuple):
         self.inflation[_AT_STEP_START] = self.inflation[_INFLATION]
 
     def hit(self, cache: Cache, key: int) -> None:
-        self.by_priority.put(key, max(self.by_priority.score(key), self._priority(cache, key)))
+        self.entries.put(key, max(self.entries.score(key), self._priority(cache, key)))
 
     def evict(self, cache: Cache, key: int) -> int:
-        victim = self.by_priority.victim(cache)
+        victim = self.entries.victim(cache)
         if victim != NONE:
-            self.inflation[_INFLATION] = max(self.inflation[_INFLATION], self.by_priority.score(victim))
-            self.by_priority.remove(victim)
+            self.inflation[_INFLATION] = max(self.inflation[_INFLATION], self.entries.score(victim))
+            self.entries.remove(victim)
         return victim
 
     def insert(self, cache: Cache, key: int) -> None:
-        self.by_priority.put(key, self._priority(cache, key))
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.by_priority.remove(key)
+        self.entries.put(key, self._priority(cache, key))
 
     def _priority(self, cache: Cache, key: int) -> float:
         # Cost is linear in depth, so the middle block's is the mean.

@@ -4,12 +4,9 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Policy, policy
+from mrc.policies import NONE, Cache, Policy, Queues, Setup, policy
 from mrc.policies.inference.life_table import LifeTable, bucket_of
 from mrc.policies.parts.leaf_first import LeafFirst
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
 from mrc.policies.workload import PrefixWorkload
 
 # Where each feature steps up a level.
@@ -144,7 +141,7 @@ class Hazard(NamedTuple):
             past["conversation"] = NONE
         past["uses"] = min(past["uses"] + 1, _USES[-1])
         past["time"] = now
-        # The blocks of a request share one fate, so together they count for less than as many objects.
+        # The blocks of a request return or not together, so they count for less than as many objects.
         past["weight"] = max(cache.step_length(), 1) ** -0.5 if self.is_prefix else 1.0
         past["worth"] = self._cost(cache, key) / max(cache.size(key), 1)
         if self.is_prefix and past["conversation"] != NONE:

@@ -3,10 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import Cache
-from mrc.policies.contract import Amount, Count, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
+from mrc.policies import Amount, Cache, Count, Heap, Setup, policy
 
 _WRITTEN, _STEP_SCORE = range(2)
 
@@ -20,7 +17,7 @@ class LengthAware(NamedTuple):
     evict the least recently used, which within a request is the deepest.
     """
 
-    by_date: Heap
+    entries: Heap
     state: Array
     lead_per_doubling: float
     scale_blocks: float
@@ -34,14 +31,8 @@ class LengthAware(NamedTuple):
         self.state[_STEP_SCORE] = self.state[_WRITTEN] + np.floor(lead)
 
     def hit(self, cache: Cache, key: int) -> None:
-        self.by_date.put(key, max(self.by_date.score(key), self.state[_STEP_SCORE]))
-
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.by_date.pop(cache)
+        self.entries.put(key, max(self.entries.score(key), self.state[_STEP_SCORE]))
 
     def insert(self, cache: Cache, key: int) -> None:
         self.state[_WRITTEN] += 1
-        self.by_date.put(key, self.state[_STEP_SCORE])
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.by_date.remove(key)
+        self.entries.put(key, self.state[_STEP_SCORE])

@@ -3,11 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
-from mrc.policies.structures.queues import Queue, Queues
+from mrc.policies import NONE, Amount, Cache, Heap, Queue, Queues, Setup, policy
 
 _BY_RECENCY, _BY_FREQUENCY, _TURNED_AWAY = range(3)
 _RECENCY_SHARE, _ADMITTED_SHARE, _RECENCY_CREDIT, _ADMISSION_CREDIT = range(4)

@@ -4,10 +4,7 @@ import numpy as np
 
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
-from mrc.policies.cache import Cache
-from mrc.policies.contract import Share, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import Cache, Queues, Setup, Share, policy
 
 _DISPOSABLE, _CHEAP, _ORDINARY, _CRITICAL, _SHARED = range(5)
 _CLASS_NAMES = {
@@ -31,7 +28,7 @@ class Residency(NamedTuple):
     pinned up to their quotas, and their overflow becomes ordinary. A use never lowers a class. Each class is an LRU.
     """
 
-    by_class: Queues
+    entries: Queues
     row_classes: Array
     #: Per key, kept after eviction: 1 + each of the first two conversations to use it, and whether a third has.
     first_users: Array
@@ -52,9 +49,6 @@ class Residency(NamedTuple):
     def hit(self, cache: Cache, key: int) -> None:
         self.insert(cache, key)
 
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.by_class.pop(cache, _DISPOSABLE, _SHARED)
-
     def insert(self, cache: Cache, key: int) -> None:
         user = cache.conversation() + 1
         if self.first_users[key] == 0 or self.first_users[key] == user:
@@ -64,9 +58,6 @@ class Residency(NamedTuple):
         else:
             self.is_shared[key] = True
         given = _SHARED if self.is_shared[key] else self.row_classes[cache.row_class()]
-        self.by_class.push(cache, key, max(given, self.by_class.home(key)))
-        self.by_class.spill(cache, _SHARED, self.shared_limit, _ORDINARY)
-        self.by_class.spill(cache, _CRITICAL, self.critical_limit, _ORDINARY)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.by_class.remove(key)
+        self.entries.push(cache, key, max(given, self.entries.home(key)))
+        self.entries.spill(cache, _SHARED, self.shared_limit, _ORDINARY)
+        self.entries.spill(cache, _CRITICAL, self.critical_limit, _ORDINARY)

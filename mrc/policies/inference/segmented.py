@@ -2,10 +2,8 @@ from typing import NamedTuple, Self
 
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
-from mrc.policies.cache import Cache, fact
-from mrc.policies.contract import Amount, Share, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import Amount, Cache, Queues, Setup, Share, policy
+from mrc.policies.cache import fact
 
 _COLD, _MIDDLE, _HOT = range(3)
 
@@ -19,7 +17,7 @@ class Segmented(NamedTuple):
     used entry of the coldest segment that has one.
     """
 
-    segments: Queues
+    entries: Queues
     last_use_us: Array
     turns: Array
     hot_limit: int
@@ -34,23 +32,17 @@ class Segmented(NamedTuple):
         return cls(setup.queues(3), setup.per_key(), setup.turns(), *limits)
 
     def begin(self, cache: Cache) -> None:
-        self.segments.spill(cache, _HOT, self.hot_limit, _MIDDLE)
-        while self.segments.total(_MIDDLE) > self.middle_limit:
-            oldest = self.segments.oldest(_MIDDLE)
+        self.entries.spill(cache, _HOT, self.hot_limit, _MIDDLE)
+        while self.entries.total(_MIDDLE) > self.middle_limit:
+            oldest = self.entries.oldest(_MIDDLE)
             if cache.now_us() - self.last_use_us[oldest] < self.residency_us:
                 break
-            self.segments.push(cache, oldest, _COLD)
+            self.entries.push(cache, oldest, _COLD)
 
     def hit(self, cache: Cache, key: int) -> None:
         self.last_use_us[key] = cache.now_us()
-        self.segments.push(cache, key, min(self.segments.home(key) + 1, _HOT))
-
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.segments.pop(cache, _COLD, _HOT)
+        self.entries.push(cache, key, min(self.entries.home(key) + 1, _HOT))
 
     def insert(self, cache: Cache, key: int) -> None:
         self.last_use_us[key] = cache.now_us()
-        self.segments.push(cache, key, _MIDDLE if fact(self.turns, cache.row()) > 0 else _COLD)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.segments.remove(key)
+        self.entries.push(cache, key, _MIDDLE if fact(self.turns, cache.row()) > 0 else _COLD)

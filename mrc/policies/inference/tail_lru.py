@@ -1,10 +1,7 @@
 from typing import NamedTuple, Self
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import Cache
-from mrc.policies.contract import Amount, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import Amount, Cache, Queues, Setup, policy
 
 _SPARE, _NEEDED = range(2)
 
@@ -18,7 +15,7 @@ class TailLru(NamedTuple):
     Spare blocks go least recently used first.
     """
 
-    queues: Queues
+    entries: Queues
     stored_tokens: Array
     block_tokens: int
     slack_tokens: float
@@ -31,12 +28,6 @@ class TailLru(NamedTuple):
     def hit(self, cache: Cache, key: int) -> None:
         self.insert(cache, key)
 
-    def evict(self, cache: Cache, key: int) -> int:
-        return self.queues.pop(cache, _SPARE, _NEEDED)
-
     def insert(self, cache: Cache, key: int) -> None:
         is_needed = self.stored_tokens[cache.row()] - cache.depth(key) * self.block_tokens > self.slack_tokens
-        self.queues.push(cache, key, _NEEDED if is_needed or self.queues.home(key) == _NEEDED else _SPARE)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.queues.remove(key)
+        self.entries.push(cache, key, _NEEDED if is_needed or self.entries.home(key) == _NEEDED else _SPARE)

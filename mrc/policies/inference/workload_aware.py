@@ -3,10 +3,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache, fact
-from mrc.policies.contract import Amount, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Amount, Cache, Queues, Setup, policy
+from mrc.policies.cache import fact
 
 _TURNS, _MOST_CLASSES = 6, 40
 _USES, _REUSES, _SUMMED_AGE_S = range(3)
@@ -22,7 +20,7 @@ class WorkloadAware(NamedTuple):
     older.
     """
 
-    by_kind: Queues
+    entries: Queues
     #: Per kind.
     tallies: Array
     #: Per key, kept after eviction: 1 + the kind of its last use, and the time of that.
@@ -43,14 +41,14 @@ class WorkloadAware(NamedTuple):
     def evict(self, cache: Cache, key: int) -> int:
         victim, lowest = NONE, (np.inf, 0.0)
         for kind in range(len(self.tallies)):
-            candidate = self.by_kind.victim(cache, kind)
+            candidate = self.entries.victim(cache, kind)
             if candidate != NONE:
                 used_s = self.last_use_s[candidate]
                 rank = self._chance(kind, cache.now_s() - used_s), used_s
                 if rank < lowest:
                     victim, lowest = candidate, rank
         if victim != NONE:
-            self.by_kind.remove(victim)
+            self.entries.remove(victim)
         return victim
 
     def insert(self, cache: Cache, key: int) -> None:
@@ -61,10 +59,7 @@ class WorkloadAware(NamedTuple):
         self.tallies[kind, _USES] += 1
         self.kinds[key] = kind + 1
         self.last_use_s[key] = cache.now_s()
-        self.by_kind.push(cache, key, kind)
-
-    def remove(self, cache: Cache, key: int) -> None:
-        self.by_kind.remove(key)
+        self.entries.push(cache, key, kind)
 
     def _chance(self, kind: int, age_s: float) -> float:
         # One imagined reuse after the horizon lets a kind with none yet be ranked.

@@ -4,9 +4,7 @@ import numpy as np
 
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
-from mrc.policies.cache import Cache
-from mrc.policies.contract import Policy, policy
-from mrc.policies.setup import Setup
+from mrc.policies import Cache, Policy, Setup, policy
 
 
 @policy

@@ -3,10 +3,7 @@
 from typing import NamedTuple
 
 from mrc.jit import struct
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Cache, Policy, Queues, Setup
 
 _HELD, _DOOMED = range(2)
 
@@ -35,6 +32,11 @@ class DeferredEvictions(NamedTuple):
         """Doom the key if it is held."""
         if self.queues.home(key) == _HELD:
             self.doom(cache, key)
+
+    def next_victim(self, inner: Policy, cache: Cache, key: int) -> int:
+        """A doomed entry, or else the policy's choice."""
+        victim = self.pop_doomed(cache)
+        return inner.evict(cache, key) if victim == NONE else victim
 
     def pop_doomed(self, cache: Cache) -> int:
         return self.queues.pop(cache, _DOOMED, _DOOMED)

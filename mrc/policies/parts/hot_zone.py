@@ -4,21 +4,13 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int, mix
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Count, Policy, Share, policy
+from mrc.policies import NONE, Cache, Count, Policy, Queues, Setup, Share, policy
 from mrc.policies.parts.deferred import DeferredEvictions
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
 
-_SHARE = 0.1
 _MOST_HEAT = 7
 
 
-def _reserve(share: float = _SHARE, **_: float) -> float:
-    return share
-
-
-@policy(overrules=True, reserve=_reserve)
+@policy(overrules=True, reserve=lambda share, hits: share)
 class HotZone(NamedTuple):
     """A direct-mapped zone that shields hot keys from the policy behind it, which is LRU unless another is named.
 
@@ -28,7 +20,7 @@ class HotZone(NamedTuple):
     """
 
     inner: Policy
-    limbo: DeferredEvictions
+    deferred: DeferredEvictions
     zone: Queues
     #: 1 + the key in each slot, or 0.
     slots: Array
@@ -39,7 +31,7 @@ class HotZone(NamedTuple):
     seed: int
 
     @classmethod
-    def create(cls, setup: Setup, inner: Policy, share: Share = _SHARE, hits: Count = 2) -> Self:
+    def create(cls, setup: Setup, inner: Policy, share: Share = 0.1, hits: Count = 2) -> Self:
         slots = np.zeros(int(np.clip(setup.share(share) // setup.typical_size, 1, 2**28)), np.int32)
         state = DeferredEvictions.empty(setup), setup.queues(1), slots, setup.per_key(np.int32)
         return cls(inner, *state, setup.share(share), hits, setup.seed << 40)
@@ -50,17 +42,15 @@ class HotZone(NamedTuple):
             self.counts[key] = min(self.counts[key], _MOST_HEAT)
             self.zone.push(cache, key, 0)
         elif self.counts[key] >= self.hits_to_claim and self._claims(cache, key):
-            self.limbo.remove(self.inner, cache, key)
+            self.deferred.remove(self.inner, cache, key)
             self.slots[self._slot(cache, key)] = key + 1
             self.counts[key] = 1
             self.zone.push(cache, key, 0)
         else:
-            self.limbo.hit(self.inner, cache, key)
+            self.deferred.hit(self.inner, cache, key)
 
     def evict(self, cache: Cache, key: int) -> int:
-        victim = self.limbo.pop_doomed(cache)
-        if victim == NONE:
-            victim = self.inner.evict(cache, key)
+        victim = self.deferred.next_victim(self.inner, cache, key)
         if victim == NONE:
             victim = self.zone.victim(cache, 0)
             if victim != NONE:
@@ -75,7 +65,7 @@ class HotZone(NamedTuple):
         if self.zone.home(key) != NONE:
             self._vacate(cache, key)
         else:
-            self.limbo.remove(self.inner, cache, key)
+            self.deferred.remove(self.inner, cache, key)
 
     def _claims(self, cache: Cache, key: int) -> bool:
         holder = as_int(self.slots[self._slot(cache, key)]) - 1
@@ -84,7 +74,7 @@ class HotZone(NamedTuple):
             if self.counts[holder] >= 0:
                 return False
             self._vacate(cache, holder)
-            self.limbo.doom(cache, holder)
+            self.deferred.doom(cache, holder)
         return self.zone.total(0) + cache.size(key) <= self.zone_limit
 
     def _vacate(self, cache: Cache, key: int) -> None:

@@ -3,10 +3,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Policy, policy
+from mrc.policies import NONE, Cache, Policy, Setup, policy
 from mrc.policies.parts.deferred import DeferredEvictions
-from mrc.policies.setup import Setup
 
 
 @policy(kinds=("prefix",), overrules=True)
@@ -18,7 +16,7 @@ class LeafFirst(NamedTuple):
     """
 
     inner: Policy
-    limbo: DeferredEvictions
+    deferred: DeferredEvictions
     children: Array
 
     @classmethod
@@ -26,13 +24,11 @@ class LeafFirst(NamedTuple):
         return cls(inner, DeferredEvictions.empty(setup), setup.per_key(np.int32))
 
     def hit(self, cache: Cache, key: int) -> None:
-        self.limbo.hit(self.inner, cache, key)
+        self.deferred.hit(self.inner, cache, key)
 
     def evict(self, cache: Cache, key: int) -> int:
         while True:
-            victim = self.limbo.pop_doomed(cache)
-            if victim == NONE:
-                victim = self.inner.evict(cache, key)
+            victim = self.deferred.next_victim(self.inner, cache, key)
             if victim == NONE or victim == key or self._can_go(cache, victim):
                 return victim
 
@@ -48,12 +44,12 @@ class LeafFirst(NamedTuple):
                 return victim
 
     def remove(self, cache: Cache, key: int) -> None:
-        self.limbo.remove(self.inner, cache, key)
+        self.deferred.remove(self.inner, cache, key)
         self._leave_parent(cache, key)
 
     def _can_go(self, cache: Cache, victim: int) -> bool:
         if self.children[victim] > 0:
-            self.limbo.hold(cache, victim)
+            self.deferred.hold(cache, victim)
             return False
         self._leave_parent(cache, victim)
         return True
@@ -63,4 +59,4 @@ class LeafFirst(NamedTuple):
         if parent != NONE:
             self.children[parent] -= 1
             if self.children[parent] == 0:
-                self.limbo.release(cache, parent)
+                self.deferred.release(cache, parent)

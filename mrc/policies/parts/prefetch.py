@@ -4,20 +4,13 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import Cache
-from mrc.policies.contract import Count, Policy, policy
-from mrc.policies.setup import Setup
+from mrc.policies import Cache, Count, Distance, Policy, Setup, policy
 from mrc.policies.structures.stack import Stack
 
-_DEPTH = 4
 _NEXT, _END = range(2)
 
 
-def _reach(depth: int = _DEPTH, **_: int) -> int:
-    return depth
-
-
-@policy(kinds=("object",), reach=_reach)
+@policy(kinds=("object",), reach=lambda depth, window: depth)
 class SequentialPrefetch(NamedTuple):
     """Fetch the next `depth` keys once a key follows its lower neighbour within `window` accesses."""
 
@@ -30,7 +23,7 @@ class SequentialPrefetch(NamedTuple):
     window: int
 
     @classmethod
-    def create(cls, setup: Setup, inner: Policy, depth: Count = _DEPTH, window: Count = 32) -> Self:
+    def create(cls, setup: Setup, inner: Policy, depth: Distance = 4, window: Count = 32) -> Self:
         return cls(inner, setup.per_key(), Stack.empty(setup.key_count), np.zeros(2, np.int64), depth, window)
 
     def hit(self, cache: Cache, key: int) -> None:

@@ -1,11 +1,8 @@
 from typing import NamedTuple, Self
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, Policy, policy
+from mrc.policies import NONE, Amount, Cache, Policy, Queues, Setup, policy
 from mrc.policies.parts.deferred import DeferredEvictions
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
 
 _YOUNG, _OLD = range(2)
 
@@ -19,7 +16,7 @@ class Retain(NamedTuple):
     """
 
     inner: Policy
-    limbo: DeferredEvictions
+    deferred: DeferredEvictions
     by_age: Queues
     last_use_us: Array
     retain_us: int
@@ -34,21 +31,19 @@ class Retain(NamedTuple):
             if key == NONE or cache.now_us() - self.last_use_us[key] < self.retain_us:
                 break
             self.by_age.push(cache, key, _OLD)
-            self.limbo.release(cache, key)
+            self.deferred.release(cache, key)
         self.inner.begin(cache)
 
     def hit(self, cache: Cache, key: int) -> None:
         self._renew(cache, key)
-        self.limbo.hit(self.inner, cache, key)
+        self.deferred.hit(self.inner, cache, key)
 
     def evict(self, cache: Cache, key: int) -> int:
         while self.by_age.victim(cache, _OLD) != NONE:
-            victim = self.limbo.pop_doomed(cache)
-            if victim == NONE:
-                victim = self.inner.evict(cache, key)
+            victim = self.deferred.next_victim(self.inner, cache, key)
             if victim == NONE or victim == key or self._can_go(cache, victim):
                 return victim
-        victim = self.limbo.pop_held(cache)
+        victim = self.deferred.pop_held(cache)
         if victim == NONE:
             victim = self.inner.evict(cache, key)
         if victim != NONE:
@@ -67,7 +62,7 @@ class Retain(NamedTuple):
 
     def remove(self, cache: Cache, key: int) -> None:
         self.by_age.remove(key)
-        self.limbo.remove(self.inner, cache, key)
+        self.deferred.remove(self.inner, cache, key)
 
     def _renew(self, cache: Cache, key: int) -> None:
         self.last_use_us[key] = cache.now_us()
@@ -75,7 +70,7 @@ class Retain(NamedTuple):
 
     def _can_go(self, cache: Cache, victim: int) -> bool:
         if self.by_age.home(victim) == _YOUNG:
-            self.limbo.hold(cache, victim)
+            self.deferred.hold(cache, victim)
             return False
         self.by_age.remove(victim)
         return True

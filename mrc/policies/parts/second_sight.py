@@ -3,10 +3,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, Count, Policy, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queues
+from mrc.policies import NONE, Amount, Cache, Count, Policy, Queues, Setup, policy
 
 
 @policy

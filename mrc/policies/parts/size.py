@@ -2,9 +2,8 @@ from typing import NamedTuple, Self
 
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
-from mrc.policies.cache import Cache
-from mrc.policies.contract import Count, Policy, policy
-from mrc.policies.setup import Setup
+from mrc.policies import Cache, Count, Policy, Setup, policy
+from mrc.policies.contract import Bytes
 
 
 @policy
@@ -17,7 +16,7 @@ class SizeLimit(NamedTuple):
     max_depth: int
 
     @classmethod
-    def create(cls, setup: Setup, inner: Policy, max_bytes: int = 2**20, max_tokens: Count = 32768) -> Self:
+    def create(cls, setup: Setup, inner: Policy, max_bytes: Bytes = 2**20, max_tokens: Count = 32768) -> Self:
         if setup.workload.kind == "object" and not setup.workload.trace.has("size_bytes"):
             raise MrcError("size admission needs objects with sizes")
         return cls(inner, setup.column("size_bytes"), max_bytes, max_tokens // setup.block_tokens)

@@ -4,16 +4,15 @@ import numpy as np
 
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
-from mrc.policies.contract import Count, Policy, Share, policy
-from mrc.policies.setup import Setup
+from mrc.policies import Count, Policy, Setup, Share, policy
 from mrc.policies.workload import PrefixWorkload
 
 
-def _most_used(setup: Setup, fill: float = 1.0, uses: int = 2) -> tuple[Array, Array]:
+def _most_used(setup: Setup, fill: float, uses: int) -> tuple[Array, Array]:
     workload = setup.workload
     sizes = np.ones(setup.key_count, np.int64)
     if isinstance(workload, PrefixWorkload):
-        blocks = workload.steps
+        blocks = setup.served_blocks()
         spans = slice(blocks.span_offsets[workload.first_scored])
         starts = blocks.chain_offsets[blocks.span_chains[spans]]
         edges = (
@@ -21,7 +20,8 @@ def _most_used(setup: Setup, fill: float = 1.0, uses: int = 2) -> tuple[Array, A
         )
         counts = np.cumsum(next(edges) - next(edges))[:-1]
     else:
-        rows = slice(workload.steps.first_access(workload.first_scored))
+        rows = np.flatnonzero(workload.steps.per_access(setup.is_served()))
+        rows = rows[rows < workload.steps.first_access(workload.first_scored)]
         counts = np.bincount(workload.steps.keys[rows], minlength=setup.key_count)
         if setup.in_bytes and workload.steps.sizes_bytes is not None:
             sizes[workload.steps.keys[rows]] = workload.steps.sizes_bytes[rows]

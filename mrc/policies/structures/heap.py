@@ -133,8 +133,8 @@ class Heap(NamedTuple):
         self._write(place, score, tie_break, key)
 
     def _precedes(self, place: int, score: float, tie_break: float) -> bool:
-        own = self.places[place, 0]
-        return bool((own < score) | ((own == score) & (self.places[place, 1] < tie_break)))
+        held = self.places[place, 0]
+        return bool((held < score) | ((held == score) & (self.places[place, 1] < tie_break)))
 
     def _move(self, source: int, place: int) -> None:
         self._write(place, self.places[source, 0], self.places[source, 1], as_int(self.places[source, 2]))

@@ -143,9 +143,9 @@ class Queues(NamedTuple):
     def victim(self, cache: Cache, number: int) -> int:
         return self.rings.victim(cache, number)
 
-    def pop(self, cache: Cache, first: int, last: int) -> int:
+    def pop(self, cache: Cache, first: int = 0, last: int = 254) -> int:
         """Remove and return the oldest unpinned key of the first queue from `first` to `last` that has one."""
-        for number in range(first, last + 1):
+        for number in range(first, min(last + 1, len(self.totals))):
             key = self.rings.victim(cache, number)
             if key != NONE:
                 self.remove(key)

@@ -23,12 +23,16 @@ class Sketch(NamedTuple):
     """
 
     counters: Array
+    #: The events until all counts are halved, and their number from one halving to the next.
+    countdown: Array
+    period: int
     seed: int
 
     @classmethod
-    def for_entries(cls, entries: int, seed: int) -> "Sketch":
+    def for_entries(cls, entries: int, events_per_entry: int, seed: int) -> "Sketch":
         width = min(1 << (max(entries, 64) * _COUNTERS_PER_ENTRY - 1).bit_length(), _MOST_COUNTERS)
-        return cls(np.zeros(width, np.uint16), seed << 40)
+        period = min(events_per_entry * entries, 2**62)
+        return cls(np.zeros(width, np.uint16), np.array([period]), period, seed << 40)
 
     def expect(self, identity: int) -> None:
         load_early(self.counters, as_int(self._slot(self._hash(identity), 0)))
@@ -47,9 +51,12 @@ class Sketch(NamedTuple):
             slot = self._slot(bits, row)
             self.counters[slot] = max(as_int(self.counters[slot]), raised)
 
-    def halve(self) -> None:
-        for slot in range(len(self.counters)):
-            self.counters[slot] >>= 1
+    def age(self) -> None:
+        self.countdown[0] -= 1
+        if self.countdown[0] == 0:
+            self.countdown[0] = self.period
+            for slot in range(len(self.counters)):
+                self.counters[slot] >>= 1
 
     def _hash(self, identity: int) -> int:
         return as_int(mix(np.int64(identity ^ self.seed)) >> np.uint64(1))

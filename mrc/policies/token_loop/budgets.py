@@ -7,11 +7,8 @@ from msgspec import Meta
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Policy, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
-from mrc.policies.structures.queues import Queue
+from mrc.policies import NONE, Cache, Heap, Policy, Queue, Setup, policy
+from mrc.policies.cache import fact
 from mrc.policies.token_loop import places
 
 Window = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -65,13 +62,13 @@ class _Budgets(NamedTuple):
         return self.inner.admit(cache, key)
 
     def evict(self, cache: Cache, key: int) -> int:
-        own = as_int(self.groups[key])
+        newcomer_group = as_int(self.groups[key])
         # A part around this one may keep entries that were given up here. Their room is not to be shared out.
         room = cache.capacity - cache.used() + self.state[_ALL_USED]
         if room < self.state[_ROOM]:
             self._suspect_all()
         self.state[_ROOM] = room
-        victim = self.held.victim(cache, own) if self._is_over(own, cache.size(key)) else NONE
+        victim = self.held.victim(cache, newcomer_group) if self._is_over(newcomer_group, cache.size(key)) else NONE
         while victim == NONE and self.suspects.first() != NONE:
             group = self.suspects.first()
             victim = self.held.victim(cache, group) if self._is_over(group, 0) else NONE
@@ -82,7 +79,7 @@ class _Budgets(NamedTuple):
             if victim == NONE or victim == key:
                 return key
             group = as_int(self.groups[victim])
-            if not self._is_over(group, cache.size(key) if group == own else 0):
+            if not self._is_over(group, cache.size(key) if group == newcomer_group else 0):
                 self.is_held[victim] = True
                 self.held.push(victim, group)
                 victim = NONE
@@ -129,7 +126,7 @@ class _Budgets(NamedTuple):
         self.state[_ALL_USED] -= cache.size(key)
 
     def _notice(self, cache: Cache, key: int) -> None:
-        group, window = as_int(self.groups[key]), self.windows[min(cache.row(), len(self.windows) - 1)]
+        group, window = as_int(self.groups[key]), fact(self.windows, cache.row())
         is_new_window, is_new_group = window > self.state[_WINDOW], self.accounts[group, _WEIGHT] == 0
         if is_new_group:
             self.accounts[group, _WEIGHT] = max(1, self.state[_TOTAL_WEIGHT] // max(1, self.state[_GROUPS_SEEN]))

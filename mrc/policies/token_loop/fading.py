@@ -9,11 +9,7 @@ from msgspec import Meta
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Amount, Count, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
-from mrc.policies.structures.queues import Queue
+from mrc.policies import NONE, Amount, Cache, Count, Heap, Queue, Setup, policy
 from mrc.policies.token_loop import places
 
 _USES, _GAINED, _STAMPS = range(3)

@@ -4,10 +4,7 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queue
+from mrc.policies import NONE, Cache, Queue, Setup, policy
 from mrc.policies.token_loop import places
 
 

@@ -4,9 +4,7 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Policy, Share, policy
-from mrc.policies.setup import Setup
+from mrc.policies import NONE, Cache, Policy, Setup, Share, policy
 from mrc.policies.token_loop import places
 from mrc.trace.passes import is_decode_row
 
@@ -85,8 +83,8 @@ class NextLayer(NamedTuple):
             key = as_int(self.keys[follower, slot])
             if key != NONE and not cache.holds(key):
                 for index in range(chosen):
-                    own = self.chosen[index]
-                    total += self.pairs[layer, own, slot] / (self.followed[layer, own] + 1.0)
+                    before = self.chosen[index]
+                    total += self.pairs[layer, before, slot] / (self.followed[layer, before] + 1.0)
                 if total > 0 and total >= self.confidence * chosen:
                     return key
         return self.inner.prefetch(cache)

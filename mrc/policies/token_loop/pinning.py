@@ -6,29 +6,26 @@ import numpy as np
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Count, Policy, Share, policy
+from mrc.policies import NONE, Cache, Count, Heap, Policy, Setup, Share, policy
 from mrc.policies.parts.deferred import DeferredEvictions
-from mrc.policies.setup import Setup
-from mrc.policies.structures.heap import Heap
 from mrc.policies.token_loop import places
 
 
 @struct
 class _Keeper(NamedTuple):
-    limbo: DeferredEvictions
+    deferred: DeferredEvictions
     #: Per key.
     is_kept: Array
 
     def evict(self, inner: Policy, cache: Cache, key: int) -> int:
         """A kept entry goes only when nothing else can, and never for a prefetch."""
-        victim = self.limbo.pop_doomed(cache)
+        victim = self.deferred.pop_doomed(cache)
         while victim == NONE:
             victim = inner.evict(cache, key)
             if victim == NONE:
-                return NONE if cache.is_prefetching() else self.limbo.pop_held(cache)
+                return NONE if cache.is_prefetching() else self.deferred.pop_held(cache)
             if victim != key and self.is_kept[victim]:
-                self.limbo.hold(cache, victim)
+                self.deferred.hold(cache, victim)
                 victim = NONE
         return victim
 
@@ -37,7 +34,7 @@ class _Keeper(NamedTuple):
             victim = inner.surplus(cache)
             if victim == NONE or not self.is_kept[victim]:
                 return victim
-            self.limbo.hold(cache, victim)
+            self.deferred.hold(cache, victim)
 
 
 @policy(kinds=("object",), overrules=True)
@@ -57,7 +54,7 @@ class Anchors(NamedTuple):
         return cls(inner, _Keeper(DeferredEvictions.empty(setup), (positions >= 0) & (positions < blocks)))
 
     def hit(self, cache: Cache, key: int) -> None:
-        self.keeper.limbo.hit(self.inner, cache, key)
+        self.keeper.deferred.hit(self.inner, cache, key)
 
     def evict(self, cache: Cache, key: int) -> int:
         return self.keeper.evict(self.inner, cache, key)
@@ -66,7 +63,7 @@ class Anchors(NamedTuple):
         return self.keeper.surplus(self.inner, cache)
 
     def remove(self, cache: Cache, key: int) -> None:
-        self.keeper.limbo.remove(self.inner, cache, key)
+        self.keeper.deferred.remove(self.inner, cache, key)
 
 
 @policy(kinds=("object",), overrules=True)
@@ -91,7 +88,7 @@ class HotExperts(NamedTuple):
 
     def hit(self, cache: Cache, key: int) -> None:
         self.uses[key] += 1
-        self.keeper.limbo.hit(self.inner, cache, key)
+        self.keeper.deferred.hit(self.inner, cache, key)
         self._consider(cache, key)
 
     def admit(self, cache: Cache, key: int) -> bool:
@@ -112,7 +109,7 @@ class HotExperts(NamedTuple):
         return self.keeper.surplus(self.inner, cache)
 
     def remove(self, cache: Cache, key: int) -> None:
-        self.keeper.limbo.remove(self.inner, cache, key)
+        self.keeper.deferred.remove(self.inner, cache, key)
         self._unpin(cache, key)
 
     def _consider(self, cache: Cache, key: int) -> None:
@@ -122,7 +119,7 @@ class HotExperts(NamedTuple):
                 if coldest == NONE or self.uses[coldest] >= self.uses[key]:
                     return
                 self._unpin(cache, coldest)
-                self.keeper.limbo.release(cache, coldest)
+                self.keeper.deferred.release(cache, coldest)
             self.keeper.is_kept[key] = True
             self.room[0] -= cache.size(key)
         self.by_uses.put(key, float(self.uses[key]))

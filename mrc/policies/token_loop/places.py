@@ -3,7 +3,7 @@
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.setup import Setup
+from mrc.policies import Setup
 from mrc.policies.workload import ObjectWorkload
 
 # Without passes, a round is this share of the cache's entries in accesses. Rescoring then costs a constant per access.

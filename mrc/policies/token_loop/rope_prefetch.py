@@ -5,21 +5,14 @@ import numpy as np
 from mrc.errors import MrcError
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import Cache
-from mrc.policies.contract import Count, Policy, policy
-from mrc.policies.setup import Setup
+from mrc.policies import Cache, Distance, Policy, Setup, policy
 from mrc.policies.token_loop import places
 from mrc.trace.passes import is_decode_row
 
-_RADIUS = 1
 _NEXT, _END = range(2)
 
 
-def _reach(radius: int = _RADIUS, **_: int) -> int:
-    return radius
-
-
-@policy(kinds=("object",), reach=_reach)
+@policy(kinds=("object",), reach=lambda radius: radius)
 class RopePrefetch(NamedTuple):
     """Prefetch the KV blocks within `radius` positions of each block just read, for the same head.
 
@@ -42,7 +35,7 @@ class RopePrefetch(NamedTuple):
     is_bounded: bool
 
     @classmethod
-    def create(cls, setup: Setup, inner: Policy, radius: Count = _RADIUS) -> Self:
+    def create(cls, setup: Setup, inner: Policy, radius: Distance = 1) -> Self:
         trace, positions = setup.workload.trace, places.positions(setup)
         if is_bounded := trace.has("position"):
             heads, bases = places.groups(setup, "tenant", "layer", "head"), setup.workload.facts.identities - positions

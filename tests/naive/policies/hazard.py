@@ -1,21 +1,32 @@
-"""`hazard` by full scans. Its table is the real one, which `fitted_chances` and `promise` check by themselves."""
+"""`hazard` by full scans."""
 
 import bisect
+import itertools
 import math
 
 import numpy as np
 
-from mrc.policies.inference.hazard import _feature_levels
-from mrc.policies.inference.life_table import BUCKETS, LifeTable
 from tests.naive.policies.base import Twin
 from tests.naive.policies.inference import mean_cost
 from tests.naive.policies.parts import LeafFirst
 
+BUCKETS = 88
 STARTS = sorted({0, 1} | {step << doublings for doublings in range(BUCKETS // 2) for step in (2, 3)})[: BUCKETS + 1]
 
 
 def bucket(age):
     return bisect.bisect_right(STARTS, age) - 1
+
+
+def feature_levels(is_prefix, in_bytes):
+    """By feature and class, a name for the level, or -1 where the feature does not apply."""
+    classes = [
+        (min(uses, 1), uses, gap, size if in_bytes else -1, (size * 4 + uses) * 16 + gap)
+        for size, uses, gap in itertools.product(range(3 if in_bytes else 1), range(4), range(16))
+    ]
+    for turn, new, reply, pause in itertools.product(range(4 * is_prefix), range(4), range(3), range(3)):
+        classes.append((1000, 1000 + turn, 1000 + 2 * new + (turn > 0), 1000 + reply, 1000 + pause if turn else -1))
+    return np.array(classes).T
 
 
 def fitted_chances(levels, reuses, open_waits):
@@ -25,7 +36,8 @@ def fitted_chances(levels, reuses, open_waits):
         reached[kind] += weight * np.clip((age - np.array(STARTS[:-1])) / np.diff(STARTS), 0, 1)
     used = np.flatnonzero(reuses.any(axis=0))
     chances = np.zeros_like(reuses)
-    chances[:, used[0] : used[-1] + 1] = 1
+    if len(used):
+        chances[:, used[0] : used[-1] + 1] = 1
     distance = abs(np.subtract.outer(range(BUCKETS), range(BUCKETS)))
     smoothing = 0.6**distance * (distance <= 3)
     for feature, of_class in enumerate(levels):
@@ -51,7 +63,8 @@ def create(cache, capacity, **parameters):
 class Hazard(Twin):
     def start(self, value="hits"):
         self.in_bytes = any(use.size != 1 for step in self.cache.steps for use in step.uses)
-        self.table = LifeTable.empty(_feature_levels(self.cache.is_prefix, self.in_bytes))
+        self.levels = feature_levels(self.cache.is_prefix, self.in_bytes)
+        self.reuses, self.chances = np.zeros((2, self.levels.shape[1], BUCKETS))
         self.value, self.past, self.shadow = value, {}, Twin(self.cache, 0)
         self.lead, self.credit, self.follows_lru, self.until_fit, self.rest_of_run = 0.0, 0.0, False, 256, None
 
@@ -69,10 +82,11 @@ class Hazard(Twin):
         stake = sum(self.home(key) is None for key in in_lru) * (0.25 if cache.is_prefix else 1)
         self.follows_lru = self.lead < -0.02 * entries or stake > self.credit
         if self.until_fit <= 0:
+            waits = [(past["kind"], self.now - past["time"], past["weight"]) for past in self.past.values()]
+            self.chances = fitted_chances(self.levels, self.reuses, waits)
+            self.reuses *= 0.98
             for past in self.past.values():
-                self.table.add_open_wait(past["kind"], self.now - past["time"], past["weight"])
                 past["weight"] = float(np.float32(past["weight"] * 0.98))
-            self.table.fit(0.98)
             self.until_fit = max(256, len(self.past) // 16)
 
     def insert(self, key):
@@ -80,7 +94,7 @@ class Hazard(Twin):
         before = self.past.get(key)
         gap = bucket(self.now - before["time"]) if before else 0
         if before:
-            self.table.reuses[before["kind"], gap] += before["weight"]
+            self.reuses[before["kind"], gap] += before["weight"]
         uses, users = (before["uses"] + 1, before["users"]) if before else (1, set())
         users.add(row["conversation"])
         if cache.is_prefix and len(users) == 1:
@@ -108,7 +122,7 @@ class Hazard(Twin):
 
     def rank(self, key):
         past = self.past[key]
-        promised = self.table.promise(past["kind"], self.now - past["time"]) * past["worth"]
+        promised = promise(self.chances[past["kind"]], self.now - past["time"]) * past["worth"]
         return 0 if self.follows_lru else promised, past["time"]
 
     def evict(self, key):

@@ -115,7 +115,7 @@ class Segmented(Twin):
         return self.take(0, 1, 2)
 
 
-class Hybrid(Twin):
+class ExtentLru(Twin):
     def start(self, recency=0.05, extent=16, fetch=False):
         self.recent_limit, self.extent, self.fetch = int(self.capacity * recency), extent, fetch
         self.by_recency, self.leaving, self.wanted = [], [], []

@@ -25,7 +25,8 @@ TWINS = {
     "tail-lru": inference.TailLru,
     "workload-aware": inference.WorkloadAware,
     "segmented": inference.Segmented,
-    "hybrid": inference.Hybrid,
+    "extent-lru": inference.ExtentLru,
+    "hybrid": inference.ExtentLru,
     "residency": inference.Residency,
     "regret": inference.Regret,
     "hazard": hazard.create,
@@ -60,6 +61,6 @@ def replay(layers, steps, capacity, ttl_us=None, first_scored=0, **settings):
     """The cache after the twins of `layers` have served `steps`, each row's hits, and its stranded worth."""
     cache, made = Cache(steps, capacity, **settings), []
     for position, (name, _, parameters) in enumerate(layers, 1):
-        zones = [own.get("share", 0.1) for outer, _, own in layers[position:] if outer == "hot-zone"]
+        zones = [given.get("share", 0.1) for outer, _, given in layers[position:] if outer == "hot-zone"]
         made = [TWINS[name](cache, max(1, capacity - int(capacity * sum(zones))), *made, **parameters)]
     return cache, *cache.run(made[0], ttl_us, first_scored)

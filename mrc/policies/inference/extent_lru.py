@@ -3,21 +3,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.cache import NONE, Cache
-from mrc.policies.contract import Count, Share, policy
-from mrc.policies.setup import Setup
-from mrc.policies.structures.queues import Queue, Queues
+from mrc.jit.bits import as_int
+from mrc.policies import NONE, Cache, Distance, Queue, Queues, Setup, Share, policy
 from mrc.policies.structures.stack import Stack
 
-_EXTENT_KEYS = 16
+_NEXT, _FIRST, _MISSED = range(3)
 
 
-def _reach(extent: int = _EXTENT_KEYS, fetch: bool = False, **_: float) -> int:
-    return extent - 1 if fetch else 0
-
-
-@policy(reach=_reach)
-class Hybrid(NamedTuple):
+@policy(reach=lambda recency, extent, fetch: extent - 1 if fetch else 0)
+class ExtentLru(NamedTuple):
     """A small recency segment before a large one that keeps and evicts whole extents of neighbouring keys.
 
     An extent is `extent` aligned integer keys, or blocks that one request made. What leaves the recency segment joins
@@ -31,16 +25,18 @@ class Hybrid(NamedTuple):
     members: Queue
     extents: Array
     leaving: Stack
-    wanted: Stack
+    #: The keys whose extents are to be fetched, and the way down through the extent at hand.
+    missed: Stack
+    cursor: Array
     recent_limit: int
     fetched_keys: int
 
     @classmethod
-    def create(cls, setup: Setup, recency: Share = 0.05, extent: Count = _EXTENT_KEYS, fetch: bool = False) -> Self:
+    def create(cls, setup: Setup, recency: Share = 0.05, extent: Distance = 16, fetch: bool = False) -> Self:
         names, extents = np.unique(setup.workload.facts.identities // extent, return_inverse=True)
         queues = setup.queues(1), Queue.empty(len(names)), Queue.empty(setup.key_count, max(1, len(names)))
-        stacks = Stack.empty(setup.key_count), Stack.empty(setup.key_count * (extent if fetch else 0))
-        return cls(*queues, extents, *stacks, setup.share(recency), extent if fetch else 0)
+        stacks = Stack.empty(setup.key_count), Stack.empty(3 * setup.key_count * fetch)
+        return cls(*queues, extents, *stacks, np.array([NONE, 0, 0]), setup.share(recency), extent if fetch else 0)
 
     def hit(self, cache: Cache, key: int) -> None:
         if self.recent.home(key) != NONE:
@@ -66,16 +62,23 @@ class Hybrid(NamedTuple):
         self.recent.push(cache, key, 0)
         while self.recent.total(0) > self.recent_limit:
             self._join(self.recent.oldest(0))
-        for offset in range(self.fetched_keys):
-            neighbour = key - cache.identity(key) % self.fetched_keys + offset
-            if neighbour != key:
-                self.wanted.push(neighbour)
+        if self.fetched_keys:
+            self.missed.push(key)
 
     def surplus(self, cache: Cache) -> int:
         return self.leaving.pop()
 
     def prefetch(self, cache: Cache) -> int:
-        return self.wanted.pop()
+        cursor = self.cursor
+        while cursor[_NEXT] >= cursor[_FIRST] or self.missed.height():
+            if cursor[_NEXT] < cursor[_FIRST]:
+                cursor[_MISSED] = key = self.missed.pop()
+                cursor[_FIRST] = key - cache.identity(key) % self.fetched_keys
+                cursor[_NEXT] = cursor[_FIRST] + self.fetched_keys - 1
+            cursor[_NEXT] -= 1
+            if cursor[_NEXT] + 1 != cursor[_MISSED]:
+                return as_int(cursor[_NEXT]) + 1
+        return NONE
 
     def remove(self, cache: Cache, key: int) -> None:
         if self.recent.home(key) != NONE:
