@@ -13,14 +13,13 @@ from mrc.trace.accesses import ObjectSteps
 from mrc.trace.blocks import BlockSteps
 
 _LABEL = "Measuring lifetimes"
+_REUSES_PER_GROUP = 4096
 
 
 def ttl_surface(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int) -> Array:
     """LRU hits by TTL and capacity, both ascending. The last row is for no TTL and the last column for no limit."""
-    changes = np.zeros((len(ttls_us) + 1, len(capacities) + 1), np.int64)
-    loop = partial(_add_reuses, reuses, ttls_us, capacities, worth_per_unit, changes)
-    run_in_slices(_LABEL, loop, len(reuses.age_us))
-    return np.asarray(changes.cumsum(axis=0).cumsum(axis=1))
+    rows = interruptible(partial(ttls_us.searchsorted, reuses.age_us, "right"))
+    return _hits_up_to_row(reuses, rows, len(ttls_us) + 1, capacities, worth_per_unit)
 
 
 def ttl_keeping_s(reuses: Reuses, share: float) -> int:
@@ -35,10 +34,20 @@ def age_percentiles_us(reuses: Reuses, percents: Array, capacities: Array, worth
 
     As in `ttl_surface`, whose last row `hits` is, the last capacity is for no limit.
     """
+    # One pass finds the group of ages that each lies in, so that a capacity costs no pass of its own.
+    by_age = interruptible(reuses.age_us.argsort)
+    groups = np.empty(len(by_age), np.int64)
+    groups[by_age] = np.arange(len(by_age)) // _REUSES_PER_GROUP + 1
+    hits_before = _hits_up_to_row(reuses, groups, len(by_age) // _REUSES_PER_GROUP + 2, capacities, worth_per_unit)
     wanted = -(-hits[:, None] * percents // 100)
-    ages_us = np.full(wanted.shape, -1, np.int64)
-    limits, by_age = np.append(capacities, 2**62), interruptible(reuses.age_us.argsort)
-    run_in_slices(_LABEL, partial(_find_ages, reuses, by_age, limits, worth_per_unit, wanted, ages_us), len(by_age))
+    ages_us, limits = np.full(wanted.shape, -1, np.int64), np.append(capacities, 2**62)
+    for column, share in np.argwhere(wanted > 0):
+        group = np.searchsorted(hits_before[:, column], wanted[column, share]) - 1
+        members = by_age[group * _REUSES_PER_GROUP :][:_REUSES_PER_GROUP]
+        length, worth = (1 if values is None else values[members] for values in (reuses.length, reuses.worth))
+        gains = np.minimum(np.clip(limits[column] - reuses.distance[members], 0, length) * worth_per_unit, worth)
+        last = np.searchsorted(hits_before[group, column] + np.cumsum(gains), wanted[column, share])
+        ages_us[column, share] = reuses.age_us[members[last]]
     return ages_us
 
 
@@ -72,14 +81,19 @@ def blocks_within_depths(blocks: BlockSteps, depths: Array) -> Array:
     return np.array([np.clip(depth - blocks.chain_depths, 0, lengths).sum() for depth in depths])
 
 
+def _hits_up_to_row(reuses: Reuses, rows: Array, row_count: int, capacities: Array, worth_per_unit: int) -> Array:
+    """LRU hits by row and capacity, of the reuses in that row or an earlier one."""
+    changes = np.zeros((row_count, len(capacities) + 1), np.int64)
+    run_in_slices(_LABEL, partial(_add_reuses, reuses, rows, capacities, worth_per_unit, changes), len(rows))
+    return np.asarray(changes.cumsum(axis=0).cumsum(axis=1))
+
+
 @inplace_kernel
 def _add_reuses(
-    reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int, changes: Array, part: Slice
+    reuses: Reuses, rows: Array, capacities: Array, worth_per_unit: int, changes: Array, part: Slice
 ) -> None:
     for reuse in range(part.start, part.stop):
-        row = column = hit = 0
-        for ttl_us in ttls_us:
-            row += ttl_us <= reuses.age_us[reuse]
+        row, column, hit = rows[reuse], 0, 0
         for capacity in capacities:
             column += capacity <= reuses.distance[reuse]
         length, worth = item_or(reuses.length, reuse, 1), item_or(reuses.worth, reuse, 1)
@@ -90,25 +104,6 @@ def _add_reuses(
             column += 1
         changes[row, column] += worth - hit
         if part.ends_at(reuse + 1):
-            return
-
-
-@inplace_kernel
-def _find_ages(
-    reuses: Reuses, by_age: Array, capacities: Array, worth_per_unit: int, wanted: Array, ages_us: Array, part: Slice
-) -> None:
-    for rank in range(part.start, part.stop):
-        reuse = by_age[rank]
-        length, worth = item_or(reuses.length, reuse, 1), item_or(reuses.worth, reuse, 1)
-        for column in range(len(capacities) - 1, -1, -1):
-            held = min(capacities[column] - reuses.distance[reuse], length)
-            if held <= 0:
-                break
-            for share in range(wanted.shape[1]):
-                if wanted[column, share] > 0:
-                    wanted[column, share] -= min(held * worth_per_unit, worth)
-                    ages_us[column, share] = reuses.age_us[reuse]
-        if part.ends_at(rank + 1):
             return
 
 

@@ -131,7 +131,8 @@ def test_the_ttl_surface_equals_a_cache_per_cell(shape):
 
 
 @pytest.mark.parametrize("shape", ["requests", "short blocks", "accesses", "bytes"])
-def test_age_percentiles_give_the_shortest_ttl_that_keeps_the_hits(shape):
+def test_age_percentiles_give_the_shortest_ttl_that_keeps_the_hits(shape, monkeypatch):
+    monkeypatch.setattr("mrc.curves.lifetimes._REUSES_PER_GROUP", 7)
     case = Case.random(shape, 6)
     steps, reuses, capacities = case.naive_steps(), case.runner().reuse(case.in_bytes).reuses(), [7, 25, 10**6]
     hits = np.array([sum(replay(LRU.layers, steps, size)[1]) for size in capacities])
