@@ -18,7 +18,7 @@ _REUSES_PER_GROUP = 4096
 
 def ttl_surface(reuses: Reuses, ttls_us: Array, capacities: Array, worth_per_unit: int) -> Array:
     """LRU hits by TTL and capacity, both ascending. The last row is for no TTL and the last column for no limit."""
-    rows = interruptible(partial(ttls_us.searchsorted, reuses.age_us, "right"))
+    rows = interruptible(lambda: ttls_us.searchsorted(reuses.age_us, "right"))
     return _hits_up_to_row(reuses, rows, len(ttls_us) + 1, capacities, worth_per_unit)
 
 

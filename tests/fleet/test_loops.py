@@ -10,7 +10,6 @@ from mrc.fleet.loop.links import READ, Links
 from mrc.fleet.loop.params import (
     CAUSES,
     ROUTERS,
-    WRITES,
     FleetParams,
     LinkParams,
     RouterParams,
@@ -19,7 +18,7 @@ from mrc.fleet.loop.params import (
 from mrc.fleet.loop.run import replay_fleet
 from mrc.fleet.loop.scheduler import DONE, FAILED
 from mrc.jit import uncompiled
-from mrc.options.serving import SchedulerOptions
+from mrc.options.serving import WRITES, SchedulerOptions
 from mrc.policies.registry import PARTS, POLICIES
 from mrc.policies.spec import PolicySpec
 from mrc.pricing.step_time import StepTime
