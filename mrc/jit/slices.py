@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class StoppablePool(ThreadPoolExecutor):
     def __init__(self, threads: int) -> None:
         self._stop = threading.Event()
         super().__init__(threads, initializer=_stop_signals.set, initargs=((*_stop_signals.get(), self._stop),))
+
+    def submit(self, work: Callable[..., Value], /, *args: Any, **keywords: Any) -> Future[Value]:
+        # Python joins a pool's threads at exit, so they must not be the ones that wait for the compiler.
+        return super().submit(interruptible, partial(work, *args, **keywords))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if cancel_futures:
@@ -90,7 +94,7 @@ def interruptible(work: Callable[[], Value], hurry: Callable[[], None] = lambda:
             result.set_exception(error)
 
     try:
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
         while not wait([result], _SLICE_S).done:
             hurry()
             _raise_if_stopped()

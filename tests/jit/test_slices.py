@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def shortest_slices(monkeypatch):
     """Call it to end every slice after one item. It returns the positions that progress bars are then given."""
     shown = []
 
-    def at_once(work, hurry):
+    def at_once(work, hurry=lambda: None):
         hurry()
         return work()
 
@@ -93,8 +94,9 @@ def endless(started, ended):
 
     try:
         run_in_slices("Counting", loop, 2**62)
-    finally:
-        ended.append(threading.current_thread())
+    except BaseException as error:
+        ended.put(type(error))
+        raise
 
 
 @contextmanager
@@ -118,12 +120,12 @@ def interrupted_once(event):
 
 
 def test_a_signal_stops_the_replays_on_all_threads(monkeypatch):
-    started, ended, both = threading.Event(), [], threading.Barrier(2, timeout=PATIENCE_S)
+    started, ended, both = threading.Event(), SimpleQueue(), threading.Barrier(2, timeout=PATIENCE_S)
     runner = Case.random("accesses", 1).runner()
     monkeypatch.setattr(runner, "run", lambda cell: (both.wait(), endless(started, ended)))
     with interrupted_once(started):
         list(runner.run_all([Cell(PolicySpec.parse("fifo"), size) for size in range(1, 9)], threads=2))
-    assert len(ended) == 2 and not any(thread.is_alive() for thread in ended)
+    assert [ended.get(timeout=PATIENCE_S) for _ in range(2)] == [Stopped] * 2
 
 
 def test_a_signal_does_not_wait_for_work_that_cannot_stop():
@@ -134,13 +136,14 @@ def test_a_signal_does_not_wait_for_work_that_cannot_stop():
 
 
 def test_stopping_a_pool_stops_the_pools_inside_it():
-    started, outer = threading.Event(), StoppablePool(1)
+    started, ended, outer = threading.Event(), SimpleQueue(), StoppablePool(1)
 
     def nested():
         with StoppablePool(1) as inner:
-            inner.submit(endless, started, []).result()
+            inner.submit(endless, started, ended).result()
 
     job = outer.submit(nested)
     assert started.wait(PATIENCE_S)
     outer.shutdown(wait=False, cancel_futures=True)
     assert isinstance(job.exception(PATIENCE_S), Stopped)
+    assert ended.get(timeout=PATIENCE_S) is Stopped
