@@ -16,21 +16,12 @@ PathLike = str | os.PathLike[str]
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
-def decode(data: bytes, *, is_file_start: bool = True) -> tuple[str, str]:
+def decode(data: bytes) -> tuple[str, str]:
     """The text in `data`, and the name of its encoding."""
     from charset_normalizer import from_bytes
 
-    # The library scores guesses as prose, by which valid UTF-8 with colour codes or accented keys can lose to UTF-16.
-    # So it takes the first encoding that fits, and guesses only at a file that starts as no 8-bit text does.
-    guesses = ["utf_16_le", "utf_16_be"] if is_file_start and 0 in data[:2] else []
-    match = from_bytes(
-        data,
-        steps=1,
-        chunk_size=512 if guesses else 0,
-        threshold=math.inf,
-        cp_isolation=_ENCODINGS + guesses,
-        preemptive_behaviour=False,
-    )[0]
+    # Logs are not prose, so nothing is sampled and scored as such: the first encoding that fits is taken.
+    match = from_bytes(data, 1, 0, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)[0]
     return str(match), match.encoding
 
 

@@ -1,34 +1,64 @@
-"""What a study returns. The terminal, JSON and HTML are three views of it."""
+"""What a command returns. The terminal, JSON and HTML are three views of it."""
 
+import inspect
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, dataclass_transform
+
+from mrc.warnings import ResultWarning
 
 if TYPE_CHECKING:
     import polars as pl
 
 Row = dict[str, Any]
+TypedRow = TypeVar("TypedRow")
 
 
+class Table(Generic[TypedRow]):
+    """The annotation of a field that is given as a list of rows, and read as a Polars frame."""
+
+    if TYPE_CHECKING:
+
+        def __get__(self, result: object, kind: object = None) -> pl.DataFrame: ...
+        def __set__(self, result: object, rows: Sequence[TypedRow]) -> None: ...
+
+
+@dataclass_transform(kw_only_default=True)
 class Result:
-    """The document that `--json` prints. Each field is also an attribute, and lists of rows come as Polars frames."""
+    """The document that `--json` prints. A subclass annotates its fields, and each is an attribute.
 
-    def __init__(self, document: dict[str, Any]) -> None:
-        self._document = document
+    `result["curves"]` is the field as JSON has it. `result.warnings` have their codes, which JSON lists apart.
+    """
+
+    def __init__(self, **fields: Any) -> None:
+        declared = {name for kind in type(self).__mro__ for name in inspect.get_annotations(kind)}
+        if declared and (wrong := declared ^ fields.keys()):
+            raise TypeError(f"{type(self).__name__} lacks or does not declare {', '.join(sorted(wrong))}")
+        self._fields, self._document = fields, dict(fields)
+        if "warnings" in fields:
+            warnings: list[ResultWarning] = fields["warnings"]
+            codes = [getattr(warning, "code", "unclassified") for warning in warnings]
+            self._document |= {"warnings": list(map(str, warnings)), "warning_codes": codes}
 
     def __getitem__(self, field: str) -> Any:
         return self._document[field]
 
-    def __getattr__(self, field: str) -> Any:
-        if field.startswith("_") or field not in self._document:
-            raise AttributeError(f"the result has no field {field!r}")
-        value = self._document[field]
-        return _frame(value) if isinstance(value, list) and field != "warnings" else value
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, field):
+            if field.startswith("_") or field not in self._document:
+                raise AttributeError(f"the result has no field {field!r}")
+            value = self._fields.get(field, self._document[field])
+            return _frame(value) if isinstance(value, list) and not field.startswith("warning") else value
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._document]
 
     def __repr__(self) -> str:
-        return f"Result({', '.join(self._document)})"
+        return f"{type(self).__name__}({', '.join(self._fields)})"
+
+    def changed(self, **fields: Any) -> Self:
+        return type(self)(**self._fields | fields)
 
     def to_dict(self) -> dict[str, Any]:
         return self._document

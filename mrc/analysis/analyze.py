@@ -50,7 +50,7 @@ def analyze_cache(
     if (document := route.analyze()) is not None:
         if options.model is not None and document["trace"]["kind"] == "object":
             document["warnings"].append(_MODEL_IS_UNUSED)
-        return Result(document | {"assumptions": document["assumptions"] | assumed})
+        return Result(**document | {"assumptions": document["assumptions"] | assumed})
 
     loaded = load(trace, read_options(options, entries, options.model))
     workload, warnings, loop = prepare_workload(loaded, rules, entries, options)
@@ -94,7 +94,7 @@ def analyze_cache(
     document["warnings"][:0] = warnings
     if with_explorer:
         document["explorer"] = explore(runner, hardware) if hardware.nodes == 1 else None
-    return Result(document | {"method": IN_MEMORY})
+    return Result(**document | {"method": IN_MEMORY})
 
 
 def choose_policies(policy: PathLike | Iterable[PathLike], rules: Rules) -> list[PolicySpec]:

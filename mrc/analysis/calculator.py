@@ -42,7 +42,7 @@ def calculate(options: CostOptions) -> Result:
     work = GpuWork.of_requests(node, np.array([context]), np.ones(1))
     prefill = Bill(node, NodeTime(prefill_s=work.prefill_s(0)), input_tokens=context)
     return Result(
-        {
+        **{
             "model": geometry.name,
             "kv_bytes_per_token": geometry.kv_bytes_per_token,
             "kv_copies": geometry.kv_copies(node.gpu_count),

@@ -68,7 +68,12 @@ def run_checks(policy: str) -> Result:
         rows.append({"check": check.__doc__, "passed": problem is None, "problem": problem})
     passed = all(row["passed"] for row in rows)
     return Result(
-        {"policy": choice.text, "passed": passed, "traces": [{"name": trial.name} for trial in trials], "checks": rows}
+        **{
+            "policy": choice.text,
+            "passed": passed,
+            "traces": [{"name": trial.name} for trial in trials],
+            "checks": rows,
+        }
     )
 
 

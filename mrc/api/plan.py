@@ -4,7 +4,7 @@ from typing import Any
 
 from mrc.analysis.analyze import analyze_cache
 from mrc.analysis.explorer import explore
-from mrc.analysis.simulation.result import describe_trial, hardware_of
+from mrc.analysis.simulation.result import describe_run, hardware_of
 from mrc.api.commands import command, command_line
 from mrc.api.reports import check_report
 from mrc.diagnosis.causes import find_causes
@@ -26,7 +26,7 @@ def plan(options: PlanOptions) -> Result:
         return found.result
     from mrc.report.plan import write_html
 
-    result = Result(found.result.to_dict() | _background(found))
+    result = found.result.changed(**_background(found))
     write_html(result, options.html, command_line("plan", options))
     return result
 
@@ -39,7 +39,7 @@ def _background(found: Plan) -> dict[str, Any]:
     one_cache = AnalysisOptions(**node.given, **counting.given, catalog=given.options.catalog)
     findings, _ = find_causes(given, search.layout(baseline.space, baseline.candidate).system, runner)
     return {
-        "simulation": describe_trial(SimulationRun(runner, layout, timed=True), given.rules, tipping=True),
+        "simulation": describe_run(SimulationRun(runner, layout, timed=True), given.rules, tipping=True),
         "analysis": analyze_cache(runner.workload.trace, one_cache).to_dict(),
         "explorer": explore(runner, hardware_of(layout, given.catalog)),
         "findings": findings,

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from mrc.analysis.simulation.result import trial_warnings
+from mrc.analysis.simulation.result import run_warnings
 from mrc.batch.cache_cells import with_seed
 from mrc.batch.options import FleetCellOptions
 from mrc.catalog.system import System
@@ -50,7 +50,7 @@ class FleetBench:
             tiers = paths.describe_tiers(trial)
             row = _row(trial, tiers)
             warnings = [text for text in warnings if not (trial.duration_s and "duration is unknown" in text)]
-            warnings += trial_warnings(trial, tiers, [])
+            warnings += run_warnings(trial, tiers, [])
         rules = given.rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": system.ttl_s}
         assumptions = layouts.describe(layout) | {"load_factor": self._load}
         assumptions |= given.loop.describe() if given.loop else {}

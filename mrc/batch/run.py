@@ -61,7 +61,7 @@ def run_shootout(options: ShootoutOptions) -> Result:
     own_name = digest_of([(cell.key, cell.names) for cell in cells], [own.is_asked for own in policies])[:12]
     for place in (own_table := folder / "tables" / f"{own_name}.parquet", folder / RESULTS):
         place.write(content.getvalue())
-    return Result(document | {"table": own_table.shown})
+    return Result(**document | {"table": own_table.shown})
 
 
 def _make_folders(folder: StoragePath, figure_folder: StoragePath | None, entrants: list[TraceEntrant]) -> None:

@@ -9,6 +9,7 @@ import msgspec
 
 from mrc.catalog.model import Model
 from mrc.errors import MrcError
+from mrc.files import decode
 
 _LAYER_KINDS = {
     "full": ("full_attention", "attention", "global", "hybrid", "*", 1),
@@ -55,7 +56,7 @@ class _Config(dict[str, Any]):
 
 def read_config(path: Path) -> Model:
     try:
-        outer = json.loads(path.read_bytes())
+        outer = json.loads(decode(path.read_bytes())[0])
         if not isinstance(outer, dict):
             raise ValueError("it is not a JSON object")
         inner = _Config(outer).first("text_config", "llm_config", "language_config", default={})

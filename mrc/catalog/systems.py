@@ -11,12 +11,11 @@ from msgspec.structs import replace
 
 from mrc.catalog.hardware import Link, Tier
 from mrc.catalog.lookup import Catalog
-from mrc.catalog.settings import checked, field_names, spelled_out
 from mrc.catalog.system import EVERYTHING, SYSTEM_VERSION, Accounting, Budget, Ownership, System, TierConfig
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike, read_toml
 from mrc.options.serving import FleetOptions, SchedulerOptions, SystemSettings
-from mrc.options.tables import with_known_keys
+from mrc.options.tables import checked, field_names, spelled_out, with_known_keys
 from mrc.units import parse_share, split_quantity
 
 Table = dict[str, Any]

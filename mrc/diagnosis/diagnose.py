@@ -56,4 +56,4 @@ def diagnose_misses(options: DiagnoseOptions) -> Result:
     }
     if options.html is not None:
         document["explorer"] = explore(runner, hardware_of(layout, given.catalog))
-    return Result(document)
+    return Result(**document)

@@ -10,7 +10,7 @@ from mrc.errors import MrcError
 from mrc.ingest import ReadOptions, load
 from mrc.ingest.job import Alteration
 from mrc.ingest.paths import STDIN, as_inputs
-from mrc.ingest.prompt_stores import BYTES_PER_TOKEN
+from mrc.ingest.trace.prompt_stores import BYTES_PER_TOKEN
 from mrc.results import Row
 from mrc.trace import Trace
 

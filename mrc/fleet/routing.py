@@ -7,11 +7,11 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from mrc.catalog.entry import NotNegative, Strict, Whole, WholeOrZero
-from mrc.catalog.settings import checked
 from mrc.errors import MrcError, unknown_name
 from mrc.fleet.loop.params import ROUTERS, RouterParams
 from mrc.jit.arrays import Array
 from mrc.options.serving import MOST_NODES
+from mrc.options.tables import checked
 from mrc.policies.workload import ObjectWorkload, Workload
 
 _OTHER_NAMES = {"sglang": "cache-aware", "dynamo": "kv-aware", "kv": "kv-aware", "topology": "topology-aware"}

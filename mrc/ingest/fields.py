@@ -3,7 +3,6 @@
 import re
 from functools import lru_cache
 
-SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "d": 86400.0}
 _UNIT_WORDS = {
     "s": "s sec secs seconds",
     "ms": "ms millis milliseconds",

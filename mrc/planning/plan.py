@@ -71,7 +71,7 @@ def plan_fleet(options: PlanOptions) -> Plan:
     )
     document = planner.run(bought, trust=options.trust)
     document["warnings"][:0] = warnings
-    return Plan(Result(document), search, planner.best, planner.baseline)
+    return Plan(Result(**document), search, planner.best, planner.baseline)
 
 
 def _prices(texts: Iterable[str], given: FleetSetup, flag: str) -> dict[str, float]:

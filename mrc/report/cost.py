@@ -1,12 +1,13 @@
 """What `mrc cost` says."""
 
+from typing import Any
+
 from mrc.report.analysis import describe_node
 from mrc.report.page import Column, Page, Table, percent, spoken, usd
-from mrc.results import Result
 from mrc.units import format_bytes, format_duration
 
 
-def describe(result: Result) -> Page:
+def describe(result: Any) -> Page:
     state = f"KV: {result.kv_bytes_per_token:,} bytes a token"
     if result.fixed_bytes_per_sequence:
         state += f", plus {format_bytes(result.fixed_bytes_per_sequence)} a sequence"
@@ -46,7 +47,7 @@ def _nanoseconds(time_ns: float) -> str:
     return f"{time_ns:,.1f}".removesuffix(".0") + " ns"
 
 
-def _latency(result: Result) -> list[str]:
+def _latency(result: Any) -> list[str]:
     if result.effective_latency_ns is None:
         return []
     low_ns, high_ns = result.loaded_latency_ns.values()
@@ -56,13 +57,13 @@ def _latency(result: Result) -> list[str]:
     return [f"Effective latency: {_nanoseconds(result.effective_latency_ns)}{loaded}."]
 
 
-def _latency_table(result: Result) -> Table:
+def _latency_table(result: Any) -> Table:
     columns: list[Column] = [("Tier", "name", str), ("Share", "share", percent)]
     columns += [("One access", "latency_ns", _nanoseconds), ("Part", "part_ns", _nanoseconds)]
     return Table.of("Effective latency by tier", result["latency_parts"], columns)
 
 
-def _fit_tables(result: Result) -> list[Table]:
+def _fit_tables(result: Any) -> list[Table]:
     fitted: list[Column] = [("GPU", "gpu", str), ("Rows", "rows", str)]
     fitted += [
         (name.capitalize(), f"{name}_efficiency", percent) for name in ("compute", "attention", "memory", "link")

@@ -46,7 +46,7 @@ def write_html(result: Result, output: PathLike, command: str) -> None:
     from mrc.report.html import write_result
     from mrc.report.plan_figures import draw_all
 
-    page, simulation = describe(result), Result(result["simulation"])
+    page, simulation = describe(result), Result(**result["simulation"])
     tables = [*page.tables, *(table for table in (tier_table(simulation), link_table(simulation)) if table.cells)]
     sections = [findings_section("Why the baseline misses", result["findings"]), *page.sections]
     write_result(result, replace(page, tables=tables, sections=sections), draw_all(result), output, command)

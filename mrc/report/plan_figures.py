@@ -16,12 +16,12 @@ _SLOWEST_SHOWN = 5
 
 
 def draw_all(result: Result) -> list[Figure]:
-    fleet = Result(result["simulation"] | {"explorer": result["explorer"]})
+    fleet = Result(**result["simulation"] | {"explorer": result["explorer"]})
     return [
         *of_fleet.curve_with_tiers(fleet),
         *_costs(result),
         *_frontier(result),
-        *ttl_surface(Result(result["analysis"])),
+        *ttl_surface(Result(**result["analysis"])),
         *of_fleet.paths(fleet),
         *of_fleet.hits_over_time(fleet),
         *of_fleet.latency_over_time(fleet),

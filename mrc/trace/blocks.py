@@ -14,8 +14,6 @@ from mrc.jit import kernel
 from mrc.jit.arrays import Array
 from mrc.trace.types import PrefixTrace, dense_ids
 
-DEFAULT_BLOCK_TOKENS = 64
-
 
 @dataclass(frozen=True)
 class BlockSteps:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mrc.ingest.formats.key_value import fill_unknown_sizes
-from mrc.ingest.prompt_stores import token_depths
 from mrc.ingest.records.hashes import parse_lists
 from mrc.ingest.records.json_scan import RecordScanner
+from mrc.ingest.trace.prompt_stores import token_depths
 from mrc.ingest.trace.tree import PrefixTree
 from tests.naive import ingest as naive
 

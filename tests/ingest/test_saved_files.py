@@ -15,7 +15,6 @@ ANY_TEXT = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n\n"),
@@ -315,7 +314,7 @@ def test_labels_that_stand_for_nothing_or_differ_only_in_encoding(write):
     assert reused(read(write(jsonl(hashed(0, [1, 2], lora=name) for name in adapters)))) == [0, 612, 612, 0, 612]
 
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

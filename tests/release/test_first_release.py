@@ -69,7 +69,7 @@ def test_a_result_is_its_document_with_rows_as_frames(call, rows):
     for field, value in document.items():
         assert result[field] == value
         attribute = getattr(result, field)
-        if isinstance(value, list) and field != "warnings":
+        if isinstance(value, list) and field not in ("warnings", "warning_codes"):
             assert isinstance(attribute, pl.DataFrame)
             assert len(attribute) == len(value)
             assert set(attribute.columns) >= {name for row in value for name in row}

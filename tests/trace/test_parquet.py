@@ -50,7 +50,7 @@ def from_keys(provenance):
 
 
 def test_the_warnings_of_the_first_release_get_their_codes():
-    expected = json.loads((ROOT / "tests/trace/first_release/warnings.json").read_text())
+    expected = json.loads((ROOT / "tests/release/0.1.0/files/warnings.json").read_text())
     header = {"format_version": 1, "kind": "object", "provenance": {"warnings": list(expected)}}
     trace = from_table(pa.table({"key": [1]}, metadata={METADATA_KEY: json.dumps(header)}), "it")
     assert {str(warning): warning.code for warning in trace.provenance.warnings} == expected

@@ -28,7 +28,7 @@ def hardware_of(layout: layouts.Layout, catalog: Catalog) -> Hardware:
     return Hardware(layout.node, outer[0] if outer else layout.node.attach(catalog.tier("dram")), None)
 
 
-def describe_trial(run: SimulationRun, rules: Rules, *, tipping: bool) -> dict[str, Any]:
+def describe_run(run: SimulationRun, rules: Rules, *, tipping: bool) -> dict[str, Any]:
     layout, ledger = run.layout, Ledger(run)
     tiers, links, budgets = paths.describe_tiers(run), paths.describe_links(run), service.judge_budgets(run)
     shares = [ratio(tier["hits"], run.hits) or 0.0 for tier in tiers]
@@ -41,7 +41,7 @@ def describe_trial(run: SimulationRun, rules: Rules, *, tipping: bool) -> dict[s
             "rules": rules.describe(run.workload) | {"timed": run.is_timed, "ttl_s": layout.system.ttl_s},
             "assumptions": layouts.describe(layout)
             | {"load_factor": run.load, "seed": layout.design.seed, "mrc_version": __version__},
-            "warnings": [*layout.warnings, *trial_warnings(run, tiers, links)],
+            "warnings": [*layout.warnings, *run_warnings(run, tiers, links)],
             "nodes": layout.design.nodes,
             "hits": run.hits,
             "total": run.total,
@@ -71,7 +71,7 @@ def describe_trial(run: SimulationRun, rules: Rules, *, tipping: bool) -> dict[s
     )
 
 
-def trial_warnings(run: SimulationRun, tiers: list[Row], links: list[Row]) -> list[str]:
+def run_warnings(run: SimulationRun, tiers: list[Row], links: list[Row]) -> list[str]:
     return [ResultWarning(code, text) for code, text in _concerns(run, tiers, links)]
 
 

@@ -3,7 +3,7 @@
 from mrc.analysis import summary
 from mrc.analysis.explorer import explore
 from mrc.analysis.simulation import what_if
-from mrc.analysis.simulation.result import describe_trial, hardware_of
+from mrc.analysis.simulation.result import describe_run, hardware_of
 from mrc.fleet import latency as service
 from mrc.fleet.setup import FleetSetup
 from mrc.fleet.simulation import SimulationRun, can_be_timed
@@ -22,7 +22,7 @@ def simulate_fleet(options: SimulateOptions) -> Result:
     service.check_budgets(layout, timed=timed)
     trial = SimulationRun(runner, layout, timed=timed, load=options.load_factor)
 
-    document = describe_trial(trial, given.rules, tipping=options.tipping)
+    document = describe_run(trial, given.rules, tipping=options.tipping)
     document["assumptions"] |= given.loop.describe() if given.loop else {}
     if observed is None and workload.trace.has("cached_tokens"):
         observed = (summary.compare_with_engine(workload, runner.reuse().seen_before) or {}).get("hit_ratio")
@@ -30,4 +30,4 @@ def simulate_fleet(options: SimulateOptions) -> Result:
     document["warnings"][:0] = [text for text in warnings if not (trial.duration_s and "duration is unknown" in text)]
     if options.html is not None:
         document["explorer"] = explore(runner, hardware_of(layout, given.catalog))
-    return Result(document)
+    return Result(**document)

@@ -62,7 +62,7 @@ def fit_with_warnings(trace: PrefixTrace) -> tuple[Fit, list[ResultWarning]]:
     fitted.document["summary"] = f"Fitted to {name}: {len(trace):,} requests over {duration}"
     fitted.document["summary"] += ", whose sharing was estimated or assumed" * trace.provenance.estimated
     warnings = [
-        ResultWarning(warning.code, f"In the trace that the recipe is fitted to: {warning}")
+        ResultWarning("source-trace", f"In the trace that the recipe is fitted to: {warning}")
         for warning in trace.provenance.coded_warnings
     ]
     if len(trace) < _FEW_REQUESTS:

@@ -6,8 +6,9 @@ from numpy.typing import ArrayLike
 from mrc.curves.lru import Curve
 from mrc.curves.runs import find_runs
 from mrc.generators.rng import Floats, Ints
+from mrc.options.counting import DEFAULT_BLOCK_TOKENS
 from mrc.trace import PrefixTrace
-from mrc.trace.blocks import DEFAULT_BLOCK_TOKENS, cut_into_blocks
+from mrc.trace.blocks import cut_into_blocks
 
 
 class LruStats:

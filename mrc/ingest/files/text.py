@@ -71,7 +71,7 @@ class TextFile:
         """Each piece is decoded by itself, since the start of a log may be all ASCII and show nothing."""
         if piece.isascii():
             return piece
-        text, encoding = decode(piece, is_file_start=False)
+        text, encoding = decode(piece)
         if encoding == "utf_8":
             return piece
         self.report.warn("not-utf8", f"{self.source.name} is not all UTF-8. Parts were read as Windows-1252.")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from mrc.ingest.fields import SECONDS_PER_UNIT
 from mrc.ingest.files.report import BadRecordError
 from mrc.ingest.formats.api import OpenAi, usage_fields
 from mrc.ingest.job import incomplete_prompts
@@ -14,6 +13,7 @@ from mrc.ingest.records.chat import Chat
 from mrc.ingest.records.content import Content
 from mrc.ingest.records.json_values import Record, as_object, embedded
 from mrc.ingest.records.times import epoch_unit
+from mrc.options.reading import SECONDS_PER_UNIT
 
 _CUT = re.compile(
     r"litellm_truncated skipped \d+ chars|\.\.\. ?\(litellm_truncated"

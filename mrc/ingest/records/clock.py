@@ -7,11 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mrc.errors import MrcError
-from mrc.ingest.fields import SECONDS_PER_UNIT, TIME_UNITS, plain
+from mrc.ingest.fields import TIME_UNITS, plain
 from mrc.ingest.files.report import ReadReport
 from mrc.ingest.records.batch import RecordBatch, typed_numbers
 from mrc.ingest.records.numbers import is_missing, matches
 from mrc.ingest.records.times import Dates, epoch_unit, iso_seconds, temporal_seconds
+from mrc.options.reading import SECONDS_PER_UNIT
 from mrc.trace.schema import LATEST_TIME_S
 from mrc.trace.types import Array
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mrc.ingest.options import ReadOptions
-from mrc.ingest.prompt_stores import TextPrompts, TokenPrompts
 from mrc.ingest.records.batch import RecordBatch
 from mrc.ingest.records.call import Call, call_batches
 from mrc.ingest.records.chat import ATTACHMENT_MARK, PLAIN_END, PLAIN_REPLY_START, Chat, Message
 from mrc.ingest.records.content import Content
+from mrc.ingest.trace.prompt_stores import TextPrompts, TokenPrompts
 from mrc.ingest.trace.requests import PromptStore, RequestLog
 from mrc.trace.types import Array
 
