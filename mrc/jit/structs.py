@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from numba.core import cgutils, imputils
+from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     NativeValue,
@@ -133,15 +133,15 @@ def _word_count(member: Any) -> int:
 class _Fields(AttributeTemplate):  # type: ignore[misc]
     key = StructType
 
-    def generic_resolve(self, own: StructType, name: str) -> Any:
-        return own.members[own.cls._fields.index(name)] if name in own.cls._fields else None
+    def generic_resolve(self, struct_type: StructType, name: str) -> Any:
+        return struct_type.members[struct_type.cls._fields.index(name)] if name in struct_type.cls._fields else None
 
 
 @lower_getattr_generic(StructType)  # type: ignore[untyped-decorator]
-def _field(context: Any, builder: Any, own: StructType, image: Any, name: str) -> Any:
-    position = own.cls._fields.index(name)
-    value = _read(context, builder, own.members[position], image, sum(map(_word_count, own.members[:position])))
-    return imputils.impl_ret_untracked(context, builder, own.members[position], value)
+def _field(context: Any, builder: Any, struct_type: StructType, image: Any, name: str) -> Any:
+    position = struct_type.cls._fields.index(name)
+    word = sum(map(_word_count, struct_type.members[:position]))
+    return _read(context, builder, struct_type.members[position], image, word)
 
 
 def _read(context: Any, builder: Any, member: Any, image: Any, word: int) -> Any:
@@ -159,13 +159,21 @@ def _read(context: Any, builder: Any, member: Any, image: Any, word: int) -> Any
         items = [_read(context, builder, item, image, start) for item, start in zip(member, starts, strict=True)]
         return context.make_tuple(builder, member, items)
     if isinstance(member, numba.types.Array):
-        element, array = context.get_data_type(member.dtype), context.make_array(member)(context, builder)
-        shape, strides = (
-            [load(first + axis, cgutils.intp_t) for axis in range(member.ndim)] for first in (1, 1 + member.ndim)
-        )
-        data, item_bytes = load(0, element.as_pointer()), context.get_abi_sizeof(element)
-        context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=item_bytes, meminfo=None)
-        return array._getvalue()
+        model, element = context.data_model_manager[member], context.get_data_type(member.dtype)
+        shape = [load(1 + axis, cgutils.intp_t) for axis in range(member.ndim)]
+        strides = [load(1 + member.ndim + axis, cgutils.intp_t) for axis in range(member.ndim)]
+        fields = {
+            "data": load(0, element.as_pointer()),
+            "nitems": functools.reduce(builder.mul, shape, cgutils.intp_t(1)),
+            "itemsize": cgutils.intp_t(context.get_abi_sizeof(element)),
+            "shape": cgutils.pack_array(builder, shape, cgutils.intp_t),
+            "strides": cgutils.pack_array(builder, strides, cgutils.intp_t),
+        }
+        # Numba's `populate_array` goes through memory, in three times as many instructions.
+        array = context.get_constant_null(member)
+        for name, value in fields.items():
+            array = model.set(builder, array, value, name)
+        return array
     if member == numba.types.none:
         return context.get_dummy_value()
     if member == numba.boolean:
@@ -174,5 +182,5 @@ def _read(context: Any, builder: Any, member: Any, image: Any, word: int) -> Any
 
 
 @unbox(StructType)  # type: ignore[untyped-decorator]
-def _from_address(own: StructType, address: Any, unboxing: Any) -> Any:
+def _from_address(struct_type: StructType, address: Any, unboxing: Any) -> Any:
     return NativeValue(unboxing.pyapi.long_as_voidptr(address))
