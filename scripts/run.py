@@ -31,10 +31,9 @@ def install(extra):
             venv.create(ENVIRONMENT, clear=not has_python, with_pip=True, symlinks=os.name != "nt")
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"Cannot make {ENVIRONMENT}: {error}\nOn Debian and Ubuntu, this needs the python3-venv package.")
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", f"{ROOT}{extra}"]
-    # Byte-compiling every file takes most of the time, and Python does it on import for the few that are used.
-    pip += [] if sys.dont_write_bytecode else ["--no-compile"]
-    if subprocess.call(pip, stdout=sys.stderr):
+    # Byte-compiling every file would take half of the time, and Python does it on import for the few that are used.
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+    if subprocess.call([*pip, "--editable", f"{ROOT}{extra}"], stdout=sys.stderr):
         sys.exit("The installation failed; pip's messages are above.")
     stamp.write_text(wanted)
 
@@ -45,6 +44,9 @@ def main(arguments):
     if not arguments:
         sys.exit(__doc__)
     install("" if arguments[0] == "mrc" else "[dev]")
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        # Every process would compile its imports again. The bytecode goes to .venv, so the sources still stay clean.
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ENVIRONMENT / "bytecode"))
     command = [str(PYTHON), "-m", *arguments]
     # Where it can, the command takes this process's place, so that signals reach it alone.
     return subprocess.call(command) if os.name == "nt" else os.execv(PYTHON, command)

@@ -1,3 +1,5 @@
+import gc
+import os
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,10 @@ from click.testing import CliRunner
 from mrc.cli import main
 
 ROOT = Path(__file__).parent.parent
+
+# As in the `mrc` command: idle BLAS threads spin, and imports and compiling make many objects and little garbage.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session")
