@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
-from mrc.catalog.settings import checked
 from mrc.errors import MrcError
 from mrc.files import PathLike
 from mrc.jit.arrays import Array
+from mrc.options.tables import checked
 from mrc.policies.contract import Policy
 from mrc.policies.registry import blame, find_class
 from mrc.policies.setup import Setup
