@@ -7,7 +7,7 @@ from pathlib import Path
 import mrc
 from mrc.generators.sources import presets
 from mrc.ingest import load
-from mrc.report.token_loop import gigabytes
+from mrc.report.page import gigabytes
 
 SPEC = Path(__file__).resolve().parent.parent / "reports" / "decode-ablation.toml"
 HEADINGS = "Policy", "HBM hits", "Step", "Effective latency", "Fetched GB/token", "Of it prefetched", "Tokens/s"

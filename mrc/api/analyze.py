@@ -2,7 +2,7 @@
 
 from mrc.analysis.analyze import analyze_cache
 from mrc.api.commands import command, command_line
-from mrc.api.reports import check_report
+from mrc.api.reports import check_report, write_report
 from mrc.options.commands import AnalyzeOptions
 from mrc.results import Result
 
@@ -13,7 +13,7 @@ def analyze(options: AnalyzeOptions) -> Result:
     check_report(options)
     result = analyze_cache(options.trace, options, options.progress, with_explorer=options.html is not None)
     if options.html is not None:
-        from mrc.report.analysis import write_html
+        from mrc.report.analysis_html import as_html
 
-        write_html(result, options.html, command_line("analyze", options))
+        write_report(options.html, as_html(result, command_line("analyze", options)))
     return result

@@ -1,7 +1,7 @@
 """`mrc.diagnose`."""
 
 from mrc.api.commands import command, command_line
-from mrc.api.reports import check_report
+from mrc.api.reports import check_report, write_report
 from mrc.diagnosis.diagnose import diagnose_misses
 from mrc.options.commands import DiagnoseOptions
 from mrc.results import Result
@@ -13,7 +13,7 @@ def diagnose(options: DiagnoseOptions) -> Result:
     check_report(options)
     result = diagnose_misses(options)
     if options.html is not None:
-        from mrc.report.diagnosis import write_html
+        from mrc.report.diagnosis_html import as_html
 
-        write_html(result, options.html, command_line("diagnose", options))
+        write_report(options.html, as_html(result, command_line("diagnose", options)))
     return result

@@ -6,7 +6,7 @@ from mrc.analysis.analyze import analyze_cache
 from mrc.analysis.explorer import explore
 from mrc.analysis.simulation.result import describe_run, hardware_of
 from mrc.api.commands import command, command_line
-from mrc.api.reports import check_report
+from mrc.api.reports import check_report, write_report
 from mrc.diagnosis.causes import find_causes
 from mrc.fleet.simulation import SimulationRun
 from mrc.options.analysis import AnalysisOptions
@@ -24,10 +24,10 @@ def plan(options: PlanOptions) -> Result:
     found = plan_fleet(options)
     if options.html is None:
         return found.result
-    from mrc.report.plan import write_html
+    from mrc.report.plan_html import as_html
 
     result = found.result.changed(**_background(found))
-    write_html(result, options.html, command_line("plan", options))
+    write_report(options.html, as_html(result, command_line("plan", options)))
     return result
 
 

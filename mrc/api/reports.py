@@ -1,6 +1,6 @@
 """What the commands that write a report share."""
 
-from mrc.files import check_output
+from mrc.files import atomic_output, check_output
 from mrc.ingest import input_paths
 from mrc.options.commands import TraceCommand
 from mrc.policies.spec import parse_policies
@@ -15,3 +15,8 @@ def check_report(options: TraceCommand) -> None:
         policies = parse_policies(options.given.get("policy") or "lru")
         policy_files = [file for policy in policies for file in policy.own_files]
         check_output(options.html, [*input_paths(options.trace), *settings, *policy_files])
+
+
+def write_report(path: str, html: bytes) -> None:
+    with atomic_output(path) as scratch:
+        scratch.write_bytes(html)

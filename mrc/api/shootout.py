@@ -17,13 +17,13 @@ def shootout(options: ShootoutOptions) -> Result:
     """
     result = run_shootout(options)
 
-    from mrc.report.shootout import write_html
+    from mrc.report.shootout_html import as_html
     from mrc.report.shootout_print import for_print
 
     # Where the cells ran changes nothing in the report.
     arguments = options.changed(scheduler=None, threads=None, figures=None).to_arguments()
-    with (StoragePath.at(options.out) / REPORT).through_local_file() as path:
-        write_html(result, path, shlex.join(["mrc", "shootout", *map(without_secrets, arguments)]))
+    made_by = shlex.join(["mrc", "shootout", *map(without_secrets, arguments)])
+    (StoragePath.at(options.out) / REPORT).write(as_html(result, made_by))
     if options.figures is not None:
         for name, content in for_print(result):
             (StoragePath.at(options.figures) / name).write(content)

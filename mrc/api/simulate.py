@@ -2,7 +2,7 @@
 
 from mrc.analysis.simulation.simulate import simulate_fleet
 from mrc.api.commands import command, command_line
-from mrc.api.reports import check_report
+from mrc.api.reports import check_report, write_report
 from mrc.options.commands import SimulateOptions
 from mrc.results import Result
 
@@ -13,7 +13,7 @@ def simulate(options: SimulateOptions) -> Result:
     check_report(options)
     result = simulate_fleet(options)
     if options.html is not None:
-        from mrc.report.simulation import write_html
+        from mrc.report.simulation_html import as_html
 
-        write_html(result, options.html, command_line("simulate", options))
+        write_report(options.html, as_html(result, command_line("simulate", options)))
     return result

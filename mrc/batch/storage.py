@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -92,16 +91,6 @@ class StoragePath:
             with self.system.open_output_stream(scratch, compression=None) as stream:
                 stream.write(content)
             self.system.move(scratch, self.path)
-
-    @contextmanager
-    def through_local_file(self) -> Iterator[Path]:
-        """A path for a writer that knows only local files, and is atomic itself."""
-        if self.local:
-            yield self.local
-            return
-        with tempfile.TemporaryDirectory(prefix="mrc-") as folder:
-            yield Path(folder, "output")
-            self.write(Path(folder, "output").read_bytes())
 
     @contextmanager
     def faults(self, verb: str) -> Iterator[None]:

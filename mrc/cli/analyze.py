@@ -20,9 +20,9 @@ def analyze(options: dict[str, Any], as_json: bool) -> None:
     mrc analyze trace.parquet
     mrc analyze log.jsonl --policy lru,arc,opt --sizes 1TiB,4TiB --html report.html
     """
-    from mrc.report.analysis import chart, describe
+    from mrc.report.analysis import describe
 
     # A bar would draw over the debugger's prompt.
     with nullcontext() if options.get("debug") else on_terminal():
         result = mrc.analyze(**options)
-    print_result(result, describe, chart, as_json=as_json, html=options.get("html"))
+    print_result(result, describe, as_json=as_json, html=options.get("html"))

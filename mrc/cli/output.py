@@ -6,21 +6,14 @@ from typing import Any
 import click
 
 
-def print_result(
-    result: Any,
-    describe: Callable[[Any], Any],
-    chart: Callable[[Any], Any] | None = None,
-    *,
-    as_json: bool,
-    html: str | None = None,
-) -> None:
-    """As JSON, or as the page and chart that the two functions make of it. `html` names a report already written."""
+def print_result(result: Any, describe: Callable[[Any], Any], *, as_json: bool, html: str | None = None) -> None:
+    """As JSON, or as the page that `describe` makes of it. `html` names a report already written."""
     from mrc.report.terminal import print_page
 
     if as_json:
         click.echo(result.to_json())
     else:
-        print_page(describe(result), chart and chart(result))
+        print_page(describe(result))
     print_warnings(result["warnings"])
     if html:
         click.echo(f"Wrote {html}.", err=True)

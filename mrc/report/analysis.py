@@ -1,56 +1,44 @@
 """What the report of `mrc analyze` says."""
 
-from dataclasses import replace
 from typing import Any
 
-from mrc.files import PathLike
 from mrc.report import token_loop
-from mrc.report.page import UNKNOWN, Column, Page, Row, Table, count, listed, percent, spoken, usd
-from mrc.results import Result
+from mrc.report.page import Column, Page, Table, counted, distinct, listed, percent, spoken, usd
+from mrc.results import Result, Row
 from mrc.units import format_bytes, format_duration, parse_duration_s
 
 _GROUPS_SHOWN = 12
 _FOR_THE_TAIL = ("tail-lru", "length-aware")
+_UNLESS_ZERO: list[Column] = [
+    ("Stranded", "stranded_tokens", spoken),
+    ("Prefetched", "prefetched_bytes"),
+    ("Unused", "prefetched_unused_bytes"),
+    ("Prefetched", "prefetched"),
+    ("Unused", "prefetched_unused"),
+]
 
 
 def describe(result: Result) -> Page:
-    tables = [_winner_table(result), _curve_table(result), *token_loop.tables(result), *_group_tables(result)]
+    first = [row for row in result["curves"] if row["policy"] == result["curves"][0]["policy"]]
     return Page(
         title="Cache analysis",
         subject=describe_subject(result["trace"], result["rules"]),
         answers=_answers(result),
-        tables=[table for table in tables if table.cells],
+        tables=[_winner_table(result), _curve_table(result), *token_loop.tables(result), *_group_tables(result)],
         basis=" ".join([_basis(result["assumptions"]), *_glossary(result["curves"])]),
-        warnings=result["warnings"],
         headlines=_headlines(result["summary"]),
+        bars=[(row["size"], row["miss_ratio"]) for row in first if row["miss_ratio"] is not None],
+        bars_title=f"Miss ratio under {first[0]['policy']}",
     )
-
-
-def chart(result: Result) -> tuple[str, list[tuple[str, float]]]:
-    first = result["curves"][0]["policy"]
-    rows = [row for row in result["curves"] if row["policy"] == first and row["miss_ratio"] is not None]
-    return f"Miss ratio under {first}", [(row["size"], row["miss_ratio"]) for row in rows]
-
-
-def write_html(result: Result, output: PathLike, command: str) -> None:
-    from mrc.report.analysis_figures import draw_all
-    from mrc.report.html import write_result
-
-    page = describe(result)
-    page = replace(page, tables=[*page.tables, *(table for table in _over_time_tables(result) if table.cells)])
-    write_result(result, page, draw_all(result), output, command)
 
 
 def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:
     if trace["kind"] == "prefix":
         about = "about " if trace["estimated"] else ""
-        facts = [
-            _counted(trace["requests"], "request", "requests"),
-            f"{about}{spoken(trace['input_tokens'])} input tokens",
-        ]
+        facts = [counted(trace["requests"], "request"), f"{about}{spoken(trace['input_tokens'])} input tokens"]
         facts.append(f"blocks of {rules['block_size']}")
     else:
-        facts = [_counted(trace["requests"], "access", "accesses"), _counted(trace["working_set"], "key", "keys")]
+        facts = [counted(trace["requests"], "access", "accesses"), counted(trace["working_set"], "key")]
     if token_loop.has_tokens(trace):
         facts.append(f"{trace['input_tokens']:,} prefill and {trace['output_tokens']:,} decode tokens")
     if rules.get("phase", "all") != "all":
@@ -68,11 +56,7 @@ def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:
     return f"{trace['name']}: {', '.join(facts)}"
 
 
-def _counted(number: int, one: str, several: str) -> str:
-    return f"{number:,} {one if number == 1 else several}"
-
-
-def _ttl(duration_s: float) -> str:
+def format_ttl(duration_s: float) -> str:
     """Rounded up: where a log's clock is coarse, a TTL just short of the right one keeps far less."""
     shown_s = duration_s
     while parse_duration_s(format_duration(shown_s).replace(",", ""), "a TTL") < duration_s:
@@ -81,23 +65,21 @@ def _ttl(duration_s: float) -> str:
 
 
 def describe_node(assumptions: dict[str, Any]) -> str:
+    gpus = f"{assumptions['gpus']} x {assumptions['gpu']} at {usd(assumptions['gpu_details']['usd_per_hour'])}"
     if assumptions["model"] is None:
-        return (
-            f"{assumptions['gpus']} x {assumptions['gpu']} at {usd(assumptions['gpu_details']['usd_per_hour'])} an hour"
-        )
+        return f"{gpus} an hour"
     name = assumptions["model"] + (" (the default; set --model)" if assumptions.get("model_is_default") else "")
     bits = assumptions["weight_bits"], assumptions["kv_bits"]
     precision = "in bf16" if bits == (16, 16) else f"with {bits[0]:g}-bit weights and {bits[1]:g}-bit KV"
-    price = usd(assumptions["gpu_details"]["usd_per_hour"])
-    return f"{name} {precision} on {assumptions['gpus']} x {assumptions['gpu']} at {price} a GPU-hour"
+    return f"{name} {precision} on {gpus} a GPU-hour"
 
 
 def _answers(result: Result) -> list[str]:
-    summary, counted = result["summary"], result["rules"]["counts"]
+    summary, unit = result["summary"], result["rules"]["counts"]
     if summary["ceiling_hit_ratio"] is None:
         return ["No hit rate can be known from this trace."]
     under_ttl = " under this TTL" if result["rules"]["ttl_s"] else ""
-    answers = [f"Ceiling: an unbounded cache hits {percent(summary['ceiling_hit_ratio'])} of {counted}{under_ttl}."]
+    answers = [f"Ceiling: an unbounded cache hits {percent(summary['ceiling_hit_ratio'])} of {unit}{under_ttl}."]
     if reaching := summary["sizes_reaching"]:
         steps = [f"{size['share']:.0%} at {'' if size['exact'] else 'about '}{size['size']}" for size in reaching]
         answers.append(f"Of that ceiling, LRU reaches {listed(steps)}.")
@@ -112,7 +94,7 @@ def _answers(result: Result) -> list[str]:
             answers.append(f"Most hits: no online policy shown beats {winners[0]['policy']} at any of these sizes.")
     over_time = result["over_time"]
     if over_time["ttl_for_95_s"] is not None and not result["rules"].get("step_times"):
-        ttl_95, ttl_99 = (_ttl(over_time[f"ttl_for_{share}_s"]) for share in (95, 99))
+        ttl_95, ttl_99 = (format_ttl(over_time[f"ttl_for_{share}_s"]) for share in (95, 99))
         answers.append(f"A TTL of {ttl_95} keeps 95% of the possible hits, and one of {ttl_99} keeps 99%.")
     if len(over_time["window_totals"]) > 1:
         size, policy = focus_size(result), (summary["cheapest"] or result["curves"][0])["policy"]
@@ -131,10 +113,10 @@ def _answers(result: Result) -> list[str]:
 
 def _cheapest(best: Row, no_cache: Row, tier: str) -> str:
     field, per = ("usd_per_mtok", "per million tokens") if best["usd_per_mtok"] is not None else ("usd", "in all")
-    choice = f"{best['size']} of {tier} under {best['policy']}, at {usd(best[field])} {per}"
+    cache = f"{best['size']} of {tier} under {best['policy']}, at {usd(best[field])} {per}"
     if best["usd_saved"] <= 0:
-        return f"Cheapest: no cache, at {usd(no_cache[field])} {per}. Next is {choice}."
-    return f"Cheapest size shown: {choice}, against {usd(no_cache[field])} with no cache."
+        return f"Cheapest: no cache, at {usd(no_cache[field])} {per}. Next is {cache}."
+    return f"Cheapest size shown: {cache}, against {usd(no_cache[field])} with no cache."
 
 
 def _headlines(summary: dict[str, Any]) -> list[tuple[str, str]]:
@@ -156,11 +138,8 @@ def _basis(assumptions: dict[str, Any]) -> str:
     caches = "one cache" if assumptions["nodes"] == 1 else f"{assumptions['nodes']:,} caches"
     is_paid_for = "context_tokens" in assumptions and assumptions["tier_details"]["rides_on"] == "memory"
     cache = f"{caches} in {assumptions['tier']}{'' if is_paid_for else f' at {price} a GB-month'}, with misses {misses}"
-    return (
-        f"Costs are modelled: {describe_node(assumptions)}; {cache}."
-        if "model" in assumptions
-        else f"Costs are modelled: {cache}."
-    )
+    node = f"{describe_node(assumptions)}; " if "model" in assumptions else ""
+    return f"Costs are modelled: {node}{cache}."
 
 
 def _glossary(rows: list[Row]) -> list[str]:
@@ -187,78 +166,47 @@ def _compares_policies(rows: list[Row]) -> bool:
 
 
 def _curve_table(result: Result) -> Table:
-    rows = result["curves"]
-    columns: list[Column] = [("Policy", "policy", str), ("Size", "size", str), ("Hit ratio", "hit_ratio", percent)]
+    rows, saved = result["curves"], ("Saved", "usd_saved")
+    columns: list[Column] = ["policy", "size", "hit_ratio", ("Error", "hit_ratio_error", _error_points)]
     if result["trace"]["kind"] == "prefix":
-        columns.insert(2, ("Blocks", "capacity", count))
-        columns += [("Missed/output token", "miss_bytes_per_token", format_bytes), ("$/Mtok", "usd_per_mtok", usd)]
+        columns.insert(2, ("Blocks", "capacity"))
+        columns += [("Missed/output token", "miss_bytes_per_token"), "usd_per_mtok", saved]
     elif token_loop.has_tokens(result["trace"]):
         columns += token_loop.PER_TOKEN_COLUMNS
     else:
-        columns += [("Bytes missed", "miss_bytes", format_bytes), ("Miss time", "miss_time_s", format_duration)]
-        columns.append(("Cost", "usd", usd))
-    if any(row.get("hit_ratio_error") is not None for row in rows):
-        after = [field for _, field, _ in columns].index("hit_ratio") + 1
-        columns.insert(after, ("Error", "hit_ratio_error", lambda share: f"{100 * share:.2f} pt"))
-    if not token_loop.has_tokens(result["trace"]):
-        columns.append(("Saved", "usd_saved", usd))
-    optional: list[Column] = [
-        ("Stranded", "stranded_tokens", spoken),
-        ("Prefetched", "prefetched_bytes", format_bytes),
-        ("Unused", "prefetched_unused_bytes", format_bytes),
-        ("Prefetched", "prefetched", count),
-        ("Unused", "prefetched_unused", count),
-    ]
+        columns += [("Bytes missed", "miss_bytes"), "miss_time_s", ("Cost", "usd"), saved]
     if _compares_policies(rows):
-        columns.append(("Gap closed", "gap_closed", percent))
+        columns.append("gap_closed")
     if _aims_at_the_tail(rows):
-        columns += [("P90 missed", "missed_tokens_p90", count), ("P99", "missed_tokens_p99", count)]
-    columns += [column for column in optional if any(row.get(column[1]) for row in rows)]
+        columns += [("P90 missed", "missed_tokens_p90"), ("P99", "missed_tokens_p99")]
+    columns += [column for column in _UNLESS_ZERO if any(row.get(column[1]) for row in rows)]
     return Table.of("Each policy and size", rows, columns)
 
 
-def _over_time_tables(result: Result) -> list[Table]:
-    over_time = result["over_time"]
-    ttls: list[Column] = [("Size", "size", str), ("95%", "ttl_for_95_s", _ttl), ("99%", "ttl_for_99_s", _ttl)]
-    spread: list[Column] = [("Policy", "policy", str)]
-    spread += [(name.capitalize(), name, percent) for name in ("lowest", "highest", "deviation")]
-    size, has_windows = focus_size(result), len(over_time["window_totals"]) > 1
-    at_size = [row for row in over_time["windows"] if row["size"] == size and has_windows]
-    return [
-        Table.of(f"Hit ratio between windows at {size}", at_size, spread),
-        Table.of("The shortest TTL that keeps this much of LRU's hits", over_time["ttl_by_size"], ttls),
-    ]
+def _error_points(share: float) -> str:
+    return f"{100 * share:.2f} pt"
 
 
 def _winner_table(result: Result) -> Table:
-    columns: list[Column] = [
-        ("Size", "size", str),
-        ("Winner", "policy", str),
-        ("Hit ratio", "hit_ratio", percent),
-        ("Gap to opt closed", "gap_closed", percent),
-        ("Saved over lru", "usd_saved_over_lru", usd),
-    ]
+    columns: list[Column] = ["size", ("Winner", "policy"), "hit_ratio"]
+    columns += [("Gap to opt closed", "gap_closed"), ("Saved over lru", "usd_saved_over_lru")]
     return Table.of("The best online policy at each size", result["winners"], columns, text_columns=2)
 
 
 def focus_size(result: Result) -> str:
     """The size at which details are shown: the cheapest, or else the middle one."""
-    sizes = list(dict.fromkeys(row["size"] for row in result["curves"]))
+    sizes = distinct(result["curves"], "size")
     return str(best["size"] if (best := result["summary"]["cheapest"]) else sizes[len(sizes) // 2])
-
-
-def _percent_or_unknown(share: float | None) -> str:
-    return UNKNOWN if share is None else percent(share)
 
 
 def _group_tables(result: Result) -> list[Table]:
     size, tables = focus_size(result), []
-    for by in dict.fromkeys(row["by"] for row in result["groups"]):
+    for by in distinct(result["groups"], "by"):
         rows = [row for row in result["groups"] if row["by"] == by]
         at_size = [row for row in rows if row["size"] == size]
-        policies = list(dict.fromkeys(row["policy"] for row in at_size))
+        policies = distinct(at_size, "policy")
         totals = {row["name"]: row["total"] for row in at_size}
-        ratios = {(row["name"], row["policy"]): _percent_or_unknown(row["hit_ratio"]) for row in at_size}
+        ratios = {(row["name"], row["policy"]): percent(row["hit_ratio"]) for row in at_size}
         cells = [
             ["(none)" if name is None else name, spoken(total), *(ratios[name, policy] for policy in policies)]
             for name, total in list(totals.items())[:_GROUPS_SHOWN]

@@ -4,6 +4,7 @@ from typing import Any
 
 from mrc.report.analysis import describe_node
 from mrc.report.page import Column, Page, Table, percent, spoken, usd
+from mrc.results import Row
 from mrc.units import format_bytes, format_duration
 
 
@@ -13,19 +14,10 @@ def describe(result: Any) -> Page:
         state += f", plus {format_bytes(result.fixed_bytes_per_sequence)} a sequence"
     if result.kv_copies > 1:
         state += f". Tensor parallelism stores it {result.kv_copies:g} times in GPU memory"
-    columns: list[Column] = [
-        ("Tier", "name", str),
-        ("Fetch time", "fetch_s", format_duration),
-        ("$/GB-month", "usd_per_gb_month", usd),
-        ("$/Mtok-hour", "usd_per_mtok_hour", usd),
-        (
-            "Worth keeping for",
-            "break_even_s",
-            lambda duration_s: format_duration(duration_s) if duration_s else "never",
-        ),
-    ]
-    tables = [_latency_table(result), *_fit_tables(result)]
-    tables.append(Table.of("Keeping that prompt for one more use", result["tiers"], columns))
+    columns: list[Column] = [("Tier", "name"), ("Fetch time", "fetch_s"), ("$/GB-month", "usd_per_gb_month")]
+    columns += [("$/Mtok-hour", "usd_per_mtok_hour")]
+    columns += [("Worth keeping for", "break_even_s", lambda time_s: format_duration(time_s) if time_s else "never")]
+    keeping = Table.of("Keeping that prompt for one more use", result["tiers"], columns)
     return Page(
         title="Cost of a token",
         subject=f"{result.model}: {spoken(result.parameters)} parameters, {spoken(result.active_parameters)} active",
@@ -37,9 +29,8 @@ def describe(result: Any) -> Page:
             f"costs {usd(result.prefill_usd_per_mtok)} per million tokens; decode costs "
             f"{usd(result.decode_usd_per_mtok)}.",
         ],
-        tables=[table for table in tables if table.cells],
+        tables=[_latency_table(result), *_fit_tables(result["calibration"]), keeping],
         basis=f"Times and costs are modelled: {describe_node(result['assumptions'])}.",
-        warnings=result["warnings"],
     )
 
 
@@ -51,30 +42,26 @@ def _latency(result: Any) -> list[str]:
     if result.effective_latency_ns is None:
         return []
     low_ns, high_ns = result.loaded_latency_ns.values()
-    loaded = f", and {_nanoseconds(low_ns)} to {_nanoseconds(high_ns)} under load" * (
-        high_ns > result.effective_latency_ns
-    )
+    is_slower = high_ns > result.effective_latency_ns
+    loaded = f", and {_nanoseconds(low_ns)} to {_nanoseconds(high_ns)} under load" if is_slower else ""
     return [f"Effective latency: {_nanoseconds(result.effective_latency_ns)}{loaded}."]
 
 
 def _latency_table(result: Any) -> Table:
-    columns: list[Column] = [("Tier", "name", str), ("Share", "share", percent)]
+    columns: list[Column] = [("Tier", "name"), "share"]
     columns += [("One access", "latency_ns", _nanoseconds), ("Part", "part_ns", _nanoseconds)]
     return Table.of("Effective latency by tier", result["latency_parts"], columns)
 
 
-def _fit_tables(result: Any) -> list[Table]:
-    fitted: list[Column] = [("GPU", "gpu", str), ("Rows", "rows", str)]
-    fitted += [
-        (name.capitalize(), f"{name}_efficiency", percent) for name in ("compute", "attention", "memory", "link")
+def _fit_tables(rows: list[Row]) -> list[Table]:
+    fitted = [(name.capitalize(), f"{name}_efficiency", percent) for name in ("compute", "attention", "memory", "link")]
+    errors = [
+        (f"{phase.capitalize()}, {label}", f"{name}_{phase}_error", percent)
+        for label, name in (("before", "default"), ("held out", "held_out"))
+        for phase in ("prefill", "decode")
     ]
-    fitted.append(("Per layer", "layer_overhead_s", format_duration))
-    errors: list[Column] = [("GPU", "gpu", str)]
-    for label, name in (("before", "default"), ("held out", "held_out")):
-        errors += [
-            (f"{phase.capitalize()}, {label}", f"{name}_{phase}_error", percent) for phase in ("prefill", "decode")
-        ]
+    columns: list[Column] = ["gpu", ("Rows", "rows", str), *fitted, ("Per layer", "layer_overhead_s")]
     return [
-        Table.of("Fitted shares of peak speed, and overhead", result["calibration"], fitted),
-        Table.of("Median error", result["calibration"], errors),
+        Table.of("Fitted shares of peak speed, and overhead", rows, columns),
+        Table.of("Median error", rows, ["gpu", *errors]),
     ]

@@ -1,16 +1,9 @@
 """What the report of `mrc diagnose` says."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-from mrc.files import PathLike
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Note, Page, Row, Section, Table, count, percent, spoken, usd
-from mrc.results import Result
+from mrc.report.page import Column, Note, Page, Section, Table, count, percent, spoken, usd
+from mrc.results import Result, Row
 from mrc.units import format_number
-
-if TYPE_CHECKING:
-    from mrc.report.figures import Figure
 
 _PAYS = {
     "policy": "a better policy can pay, and a better layout cannot",
@@ -21,103 +14,56 @@ _PAYS = {
 
 
 def describe(result: Result) -> Page:
-    counted = result["rules"]["counts"].split()[-1]
+    unit = result["rules"]["counts"].split()[-1]
     rows = [row | {"verdict": _verdict(row)} for row in result["checked"]]
-    columns: list[Column] = [
-        ("Cause", "kind", str),
-        ("Verdict", "verdict", str),
-        (f"{counted.capitalize()} lost", "tokens_lost", spoken),
-    ]
-    node = describe_node(result["assumptions"])
+    columns: list[Column] = [("Cause", "kind"), "verdict", (f"{unit.capitalize()} lost", "tokens_lost", spoken)]
+    node, locality = describe_node(result["assumptions"]), Section("Locality", _locality(result["locality"]))
     return Page(
         title="Why the cache misses",
         subject=describe_subject(result["trace"], result["rules"]),
-        answers=[*_lead(result, counted), *_observed(result["observed"])],
-        tables=[Table.of("Every cause", rows, columns, text_columns=2)] if rows else [],
+        answers=[*_lead(result, unit), *_observed(result["observed"])],
+        tables=[Table.of("Every cause", rows, columns, text_columns=2)],
         basis=(
             f"Each cause is measured by a replay without it and those before it. Dollars are modelled GPU time: {node}."
         ),
-        warnings=result["warnings"],
         headlines=_headlines(result),
-        sections=[
-            findings_section("Findings", result["findings"], counted),
-            Section("Locality", _locality(result["locality"])),
-        ],
+        sections=[findings_section("Findings", result["findings"], unit), locality],
     )
 
 
-def write_html(result: Result, output: PathLike, command: str) -> None:
-    from mrc.report.html import write_result
-
-    write_result(
-        result, describe(result), list(findings_figure(result["findings"], result["rules"]["counts"])), output, command
-    )
-
-
-def findings_figure(findings: list[Row], counted: str) -> Iterator["Figure"]:
-    from mrc.report.figures import bars, drawing
-
-    if findings:
-        with drawing("What each cause loses", "The hits that a replay gains without it. Start at the top.") as made:
-            shares = {"": [row["share"] for row in findings]}
-            bars(made.axes, [row["kind"] for row in findings], shares, percent, f"Share of all {counted}")
-        yield made.figure
-
-
-def findings_section(title: str, findings: list[Row], counted: str = "tokens") -> Section:
+def findings_section(title: str, findings: list[Row], unit: str = "tokens") -> Section:
     notes = []
     for rank, row in enumerate(findings, 1):
         paragraphs = [row["message"], f"Remedy: {row['remedy']}"]
         if text := row.get("text"):
-            paragraphs.insert(
-                1,
-                f"After {text['before']!r} come such as {', '.join(map(repr, text['values']))}, then "
-                f"{text['after']!r}.",
-            )
-        notes.append(Note(f"{rank}. {row['kind']}: {_loss(row, counted)}", paragraphs))
+            values = ", ".join(map(repr, text["values"]))
+            paragraphs.insert(1, f"After {text['before']!r} come such as {values}, then {text['after']!r}.")
+        notes.append(Note(f"{rank}. {row['kind']}: {_loss(row, unit)}", paragraphs))
     return Section(title, notes)
 
 
-def _loss(row: Row, counted: str) -> str:
-    money = (
-        ""
-        if not row["usd"]
-        else f", {usd(row['usd'])}"
-        if row["usd_per_month"] is None
-        else f", {usd(row['usd_per_month'])} a month"
-    )
-    return (
-        f"{'up to ' * row['is_upper_bound']}{spoken(row['tokens_lost'])} {counted} "
-        f"({percent(row['share'] or 0)}){money}"
-    )
+def _loss(row: Row, unit: str) -> str:
+    text = f"{'up to ' * row['is_upper_bound']}{spoken(row['tokens_lost'])} {unit} ({percent(row['share'] or 0)})"
+    if row["usd"]:
+        text += f", {usd(row['usd'])}" if row["usd_per_month"] is None else f", {usd(row['usd_per_month'])} a month"
+    return text
 
 
 def _verdict(row: Row) -> str:
-    return (
-        "found"
-        if row["raised"]
-        else "does not apply"
-        if row["tokens_lost"] is None
-        else "too small"
-        if row["tokens_lost"]
-        else "not seen"
-    )
+    return "found" if row["raised"] else {None: "does not apply", 0: "not seen"}.get(row["tokens_lost"], "too small")
 
 
-def _lead(result: Result, counted: str) -> list[str]:
+def _lead(result: Result, unit: str) -> list[str]:
     if result["hit_ratio"] is None:
         return ["The log has no usable prompts, so it cannot show why tokens miss. Log prompts or block hashes."]
-    state = f"The system hits {percent(result['hit_ratio'])} of {result['rules']['counts']}"
-    state += (
-        f"; with these {'prompts' if counted == 'tokens' else 'keys'}, an unbounded cache would hit "
-        f"{percent(result['ceiling_hit_ratio'])}."
+    inputs = "prompts" if unit == "tokens" else "keys"
+    state = (
+        f"The system hits {percent(result['hit_ratio'])} of {result['rules']['counts']}; with these "
+        f"{inputs}, an unbounded cache would hit {percent(result['ceiling_hit_ratio'])}."
     )
-    if not result["findings"]:
+    if not (findings := result["findings"]):
         return ["Nothing stands out: no cause of avoidable misses is large.", state]
-    return [
-        f"The largest cause of misses is {result['findings'][0]['kind']}: {_loss(result['findings'][0], counted)}.",
-        state,
-    ]
+    return [f"The largest cause of misses is {findings[0]['kind']}: {_loss(findings[0], unit)}.", state]
 
 
 def _observed(observed: Row | None) -> list[str]:
@@ -125,16 +71,10 @@ def _observed(observed: Row | None) -> list[str]:
         return []
     found = [] if observed["hit_ratio"] is None else [f"The engine reported hitting {percent(observed['hit_ratio'])}."]
     if observed["requests_per_s"] is not None:
-        peak = (
-            ""
-            if observed["peak_requests_per_s"] is None
-            else f" ({format_number(observed['peak_requests_per_s'])} in the busiest minute)"
-        )
-        found.append(
-            f"Load: {format_number(observed['requests_per_s'])} requests/s{peak}, "
-            f"{count(observed['input_tokens_per_s'])} "
-            f"input and {count(observed['output_tokens_per_s'])} output tokens/s."
-        )
+        peak_per_s = observed["peak_requests_per_s"]
+        peak = "" if peak_per_s is None else f" ({format_number(peak_per_s)} in the busiest minute)"
+        tokens = f"{count(observed['input_tokens_per_s'])} input and {count(observed['output_tokens_per_s'])} output"
+        found.append(f"Load: {format_number(observed['requests_per_s'])} requests/s{peak}, {tokens} tokens/s.")
     if observed["usd_per_mtok"] is not None:
         hits = "With no hits" if observed["hit_ratio"] is None else "At the reported hits"
         found.append(f"{hits}, the work costs {usd(observed['usd_per_mtok'])} per million tokens.")

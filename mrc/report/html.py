@@ -3,53 +3,41 @@
 import base64
 import csv
 import io
-from typing import Any
 
 import jinja2
 
-from mrc.files import PathLike, atomic_output
 from mrc.report.figures import Figure
-from mrc.report.page import Page, Row, flatten
-from mrc.results import Result
+from mrc.report.page import Page, flatten
+from mrc.results import Result, Row
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+#: The lists that close a page, by the field that holds each.
+SETTINGS = {"rules": "Counting rules", "assumptions": "Assumptions"}
 
 
-def write_page(
-    page: Page,
-    figures: list[Figure],
-    settings: dict[str, list[tuple[str, str]]],
-    output: PathLike,
-    command: str,
-    explorer: dict[str, Any] | None = None,
-) -> None:
-    """`settings` are the titled lists of rules and assumptions that close the page. `explorer` feeds the sliders."""
+def render(result: Result, page: Page, figures: list[Figure], command: str, settings: Row | None = None) -> bytes:
+    """`settings` are (name, value) lines by title, in place of the result's rules and assumptions."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mrc.report"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    parts = {"page": page, "figures": figures, "settings": settings, "explorer": explorer, "command": command}
-    text = templates.get_template("page.html").render(**parts, csv_link=_csv_link)
-    with atomic_output(output) as scratch:
-        scratch.write_text(text, "utf-8", errors="backslashreplace")
+    settings = settings or {title: flatten(result[field]) for field, title in SETTINGS.items()}
+    parts = {"page": page, "figures": figures, "settings": settings, "command": command, "csv_link": _csv_link}
+    text = templates.get_template("page.html").render({"explorer": None} | result.to_dict() | parts)
+    return text.encode(errors="backslashreplace")
 
 
-def write_result(result: Result, page: Page, figures: list[Figure], output: PathLike, command: str) -> None:
-    settings = {"Counting rules": flatten(result["rules"]), "Assumptions": flatten(result["assumptions"])}
-    write_page(page, figures, settings, output, command, result.to_dict().get("explorer"))
-
-
-def csv_text(rows: list[Row]) -> str:
+def as_csv(rows: list[Row]) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(field for row in rows for field in row)))
     writer.writeheader()
     writer.writerows({field: _inert(value) for field, value in row.items()} for row in rows)
-    return text.getvalue()
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _csv_link(rows: list[Row]) -> str:
-    return "data:text/csv;base64," + base64.b64encode(csv_text(rows).encode(errors="backslashreplace")).decode()
+    return "data:text/csv;base64," + base64.b64encode(as_csv(rows)).decode()
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     """A spreadsheet would run text that looks like a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value

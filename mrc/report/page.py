@@ -1,19 +1,24 @@
 """What a report says, apart from how it is drawn. All of it is plain text; each view escapes it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from mrc.results import Row
 from mrc.units import format_bytes, format_duration, format_number
 
-Row = dict[str, Any]
+Format = Callable[[Any], str]
+#: A field, after its heading and before its format where those do not follow from its name.
+Column = str | tuple[str, str] | tuple[str, str, Format]
 UNKNOWN = "-"
+_HEADINGS = {"gpu": "GPU", "usd_per_mtok": "$/Mtok", "usd_per_month": "$/month", "tokens_per_s": "Tokens/s"}
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     title: str
     headings: list[str]
+    #: Without any, the table is not shown.
     cells: list[list[str]]
     #: The unrounded rows, for download.
     data: list[Row]
@@ -21,15 +26,11 @@ class Table:
     text_columns: int = 1
 
     @classmethod
-    def of(cls, title: str, rows: list[Row], columns: Iterable["Column"], text_columns: int = 1) -> "Table":
+    def of(cls, title: str, rows: list[Row], columns: Iterable[Column], text_columns: int = 1) -> "Table":
         """A table of those columns that have a value in some row."""
-        shown = [column for column in columns if any(row.get(column[1]) is not None for row in rows)]
+        shown = [column for column in map(_in_full, columns) if any(row.get(column[1]) is not None for row in rows)]
         cells = [[UNKNOWN if row.get(key) is None else show(row[key]) for _, key, show in shown] for row in rows]
         return cls(title, [heading for heading, _, _ in shown], cells, rows, text_columns)
-
-
-#: Heading, field and formatter.
-Column = tuple[str, str, Callable[[Any], str]]
 
 
 class Note(NamedTuple):
@@ -54,14 +55,38 @@ class Page:
     tables: list[Table]
     #: One line on what the money figures assume.
     basis: str
-    warnings: list[str]
     #: Label and value of the few figures that matter most.
     headlines: list[tuple[str, str]] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
+    #: Label and share of each bar of the terminal's chart.
+    bars: list[tuple[str, float]] = field(default_factory=list)
+    bars_title: str = ""
 
 
-def percent(share: float) -> str:
-    return f"{share:.1%}"
+def labelled(row: Mapping[str, Any], columns: Iterable[Column]) -> list[tuple[str, str]]:
+    """The heading and the text of each column that has a value."""
+    return [(heading, show(row[key])) for heading, key, show in map(_in_full, columns) if row.get(key) is not None]
+
+
+def _in_full(column: Column) -> tuple[str, str, Format]:
+    if isinstance(column, str):
+        column = _HEADINGS.get(column) or re.sub("_(bytes|s)$", "", column).replace("_", " ").capitalize(), column
+    return column if len(column) == 3 else (*column, format_of(column[1]))
+
+
+def format_of(key: str) -> Format:
+    """By the unit in a field's name."""
+    units: dict[str, Format] = {"usd": usd, "bytes": format_bytes, "ratio|share|use|closed": percent}
+    units |= {"per_s$": format_number, "s$": format_duration}
+    return next((show for unit, show in units.items() if re.search(rf"(^|_)({unit})(_|$)", key)), _plain)
+
+
+def _plain(value: str | float) -> str:
+    return value if isinstance(value, str) else ("yes" if value else "no") if isinstance(value, bool) else count(value)
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.1%}"
 
 
 def usd(amount: float) -> str:
@@ -82,11 +107,23 @@ def spoken(number: float) -> str:
     return count(number)
 
 
+def gigabytes(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.3f}" if size_bytes >= 1e7 or not size_bytes else f"{size_bytes / 1e9:.2g}"
+
+
+def counted(number: int, one: str, several: str = "") -> str:
+    return f"{number:,} {one if number == 1 else several or one + 's'}"
+
+
+def distinct(rows: Iterable[Row], key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in rows))
+
+
 def listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
-def flatten(document: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]:
+def flatten(document: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
     """Nested settings as (name, value) lines, without those that are unset."""
     lines = []
     for key, value in document.items():
@@ -99,12 +136,8 @@ def flatten(document: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]
 
 
 def _setting(key: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int | float) and key.endswith("bytes"):
-        return format_bytes(value)
-    if isinstance(value, int | float) and key in ("ttl_s", "retain_s"):
-        return format_duration(value)
+    if isinstance(value, int | float) and key.endswith(("bytes", "ttl_s", "retain_s")):
+        return format_of(key)(value)
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
-    return f"{value:,.6g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+    return f"{value:,.6g}" if isinstance(value, float) else _plain(value)

@@ -1,6 +1,5 @@
 """The figures of a shootout. Each is drawn the same way for the page and for print."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,19 +8,19 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from mrc.report.figures import INK, MUTED, PALETTE, Figure, drawing, log_axis, series_styles
-from mrc.report.page import Row, spoken
-from mrc.report.shootout import distinct
-from mrc.results import Result
+from mrc.report.figures import INK, MUTED, PALETTE, series_styles, size_axis
+from mrc.report.page import Format, distinct, spoken
+from mrc.report.shootout import online_standings, trace_on_system
+from mrc.results import Result, Row
 from mrc.units import format_bytes, format_duration
 
 #: Beside LRU and opt. More lines than this cannot be told apart.
 _MOST_LINES = 6
 _MOST_BARS, _LONGEST_LABEL, _MOST_SIZE_LABELS = 14, 40, 7
 _DASHES = ["-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 2)), (0, (7, 2, 2, 2))]
-_SYSTEM_MEASURES: list[tuple[str, str, Callable[[float], str]]] = [
+_SYSTEM_MEASURES: list[tuple[str, str, Format]] = [
     ("effective_latency_ns", "Effective latency", lambda time_ns: format_duration(time_ns / 1e9)),
     ("ttft_p99_s", "TTFT p99", format_duration),
 ]
@@ -38,18 +37,9 @@ class Chart(NamedTuple):
     draw: Callable[[Axes, list[Row]], None]
 
 
-def for_page(result: Result, most_panels: int) -> list[Figure]:
-    figures = []
-    for chart in [*overviews(result), *itertools.islice(panels(result), most_panels)]:
-        with drawing(chart.title, chart.caption) as made:
-            chart.draw(made.axes, chart.rows)
-        figures.append(made.figure)
-    return figures
-
-
 def overviews(result: Result) -> Iterator[Chart]:
     styles, note = _styles(result)
-    ranked = [row for row in result["standings"] if row["rank"] is not None]
+    ranked = online_standings(result)
     rows = [row for row in result["by_size"] if row["policy"] in styles and row["miss_reduction"] is not None]
     if rows and len(styles) > 1:
         caption = f"The mean share of LRU's misses that each policy avoids. Higher is better.{note}"
@@ -71,16 +61,18 @@ def panels(result: Result) -> Iterator[Chart]:
     groups: dict[str, list[Row]] = {}
     for row in result["means"]:
         if row["policy"] in styles:
-            groups.setdefault(" on ".join(filter(None, (row["trace"], row["system"]))), []).append(row)
+            groups.setdefault(trace_on_system(row), []).append(row)
     for name, rows in groups.items():
         caption = f"Against the size of the {'top tier' if rows[0]['system'] else 'cache'}. Lower is better.{note}"
         draw = partial(_against_size, styles, "miss_ratio", "Miss ratio", None)
         yield Chart(f"miss-ratio-{name}", f"Miss ratio: {name}", caption, rows, draw)
         for field, label, show in _SYSTEM_MEASURES:
-            own = [row for row in rows if row.get(field) is not None]
-            if len(distinct(own, field)) > 1:
+            known = [row for row in rows if row.get(field) is not None]
+            if len(distinct(known, field)) > 1:
                 draw = partial(_against_size, styles, field, label, show)
-                yield Chart(f"{label}-{name}", f"{label}: {name}", "Modelled, against the top tier's size.", own, draw)
+                yield Chart(
+                    f"{label}-{name}", f"{label}: {name}", "Modelled, against the top tier's size.", known, draw
+                )
 
 
 def _styles(result: Result) -> tuple[Styles, str]:
@@ -111,12 +103,12 @@ def _folded(name: str) -> str:
     return f"{name[:middle]}\n{name[middle:]}"
 
 
-def _lines(axes: Axes, styles: Styles, rows: list[Row], place: Callable[[Row], float], field: str) -> None:
+def _lines(axes: Axes, styles: Styles, rows: list[Row], x_of: Callable[[Row], float], field: str) -> None:
     for name, style in styles.items():
-        if own := sorted((row for row in rows if row["policy"] == name), key=place):
-            x, y = [place(row) for row in own], [row[field] for row in own]
+        if known := sorted((row for row in rows if row["policy"] == name), key=x_of):
+            x, y = [x_of(row) for row in known], [row[field] for row in known]
             axes.plot(x, y, label=_short(name), **style)
-            if any(margins := [row.get(f"{field}_margin") or 0 for row in own]):
+            if any(margins := [row.get(f"{field}_margin") or 0 for row in known]):
                 axes.errorbar(x, y, margins, fmt="none", ecolor=style["color"], elinewidth=0.8, capsize=2)
 
 
@@ -150,32 +142,28 @@ def _ranks(sizes: list[Any], policy_count: int, axes: Axes, rows: list[Row]) -> 
 
 
 def _worst_cases(axes: Axes, rows: list[Row]) -> None:
-    places, (means, worst) = (
-        range(len(rows)),
-        ([row[key] for row in rows] for key in ("miss_reduction", "worst_miss_reduction")),
-    )
+    ys = range(len(rows))
+    means, worst = ([row[key] for row in rows] for key in ("miss_reduction", "worst_miss_reduction"))
     axes.axvline(0, color=MUTED, linewidth=matplotlib.rcParams["axes.linewidth"])
-    axes.hlines(places, worst, means, color=MUTED)
-    axes.plot(worst, places, "x", color=PALETTE[1], markeredgewidth=1.5, label="worst case")
-    axes.plot(means, places, "o", color=PALETTE[0], label="mean")
-    axes.set_yticks(places, [_folded(row["policy"]) for row in rows])
+    axes.hlines(ys, worst, means, color=MUTED)
+    axes.plot(worst, ys, "x", color=PALETTE[1], markeredgewidth=1.5, label="worst case")
+    axes.plot(means, ys, "o", color=PALETTE[0], label="mean")
+    axes.set_yticks(ys, [_folded(row["policy"]) for row in rows])
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="Miss reduction against LRU", ylim=(len(rows) - 0.5, -0.5))
 
 
-def _against_size(
-    styles: Styles, field: str, label: str, show: Callable[[float], str] | None, axes: Axes, rows: list[Row]
-) -> None:
+def _against_size(styles: Styles, field: str, label: str, show: Format | None, axes: Axes, rows: list[Row]) -> None:
     in_bytes = all(row["capacity_bytes"] for row in rows)
     size, show_size = ("capacity_bytes", format_bytes) if in_bytes else ("capacity", spoken)
     _lines(axes, styles, rows, lambda row: row[size], field)
-    log_axis(axes.xaxis, show_size, base=2 if in_bytes else 10)
+    size_axis(axes.xaxis, in_bytes=in_bytes, show_count=spoken)
     # A tick at each size that has room for its label. A share says more as what it came to.
     labels = {row[size]: show_size(row[size]) if "%" in row["size_given"] else row["size_given"] for row in rows}
     least_ratio, ticks = (max(labels) / min(labels)) ** 0.19, [min(labels)]
     for amount in sorted(labels):
         ticks += [amount] * (amount > ticks[-1] * least_ratio)
     axes.set_xticks(ticks, [labels[tick] for tick in ticks])
-    axes.yaxis.set_major_formatter(PercentFormatter(1) if show is None else FuncFormatter(lambda value, _: show(value)))
+    axes.yaxis.set_major_formatter(PercentFormatter(1) if show is None else lambda value, _: show(value))
     axes.set(xlabel="Cache size" if in_bytes else "Cache size (entries)", ylabel=label)

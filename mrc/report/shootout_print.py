@@ -10,29 +10,25 @@ import matplotlib
 from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.figure import Figure as Canvas
 
-from mrc.report.html import csv_text
+from mrc.report.figures import BASE_STYLE
+from mrc.report.html import as_csv
 from mrc.report.shootout_figures import Chart, overviews, panels
 from mrc.results import Result
 
 #: A column of the ACM and USENIX templates.
 COLUMN_INCHES = 3.33
 _HEIGHT_INCHES, _LEGEND_ROW_INCHES, _LEGEND_LETTERS = 2.0, 0.14, 76
-_STYLE: Any = {
+_STYLE: Any = BASE_STYLE | {
     # Publishers refuse Type 3 fonts.
     "pdf.fonttype": 42,
-    "svg.hashsalt": "mrc",
-    "text.parse_math": False,
     "font.size": 7.5,
     "legend.fontsize": 7,
-    "legend.frameon": False,
     "lines.linewidth": 1.0,
     "lines.markersize": 4,
     "lines.markeredgewidth": 0.8,
     "axes.linewidth": 0.6,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
     "grid.color": "#e0e0e0",
     "grid.linewidth": 0.4,
 }
@@ -47,7 +43,7 @@ def for_print(result: Result) -> Iterator[tuple[str, bytes]]:
         name = re.sub(r"[^a-z0-9]+", "-", chart.name.lower())[:100].strip("-")
         uses[name] += 1
         name += f"_{uses[name]}" * (uses[name] > 1)
-        yield f"{name}.csv", csv_text(chart.rows).encode(errors="backslashreplace")
+        yield f"{name}.csv", as_csv(chart.rows)
         yield from ((f"{name}.{kind}", content) for kind, content in _drawn(chart).items())
 
 

@@ -1,44 +1,47 @@
 """What the report of `mrc simulate` says."""
 
-from typing import Any
-
-from mrc.files import PathLike
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Page, Row, Table, count, listed, percent, spoken, usd
-from mrc.report.token_loop import gigabytes
-from mrc.results import Result
-from mrc.units import format_bytes, format_duration, format_number
+from mrc.report.page import (
+    UNKNOWN,
+    Column,
+    Page,
+    Table,
+    count,
+    counted,
+    gigabytes,
+    labelled,
+    listed,
+    percent,
+    spoken,
+    usd,
+)
+from mrc.results import Result, Row
+from mrc.units import format_duration, format_number
 
 _AXES = {"what": "absent", "path": "path", "why": "cause"}
 _CLASSES_SHOWN = 12
+_HEADLINES: list[Column] = ["hit_ratio", ("First token, p99", "ttft_p99_s"), ("Step, p99", "step_p99_s")]
+_HEADLINES += [("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_month")]
 
 
 def describe(result: Result) -> Page:
-    tables = [tier_table(result), link_table(result), _miss_table(result), cost_table(result)]
-    tables += [_account_table(result), _class_table(result), budget_table(result["budgets"]), _observed_table(result)]
+    tables = [tier_table(result), link_table(result), _miss_table(result), _cost_table(result)]
+    tables += [_account_table(result), _class_table(result), _budget_table(result["budgets"]), _observed_table(result)]
     node = describe_node(result["assumptions"])
     return Page(
         title="Fleet simulation",
         subject=describe_subject(result["trace"], result["rules"]),
         answers=[text for say in (_hits, _latency, _load, _money, _work, _budgets, _observed) for text in say(result)],
-        tables=[table for table in tables if table.cells],
-        basis=f"Times and costs are modelled: {describe_fleet(result)}; each node runs {node}.",
-        warnings=result["warnings"],
-        headlines=_headlines(result),
+        tables=tables,
+        basis=f"Times and costs are modelled: {_describe_fleet(result)}; each node runs {node}.",
+        headlines=labelled(result.to_dict(), _HEADLINES),
     )
 
 
-def write_html(result: Result, output: PathLike, command: str) -> None:
-    from mrc.report.html import write_result
-    from mrc.report.simulation_figures import draw_all
-
-    write_result(result, describe(result), draw_all(result), output, command)
-
-
-def describe_fleet(result: Result) -> str:
+def _describe_fleet(result: Result) -> str:
     nodes, tiers = result["nodes"], [" ".join(filter(None, (tier["size"], tier["name"]))) for tier in result["tiers"]]
     routed = f" behind a {result['assumptions']['router']} router" if nodes > 1 else ""
-    return f"{nodes:,} node{'s' * (nodes > 1)}{routed}, with {listed(tiers)}"
+    return f"{counted(nodes, 'node')}{routed}, with {listed(tiers)}"
 
 
 def _hits(result: Result) -> list[str]:
@@ -74,9 +77,8 @@ def _load(result: Result) -> list[str]:
 def _money(result: Result) -> list[str]:
     if result["usd_per_mtok"] is None:
         return [] if result["usd"] is None else [f"Cost: {usd(result['usd'])} for the trace."]
-    output = (
-        "" if result["usd_per_output_mtok"] is None else f" ({usd(result['usd_per_output_mtok'])} per million output)"
-    )
+    per_output = result["usd_per_output_mtok"]
+    output = "" if per_output is None else f" ({usd(per_output)} per million output)"
     return [
         f"Cost: {usd(result['usd_per_mtok'])} per million tokens{output}, or {usd(result['usd_per_month'])} a month. "
         f"Paying only for the work done, {usd(result['elastic_usd_per_mtok'])}."
@@ -118,43 +120,18 @@ def _observed(result: Result) -> list[str]:
     return [text]
 
 
-def _headlines(result: Result) -> list[tuple[str, str]]:
-    figures: list[Column] = [
-        ("Hit ratio", "hit_ratio", percent),
-        ("First token, p99", "ttft_p99_s", format_duration),
-        ("Step, p99", "step_p99_s", format_duration),
-        ("Per million tokens", "usd_per_mtok", usd),
-        ("Per month", "usd_per_month", usd),
-    ]
-    return [(label, show(result[field])) for label, field, show in figures if result[field] is not None]
-
-
-def tier_table(result: Result) -> Table:
+def tier_table(result: Result | Row) -> Table:
     parts = {part["name"]: part["part_ns"] / 1e9 for part in result["latency_parts"]}
-    columns: list[Column] = [
-        ("Tier", "name", str),
-        ("Size", "size", str),
-        ("Hits", "hit_ratio", percent),
-        ("Matched", "mean_matched_tokens", count),
-        ("Read", "read_bytes", format_bytes),
-        ("Written", "written_bytes", format_bytes),
-        ("Evictions", "evictions", spoken),
-        ("Latency part", "latency_part_s", format_duration),
-        ("Drive writes/day", "drive_writes_per_day", format_number),
-    ]
+    columns: list[Column] = [("Tier", "name"), "size", ("Hits", "hit_ratio"), ("Matched", "mean_matched_tokens")]
+    columns += ["read_bytes", "written_bytes", ("Evictions", "evictions", spoken), "latency_part_s"]
+    columns += [("Drive writes/day", "drive_writes_per_day", format_number)]
     return Table.of("Tiers", [tier | {"latency_part_s": parts.get(tier["name"])} for tier in result["tiers"]], columns)
 
 
-def link_table(result: Result) -> Table:
-    columns: list[Column] = [
-        ("Link", "name", str),
-        ("Read", "read_bytes", format_bytes),
-        ("Written", "written_bytes", format_bytes),
-        ("Per output token", "bytes_per_output_token", format_bytes),
-        ("Mean use", "mean_use", percent),
-        ("Peak use", "peak_use", percent),
-        ("Joules", "joules", format_number),
-    ]
+def link_table(result: Result | Row) -> Table:
+    columns: list[Column] = [("Link", "name"), "read_bytes", "written_bytes"]
+    columns += [("Per output token", "bytes_per_output_token"), "mean_use", "peak_use"]
+    columns += [("Joules", "joules", format_number)]
     return Table.of("Links", result["links"], columns)
 
 
@@ -167,9 +144,8 @@ def _miss_table(result: Result) -> Table:
         for row in misses[axis]
         if row[weight]
     ]
-    counted = result["rules"]["counts"].split()[-1].capitalize()
-    columns: list[Column] = [("By", "axis", str), ("Kind", "name", str), (counted, "count", spoken)]
-    columns += [("Bytes", "bytes", format_bytes), ("Share", "share", percent)]
+    unit = result["rules"]["counts"].split()[-1].capitalize()
+    columns: list[Column] = [("By", "axis"), ("Kind", "name"), (unit, "count", spoken), "bytes", "share"]
     return Table.of(f"Misses of {result['tiers'][0]['name']}", rows, columns, text_columns=2)
 
 
@@ -177,30 +153,29 @@ def part_name(part: str) -> str:
     return part.replace("gpu_", "GPU ")
 
 
-def cost_table(result: Result) -> Table:
+def _cost_table(result: Result) -> Table:
     columns: list[Column] = [
         ("Part", "part", part_name),
-        ("Provisioned", "provisioned_usd", usd),
-        ("Elastic", "elastic_usd", usd),
+        ("Provisioned", "provisioned_usd"),
+        ("Elastic", "elastic_usd"),
     ]
     return Table.of("Cost of the trace", [row for row in result["cost_parts"] if row["provisioned_usd"]], columns)
 
 
 def _account_table(result: Result) -> Table:
-    def counted(row: Row) -> str:
+    def time_counted(row: Row) -> str:
         extras = ("idle", "warmup", "failed_retries", "wasted_speculation")
         return ", ".join(["work", *(name.split("_")[-1] for name in extras if row[name])])
 
-    rows = [row | {"counted": counted(row)} for row in result["accounts"] if row["usd"] is not None]
-    columns: list[Column] = [("Rule", "rule", str), ("Counts", "counted", str), ("Billable", "billable", str)]
-    columns += [("GPU hours", "gpu_hours", format_number), ("$/Mtok", "usd_per_mtok", usd)]
+    rows = [row | {"counted": time_counted(row)} for row in result["accounts"] if row["usd"] is not None]
+    columns: list[Column] = ["rule", ("Counts", "counted"), "billable"]
+    columns += [("GPU hours", "gpu_hours", format_number), "usd_per_mtok"]
     return Table.of("Accounting rules", rows, columns, text_columns=3)
 
 
 def _class_table(result: Result) -> Table:
     rows = sorted(result["classes"], key=lambda row: -row["total"]) if len(result["classes"]) > 1 else []
-    columns: list[Column] = [("Class", "name", str), ("Steps", "steps", count), ("Hit ratio", "hit_ratio", percent)]
-    columns += [("p50", "p50_s", format_duration), ("p99", "p99_s", format_duration)]
+    columns: list[Column] = [("Class", "name"), "steps", "hit_ratio", ("p50", "p50_s"), ("p99", "p99_s")]
     return Table.of("Classes", rows[:_CLASSES_SHOWN], columns)
 
 
@@ -212,10 +187,10 @@ def _measure(row: Row) -> str:
     return f"from {row['measure']}" if row["unit"] == "share" else str(row["measure"])
 
 
-def budget_table(rows: list[Row]) -> Table:
+def _budget_table(rows: list[Row]) -> Table:
     def show(row: Row, field: str) -> str:
-        value: Any = row[field]
-        return "-" if value is None else f"{value:.2%}" if row["unit"] == "share" else format_duration(value)
+        value = row[field]
+        return UNKNOWN if value is None else f"{value:.2%}" if row["unit"] == "share" else format_duration(value)
 
     cells = [
         [_class_name(row), _measure(row), show(row, "limit"), show(row, "value"), "met" if row["met"] else "BROKEN"]
@@ -225,9 +200,5 @@ def budget_table(rows: list[Row]) -> Table:
 
 
 def _observed_table(result: Result) -> Table:
-    columns: list[Column] = [
-        ("If", "message", str),
-        ("Hit ratio", "hit_ratio", percent),
-        ("Of the gap", "share_of_gap", percent),
-    ]
+    columns: list[Column] = [("If", "message"), "hit_ratio", ("Of the gap", "share_of_gap")]
     return Table.of("Likely causes of the gap to production", (result["observed"] or {}).get("causes", []), columns)

@@ -18,13 +18,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def print_page(page: Page, chart: tuple[str, list[tuple[str, float]]] | None = None) -> None:
-    """`chart` is a title and (label, share) bars."""
+def print_page(page: Page) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(Text(printable(page.subject), "dim"), end="\n\n", soft_wrap=True)
     for answer in page.answers:
         console.print(Text(printable(answer), "bold"), soft_wrap=True)
-    for table in page.tables:
+    for table in filter(lambda table: table.cells, page.tables):
         console.print(f"\n{printable(table.title)}")
         drawn = _draw(table)
         # A table wider than the screen is left to wrap there, since a cut figure would mislead.
@@ -36,8 +35,8 @@ def print_page(page: Page, chart: tuple[str, list[tuple[str, float]]] | None = N
             console.print(Text(f"\n{printable(note.title)}", "bold"), soft_wrap=True)
             for line in (*note.commands, *note.paragraphs):
                 console.print(f"  {printable(line)}", soft_wrap=True)
-    if chart and chart[1]:
-        _print_bars(console, *chart)
+    if page.bars:
+        _print_bars(console, page.bars_title, page.bars)
     console.print(Text(f"\n{printable(page.basis)}", "dim"), soft_wrap=True)
 
 

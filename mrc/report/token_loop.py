@@ -2,24 +2,16 @@
 
 from typing import Any
 
-from mrc.report.page import Column, Row, Table, count, percent, usd
-from mrc.results import Result
+from mrc.report.page import Column, Table, gigabytes, percent
+from mrc.results import Result, Row
 from mrc.units import format_bytes, format_number
 
-PER_TOKEN_COLUMNS: list[Column] = [
-    ("GB/token", "miss_bytes_per_token", lambda size_bytes: gigabytes(size_bytes)),
-    ("Link tokens/s", "link_tokens_per_s", format_number),
-    ("Tokens/s", "tokens_per_s", format_number),
-    ("$/Mtok", "usd_per_mtok", usd),
-]
+PER_TOKEN_COLUMNS: list[Column] = [("GB/token", "miss_bytes_per_token", gigabytes)]
+PER_TOKEN_COLUMNS += [("Link tokens/s", "link_tokens_per_s"), "tokens_per_s", "usd_per_mtok"]
 GLOSSARY = (
     "GB/token is what crosses the link for each output token. Link tokens/s is the most that the link allows; "
     "Tokens/s adds the GPU's own time."
 )
-
-
-def gigabytes(size_bytes: float) -> str:
-    return f"{size_bytes / 1e9:,.3f}" if size_bytes >= 1e7 or not size_bytes else f"{size_bytes / 1e9:.2g}"
 
 
 def has_tokens(trace: dict[str, Any]) -> bool:
@@ -94,19 +86,13 @@ def tables(result: Result) -> list[Table]:
     offload, batching, found = result.to_dict().get("offload"), result.to_dict().get("batching"), []
     if offload and offload["ways"]:
         rows = [row | {"kept": _way(row), "rest": _misses(row)} for row in offload["ways"]]
-        columns: list[Column] = [
-            ("On the GPU", "kept", str),
-            ("The rest is", "rest", str),
-            ("Hit ratio", "hit_ratio", percent),
-            ("GB/token", "link_bytes_per_token", gigabytes),
-            ("Tokens/s", "tokens_per_s", format_number),
-            ("$/Mtok", "usd_per_output_mtok", usd),
-        ]
+        columns: list[Column] = [("On the GPU", "kept"), ("The rest is", "rest"), "hit_ratio"]
+        columns += [("GB/token", "link_bytes_per_token", gigabytes), "tokens_per_s", ("$/Mtok", "usd_per_output_mtok")]
         title = f"Ways to decode in {format_bytes(offload['expert_budget_bytes'])}"
         found.append(Table.of(f"{title}, with a CPU that reads {offload['cpu_gb_s']:g} GB/s", rows, columns, 2))
     if batching:
         columns = [
-            ("Batch", "batch", count),
+            "batch",
             ("No cache, token by token", "ungrouped_uncached_bytes_per_token", gigabytes),
             ("Grouped", "grouped_uncached_bytes_per_token", gigabytes),
             ("Cache, token by token", "ungrouped_bytes_per_token", gigabytes),

@@ -7,7 +7,8 @@ from tests.batch.scenes import POLICY, keys
 def without_figures(request, monkeypatch):
     """Drawing takes most of a small shootout's time. Tests that look at figures ask for `figures`."""
     if "figures" not in request.fixturenames:
-        monkeypatch.setattr("mrc.report.shootout_figures.for_page", lambda *_: [])
+        for charts in ("overviews", "panels"):
+            monkeypatch.setattr(f"mrc.report.shootout_html.{charts}", lambda _: [])
 
 
 @pytest.fixture

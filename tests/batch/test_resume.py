@@ -172,6 +172,5 @@ def test_cells_are_saved_on_a_file_system_that_is_not_local(tmp_path):
     with Store(place) as store:
         assert (store.claim("ab"), store.find("ab")) == (True, None)
         assert store.save("ab", {"hits": 1}) == store.find("ab") == {"hits": 1}
-    with (place / "report.html").through_local_file() as path:
-        path.write_text("page")
+    (place / "report.html").write(b"page")
     assert sorted(place.names_below()) == ["cells/ab.json", "report.html"]

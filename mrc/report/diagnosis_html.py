@@ -1,0 +1,19 @@
+"""The HTML report of `mrc diagnose`."""
+
+from mrc.report.diagnosis import describe
+from mrc.report.figures import Figures, bars
+from mrc.report.html import render
+from mrc.report.page import percent
+from mrc.results import Result, Row
+
+
+def as_html(result: Result, command: str) -> bytes:
+    findings_figure(figures := Figures(), result["findings"], result["rules"]["counts"])
+    return render(result, describe(result), figures, command)
+
+
+def findings_figure(figures: Figures, findings: list[Row], unit: str) -> None:
+    if findings:
+        with figures.add("What each cause loses", "The hits that a replay gains without it. Start at the top.") as axes:
+            shares = {"": [row["share"] for row in findings]}
+            bars(axes, [row["kind"] for row in findings], shares, percent, f"Share of all {unit}")

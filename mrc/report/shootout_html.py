@@ -1,0 +1,63 @@
+"""The HTML report of `mrc shootout`."""
+
+import itertools
+
+from mrc.report.figures import Figures
+from mrc.report.html import SETTINGS, render
+from mrc.report.page import Column, Table, distinct, flatten
+from mrc.report.shootout import cut, describe, points, trace_on_system, with_margin
+from mrc.report.shootout_figures import overviews, panels
+from mrc.results import Result
+from mrc.units import format_number
+
+_MOST_ROWS, _MOST_PANELS = 300, 12
+_DETAILS: list[Column] = [
+    ("Miss ratio", "misses"),
+    ("Miss reduction", "reduction"),
+    ("Gap to opt", "gap_to_opt", points),
+    ("Hits, all tiers", "system_hit_ratio"),
+    ("Effective latency", "effective_latency_ns", lambda time_ns: f"{format_number(time_ns)} ns"),
+    "prefetched_bytes",
+    ("TTFT p99", "ttft_p99_s"),
+    "step_p99_s",
+    ("Per Mtok", "usd_per_mtok"),
+    ("Saved over no cache", "usd_saved"),
+    ("Saved over LRU", "usd_saved_over_lru"),
+]
+
+
+def as_html(result: Result, command: str) -> bytes:
+    page, figures = describe(result, _MOST_ROWS), Figures()
+    page.tables.extend(cut(_detail_table(result, has_system=has_system), _MOST_ROWS) for has_system in (False, True))
+    for chart in [*overviews(result), *itertools.islice(panels(result), _MOST_PANELS)]:
+        with figures.add(chart.title, chart.caption) as axes:
+            chart.draw(axes, chart.rows)
+    settings = {title: _settings(result, field) for field, title in SETTINGS.items()}
+    settings["Assumptions"].append(("code version", result["code_version"]))
+    return render(result, page, figures, command, settings)
+
+
+def _detail_table(result: Result, *, has_system: bool) -> Table:
+    rows = [row for row in result["means"] if bool(row["system"]) == has_system]
+    sizes = distinct(rows, "size_given")
+    order = {name: at for at, name in enumerate(dict.fromkeys(map(trace_on_system, rows)))}
+    rows.sort(key=lambda row: (order[trace_on_system(row)], sizes.index(row["size_given"]), row["miss_ratio"]))
+    words = {"misses": "miss_ratio", "reduction": "miss_reduction"}
+    shown = [row | {key: with_margin(row, field) for key, field in words.items()} for row in rows]
+    has_prefetch = any(row.get("prefetched_bytes") for row in rows)
+    columns: list[Column] = ["trace", "system", ("Size", "size_given"), "policy"]
+    columns += [column for column in _DETAILS if has_prefetch or column != "prefetched_bytes"]
+    title = f"{'Systems' if has_system else 'One cache'}, by trace and size"
+    return Table.of(title, shown, columns, text_columns=3 + has_system)._replace(data=rows)
+
+
+def _settings(result: Result, field: str) -> list[tuple[str, str]]:
+    """A value that differs between traces or systems is given for each."""
+    holders: dict[str, dict[str, list[str]]] = {}
+    for row in result["settings"]:
+        for name, value in flatten(row[field]):
+            holders.setdefault(name, {}).setdefault(value, []).append(trace_on_system(row))
+    return [
+        (name, "; ".join(f"{value} ({', '.join(at)})" if len(values) > 1 else value for value, at in values.items()))
+        for name, values in holders.items()
+    ]
