@@ -9,11 +9,12 @@ from mrc.generators.dialogue import Dialogue
 from mrc.generators.distribution import Distribution
 from mrc.generators.documents import Documents
 from mrc.generators.events import Event, ModelRollout, PromptUpdate, Rollout, Timestamp, Volatile
-from mrc.generators.keys import LONGEST_S, Key, keys_of
+from mrc.generators.keys import LONGEST_S
 from mrc.generators.moe import Moe
 from mrc.generators.objects import Objects
 from mrc.generators.recipe import Recipe
 from mrc.generators.token_loop import ModelWorkload
+from mrc.options.tables import Key, keys_of
 from mrc.units import format_duration
 
 #: By heading, the sections of a table, each with the label of the keys that it adds to those before.

@@ -14,16 +14,9 @@ from msgspec import Meta
 
 from mrc.errors import MrcError
 from mrc.generators.cycle import Cycle
-from mrc.generators.keys import (
-    LONGEST_S,
-    Count,
-    Period,
-    Seconds,
-    Section,
-    Share,
-    impossible,
-)
+from mrc.generators.keys import LONGEST_S, Count, Period, Seconds, Section, Share
 from mrc.generators.rng import GOLDEN_RATIO, Floats, Ints, Rng
+from mrc.options.tables import impossible
 
 _DAY_S = 86400.0
 _DAILY_STEPS = 288

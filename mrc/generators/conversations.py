@@ -17,16 +17,11 @@ from mrc.generators.distribution import FanOut, Length
 from mrc.generators.documents import Documents, Index
 from mrc.generators.events import Event, IndexSwitch
 from mrc.generators.history import APPEND, OPEN, REGENERATE, History, HistoryRules, Turns, grow
-from mrc.generators.keys import (
-    Exponent,
-    Share,
-    Text,
-    Tokens,
-    impossible,
-)
+from mrc.generators.keys import Exponent, Share, Text, Tokens
 from mrc.generators.requests import Columns, GeneratedRequests, Labels, cut, entries_of, length
 from mrc.generators.rng import GOLDEN_RATIO, Flags, Floats, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
+from mrc.options.tables import impossible
 from mrc.trace.entries import Entries
 
 MOST_TENANTS = 100_000

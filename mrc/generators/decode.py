@@ -8,14 +8,11 @@ import pyarrow as pa
 from msgspec import Meta
 
 from mrc.errors import MrcError
-from mrc.generators.keys import (
-    Count,
-    Share,
-    impossible,
-)
+from mrc.generators.keys import Count, Share
 from mrc.generators.rng import Floats, Ints, Rng
 from mrc.generators.token_loop import Correlation, Deviation, Extent, ModelWorkload, Pull, carry_over, token_batches
 from mrc.generators.workload import TrafficScale, WorkloadParams
+from mrc.options.tables import impossible
 from mrc.trace.attention import KEYS_PER_HEAD, KvLayout, spread_layers
 
 Blocks = Annotated[int, Meta(ge=0, le=10**5)]

@@ -10,8 +10,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from mrc.errors import MrcError
-from mrc.generators.keys import LONGEST_S, Number, Seconds, impossible
+from mrc.generators.keys import LONGEST_S, Seconds
 from mrc.generators.rng import Floats, Ints, Rng
+from mrc.options.tables import impossible, in_range
 from mrc.units import parse_bytes
 
 _PERCENTILE = re.compile(r"p([1-9]\d?|999|9999)", re.ASCII)
@@ -35,25 +36,25 @@ class Distribution:
     least: float
     most: float
 
-    def __init__(self, given: Any) -> None:
-        if not isinstance(given, dict):
-            self.least = self.most = self.read(given, "")
+    def __init__(self, written: Any) -> None:
+        if not isinstance(written, dict):
+            self.least = self.most = self.read(written, "")
             return
-        for name in given:
+        for name in written:
             if name not in ("min", "max") and not _PERCENTILE.fullmatch(name):
                 nearest = _NEAREST.get(name) or get_close_matches(name.lower(), _USUAL_KEYS, cutoff=0)[0]
                 known = "min, p1 to p99, p999, p9999, max"
                 raise MrcError(f": unknown key {name!r}. Did you mean {nearest!r}? Known: {known}.")
-        values = {name: self.read(value, f".{name}") for name, value in given.items()}
+        values = {name: self.read(value, f".{name}") for name, value in written.items()}
         percentiles = sorted(values.keys() - {"min", "max"}, key=share_below)
         if len(percentiles) < 2:
             raise MrcError(" needs one plain value, or two or more percentiles: { p50 = ..., p90 = ... }.")
         for lower, upper in pairwise(name for name in ("min", *percentiles, "max") if name in values):
             if values[upper] < values[lower]:
-                raise impossible(f".{upper}", given[upper], f"at least {lower}", given[lower])
+                raise impossible(f".{upper}", written[upper], f"at least {lower}", written[lower])
         if values[percentiles[0]] == 0:
             rule = "above zero, since percentiles are joined on a log scale"
-            raise impossible(f".{percentiles[0]}", given[percentiles[0]], rule, 0.001)
+            raise impossible(f".{percentiles[0]}", written[percentiles[0]], rule, 0.001)
         scores = [float(ndtri(share_below(name))) for name in percentiles]
         logs = [math.log(values[name]) for name in percentiles]
         slopes = np.diff(logs) / np.diff(scores)
@@ -63,7 +64,7 @@ class Distribution:
         self.least, self.most = values.get("min", self.least), values.get("max", self.most)
 
     def read(self, value: Any, where: str) -> float:
-        return Number(self.least, self.most)(value, where)
+        return in_range(value, self.least, self.most, where)
 
     def at(self, shares: Floats) -> Floats:
         """The values that `shares` of all draws lie below."""

@@ -6,9 +6,10 @@ import numpy as np
 from msgspec import Meta
 
 from mrc.generators.distribution import NonzeroLength
-from mrc.generators.keys import Exponent, Period, Section, Share, impossible
+from mrc.generators.keys import Exponent, Period, Section, Share
 from mrc.generators.requests import Columns
 from mrc.generators.rng import Floats, Ints, Rng, Zipf
+from mrc.options.tables import impossible
 
 
 class Documents(Section, frozen=True, kw_only=True):

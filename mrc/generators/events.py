@@ -6,9 +6,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from mrc.generators.keys import LONGEST_S, Period, Seconds, Section, Text, Tokens, impossible
+from mrc.generators.keys import LONGEST_S, Period, Seconds, Section, Text, Tokens
 from mrc.generators.requests import GeneratedRequests, Labels, entries_of
 from mrc.generators.rng import Flags, Ints, Rng
+from mrc.options.tables import impossible
 from mrc.trace.entries import Entries
 
 

@@ -8,15 +8,11 @@ import pyarrow as pa
 from msgspec import Meta
 
 from mrc.errors import MrcError
-from mrc.generators.keys import (
-    Count,
-    Share,
-    Tokens,
-    impossible,
-)
+from mrc.generators.keys import Count, Share, Tokens
 from mrc.generators.rng import Floats, Ints, Rng
 from mrc.generators.token_loop import Correlation, Deviation, Extent, ModelWorkload, carry_over, token_batches
 from mrc.generators.workload import TrafficScale, WorkloadParams
+from mrc.options.tables import impossible
 from mrc.trace.routing import DENSE_ID, MOST_LAYERS, Routing, same_label
 
 _MOST_PROMPT_TOKENS = 1 << 15

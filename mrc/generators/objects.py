@@ -9,17 +9,10 @@ import pyarrow as pa
 from msgspec import Meta, field
 
 from mrc.generators.distribution import ObjectSize
-from mrc.generators.keys import (
-    Count,
-    Exponent,
-    Section,
-    Share,
-    Text,
-    check_shares,
-    impossible,
-)
+from mrc.generators.keys import Count, Exponent, Section, Share, Text, check_shares
 from mrc.generators.rng import GOLDEN_RATIO, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
+from mrc.options.tables import impossible
 from mrc.trace.routing import same_label
 
 ObjectClass = Literal["kv", "weight", "expert", "other"]

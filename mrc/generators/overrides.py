@@ -3,15 +3,16 @@
 import copy
 import tomllib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from mrc.errors import MrcError
-from mrc.generators.keys import Document, keys_of
-from mrc.generators.recipe import Recipe, parse_recipe
+from mrc.errors import MrcError, unknown_name
+from mrc.generators.keys import Document
+from mrc.generators.recipe import Recipe, Workload, parse_recipe
 from mrc.generators.sources import load_document
 from mrc.options.generating import FACTOR, RecipeOptions
+from mrc.options.tables import keys_of
 
 Settings = Mapping[str, Any] | Iterable[str]
 
@@ -32,8 +33,8 @@ class Overrides(RecipeOptions):
         """A changed copy of the document."""
         document = copy.deepcopy(document)
         lacks_length = not any(name in document for name in _LENGTH_KEYS)
-        given = parse_recipe(document | {"requests": 1} if lacks_length else document, origin)
-        if given.token_loop and (self.arrivals is not None or self.rate is not None):
+        original = parse_recipe(document | {"requests": 1} if lacks_length else document, origin)
+        if original.token_loop and (self.arrivals is not None or self.rate is not None):
             raise MrcError(f"{origin}: the trace has no times, so --rate and --arrivals do not apply.")
         if self.arrivals is not None:
             donor, donor_origin = load_document(self.arrivals)
@@ -41,6 +42,8 @@ class Overrides(RecipeOptions):
             if "arrivals" not in donor["workload"][0]:
                 raise MrcError(f"--arrivals: {donor_origin} has none.")
             _take_arrival_shape(document, donor)
+        for name in self.settings:
+            _check_name(name.partition(".")[0], original)
         options = {"seed": self.seed, "requests": self.requests, "duration": self.duration}
         for name, value in [*self.settings.items(), *(pair for pair in options.items() if pair[1] is not None)]:
             _set_key(document, name, value)
@@ -72,6 +75,13 @@ def _read_settings(settings: Settings) -> dict[str, Any]:
                 raise MrcError(f"--set {name}: {value} is not a TOML value: {error}.") from error
             values[name] = value
     return values
+
+
+def _check_name(name: str, recipe: Recipe) -> None:
+    """The checker sees a key only in the table where it was set, and would suggest none from elsewhere."""
+    known = [*keys_of(Recipe), *keys_of(type(recipe.workloads[0])), *(each.name for each in recipe.workloads)]
+    if name not in (*known, "kind", "preset") and not any(name in keys_of(kind) for kind in get_args(Workload)):
+        raise MrcError(f"--set: {unknown_name('key', name, known)}")
 
 
 def _set_key(document: Document, dotted: str, value: Any) -> None:

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, field
 
 from mrc.errors import MrcError, unknown_name
 from mrc.generators.conversations import Conversations
 from mrc.generators.decode import Decode
 from mrc.generators.events import AnyEvent, Event
-from mrc.generators.keys import LONGEST_S, Document, Period, Section, Text, impossible, read_section
+from mrc.generators.keys import LONGEST_S, Document, Period, Section, Text
 from mrc.generators.moe import Moe
 from mrc.generators.objects import Objects
 from mrc.generators.rng import Rng
 from mrc.generators.token_loop import ModelWorkload
 from mrc.generators.workload import TrafficScale, WorkloadParams
+from mrc.options.tables import as_struct, impossible
 from mrc.trace import ObjectTrace, PrefixTrace, Trace
 
 RECIPE_VERSION = 1
@@ -152,10 +154,17 @@ def parse_recipe(document: Document, origin: str) -> Recipe:
     version = document.get("version")
     if isinstance(version, int) and version > RECIPE_VERSION:
         raise MrcError(f"{origin}: version = {version}, and this mrc reads up to {RECIPE_VERSION}. Upgrade mrc.")
-    if isinstance(tables := document.get("workload"), list | tuple):
-        tables = [{"kind": DEFAULT_KIND, **table} if isinstance(table, Mapping) else table for table in tables]
-        document = document | {"workload": tables}
-    try:
-        return read_section(document, Recipe)
-    except MrcError as error:
-        raise MrcError(f"{origin}: {str(error).removeprefix('.')}") from error
+    document = _plain_values(document)
+    if isinstance(tables := document.get("workload"), list):
+        document["workload"] = [{"kind": DEFAULT_KIND} | each if isinstance(each, dict) else each for each in tables]
+    return as_struct(document, Recipe, origin)
+
+
+def _plain_values(value: Any) -> Any:
+    """Python's own types for NumPy's, and integers for whole floats, since people write `requests = 1e6`."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain_values(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_values(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value

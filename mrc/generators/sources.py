@@ -3,13 +3,15 @@
 import copy
 import tomllib
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike, read_toml
-from mrc.generators.keys import Document, keys_of
+from mrc.generators.keys import Document
 from mrc.generators.recipe import DEFAULT_KIND, Recipe
+from mrc.options.tables import keys_of
 
 _LARGEST_RECIPE_BYTES = 1 << 22
 
@@ -67,6 +69,8 @@ def _filled(workload: Any, where: str) -> Any:
     if not isinstance(workload, dict):
         return workload
     if "preset" not in workload:
+        if misspelt := get_close_matches("preset", map(str, workload), n=1, cutoff=0.8):
+            raise MrcError(f"{where}: {unknown_name('key', misspelt[0], ['preset'])}")
         return {"name": workload.get("kind", DEFAULT_KIND)} | workload
     name = str(workload["preset"])
     if name not in presets():

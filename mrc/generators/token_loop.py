@@ -11,11 +11,7 @@ import pyarrow as pa
 from msgspec import Meta
 
 from mrc.errors import MrcError
-from mrc.generators.keys import (
-    Count,
-    Section,
-    Text,
-)
+from mrc.generators.keys import Count, Section, Text
 from mrc.generators.rng import Floats, Ints
 from mrc.generators.workload import Name, TrafficScale, WorkloadParams
 

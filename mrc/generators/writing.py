@@ -4,8 +4,9 @@ from typing import Any
 
 import tomlkit
 
-from mrc.generators.keys import Document, Key, keys_of
+from mrc.generators.keys import Document
 from mrc.generators.recipe import DEFAULT_KIND, RECIPE_VERSION, Recipe
+from mrc.options.tables import Key, keys_of
 
 
 def recipe_toml(document: Document) -> str:

@@ -6,8 +6,8 @@ import polars as pl
 import mrc
 from mrc.generators.fitting.follow_ups import Matches
 from mrc.generators.fitting.lru_stats import LruStats
-from mrc.generators.keys import keys_of
 from mrc.generators.recipe import Recipe
+from mrc.options.tables import keys_of
 
 EVENTS = keys_of(Recipe)["event"].sections
 PLAIN = {"name": "plain", "arrivals": {"rate": 1}, "message_tokens": 64, "reply_tokens": 128}

@@ -3,13 +3,13 @@ import polars as pl
 import pytest
 
 from mrc.generators.documents import Documents, Index
-from mrc.generators.keys import read_section
 from mrc.generators.rng import Rng
+from mrc.options.tables import as_struct
 from tests.generators.made import hit_ratio, rows, zipf_exponent
 
 
 def ranks(queries=50_000, **keys):
-    index = Index(read_section({"tokens": 64} | keys, Documents), Rng.seeded(0), 1)
+    index = Index(as_struct({"tokens": 64} | keys, Documents, ""), Rng.seeded(0), 1)
     return index.ranks(Rng.seeded(1).numbered(np.arange(queries)))
 
 

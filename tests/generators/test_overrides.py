@@ -61,6 +61,8 @@ def test_set_reaches_the_recipe_all_workloads_or_one(tmp_path):
         ({"set": ["turns"]}, "is not KEY=VALUE"),
         ({"set": ["turns={p50=3"]}, "is not a TOML value"),
         ({"set": ["turn=3"]}, "Did you mean 'turns'"),
+        ({"set": ["sed=3"]}, "Did you mean 'seed'"),
+        ({"set": ["chta.turns=3"]}, "Did you mean 'chat'"),
         ({"set": ["edit.share=3"]}, "edit is not a table"),
         ({"set": ["workload.turns=3"]}, "NAME.KEY"),
         ({"arrivals": "burst"}, "Did you mean 'bursty'"),

@@ -12,8 +12,9 @@ from msgspec import inspect
 import mrc
 from mrc.generators.distribution import Distribution
 from mrc.generators.generate import whole_table
-from mrc.generators.keys import LONGEST_S, keys_of
+from mrc.generators.keys import LONGEST_S
 from mrc.generators.recipe import Recipe, parse_recipe
+from mrc.options.tables import keys_of
 from mrc.trace import from_table
 from tests.generators.made import PLAIN, recipe
 

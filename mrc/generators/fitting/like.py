@@ -7,9 +7,9 @@ import numpy as np
 
 from mrc.errors import MrcError
 from mrc.generators.fitting.fit import Fit, fit
-from mrc.generators.keys import Number
 from mrc.generators.overlay import overlay
 from mrc.generators.recipe import Recipe
+from mrc.options.tables import in_range
 from mrc.trace import PrefixTrace, Provenance, Trace
 from mrc.units import format_duration
 from mrc.warnings import ResultWarning
@@ -32,7 +32,7 @@ def fittable(trace: Trace, rate: float | None) -> PrefixTrace:
     if rate is None:
         raise MrcError(f"{trace.origin}: the trace has no times, or only one. Give its requests a second with --rate.")
     table = trace.table.drop_columns(["time_s"] if trace.has("time_s") else [])
-    time_s = np.arange(len(trace)) / Number(1e-3, 10**6)(rate, "rate")
+    time_s = np.arange(len(trace)) / in_range(rate, 1e-3, 10**6, "rate")
     return replace(trace, table=table.add_column(0, "time_s", [time_s]))
 
 

@@ -79,7 +79,7 @@ def test_lengths_alone_give_a_recipe_with_the_sharing_of_chat(tmp_path, hasty):
     bare = lengths_only(mrc.synth("rag", duration="30m"))
     written = mrc.synth(like=bare, output=tmp_path / "fitted.toml")
     assert "it comes from chat" in written.warnings[0]
-    assert written.warnings[0].code == "assumed-sharing"
+    assert written.warnings[0].code == "source-trace"
     assert mrc.synth(tmp_path / "fitted.toml").numbers("input_tokens", int).sum() == pytest.approx(
         bare.numbers("input_tokens", int).sum(), rel=0.15
     )
