@@ -39,3 +39,19 @@ def task(label: str, total: float | None = None) -> Iterator[Callable[..., None]
         yield lambda done, total=None: bars.update(bar, completed=done, total=total)
     finally:
         bars.remove_task(bar)
+
+
+@contextmanager
+def counting(label: str, total: int, report: Callable[[int, int], None] | None) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each further amount. A Python caller's `report` hears of the sum and the total."""
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done = min(done + amount, total)
+        show(done)
+        if report:
+            report(done, total)
+
+    with task(label, total) as show:
+        yield advance

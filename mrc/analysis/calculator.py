@@ -16,55 +16,78 @@ from mrc.pricing.latency import effective_latency
 from mrc.pricing.node import Node
 from mrc.pricing.step_time import GpuWork
 from mrc.pricing.tiers import Traffic, read_time_s
-from mrc.results import Result, Row, ratio
+from mrc.results import Result, Row, Table, ratio
 from mrc.units import split_quantity
+from mrc.warnings import ResultWarning
 
 
-def calculate(options: CostOptions) -> Result:
-    entries, context = Catalog(options.catalog), options.context
-    chosen = load_system(options.part(FleetOptions), entries)
-    node = Node.choose(entries, chosen)
+class CostResult(Result):
+    model: str
+    kv_bytes_per_token: int
+    kv_copies: float
+    resident_kv_bytes_per_token: int
+    kv_bytes_per_token_all_layers: int
+    fixed_bytes_per_sequence: int
+    parameters: int
+    active_parameters: int
+    weight_bytes: int
+    expert_bytes: int | None
+    hbm_kv_tokens: int
+    context_tokens: int
+    prefill_s: float
+    prefill_usd_per_mtok: float | None
+    decode_usd_per_mtok: float | None
+    effective_latency_ns: float | None
+    loaded_latency_ns: float | None
+    latency_parts: Table[Row]
+    calibration: Table[Row]
+    tiers: Table[Row]
+    assumptions: Row
+    warnings: list[ResultWarning]
+
+
+def calculate(options: CostOptions) -> CostResult:
+    catalog, context = Catalog(options.catalog), options.context
+    system = load_system(options.part(FleetOptions), catalog)
+    node = Node.choose(catalog, system)
     fits: list[Row] = []
-    warnings: list[str] = []
+    warnings: list[ResultWarning] = []
     if (timings := options.calibrate) is not None:
-        from mrc.pricing import measurements as calibration
+        from mrc.pricing import measurements
 
-        rows, warnings = calibration.read_measurements(
-            timings, entries, node, only_model=bool(options.model), only_gpu=bool(options.gpu)
+        rows, warnings = measurements.read_measurements(
+            timings, catalog, node, only_model=bool(options.model), only_gpu=bool(options.gpu)
         )
-        fitted, fits = calibration.calibrate(rows, Path(timings).name)
+        fitted, fits = measurements.calibrate(rows, Path(timings).name)
         node = replace(node, gpu=next((fit for fit in fitted if fit.name == node.gpu.name), node.gpu))
         if options.output is not None:
             settings = filter(None, (options.catalog, options.system, options.model))
-            calibration.write_catalog(fitted, options.output, [timings, *settings])
-    stack = {level.name: level.hardware for level in chosen.levels} if options.system else entries.tiers
-    geometry = node.model
+            measurements.write_catalog(fitted, options.output, [timings, *settings])
+    stack = {level.name: level.hardware for level in system.levels} if options.system else catalog.tiers
+    model = node.model
     work = GpuWork.of_requests(node, np.array([context]), np.ones(1))
     prefill = Bill(node, NodeTime(prefill_s=work.prefill_s(0)), input_tokens=context)
-    return Result(
-        **{
-            "model": geometry.name,
-            "kv_bytes_per_token": geometry.kv_bytes_per_token,
-            "kv_copies": geometry.kv_copies(node.gpu_count),
-            "resident_kv_bytes_per_token": node.resident_kv_bytes_per_token,
-            "kv_bytes_per_token_all_layers": geometry.kv_bytes_per_token_all_layers,
-            "fixed_bytes_per_sequence": geometry.fixed_bytes_per_sequence,
-            "parameters": geometry.parameters,
-            "active_parameters": geometry.active_parameters,
-            "weight_bytes": geometry.weight_bytes,
-            "expert_bytes": geometry.expert_bytes or None,
-            "hbm_kv_tokens": max(0, node.free_memory_bytes) // node.resident_kv_bytes_per_token,
-            "context_tokens": context,
-            "prefill_s": prefill.time.prefill_s,
-            "prefill_usd_per_mtok": prefill.usd_per_mtok,
-            "decode_usd_per_mtok": Bill(node, NodeTime(decode_s=work.decode_s), output_tokens=1).usd_per_mtok,
-            **_latency(stack, options.hits),
-            "calibration": fits,
-            "tiers": [_keeping(prefill, node.attach(tier)) for tier in stack.values()],
-            "assumptions": node.describe()
-            | {"model_is_default": chosen.model is None, "decode_batch": work.decode_batch},
-            "warnings": warnings + node.warnings(),
-        }
+    return CostResult(
+        model=model.name,
+        kv_bytes_per_token=model.kv_bytes_per_token,
+        kv_copies=model.kv_copies(node.gpu_count),
+        resident_kv_bytes_per_token=node.resident_kv_bytes_per_token,
+        kv_bytes_per_token_all_layers=model.kv_bytes_per_token_all_layers,
+        fixed_bytes_per_sequence=model.fixed_bytes_per_sequence,
+        parameters=model.parameters,
+        active_parameters=model.active_parameters,
+        weight_bytes=model.weight_bytes,
+        expert_bytes=model.expert_bytes or None,
+        hbm_kv_tokens=max(0, node.free_memory_bytes) // node.resident_kv_bytes_per_token,
+        context_tokens=context,
+        prefill_s=prefill.time.prefill_s,
+        prefill_usd_per_mtok=prefill.usd_per_mtok,
+        decode_usd_per_mtok=Bill(node, NodeTime(decode_s=work.decode_s), output_tokens=1).usd_per_mtok,
+        **_latency(stack, options.hits),
+        calibration=fits,
+        tiers=[_keeping(prefill, node.attach(tier)) for tier in stack.values()],
+        assumptions=node.describe() | {"model_is_default": system.model is None, "decode_batch": work.decode_batch},
+        warnings=warnings + node.warnings(),
     )
 
 
@@ -88,8 +111,8 @@ def _latency(tiers: dict[str, Tier], hits: tuple[str, ...]) -> dict[str, Any]:
     if not hits:
         return {"effective_latency_ns": None, "loaded_latency_ns": None, "latency_parts": []}
     percents: dict[str, Any] = {}
-    for given, _, text in (item.partition("=") for item in hits):
-        name, (amount, unit) = given.strip().lower(), split_quantity(text) or (None, "")
+    for tier, _, text in (item.partition("=") for item in hits):
+        name, (amount, unit) = tier.strip().lower(), split_quantity(text) or (None, "")
         if name not in tiers:
             raise unknown_name("tier in --hits:", name, tiers)
         if amount is None or unit not in ("", "%") or name in percents:

@@ -1,49 +1,79 @@
-"""What an analysis must say of its policies, and of a trace that shows no sharing."""
+"""What an analysis must say of its policies, and of a trace that shows too little."""
 
-from collections.abc import Iterable
-from typing import Any
-
+from mrc.analysis.over_time import WindowSums
 from mrc.policies.spec import OPT, PolicySpec
 from mrc.replay.capacities import Capacity, Scale
 from mrc.replay.scoring import Rules
+from mrc.results import ratio
+from mrc.units import format_duration
+from mrc.warnings import ResultWarning
 
-_NO_HIT_RATE = "no hit rate can be known"
-_KNOWN_WITHOUT_SHARING = ("policy", "size", "capacity", "capacity_unit", "capacity_bytes", "total")
+_FEW_STEPS = 500
+_WARMING_RISE = 0.02
+_LONG_REUSE_SHARE = 0.25
+_NO_SHARING = ResultWarning(
+    "lengths-only",
+    "The log has lengths but shows no sharing, so no hit rate can be known. Log prompts or block hashes, or model the "
+    "sharing with `mrc synth --like`.",
+)
 
 
-def policy_rules(choices: list[PolicySpec]) -> dict[str, str]:
+def policy_rules(policies: list[PolicySpec]) -> dict[str, str]:
     described = {}
-    for choice in choices:
-        if not choice.layers:
+    for policy in policies:
+        if policy.is_bound:
             described[OPT] = "offline; may bypass the newcomer; bounds the hits, not the dollars"
-        elif choice.layers[0].name == "belady":
+        elif policy.layers[0].name == "belady":
             described["belady"] = "offline; always admits"
-        elif choice.is_engine:
+        elif policy.is_engine:
             described["engines"] = "their own rules: the last prompt token is always computed"
     return described
 
 
-def bound_warnings(choices: list[PolicySpec], rules: Rules, scale: Scale, capacities: list[Capacity]) -> list[str]:
-    if all(choice.layers for choice in choices):
+def bound_warnings(
+    policies: list[PolicySpec], rules: Rules, scale: Scale, sizes: list[Capacity]
+) -> list[ResultWarning]:
+    if not any(policy.is_bound for policy in policies):
         return []
     if rules.partial_block:
-        return ["With --partial-block, opt is approximate: it counts a short block like a full one when choosing."]
-    if scale.entry_bytes is None and any(capacity.in_bytes for capacity in capacities):
-        return ["Sizes differ, so opt in bytes is a proven bound on hits (PFOO-L or tighter), not a schedule."]
+        text = "With --partial-block, opt is approximate: it counts a short block like a full one when choosing."
+        return [ResultWarning("opt-is-approximate", text)]
+    if scale.entry_bytes is None and any(size.in_bytes for size in sizes):
+        text = "Sizes differ, so opt in bytes is a proven bound on hits (PFOO-L or tighter), not a schedule."
+        return [ResultWarning("opt-is-a-bound", text)]
     return []
 
 
-def without_hits(document: dict[str, Any], inherited: Iterable[str]) -> dict[str, Any]:
-    """A log of lengths alone hits nothing in the model, which says nothing about the real traffic."""
-    if not any(_NO_HIT_RATE in warning for warning in inherited):
-        document["warnings"].append(
-            f"The log has lengths but shows no sharing, so {_NO_HIT_RATE}. Log prompts or block hashes, or model the "
-            "sharing with `mrc synth --like`."
+def model_warnings(model: str | None, *, is_used: bool) -> list[ResultWarning]:
+    text = "--model has no effect on an object trace, whose entries have their own sizes."
+    return [] if model is None or is_used else [ResultWarning("model-unused", text)]
+
+
+def with_no_sharing(warnings: list[ResultWarning]) -> list[ResultWarning]:
+    """The log's reader may have said it already."""
+    return warnings if any(warning.code == _NO_SHARING.code for warning in warnings) else [*warnings, _NO_SHARING]
+
+
+def length_warnings(
+    scored_steps: int, windows: WindowSums | None, duration_s: float | None = None, ttl_for_95_s: float | None = None
+) -> list[ResultWarning]:
+    found = []
+    if scored_steps < _FEW_STEPS:
+        text = f"The trace is too short to plan on: only {scored_steps:,} of its steps can be scored."
+        found.append(ResultWarning("few-steps", text))
+    elif duration_s and ttl_for_95_s is not None and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s:
+        text = (
+            f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
+            f"take over {format_duration(ttl_for_95_s)}. It cuts off slower ones, so large caches are undervalued."
         )
-    document["summary"] |= {"ceiling_hits": None, "ceiling_hit_ratio": None, "cheapest": None}
-    document["over_time"] |= {"unbounded": None, "windows": []}
-    curves = [
-        {field: value if field in _KNOWN_WITHOUT_SHARING else None for field, value in row.items()}
-        for row in document["curves"]
-    ]
-    return document | {"curves": curves, "winners": [], "winner_changes": [], "groups": [], "lru_curve": []}
+        found.append(ResultWarning("short-for-reuse-times", text))
+    if windows is not None:
+        hits, totals, half = windows.unbounded, windows.totals, len(windows.totals) // 2
+        overall, later = ratio(hits.sum(), totals.sum()), ratio(hits[half:].sum(), totals[half:].sum())
+        if overall is not None and later is not None and later - overall > _WARMING_RISE:
+            text = (
+                f"The cache is still warming up: unbounded, it hits {later:.1%} in the second half and {overall:.1%} "
+                "overall. Give a longer trace, or leave the start unscored with --warmup."
+            )
+            found.append(ResultWarning("still-warming", text))
+    return found

@@ -5,19 +5,11 @@ import itertools
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.policies.spec import OPT, PolicySpec
 from mrc.results import Row, ratio
 from mrc.trace import Trace
 
 GROUPED_BY = ("tenant", "class", "model")
 _MOST_GROUPS = 50
-
-
-def with_baselines(choices: list[PolicySpec]) -> list[PolicySpec]:
-    """LRU, and `opt` if there is any other policy, are run as baselines too."""
-    if not any(choice.is_plain_lru for choice in choices):
-        choices = [*choices, PolicySpec.parse("lru")]
-    return [*choices, PolicySpec.parse(OPT)] if all(choice.layers for choice in choices) and choices[1:] else choices
 
 
 def against_baselines(row: Row, lru: Row, opt: Row | None, no_cache: Row) -> Row:
@@ -58,11 +50,9 @@ class Groups:
         self._codes = codes[first_row:]
         self._totals = self._sums(demand)
 
-    def __len__(self) -> int:
-        return len(self._names)
-
     def rows(self, hits: Array) -> list[Row]:
-        return group_rows(self._column, self._names, self._sums(hits), self._totals)
+        """Empty if all have the same label."""
+        return group_rows(self._column, self._names, self._sums(hits), self._totals) if self._names[1:] else []
 
     def _sums(self, per_row: Array | None) -> Array:
         weights = None if per_row is None else per_row[self._first_row :]

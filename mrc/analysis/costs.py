@@ -48,6 +48,14 @@ class Hardware:
         backing = node.attach(catalog.tier(options.backing)) if options.backing not in (None, RECOMPUTE) else None
         return cls(node, cache, backing, options.decode_batch)
 
+    @classmethod
+    def in_gpu(cls, catalog: Catalog, node: Node, options: AnalysisOptions) -> "Hardware":
+        """The cache is in GPU memory and misses come from the host's, unless the user says otherwise."""
+        tier = options.tier or "hbm"
+        backing = options.backing or ("nvme" if tier.lower() in ("dram", "cxl") else "dram")
+        options = options.changed(tier=tier, backing=backing, decode_batch=None)
+        return cls.choose(catalog, node, options).for_objects(catalog, backing)
+
     def for_objects(self, catalog: Catalog, backing: str | None) -> "Hardware":
         if backing == RECOMPUTE:
             raise MrcError("an object cannot be recomputed. Give --backing a tier to fetch it from.")
@@ -83,7 +91,7 @@ class PrefixTariff:
         block = {"block_bytes": self.scale.entry_bytes}
         return self._hardware.node.describe() | self._hardware.describe() | timing | block
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[ResultWarning]:
         node, found = self._hardware.node, self._hardware.node.warnings()
         if self._model_count > 1:
             text = f"The trace names {self._model_count} models. All are sized and priced as {node.model.name}."
@@ -179,7 +187,7 @@ class ObjectTariff:
     def describe(self) -> dict[str, Any]:
         return self._hardware.describe() | {"cost_view": "modelled: rent, wear and fees of both tiers"}
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[ResultWarning]:
         if self.scale.working_set_bytes is None:
             text = "The objects have no sizes, so bytes, time and dollars are null. Give --object-size."
             return [ResultWarning("no-object-sizes", text)]

@@ -1,6 +1,6 @@
 """How a trace behaves over time: windows, reuse times, TTLs and working sets."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ _ROUND_DURATIONS_S = np.array(
 _MOST_DURATIONS = 12
 
 
+class WindowSums(NamedTuple):
+    starts_s: list[float] | None
+    first_steps: list[int]
+    totals: Array
+    #: The hits of a cache that never forgets.
+    unbounded: Array
+
+
 class Windows:
     """The scored part of a trace in equal stretches of time, or of steps where it has no duration."""
 
@@ -50,8 +58,17 @@ class Windows:
         add = np.count_nonzero if per_row.dtype == bool else np.sum
         return np.array([add(per_row[start:end]) for start, end in zip(self._edges, self._edges[1:], strict=False)])
 
-    def stability(self, hits: Array) -> Row:
-        return stability(self.sums(hits), self.totals)
+    def with_unbounded(self, seen_before: Array) -> WindowSums:
+        return WindowSums(self.starts_s, self.first_steps, self.totals, self.sums(seen_before))
+
+
+def describe_windows(windows: WindowSums | None) -> Row:
+    return {
+        "window_starts_s": windows.starts_s if windows else None,
+        "window_first_steps": windows.first_steps if windows else [],
+        "window_totals": windows.totals.tolist() if windows else [],
+        "unbounded": stability(windows.unbounded, windows.totals) if windows else None,
+    }
 
 
 def window_count(scored_steps: int) -> int:
@@ -102,8 +119,8 @@ def describe_lifetimes(
     surface = ttl_surface(reuses, durations_us, amounts, worth).tolist()
     ages_us = age_percentiles_us(reuses, np.array([50, 95, 99]), amounts, worth, np.array(surface[-1])).tolist()
     found |= {"median_reuse_s": ages_us[-1][0] / 1e6} | _shortest_ttls(ages_us[-1])
-    for size, own_ages_us in zip(exact.values(), ages_us, strict=False):
-        found["ttl_by_size"].append({"size": size.label, "capacity": size.amount} | _shortest_ttls(own_ages_us))
+    for size, size_ages_us in zip(exact.values(), ages_us, strict=False):
+        found["ttl_by_size"].append({"size": size.label, "capacity": size.amount} | _shortest_ttls(size_ages_us))
     for index, ttl_s in enumerate([*durations_s.tolist(), None]):
         label = f"under {format_duration(ttl_s)}" if ttl_s else "longer"
         reused = surface[index][-1] - (surface[index - 1][-1] if index else 0)

@@ -1,6 +1,5 @@
 """`mrc analyze --nodes`: a router splits the trace, and each node's part is analyzed by the usual rules."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -35,22 +34,22 @@ class SplitRunner(Runner):
         self._by_engine: dict[bool, list[Array]] = {}
         self._parts: list[tuple[Array, Runner]] = []
 
-    def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
+    def prepare(self, cells: list[Cell], threads: int) -> int:
         for cell in cells:
             self.workload_for([cell])
         if self._looks_inside:
             # Each cell then holds the caches of all nodes at once.
-            return super().run_all(cells, 1)
-        kinds = {cell.choice.is_engine: cell for cell in cells}
+            return super().prepare(cells, 1)
+        kinds = {cell.policy.is_engine: cell for cell in cells}
         self._by_engine = {is_engine: self._route(cell) for is_engine, cell in kinds.items()}
         self._parts = self._cut(self._by_engine[False]) if any(map(_needs_no_facts, cells)) else []
-        return super().run_all(cells, threads)
+        return super().prepare(cells, threads)
 
     def run(self, cell: Cell) -> Outcome:
-        by_node = self._by_engine.get(cell.choice.is_engine) or self._route(cell)
+        by_node = self._by_engine.get(cell.policy.is_engine) or self._route(cell)
         stream = open_stream(setup := self.setup(cell))
         if not _needs_no_facts(cell):
-            outcomes = [self.replay(cell.choice, replace(setup, served_steps=steps), stream) for steps in by_node]
+            outcomes = [self.replay(cell.policy, replace(setup, served_steps=steps), stream) for steps in by_node]
             prefetched, unused = np.sum([(one.prefetched, one.prefetched_unused) for one in outcomes], 0).tolist()
             written = sum(outcome.written for outcome in outcomes)
             return Outcome(stream.hits, written, outcomes[0].stranded, None, prefetched, unused)
@@ -64,16 +63,16 @@ class SplitRunner(Runner):
         """The steps of each node that has any to score. For `opt`, a router looks into LRU caches."""
         placement = self._placement
         if placement is None:
-            policy = cell.choice if self._looks_inside and not cell.choice.needs_placement else LRU
+            policy = cell.policy if self._looks_inside and not cell.policy.needs_placement else LRU
             tier = TierParams(policy, cell.capacity, (0,), ttl_us=self.ttl_us, router_credit=1)
             # With one tier and no clock, no speed has any effect.
             link, timing = LinkParams(1, 1, 1), StepTime(token_s=1.0)
-            design = FleetParams(
+            fleet = FleetParams(
                 self.nodes, (tier,), (link,), timing, self.router, in_bytes=cell.in_bytes, seed=self.seed
             )
             runner = self.for_part(self.workload_for([cell]) if policy is LRU else self.workload)
             with uncompiled() if self.debug else nullcontext():
-                placement = replay_fleet(runner, design, timed=False).nodes
+                placement = replay_fleet(runner, fleet, timed=False).nodes
         by_node = steps_by_node(placement, self.nodes)
         return [by_node[node] for node in np.unique(placement[self.workload.first_scored :])]
 
@@ -100,11 +99,10 @@ class SplitRunner(Runner):
         elif workload.trace.has("step"):
             table = table.drop_columns("step")
         part = ObjectWorkload(*group_into_steps(replace(workload.trace, table=table)), time_us, first_scored)
-        return rows, part if workload.is_in_phase is None else replace(
-            part, is_in_phase=workload.is_in_phase[is_served]
-        )
+        is_in_phase = None if workload.is_in_phase is None else workload.is_in_phase[is_served]
+        return rows, replace(part, is_in_phase=is_in_phase)
 
 
 def _needs_no_facts(cell: Cell) -> bool:
     """LRU and `opt` go by the order of keys alone, and one pass over a node's rows gives them."""
-    return cell.choice.is_plain_lru or not cell.choice.layers
+    return cell.policy.is_plain_lru or cell.policy.is_bound

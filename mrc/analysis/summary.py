@@ -1,25 +1,20 @@
-"""The head of an analysis: what the trace is, what it could hit at best, and how far to trust that."""
+"""The head of an analysis: what the trace is, and what it could hit at best."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from mrc.analysis.over_time import Windows
-from mrc.curves.lru import KnownCurve
+from mrc.curves.lru import BoundedCurve, KnownCurve
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
-from mrc.replay.capacities import Capacity, Scale
+from mrc.replay.capacities import Capacity, Scale, in_first_unit
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import Row, ratio
 from mrc.trace.passes import Passes
-from mrc.units import format_duration
 
 _CEILING_PERCENTS = (50, 90, 99)
 _CURVE_POINTS = 120
-_FEW_STEPS = 500
-_WARMING_RISE = 0.02
-_LONG_REUSE_SHARE = 0.25
 
 
 def describe_trace(workload: Workload, scale: Scale) -> dict[str, Any]:
@@ -59,22 +54,21 @@ def _tokens_of_passes(workload: ObjectWorkload, passes: Passes) -> dict[str, int
     }
 
 
-def shows_no_sharing(workload: PrefixWorkload) -> bool:
-    """Whether the log has lengths alone."""
-    has_tokens = bool(workload.steps.input_tokens.any())
-    return has_tokens and not len(workload.runs.step) and not np.any(workload.trace.paths()[2])
+def shows_no_sharing(workload: Workload) -> bool:
+    """Whether it is a log of requests with lengths alone."""
+    if not isinstance(workload, PrefixWorkload) or not workload.steps.input_tokens.any():
+        return False
+    return not len(workload.runs.step) and not np.any(workload.trace.paths()[2])
 
 
-def describe_ceiling(reuse: KnownCurve, scale: Scale, unit: str, total: int) -> dict[str, Any]:
-    """The hits of an unbounded cache, and the LRU sizes that reach shares of them."""
-    curve = reuse.curve
-    reaching = []
+def sizes_reaching(reuse: KnownCurve, scale: Scale, unit: str) -> list[Row]:
+    """The LRU sizes that reach shares of an unbounded cache's hits."""
+    curve, rows = reuse.curve, []
     for percent in _CEILING_PERCENTS if curve.ceiling else ():
         amount = max(1, curve.capacity_for(-(-curve.ceiling * percent // 100)))
-        reaching.append(
-            {"share": percent / 100, **size_fields(scale.of(amount, unit)), "exact": reuse.is_exact(amount)}
-        )
-    return {"ceiling_hits": curve.ceiling, "ceiling_hit_ratio": ratio(curve.ceiling, total), "sizes_reaching": reaching}
+        is_exact = reuse.is_exact(amount) and not isinstance(reuse, BoundedCurve)
+        rows.append({"share": percent / 100} | scale.of(amount, unit).describe() | {"exact": is_exact})
+    return rows
 
 
 def sample_curve(reuse: KnownCurve, scale: Scale, capacities: list[Capacity], total: int) -> list[Row]:
@@ -88,7 +82,7 @@ def sample_curve(reuse: KnownCurve, scale: Scale, capacities: list[Capacity], to
 
 
 def drawn_amounts(capacities: list[Capacity]) -> list[int]:
-    amounts = [capacity.amount for capacity in capacities]
+    amounts = [capacity.amount for capacity in in_first_unit(capacities)]
     grid = {math.ceil(amount) for amount in np.geomspace(min(amounts), max(amounts), _CURVE_POINTS)[:-1]}
     return sorted(grid | {*amounts})
 
@@ -116,40 +110,3 @@ def reporting_rows(workload: Workload) -> Array:
     """The scored requests for which the engine logged its cached tokens."""
     rows = np.flatnonzero(workload.trace.numbers("cached_tokens", np.int64, -1) >= 0)
     return rows[rows >= workload.first_scored]
-
-
-def length_warnings(workload: Workload, windows: Windows, seen_before: Array, ttl_for_95_s: float | None) -> list[str]:
-    found = few_steps_warnings(len(workload.steps) - workload.first_scored)
-    duration_s = 0 if workload.time_us is None else workload.time_us[-1] / 1e6
-    if (
-        not (found or workload.has_modelled_times)
-        and ttl_for_95_s is not None
-        and ttl_for_95_s > _LONG_REUSE_SHARE * duration_s
-    ):
-        found.append(
-            f"The trace is too short for its reuse times: it lasts {format_duration(duration_s)}, and 5% of reuses "
-            f"take over {format_duration(ttl_for_95_s)}. It cuts off slower ones, so large caches are undervalued."
-        )
-    return [*found, *warming_warnings(windows.sums(seen_before), windows.totals)]
-
-
-def few_steps_warnings(scored_steps: int) -> list[str]:
-    if scored_steps < _FEW_STEPS:
-        return [f"The trace is too short to plan on: only {scored_steps:,} of its steps can be scored."]
-    return []
-
-
-def warming_warnings(hits: Array, totals: Array) -> list[str]:
-    """From the hits of an unbounded cache in each window."""
-    found, half = [], len(totals) // 2
-    overall, later = ratio(hits.sum(), totals.sum()), ratio(hits[half:].sum(), totals[half:].sum())
-    if overall is not None and later is not None and later - overall > _WARMING_RISE:
-        found.append(
-            f"The cache is still warming up: unbounded, it hits {later:.1%} in the second half and {overall:.1%} "
-            "overall. Give a longer trace, or leave the start unscored with --warmup."
-        )
-    return found
-
-
-def size_fields(size: Capacity) -> Row:
-    return {"size": size.label, "capacity": size.amount, "capacity_unit": size.unit, "capacity_bytes": size.size_bytes}

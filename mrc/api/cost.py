@@ -1,12 +1,11 @@
 """`mrc.cost`."""
 
-from mrc.analysis.calculator import calculate
+from mrc.analysis.calculator import CostResult, calculate
 from mrc.api.commands import command
 from mrc.options.commands import CostOptions
-from mrc.results import Result
 
 
 @command(CostOptions)
-def cost(options: CostOptions) -> Result:
+def cost(options: CostOptions) -> CostResult:
     """Show a model's bytes and costs per token. It needs no trace."""
     return calculate(options)

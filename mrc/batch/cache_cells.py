@@ -1,22 +1,18 @@
 """Cells without a system: the rows of `analyze`, one at a time, on a trace that is made ready once."""
 
 import copy
-import threading
 from typing import Any
 
 from mrc.analysis import caveats, summary
-from mrc.analysis.analyze import analyze_cache, choose_policies
-from mrc.analysis.costs import Hardware, ObjectPricing, PrefixPricing, Pricing
-from mrc.analysis.token_loop.costs import LoopPricing, loop_hardware
+from mrc.analysis.analyze import analyze_cache
+from mrc.analysis.costs import Hardware
+from mrc.analysis.setup import AnalysisSetup, PreparedTrace
 from mrc.catalog import Catalog
 from mrc.ingest import ReadOptions
 from mrc.options.analysis import AnalysisOptions, OffloadOptions
 from mrc.options.serving import RoutingOptions
-from mrc.policies.workload import PrefixWorkload
-from mrc.pricing.node import Node
-from mrc.replay.footprint import threads_that_fit
-from mrc.replay.preparation import prepare_workload, require_sizes
-from mrc.replay.runner import Cell, Runner
+from mrc.policies.spec import PolicySpec
+from mrc.replay.runner import Runner
 from mrc.replay.scoring import Rules
 from mrc.results import Row
 from mrc.trace import Trace
@@ -24,9 +20,8 @@ from mrc.units import parse_size
 
 
 def check_options(options: AnalysisOptions) -> tuple[Rules, Catalog, Hardware]:
-    entries = Catalog(options.catalog)
-    hardware = Hardware.choose(entries, Node.choose(entries, options), options)
-    return options.part(Rules), entries, hardware
+    setup = AnalysisSetup(options)
+    return setup.rules, setup.catalog, setup.hardware
 
 
 def with_seed(runner: Runner, seed: int) -> Runner:
@@ -50,44 +45,21 @@ class WholeAnalysis:
 
 class SingleBench:
     def __init__(self, trace: Trace, options: AnalysisOptions) -> None:
-        self._rules, entries, hardware = check_options(options)
-        workload, warnings, self._loop = prepare_workload(trace, self._rules, entries, options)
-        self._runner, self._building = Runner(workload, self._rules.ttl_us), threading.Lock()
-        self._pricing: Pricing
-        if isinstance(workload, PrefixWorkload):
-            self._pricing = PrefixPricing(hardware, workload, self._runner.reuse().seen_before)
-        elif self._loop:
-            hardware = loop_hardware(entries, self._loop, options)
-            self._pricing = LoopPricing(hardware, workload, self._loop)
-        else:
-            self._pricing = ObjectPricing(hardware.for_objects(entries, options.backing), workload)
-        self.shows_no_sharing = isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload)
-        self._reporting = summary.reporting_rows(workload) if workload.trace.has("cached_tokens") else None
+        self._setup = setup = AnalysisSetup(options)
+        self._prepared = prepared = PreparedTrace(setup, trace)
+        self.shows_no_sharing = summary.shows_no_sharing(prepared.workload)
         self._common: dict[str, Any] = {
-            "rules": self._rules.describe(workload),
-            "assumptions": self._pricing.describe() | {"model_is_default": options.model is None and not self._loop},
-            "warnings": [*warnings, *self._pricing.warnings()],
-            "no_cache_usd": self._pricing.without_cache()["usd"],
+            "rules": setup.rules.describe(prepared.workload),
+            "assumptions": prepared.pricing.describe() | setup.describe(is_token_loop=prepared.loop is not None),
+            "warnings": [*prepared.warnings, *prepared.pricing.warnings()],
+            "no_cache_usd": prepared.pricing.without_cache()["usd"],
         }
 
     def measure(self, policy: str, size: str, seed: int) -> Row:
-        (choice,) = choose_policies([policy], self._rules)
-        require_sizes(self._loop, self._runner.workload, has_counts=parse_size(size).unit != "bytes")
-        capacity, runner = self._pricing.scale.resolve(parse_size(size)), with_seed(self._runner, seed)
-        cell = Cell(choice, capacity.amount, capacity.in_bytes)
-        # What cells share is built under the lock, or each thread would build its own.
-        with self._building:
-            if choice.is_plain_lru or not choice.layers:
-                runner.reuse(cell.in_bytes)
-            else:
-                threads_that_fit([(choice, runner.setup(cell))], 1, has_ttl=runner.ttl_us is not None)
-        outcome = runner.run(cell)
-        if self._rules.hit_rule == "any":
-            outcome = outcome.counting_stranded()
-        row = self._pricing.row(capacity, outcome)
-        if self._reporting is not None:
-            row["hits_where_reported"] = int(outcome.hits[self._reporting].sum())
-        warnings = caveats.bound_warnings([choice], self._rules, self._pricing.scale, [capacity])
+        setup, prepared = self._setup, self._prepared
+        spec, [capacity] = setup.under_rules(PolicySpec.parse(policy)), prepared.capacities([parse_size(size)])
+        row = prepared.row(capacity, prepared.run(spec, capacity, seed))
+        warnings = caveats.bound_warnings([spec], setup.rules, prepared.pricing.scale, [capacity])
         return self._common | {"row": row, "warnings": [*self._common["warnings"], *warnings]}
 
 

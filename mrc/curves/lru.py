@@ -60,6 +60,16 @@ class KnownCurve(Protocol):
     def is_exact(self, capacity: int) -> bool: ...
 
 
+class BoundedCurve(NamedTuple):
+    """LRU's hits on a grid of capacities, which one pass gives from some capacity up."""
+
+    curve: Curve
+    smallest_exact: float = 0
+
+    def is_exact(self, capacity: int) -> bool:
+        return capacity >= self.smallest_exact
+
+
 def corners_of_runs(runs: Runs, blocks: BlockSteps) -> tuple[Array, Array]:
     """The capacities at which the slope of hit tokens changes, in no order, and by how much."""
     ends = runs.distance + runs.length

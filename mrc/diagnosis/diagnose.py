@@ -13,10 +13,9 @@ from mrc.fleet import layout as layouts
 from mrc.fleet.setup import FleetSetup
 from mrc.fleet.simulation import SimulationRun
 from mrc.options.commands import DiagnoseOptions
-from mrc.policies.workload import PrefixWorkload
-from mrc.replay.scoring import first_scored_row
 from mrc.results import Result, ratio
 from mrc.version import __version__
+from mrc.warnings import ResultWarning
 
 
 def diagnose_misses(options: DiagnoseOptions) -> Result:
@@ -28,7 +27,7 @@ def diagnose_misses(options: DiagnoseOptions) -> Result:
     layout = given.lay_out(system, runner)
     trial, is_blind = (
         SimulationRun(runner, layout, timed=is_routed_in_time(layout, runner)),
-        isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload),
+        summary.shows_no_sharing(workload),
     )
     findings, checked = (
         ([], [])
@@ -36,9 +35,8 @@ def diagnose_misses(options: DiagnoseOptions) -> Result:
         else find_causes(given, system, runner, log, is_assumed=is_assumed and options.nodes is None)
     )
     if assumed and not is_blind:
-        warnings.append(
-            f"No system was given, so this assumes {', '.join(assumed)}. Give --system or --tier for yours."
-        )
+        text = f"No system was given, so this assumes {', '.join(assumed)}. Give --system or --tier for yours."
+        warnings.append(ResultWarning("assumed-system", text))
     document = {
         "trace": summary.describe_trace(workload, layout.scale),
         "rules": given.rules.describe(workload) | {"ttl_s": system.ttl_s},
@@ -48,7 +46,7 @@ def diagnose_misses(options: DiagnoseOptions) -> Result:
         "hit_ratio": None if is_blind else ratio(trial.hits, trial.total),
         "ceiling_hit_ratio": None
         if is_blind
-        else ratio(int(runner.reuse().seen_before[first_scored_row(workload) :].sum()), trial.total),
+        else ratio(int(runner.reuse().seen_before[workload.first_scored_row :].sum()), trial.total),
         "findings": findings,
         "checked": checked,
         "locality": None if is_blind else describe_locality(runner, layout),

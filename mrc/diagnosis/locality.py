@@ -8,7 +8,6 @@ from mrc.fleet.layout import Layout
 from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import ObjectWorkload
 from mrc.replay.runner import Cell, Runner
-from mrc.replay.scoring import first_scored_row
 from mrc.results import Row, ratio
 
 _EXTENT_ENTRIES = 16
@@ -21,7 +20,7 @@ def describe_locality(runner: Runner, layout: Layout) -> dict[str, Any]:
     """In one cache with all of the fleet's room."""
     workload, in_bytes = runner.workload, layout.design.in_bytes
     room = sum(layout.design.tiers[own.numbers[-1]].capacity * own.instances for own in layout.placed)
-    reuse, rows = runner.reuse(in_bytes), slice(first_scored_row(workload), None)
+    reuse, rows = runner.reuse(in_bytes), slice(workload.first_scored_row, None)
     total = (
         len(workload.trace) - rows.start
         if isinstance(workload, ObjectWorkload)

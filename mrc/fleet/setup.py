@@ -15,6 +15,7 @@ from mrc.replay.runner import Runner
 from mrc.replay.scoring import Rules
 from mrc.replay.token_loop import TokenLoop
 from mrc.trace import Trace
+from mrc.warnings import ResultWarning
 
 
 class FleetSetup:
@@ -40,7 +41,7 @@ class FleetSetup:
         """The arguments of `mrc simulate` for `system_with(changes)`, the changes first."""
         return FleetOptions(**{**changes, **self.options.given, **changes}).to_arguments()
 
-    def prepare(self, trace: Trace, **rules: Any) -> tuple[Runner, list[str]]:
+    def prepare(self, trace: Trace, **rules: Any) -> tuple[Runner, list[ResultWarning]]:
         workload, warnings, self.loop = prepare_workload(trace, self.rules.changed(**rules), self.catalog, self.system)
         return Runner(workload, None, self.seed), warnings
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mrc.analysis import summary
+from mrc.analysis.caveats import length_warnings
 from mrc.analysis.over_time import Windows
 from mrc.curves.lifetimes import ttl_keeping_s
 from mrc.errors import MrcError, unknown_name
@@ -31,6 +32,7 @@ from mrc.results import Result, Row, ratio
 from mrc.trace import PrefixTrace, Trace
 from mrc.units import as_list, format_duration, split_quantity
 from mrc.version import __version__
+from mrc.warnings import ResultWarning
 
 #: Without --block-size, blocks are made larger until one replay has no more than this many, or until what
 #: each prompt loses at its end, half a block, is this share of the misses that no cache saves.
@@ -87,7 +89,7 @@ def _prices(texts: Iterable[str], given: FleetSetup, flag: str) -> dict[str, flo
     return ({"pool": prices["dram"]} if "dram" in prices else {}) | prices
 
 
-def _prepare(given: FleetSetup, trace: Trace) -> tuple[FleetSetup, Runner, list[str]]:
+def _prepare(given: FleetSetup, trace: Trace) -> tuple[FleetSetup, Runner, list[ResultWarning]]:
     if not isinstance(trace, PrefixTrace):
         raise MrcError(f"a plan needs requests, and {trace.origin} is an object trace. `mrc analyze` sizes its cache.")
     runner, warnings = given.prepare(trace)
@@ -102,14 +104,18 @@ def _prepare(given: FleetSetup, trace: Trace) -> tuple[FleetSetup, Runner, list[
     if given.rules.block_size is None and excess >= 2:
         given = given.changed(block_size=blocks.block_tokens * 2 ** int(math.log2(excess)))
         runner, warnings = given.prepare(trace)
-        warnings.append(
+        text = (
             f"To search quickly, blocks are {given.rules.block_size:,} tokens here. Smaller ones hit a little more; "
             "give --block-size to choose."
         )
+        warnings.append(ResultWarning("larger-blocks", text))
     windows = Windows(runner.workload, blocks.input_tokens)
-    warnings += summary.length_warnings(runner.workload, windows, runner.reuse().seen_before, None)
-    if summary.shows_no_sharing(runner.workload):  # type: ignore[arg-type]
-        warnings.append("The log shows no sharing, so the plan counts on no hits. `mrc synth --like` can model some.")
+    warnings += length_warnings(
+        len(blocks) - runner.workload.first_scored, windows.with_unbounded(runner.reuse().seen_before)
+    )
+    if summary.shows_no_sharing(runner.workload):
+        text = "The log shows no sharing, so the plan counts on no hits. `mrc synth --like` can model some."
+        warnings.append(ResultWarning("lengths-only", text))
     return given, runner, warnings
 
 

@@ -60,12 +60,17 @@ class PolicySpec:
         return cls(text, layers)
 
     @property
+    def is_bound(self) -> bool:
+        """Whether it is `opt`."""
+        return not self.layers
+
+    @property
     def is_plain_lru(self) -> bool:
         return [layer.name for layer in self.layers] == ["lru"]
 
     @property
     def is_offline(self) -> bool:
-        return not self.layers or any(layer.cls.traits.offline for layer in self.layers)
+        return self.is_bound or any(layer.cls.traits.offline for layer in self.layers)
 
     @property
     def needs_placement(self) -> bool:
@@ -156,7 +161,7 @@ def parse_policies(policies: PathLike | Iterable[PathLike]) -> list[PolicySpec]:
                 texts.append(item)
     if not texts:
         raise MrcError("give at least one policy.")
-    return [PolicySpec.parse(text) for text in dict.fromkeys(texts)]
+    return list({spec.text: spec for spec in map(PolicySpec.parse, texts)}.values())
 
 
 def parameter_defaults(cls: Any) -> dict[str, Any]:

@@ -49,6 +49,10 @@ class PrefixWorkload:
         return self.scored_steps
 
     @property
+    def first_scored_row(self) -> int:
+        return self.first_scored
+
+    @property
     def scoring_edges(self) -> list[int]:
         return [self.first_scored, len(self.steps)]
 
@@ -129,10 +133,14 @@ class ObjectWorkload:
     def scored_steps(self) -> slice | Array:
         return slice(self.first_scored, None) if self.is_in_phase is None else np.flatnonzero(self.is_scored)
 
+    @property
+    def first_scored_row(self) -> int:
+        return self.steps.first_access(self.first_scored)
+
     @cached_property
     def scored_rows(self) -> slice | Array:
         if self.is_in_phase is None:
-            return slice(self.steps.first_access(self.first_scored), None)
+            return slice(self.first_scored_row, None)
         return np.flatnonzero(self.steps.per_access(self.is_scored))
 
     @cached_property
@@ -152,12 +160,18 @@ class ObjectWorkload:
         return find_passes(self.trace) if is_token_loop(self.trace) else None
 
     @cached_property
+    def is_decode(self) -> Array:
+        """Per step."""
+        assert self.passes is not None
+        return np.asarray(self.passes.is_decode[self.steps.per_step(self.passes.of_row)])
+
+    @cached_property
     def step_tokens(self) -> tuple[Array, Array]:
         """The input and the output tokens of each step. Those of a pass are booked on its last step."""
         assert self.passes is not None
         of_step = self.steps.per_step(self.passes.of_row)
         tokens = self.passes.tokens[of_step] * (np.diff(of_step, append=-1) != 0)
-        return tokens * ~self.passes.is_decode[of_step], tokens * self.passes.is_decode[of_step]
+        return tokens * ~self.is_decode, tokens * self.is_decode
 
     @property
     def decode_batch(self) -> int:

@@ -25,7 +25,7 @@ _HELD_OUT_EVERY, _LEAST_SETTINGS = 3, 6
 
 def read_measurements(
     path: PathLike, catalog: Catalog, node: Node, *, only_model: bool = False, only_gpu: bool = False
-) -> tuple[dict[Gpu, list[Measurement]], list[str]]:
+) -> tuple[dict[Gpu, list[Measurement]], list[ResultWarning]]:
     """The rows by GPU, and warnings. `node` stands in for columns that the table lacks."""
     by_gpu: dict[Gpu, list[Measurement]] = defaultdict(list)
     skipped: Counter[str] = Counter()

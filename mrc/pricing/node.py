@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from mrc.catalog import Catalog, Gpu, Link, Model, Tier
 from mrc.options.serving import DEFAULT_GPU, DEFAULT_GPU_COUNT, DEFAULT_MODEL, KV_BITS, NodeOptions
 from mrc.units import format_bytes
+from mrc.warnings import ResultWarning
 
 AnyLink = TypeVar("AnyLink", bound=Link)
 
@@ -85,18 +86,20 @@ class Node:
             "gpu_details": msgspec.to_builtins(self.gpu),
         }
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[ResultWarning]:
         model, found = self.model, []
         if not model.reuses_any_block:
             kind = "linear-attention or state-space" if model.recurrent else "sliding-window"
             fixed = model.fixed_bytes_per_sequence
-            found.append(
+            text = (
                 f"{model.name} has {kind} layers, whose state cannot be reused block by block, so the hit rate is an "
                 "upper bound." + (f" Sizes leave out their {format_bytes(fixed)} per kept prefix." if fixed else "")
             )
+            found.append(ResultWarning("hits-are-an-upper-bound", text))
         if self.free_memory_bytes <= 0:
-            found.append(
+            text = (
                 f"The weights of {model.name} ({format_bytes(model.weight_bytes)}) do not fit on {self.gpu_count} x "
                 f"{self.gpu.name}, so the GPU costs are those of a node that cannot exist. Raise --gpus."
             )
+            found.append(ResultWarning("weights-do-not-fit", text))
         return found

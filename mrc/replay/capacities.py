@@ -27,18 +27,23 @@ class Capacity(NamedTuple):
     def in_bytes(self) -> bool:
         return self.unit == "bytes"
 
-    def with_hits(self, hits: int, total: int) -> Row:
-        """The first fields of a row of results."""
+    def describe(self) -> Row:
         return {
             "size": self.label,
             "capacity": self.amount,
             "capacity_unit": self.unit,
             "capacity_bytes": self.size_bytes,
-            "hits": hits,
-            "total": total,
-            "hit_ratio": ratio(hits, total),
-            "miss_ratio": ratio(total - hits, total),
         }
+
+    def with_hits(self, hits: int, total: int) -> Row:
+        """The first fields of a row of results."""
+        ratios = {"hit_ratio": ratio(hits, total), "miss_ratio": ratio(total - hits, total)}
+        return self.describe() | {"hits": hits, "total": total} | ratios
+
+
+def in_first_unit(sizes: list[Capacity]) -> list[Capacity]:
+    """Those that one curve can show."""
+    return [size for size in sizes if size.unit == sizes[0].unit]
 
 
 def told_apart(sizes: list[Capacity]) -> list[Capacity]:

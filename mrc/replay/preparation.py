@@ -12,6 +12,7 @@ from mrc.replay.scoring import Rules
 from mrc.replay.token_loop import TokenLoop, fit_loop
 from mrc.trace import ObjectTrace, Trace
 from mrc.trace.passes import is_token_loop
+from mrc.warnings import ResultWarning
 
 
 def read_options(options: ReadingOptions, catalog: Catalog, model: str | None) -> ReadOptions:
@@ -22,7 +23,7 @@ def read_options(options: ReadingOptions, catalog: Catalog, model: str | None) -
 
 def prepare_workload(
     trace: Trace, rules: Rules, catalog: Catalog, options: NodeOptions
-) -> tuple[Workload, list[str], TokenLoop | None]:
+) -> tuple[Workload, list[ResultWarning], TokenLoop | None]:
     node = Node.choose(catalog, options)
     if isinstance(trace, ObjectTrace) and is_token_loop(trace):
         loop = fit_loop(trace, catalog, options, rules)

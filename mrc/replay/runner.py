@@ -17,7 +17,7 @@ from mrc.replay.streams import Stream
 
 
 class Cell(NamedTuple):
-    choice: PolicySpec
+    policy: PolicySpec
     capacity: int
     in_bytes: bool = False
 
@@ -63,33 +63,37 @@ class Runner:
                     f"not {capacity:,}"
                 )
         if isinstance(workload, PrefixWorkload):
-            return workload.for_engines if any(cell.choice.is_engine for cell in cells) else workload
-        reach = sum(cell.choice.reach for cell in cells)
+            return workload.for_engines if any(cell.policy.is_engine for cell in cells) else workload
+        reach = sum(cell.policy.reach for cell in cells)
         if reach not in self._by_reach:
             self._by_reach[reach] = workload.with_neighbours(reach)
         return self._by_reach[reach]
 
     def run(self, cell: Cell) -> Outcome:
-        if not cell.choice.layers:
+        if cell.policy.is_bound:
             return Outcome(*self.reuse(cell.in_bytes).opt(cell.capacity))
         if self._is_one_pass(cell):
             return Outcome(*self.reuse(cell.in_bytes).lru(cell.capacity))
-        return self.replay(cell.choice, self.setup(cell))
+        return self.replay(cell.policy, self.setup(cell))
 
     def replay(self, policy: PolicySpec, setup: Setup, stream: Stream | None = None) -> Outcome:
         replay, preloaded = Replay(setup, policy.create(setup), self.ttl_us, stream), policy.preloaded(setup)
         with uncompiled() if self.debug else explained(policy):
             return replay.run(preloaded)
 
-    def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
-        """The outcomes in order. Every refusal comes before any replay."""
-        smallest = {cell.choice.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values()
-        setups = [(cell.choice, self.setup(cell)) for cell in smallest if not self._is_one_pass(cell)]
-        threads = threads_that_fit(setups, threads or usable_cores(), has_ttl=self.ttl_us is not None)
+    def prepare(self, cells: list[Cell], threads: int) -> int:
+        """Refuse what cannot run, and build what threads would each build. Returns how many fit in memory at once."""
+        smallest = {cell.policy.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values()
+        setups = [(cell.policy, self.setup(cell)) for cell in smallest if not self._is_one_pass(cell)]
+        threads = threads_that_fit(setups, threads, has_ttl=self.ttl_us is not None)
         for policy, setup in setups:
             policy.create(setup)
-            # Built once here, or each thread would build its own.
             _ = setup.workload.facts
+        return threads
+
+    def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
+        """The outcomes in order. Every refusal comes before any replay."""
+        threads = self.prepare(cells, threads or usable_cores())
         if self.debug:
             yield from map(self.run, cells)
             return
@@ -100,9 +104,8 @@ class Runner:
             pool.shutdown(cancel_futures=True)
 
     def _is_one_pass(self, cell: Cell) -> bool:
-        return not cell.choice.layers or (
-            cell.choice.is_plain_lru and self.reuse(cell.in_bytes).is_exact(cell.capacity)
-        )
+        policy = cell.policy
+        return policy.is_bound or (policy.is_plain_lru and self.reuse(cell.in_bytes).is_exact(cell.capacity))
 
 
 def usable_cores() -> int:

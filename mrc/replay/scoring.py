@@ -17,6 +17,7 @@ from mrc.trace.accesses import group_into_steps
 from mrc.trace.blocks import cut_into_blocks
 from mrc.trace.passes import in_batches, is_decode_row, is_token_loop
 from mrc.units import format_duration, parse_duration_s, split_quantity
+from mrc.warnings import ResultWarning
 
 
 class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
@@ -31,7 +32,7 @@ class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
         trace: Trace,
         cost_per_token_of_depth: float = 0.0,
         step_times: Callable[[ObjectWorkload], Array] | None = None,
-    ) -> tuple[Workload, list[str]]:
+    ) -> tuple[Workload, list[ResultWarning]]:
         """The workload, and what the user should know about how it was made.
 
         `step_times` models the seconds of each step, for an object trace without times.
@@ -40,7 +41,7 @@ class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
             raise MrcError(f"--batch is for traces of experts or decode-time KV, and {trace.origin} is neither.")
         if self.phase != "all" and not (is_token_loop(trace) or (trace.kind == "object" and trace.has("phase"))):
             raise MrcError(f"--phase is for traces of experts or decode-time KV, and {trace.origin} has no phases.")
-        warnings = list(trace.provenance.warnings)
+        warnings = list(trace.provenance.coded_warnings)
         workload: Workload
         if isinstance(trace, PrefixTrace):
             workload = self._prepare_prefix(trace, cost_per_token_of_depth, warnings)
@@ -57,7 +58,8 @@ class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
             for option, value in (("--ttl", self.ttl_s), ("--retain", self.retain_s)):
                 if value is not None and not trace.has("time_s"):
                     raise MrcError(f"{option} cannot be applied to {trace.origin}: {problem}. Give --rate.")
-            warnings.append(f"The trace's duration is unknown, as {problem}, so rent and totals are null. Give --rate.")
+            text = f"The trace's duration is unknown, as {problem}, so rent and totals are null. Give --rate."
+            warnings.append(ResultWarning("unknown-duration", text))
             time_us = np.zeros(len(time_s), np.int64) if trace.has("time_s") else None
         workload = replace(workload, time_us=time_us, first_scored=self._warmup_steps(len(time_s), time_us))
         if isinstance(workload, ObjectWorkload) and not workload.is_scored.any():
@@ -79,20 +81,23 @@ class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
         blocks = {"block_size": workload.steps.block_tokens, "partial_block": self.partial_block}
         return described | {"counts": "input tokens", "hit_rule": self.hit_rule} | blocks
 
-    def _prepare_prefix(self, trace: PrefixTrace, cost_per_token: float, warnings: list[str]) -> PrefixWorkload:
+    def _prepare_prefix(
+        self, trace: PrefixTrace, cost_per_token: float, warnings: list[ResultWarning]
+    ) -> PrefixWorkload:
         if self.object_size_bytes is not None:
             raise MrcError(f"--object-size is for object traces, and {trace.origin} is a prefix trace.")
         hashed = trace.hash_block_tokens
         block_tokens = self.block_size or hashed or DEFAULT_BLOCK_TOKENS
         if hashed and block_tokens % hashed:
-            warnings.append(
+            text = (
                 f"The log shows sharing only in blocks of {hashed} tokens. At a block size of {block_tokens}, an "
                 "engine could hit a little more than is counted here."
             )
+            warnings.append(ResultWarning("coarser-hashes", text))
         blocks = cut_into_blocks(trace, block_tokens, partial_block=self.partial_block)
         return PrefixWorkload(trace, blocks, cost_per_depth=cost_per_token * block_tokens)
 
-    def _prepare_objects(self, trace: ObjectTrace, warnings: list[str]) -> ObjectWorkload:
+    def _prepare_objects(self, trace: ObjectTrace, warnings: list[ResultWarning]) -> ObjectWorkload:
         if self.block_size or self.partial_block or self.hit_rule != "leading":
             raise MrcError(
                 f"--block-size, --partial-block and --hit-rule are for prefix traces, and {trace.origin} is an object "
@@ -101,7 +106,8 @@ class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
         trace = self.with_object_sizes(trace)
         kept, steps = group_into_steps(trace if self.batch is None else in_batches(trace, self.batch))
         if kept.has("step") and len(np.unique(steps.per_step(kept.numbers("step", np.int64)))) < len(steps):
-            warnings.append("Rows with the same step number lie apart. Each run of neighbouring rows counts as a step.")
+            text = "Rows with the same step number lie apart. Each run of neighbouring rows counts as a step."
+            warnings.append(ResultWarning("steps-apart", text))
         if self.phase == "all":
             return ObjectWorkload(kept, steps)
         return ObjectWorkload(kept, steps, is_in_phase=steps.per_step(is_decode_row(kept)) == (self.phase == "decode"))
@@ -167,12 +173,6 @@ def scored_duration_s(workload: Workload) -> float | None:
     if isinstance(workload, ObjectWorkload) and workload.is_in_phase is not None:
         return float(np.diff(workload.time_us).sum(where=workload.is_scored[:-1])) / 1e6 or None
     return float(workload.time_us[-1] - workload.time_us[workload.first_scored]) / 1e6 or None
-
-
-def first_scored_row(workload: Workload) -> int:
-    if isinstance(workload, ObjectWorkload):
-        return workload.steps.first_access(workload.first_scored)
-    return workload.first_scored
 
 
 def _rounded(values: Array) -> Array:

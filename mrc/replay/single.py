@@ -43,9 +43,9 @@ class Outcome:
     prefetched: int = 0
     prefetched_unused: int = 0
 
-    def counting_stranded(self) -> "Outcome":
-        """As under `--hit-rule any`."""
-        return self if self.stranded is None else replace(self, hits=self.hits + self.stranded, stranded=None)
+    def under(self, hit_rule: str) -> "Outcome":
+        is_changed = hit_rule == "any" and self.stranded is not None
+        return replace(self, hits=self.hits + self.stranded, stranded=None) if is_changed else self
 
 
 class Replay:

@@ -31,7 +31,7 @@ class TokenLoop:
     node: Node
     model: Model | None
     context_tokens: int
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
 
     @cached_property
     def is_expert(self) -> Array:
@@ -126,7 +126,7 @@ def fit_loop(trace: ObjectTrace, catalog: Catalog, options: NodeOptions, rules: 
     loop = TokenLoop(trace, node, model, rules.context_tokens or DEFAULT_CONTEXT_TOKENS)
     if loop.holds_weights and not options.gpus:
         loop = replace(loop, node=replace(node, gpu_count=1))
-    warnings: list[str] = []
+    warnings: list[ResultWarning] = []
     if named and options.model and named.name != node.model.name:
         text = f"The trace is of {named.name}, and is timed and priced as {node.model.name}."
         warnings.append(ResultWarning("model-differs", text))
@@ -193,7 +193,7 @@ def highest_expert_id(loop: TokenLoop) -> int | None:
 
 
 def _with_sizes(
-    loop: TokenLoop, named: Model | None, options: NodeOptions, rules: Rules, warnings: list[str]
+    loop: TokenLoop, named: Model | None, options: NodeOptions, rules: Rules, warnings: list[ResultWarning]
 ) -> TokenLoop:
     trace, model = loop.trace, loop.model
     if model is None or (_is_class(trace, "kv").any() and not trace.has("size_bytes")):

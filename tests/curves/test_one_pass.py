@@ -18,7 +18,7 @@ from mrc.curves.tally import Tally
 from mrc.jit import uncompiled
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell
-from mrc.replay.scoring import Rules, first_scored_row
+from mrc.replay.scoring import Rules
 from tests.naive import curves as naive
 from tests.naive.policies.registry import replay
 from tests.naive.steps import access_steps, prefix_trace, random_accesses, random_requests, request_steps
@@ -63,7 +63,7 @@ def test_lru_equals_a_plain_cache_at_every_size(shape, rules):
     for seed in range(4):
         case = Case.random(shape, seed, **rules)
         runner, steps = case.runner(), case.naive_steps()
-        reuse, scored = runner.reuse(case.in_bytes), first_scored_row(runner.workload)
+        reuse, scored = runner.reuse(case.in_bytes), runner.workload.first_scored_row
         for capacity in [1, 2, 3, 7, 16, 45, 1000]:
             cache, expected, _ = replay(LRU.layers, steps, capacity, runner.ttl_us, runner.workload.first_scored)
             with nullcontext() if reuse.is_exact(capacity) else uncompiled():

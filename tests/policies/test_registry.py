@@ -17,7 +17,6 @@ from mrc.jit import uncompiled
 from mrc.policies.registry import PARTS, POLICIES, find_class
 from mrc.policies.spec import PolicySpec, parameter_defaults
 from mrc.replay.runner import Cell
-from mrc.replay.scoring import first_scored_row
 from mrc.replay.single import Replay
 from tests.naive.policies.registry import ENGINE_TWINS, TWINS, replay
 from tests.policies.cases import BLOCK_TOKENS, COMPILES_ALL, COST_PER_TOKEN, SHAPES, Case, small_choice
@@ -126,7 +125,7 @@ def test_stays_within_capacity_and_opt(name):
                 for _ in run.steps():
                     assert sum(map(cache.size, np.flatnonzero(cache.presence))) == cache.used() <= capacity
                 if not choice.prefetches and not case.rules.partial_block:
-                    scored = slice(first_scored_row(runner.workload), None)
+                    scored = slice(runner.workload.first_scored_row, None)
                     bound = runner.run(Cell(PolicySpec.parse("opt"), capacity, case.in_bytes))
                     assert run.stream.hits[scored].sum() <= bound.hits.sum()
 

@@ -1,1 +1,1 @@
-"""`mrc analyze` past memory: exact LRU from a stream, any policy from a sample, and the choice between them."""
+"""`mrc analyze` past memory: exact LRU from a stream, any policy from a sample, and the policy between them."""

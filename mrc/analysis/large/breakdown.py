@@ -6,7 +6,8 @@ import numpy as np
 
 from mrc.analysis.comparison import GROUPED_BY, group_rows
 from mrc.analysis.large.timeline import Piece, Timeline
-from mrc.analysis.over_time import window_count
+from mrc.analysis.over_time import WindowSums, window_count
+from mrc.analysis.result import Measured
 from mrc.curves.numbering import grown
 from mrc.jit.arrays import Array
 from mrc.results import Row
@@ -29,9 +30,9 @@ class Breakdown:
         self._codes: dict[str, dict[str | None, int]] = {column: {} for column in GROUPED_BY}
         self._groups = dict.fromkeys(GROUPED_BY, self.windows[:0])
 
-    @property
-    def starts_s(self) -> list[float] | None:
-        return (self._starts / 1e6).tolist() if self._by_time else None
+    def sums(self) -> WindowSums:
+        starts_s = (self._starts / 1e6).tolist() if self._by_time else None
+        return WindowSums(starts_s, self.first_steps.tolist(), self.windows[:, TOTAL], self.windows[:, UNBOUNDED])
 
     def add(self, piece: Piece, offsets: Array | None, tabulate: Tabulate) -> None:
         """`offsets` are those of the piece's steps, where one may have several rows."""
@@ -51,11 +52,9 @@ class Breakdown:
             self._groups[column] = table = grown(self._groups[column], len(known))
             np.add.at(table, rows, tabulate(codes[edges[0] :], len(names)) if names[1:] else by_window.sum(axis=0))
 
-    def group_rows(self, size: int) -> list[Row]:
-        tables = {column: table[: len(self._codes[column])] for column, table in self._groups.items()}
-        return [
-            row
-            for column, table in tables.items()
-            if len(table) > 1
-            for row in group_rows(column, list(self._codes[column]), table[:, size], table[:, TOTAL])
-        ]
+    def measured(self, row: Row, size: int) -> Measured:
+        groups = []
+        for column, known in self._codes.items():
+            if len(table := self._groups[column][: len(known)]) > 1:
+                groups += group_rows(column, list(known), table[:, size], table[:, TOTAL])
+        return Measured(row, self.windows[:, size], groups)

@@ -29,16 +29,18 @@ class Cut:
         assert isinstance(piece.trace, PrefixTrace)
         self.piece, self.trace = piece, piece.trace
         self.blocks, names = cut_and_name(piece.trace, block_tokens, partial_block, first_row=piece.first_row)
-        self._ids, own = names.ids, scattered(names.ids)
-        is_known, shorts = names.short_chains >= 0, slice(len(own), len(own) + len(names.short_chains))
+        self._ids, hashed = names.ids, scattered(names.ids)
+        is_known, shorts = names.short_chains >= 0, slice(len(hashed), len(hashed) + len(names.short_chains))
         #: Per chain: what names it in all pieces, a hash of where it starts, and whether a later request can reach it.
         self.identities, self.places = np.zeros((2, len(self.blocks.chain_depths)), np.int64)
-        self.can_recur = np.arange(len(self.identities)) < len(own)
-        self.identities[: len(own)], self.can_recur[shorts] = own, is_known
+        self.can_recur = np.arange(len(self.identities)) < len(hashed)
+        self.identities[: len(hashed)], self.can_recur[shorts] = hashed, is_known
         self.identities[shorts][is_known] = scattered(
-            own[names.short_chains[is_known]] + names.short_end_tokens[is_known]
+            hashed[names.short_chains[is_known]] + names.short_end_tokens[is_known]
         )
-        self.places[: len(own)] = scattered(np.where(names.parents < 0, 0, own[names.parents]) + names.start_tokens) | 1
+        self.places[: len(hashed)] = (
+            scattered(np.where(names.parents < 0, 0, hashed[names.parents]) + names.start_tokens) | 1
+        )
 
     @cached_property
     def span_requests(self) -> Array:

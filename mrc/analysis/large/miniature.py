@@ -48,8 +48,8 @@ class Miniature:
         parts, steps, time_us = map(np.concatenate, zip(*self._facts, strict=True))
         table = pa.concat_tables(self._tables, promote_options="default")
         if share.part is not None:
-            is_own = share.holds(parts)
-            table, steps, time_us = table.filter(is_own), steps[is_own], time_us[is_own]
+            in_share = share.holds(parts)
+            table, steps, time_us = table.filter(in_share), steps[in_share], time_us[in_share]
         if not len(steps) or steps[-1] < timeline.first_scored:
             return None
         trace = timeline.stand_in.trace
@@ -66,12 +66,12 @@ class Miniature:
             steps, time_us = workload.steps.per_step(steps), workload.steps.per_step(time_us)
         first_scored = int(np.searchsorted(steps, timeline.first_scored))
         workload = replace(workload, time_us=time_us if timeline.is_timed else None, first_scored=first_scored)
-        return Runner(workload, timeline.rules.ttl_us, job.seed, debug=job.debug)
+        return Runner(workload, timeline.rules.ttl_us, job.options.seed, debug=job.options.debug)
 
     def outcomes(self, runner: Runner, cells: list[Cell]) -> Iterator[Outcome]:
         try:
-            for outcome in runner.run_all(cells, self._job.threads):
-                yield outcome.counting_stranded() if self._job.timeline.rules.hit_rule == "any" else outcome
+            for outcome in runner.run_all(cells, self._job.options.threads):
+                yield outcome.under(self._job.options.hit_rule)
         except memory.TooLargeError as error:
             # The runner takes the sample for the whole trace, and so would advise too high a rate.
             self._require_room(error.needed_bytes)

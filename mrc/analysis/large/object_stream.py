@@ -6,13 +6,16 @@ import numpy as np
 
 from mrc import memory
 from mrc.analysis.comparison import GROUPED_BY
+from mrc.analysis.costs import ObjectTariff
 from mrc.analysis.large.accesses import Accesses, Totals, read_accesses
 from mrc.analysis.large.breakdown import Breakdown
-from mrc.analysis.large.method import BoundedCurve, Findings, Job
+from mrc.analysis.large.method import Job
 from mrc.analysis.large.timeline import Piece
+from mrc.analysis.result import Findings, Measured
 from mrc.analysis.summary import drawn_amounts
 from mrc.curves.distances import COLD
 from mrc.curves.grid import GridCurve, stairs
+from mrc.curves.lru import BoundedCurve
 from mrc.curves.numbering import Numbering, grown
 from mrc.curves.stacks import KEY_STACK_BYTES_PER_KEY, MOST_ENTRIES, KeyStack, ages_us
 from mrc.ingest.footprint import in_memory_bytes
@@ -58,15 +61,15 @@ class ObjectStream:
             for unit, stack in stacks.items():
                 counters[unit].add(piece, accesses, stack.push(keys, accesses.offsets, accesses.sizes_bytes), is_live)
         tariff, no_cache = totals.tariff(self.scale)
-        rows = [tariff.price(size, counters[size.unit].served(size, totals)) for size in capacities]
-        grid = counters[capacities[0].unit].grid
+        measured = [counters[size.unit].measured(size, totals, tariff) for size in capacities]
+        first = counters[capacities[0].unit]
         return Findings(
             tariff,
             no_cache,
-            rows={choice.text: rows for choice in job.choices},
-            lru=BoundedCurve(stairs(grid.capacities, grid.hits), self._smallest_exact[capacities[0].unit]),
-            counts=totals.counts,
-            breakdowns=[(counters[size.unit].breakdown, counters[size.unit].level(size)) for size in capacities],
+            measured={policy.text: measured for policy in job.policies},
+            lru=BoundedCurve(stairs(first.grid.capacities, first.grid.hits), self._smallest_exact[capacities[0].unit]),
+            trace=totals.counts,
+            windows=first.breakdown.sums(),
         )
 
     def _survey(self, accesses: Accesses) -> None:
@@ -122,9 +125,6 @@ class _Counter:
         self._size_bytes, self._costs = np.zeros(self._cold + 1, np.int64), np.zeros(self._cold + 1)
         self._has_costs = "cost" in job.timeline.pieces.columns
 
-    def level(self, size: Capacity) -> int:
-        return self._amounts.index(size.amount)
-
     def add(self, piece: Piece, accesses: Accesses, distances: Array, is_live: Array | None) -> None:
         scored = slice(accesses.first_row(piece.first_scored), None)
         places = self.grid.places(distances[scored])
@@ -139,12 +139,12 @@ class _Counter:
             np.add.at(self._costs, levels, accesses.costs()[scored])
         self.breakdown.add(piece, accesses.offsets, partial(_tabulate, levels, self._cold + 1))
 
-    def served(self, size: Capacity, totals: Totals) -> ObjectsServed:
-        level = self.level(size)
+    def measured(self, size: Capacity, totals: Totals, tariff: ObjectTariff) -> Measured:
+        level = self._amounts.index(size.amount)
         hits, hit_bytes = int(self.breakdown.windows[:, level].sum()), int(self._size_bytes[: level + 1].sum())
         miss_cost = None if totals.cost is None else float(self._costs[level + 1 :].sum())
         written = totals.size_bytes - hit_bytes if size.in_bytes else totals.accesses - hits
-        return ObjectsServed(hits, hit_bytes, miss_cost, written)
+        return self.breakdown.measured(tariff.price(size, ObjectsServed(hits, hit_bytes, miss_cost, written)), level)
 
 
 def _tabulate(levels: Array, level_count: int, codes: Array, code_count: int) -> Array:

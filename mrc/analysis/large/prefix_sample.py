@@ -10,12 +10,14 @@ import numpy as np
 
 from mrc.analysis.costs import PrefixPricing
 from mrc.analysis.large.chains import Chains, Requests, block_tokens, cuts
-from mrc.analysis.large.method import BoundedCurve, Findings, Job
+from mrc.analysis.large.method import Job
 from mrc.analysis.large.miniature import Miniature, empty_sample
 from mrc.analysis.large.prefix_counter import PrefixCounter, add_to_curve, live_runs
 from mrc.analysis.large.subtrees import Overlap, Split, find_top
+from mrc.analysis.result import Findings, Measured
 from mrc.analysis.summary import drawn_amounts
 from mrc.curves.grid import GridCurve, stairs
+from mrc.curves.lru import BoundedCurve
 from mrc.curves.sampling import Sample, Share
 from mrc.curves.stacks import ChainStack
 from mrc.jit.arrays import Array
@@ -25,6 +27,7 @@ from mrc.pricing.sums import Asked, PrefixServed, squares
 from mrc.replay.capacities import Capacity
 from mrc.replay.runner import Cell
 from mrc.results import ratio
+from mrc.warnings import ResultWarning
 
 _FEW_OVERLAPPING = 10
 _LRU = PolicySpec.parse("lru")
@@ -33,9 +36,9 @@ _LRU = PolicySpec.parse("lru")
 class PrefixSample:
     def __init__(self, job: Job, sample: Sample) -> None:
         self._job, self._sample, self._requests = job, sample, Requests(job)
-        self._others = [choice for choice in job.choices if not choice.is_plain_lru]
-        for choice in self._others:
-            choice.check(job.timeline.stand_in)
+        self._others = [policy for policy in job.policies if not policy.is_plain_lru]
+        for policy in self._others:
+            policy.check(job.timeline.stand_in)
         self._miniature = Miniature(job, sample) if self._others else None
         self._top, self._overlap = find_top(job.timeline, sample), Overlap()
         self._chains = Chains(job.timeline.pieces.origin, "Lower --sample.")
@@ -56,9 +59,9 @@ class PrefixSample:
 
     def measure(self, capacities: list[Capacity]) -> Findings:
         job, sample, amounts = self._job, self._sample, [size.amount for size in capacities]
-        for choice in self._others:
-            if min(amounts) < (least := self._least_blocks([choice])):
-                raise choice.refusal(
+        for policy in self._others:
+            if min(amounts) < (least := self._least_blocks([policy])):
+                raise policy.refusal(
                     f"like the engine, it needs a cache that holds the largest request. Shrunk by --sample, that takes "
                     f"{least:,} blocks, not {min(amounts):,}"
                 )
@@ -72,28 +75,28 @@ class PrefixSample:
             raise empty_sample(job, sample)
         has_errors = all(part.is_known for part in parts) and all(gain is not None for gain in gains)
         tariff, rows = self._requests.tariff(self.scale, whole.new_blocks()), {}
-        for choice in job.choices:
-            gained = [(gain or {}).get(choice.text, np.zeros((len(amounts), len(lru[0])))) for gain in gains]
-            rows[choice.text] = [
+        for policy in job.policies:
+            gained = [(gain or {}).get(policy.text, np.zeros((len(amounts), len(lru[0])))) for gain in gains]
+            rows[policy.text] = [
                 tariff.price(size, _within(asked, np.array(lru[index]) + gained[0][index]))
                 for index, size in enumerate(capacities)
             ]
-            for index, row in enumerate(rows[choice.text]):
+            for index, row in enumerate(rows[policy.text]):
                 first, *rest = (hits[index] + gain[index, 0] for hits, gain in zip(lru_hits, gained, strict=True))
                 row["hit_ratio_error"] = ratio(sample.error(first, rest), asked.tokens) if has_errors else None
         return Findings(
             tariff,
             no_cache=tariff.price(self.scale.of(0, "blocks"), whole.no_cache()),
-            rows=rows,
+            measured={policy: list(map(Measured, by_size)) for policy, by_size in rows.items()},
             lru=BoundedCurve(stairs(whole.capacities, whole.hits())),
-            counts=self._requests.counts,
-            details={
+            trace=self._requests.counts,
+            method={
                 "sampled_rows": whole.sampled_requests,
                 "sampled_conversations": len(self._overlap),
                 "overlapping_conversations": self._overlap.mean,
                 "top_blocks": self._top_blocks,
             },
-            warnings=self._warnings(),
+            method_warnings=self._warnings(),
             shows_no_sharing=self._requests.shows_no_sharing,
         )
 
@@ -128,26 +131,27 @@ class PrefixSample:
             least, most = rate * amount, rate * amount + (1 - rate) * min(self._top_blocks, amount)
             matching = reuse.curve.capacity_for(hits) if hits < reuse.curve.ceiling else most
             shrunk.append(max(round(min(max(matching, least), most)), runner.least_capacity(self._others)))
-        cells = [Cell(choice, amount) for choice in (_LRU, *self._others) for amount in shrunk]
+        cells = [Cell(policy, amount) for policy in (_LRU, *self._others) for amount in shrunk]
         served = np.array([pricing.served(outcome) for outcome in self._miniature.outcomes(runner, cells)], np.float64)
         lru, *others = served.reshape(1 + len(self._others), len(amounts), -1)
-        asked, own = self._requests.asked, pricing.asked
-        factors = _by_field(ratio(asked.tokens, own.tokens) or 0, ratio(asked.squares, own.squares) or 0)
-        return {choice.text: (sums - lru) * factors for choice, sums in zip(self._others, others, strict=True)}
+        asked, sampled = self._requests.asked, pricing.asked
+        factors = _by_field(ratio(asked.tokens, sampled.tokens) or 0, ratio(asked.squares, sampled.squares) or 0)
+        return {policy.text: (sums - lru) * factors for policy, sums in zip(self._others, others, strict=True)}
 
-    def _least_blocks(self, choices: list[PolicySpec]) -> int:
-        if not any(choice.is_engine for choice in choices):
+    def _least_blocks(self, policies: list[PolicySpec]) -> int:
+        if not any(policy.is_engine for policy in policies):
             return 1
         return int(-(-self._requests.largest_tokens // block_tokens(self._job.timeline)) / self._sample.rate)
 
-    def _warnings(self) -> list[str]:
+    def _warnings(self) -> list[ResultWarning]:
         if self._sample.rate == 1 or self._overlap.mean >= _FEW_OVERLAPPING:
             return []
-        return [
+        text = (
             f"Few sampled conversations overlap in time: {self._overlap.mean:.1f} on average. Whether one finds its "
             "blocks in a small cache then hangs on a few others, and a policy's hit ratio may be off by several "
             f"points. Raise --sample until {_FEW_OVERLAPPING} or more overlap."
-        ]
+        )
+        return [ResultWarning("few-sampled-conversations", text)]
 
 
 class _Estimate:

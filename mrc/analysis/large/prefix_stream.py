@@ -8,10 +8,12 @@ from mrc.analysis.comparison import GROUPED_BY
 from mrc.analysis.costs import TAIL_SHARES, Tail
 from mrc.analysis.large.breakdown import Breakdown
 from mrc.analysis.large.chains import Chains, Requests, cuts
-from mrc.analysis.large.method import BoundedCurve, Findings, Job
+from mrc.analysis.large.method import Job
 from mrc.analysis.large.prefix_counter import PrefixCounter
+from mrc.analysis.result import Findings
 from mrc.analysis.summary import drawn_amounts
 from mrc.curves.grid import stairs
+from mrc.curves.lru import BoundedCurve
 from mrc.curves.stacks import ChainStack
 from mrc.jit.arrays import Array
 from mrc.replay.capacities import Capacity
@@ -50,15 +52,16 @@ class PrefixStream:
             for size in range(len(capacities) * has_tails):
                 np.add.at(missed[size], prompts - hits[size], 1)
         tariff = requests.tariff(self.scale, counter.new_blocks)
-        rows = list(map(tariff.price, capacities, counter.served, map(_tail, missed)))
+        rows = map(tariff.price, capacities, counter.served, map(_tail, missed))
+        measured = [breakdown.measured(row, size) for size, row in enumerate(rows)]
         return Findings(
             tariff,
             no_cache=tariff.price(self.scale.of(0, "blocks"), counter.no_cache),
-            rows={choice.text: rows for choice in job.choices},
+            measured={policy.text: measured for policy in job.policies},
             lru=BoundedCurve(stairs(counter.grid.capacities, counter.grid.hits)),
-            counts=requests.counts,
-            breakdowns=[(breakdown, size) for size in range(len(capacities))],
-            details={"chains": len(self._chains)},
+            trace=requests.counts,
+            windows=breakdown.sums(),
+            method={"chains": len(self._chains)},
             shows_no_sharing=requests.shows_no_sharing,
         )
 

@@ -45,11 +45,11 @@ class Split:
         self.has_subtree = (below < blocks.span_offsets[1:]) & np.append(can_recur, False)[below]
         self.subtrees = np.append(identities, 0)[below]
         # The other requests go with their conversation, so that a replay finds it whole.
-        own = scattered(scattered(cut.piece.first_row + np.arange(len(blocks))))
+        others = scattered(scattered(cut.piece.first_row + np.arange(len(blocks))))
         if cut.trace.has("conversation"):
             is_logged = (below == blocks.span_offsets[1:]) & cut.trace.table["conversation"].is_valid().to_numpy()
-            own = np.where(is_logged, cut.trace.numbers("conversation", np.int64), own)
-        self.parts = sample.parts(np.where(self.has_subtree, self.subtrees, own))
+            others = np.where(is_logged, cut.trace.numbers("conversation", np.int64), others)
+        self.parts = sample.parts(np.where(self.has_subtree, self.subtrees, others))
 
     @cached_property
     def top(self) -> BlockSteps:

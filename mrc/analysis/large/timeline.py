@@ -7,11 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from mrc.analysis.summary import describe_trace
 from mrc.jit.arrays import Array
 from mrc.policies.workload import Workload
+from mrc.replay.capacities import Scale
 from mrc.replay.scoring import Rules
+from mrc.results import Row
 from mrc.trace import PrefixTrace, Trace
 from mrc.trace.pieces import Pieces, step_starts
+from mrc.warnings import ResultWarning
 
 
 class Piece(NamedTuple):
@@ -56,6 +60,14 @@ class Timeline:
             yield first_row, trace
             self._on_rows(len(trace))
 
+    def describe_trace(self, scale: Scale) -> Row:
+        duration_s = self.duration_us / 1e6 if self.is_timed else None
+        whole = {"steps": self.step_count, "duration_s": duration_s, "scored_duration_s": self.scored_duration_s}
+        return describe_trace(self.stand_in, scale) | whole
+
+    def describe_rules(self) -> Row:
+        return self.rules.describe(replace(self.stand_in, first_scored=self.first_scored))
+
     def _outline(self) -> None:
         last_number = None
         for _, trace in self.read_untimed(("time_s", "step", "hash_block_tokens")):
@@ -70,7 +82,7 @@ class Timeline:
                 self._steps_go_back |= bool(numbers[0] < before or np.any(numbers[1:] < numbers[:-1]))
                 last_number = numbers[-1]
 
-    def _prepare_stand_in(self) -> tuple[Workload, list[str]]:
+    def _prepare_stand_in(self) -> tuple[Workload, list[ResultWarning]]:
         _, first = next(self.pieces.read())
         columns = {name: first.table[name].take([0, 0]) for name in first.table.column_names if name != "step"}
         if first.has("time_s"):
@@ -79,7 +91,8 @@ class Timeline:
             columns["hash_block_tokens"] = [self._hashed_tokens] * 2
         workload, warnings = replace(self.rules, warmup=None).prepare(replace(first, table=pa.table(columns)))
         if self._steps_go_back:
-            warnings.append("The step numbers go backwards. Each run of neighbouring rows counts as a step.")
+            text = "The step numbers go backwards. Each run of neighbouring rows counts as a step."
+            warnings.append(ResultWarning("steps-apart", text))
         return workload, warnings
 
     def _step_times_s(self, trace: Trace) -> Array:

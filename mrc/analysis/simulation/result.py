@@ -13,7 +13,6 @@ from mrc.fleet import traffic as paths
 from mrc.fleet.costs import Ledger
 from mrc.fleet.loop.hierarchy import WRITE_BACKLOG_LIMIT_S
 from mrc.fleet.simulation import SimulationRun
-from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.latency import effective_latency
 from mrc.replay.scoring import Rules
 from mrc.results import Row, ratio
@@ -93,7 +92,7 @@ def _concerns(run: SimulationRun, tiers: list[Row], links: list[Row]) -> Iterato
             yield "requests-exceed-hbm", text
         if not workload.trace.has("output_tokens"):
             yield "no-output-lengths", "The trace has no output lengths, so no time or memory goes to decoding."
-    if isinstance(workload, PrefixWorkload) and summary.shows_no_sharing(workload):
+    if summary.shows_no_sharing(workload):
         text = "The log has lengths but shows no sharing, so nothing hits. Model the sharing with `mrc synth --like`."
         yield "no-sharing", text
     if run.outcome.accesses is not None and not run.layout.design.tiers[-1].is_complete:

@@ -10,6 +10,7 @@ from mrc.fleet.simulation import SimulationRun, can_be_timed
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import SimulateOptions
 from mrc.results import Result
+from mrc.warnings import ResultWarning
 
 
 def simulate_fleet(options: SimulateOptions) -> Result:
@@ -18,7 +19,8 @@ def simulate_fleet(options: SimulateOptions) -> Result:
     workload, layout = runner.workload, given.lay_out(given.system, runner)
     timed = not options.untimed and can_be_timed(workload)
     if not (timed or options.untimed):
-        warnings.append("Without times, requests are served one at a time, as with --untimed.")
+        text = "Without times, requests are served one at a time, as with --untimed."
+        warnings.append(ResultWarning("untimed", text))
     service.check_budgets(layout, timed=timed)
     trial = SimulationRun(runner, layout, timed=timed, load=options.load_factor)
 

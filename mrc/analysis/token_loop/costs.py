@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 
 from mrc.analysis.costs import Hardware, ObjectPricing, links_of, waiting_s
-from mrc.catalog import Catalog
-from mrc.options.analysis import AnalysisOptions
 from mrc.policies.workload import ObjectWorkload
 from mrc.pricing.bill import Bill, NodeTime, TierUsage
 from mrc.pricing.sums import ObjectsServed
@@ -19,14 +17,6 @@ from mrc.results import Row, ratio
 _PER_TOKEN = ("weight_miss_bytes", "expert_miss_bytes", "link_tokens_per_s", "tokens_per_s")
 
 
-def loop_hardware(catalog: Catalog, loop: TokenLoop, options: AnalysisOptions) -> Hardware:
-    """The cache is in GPU memory and misses come from the host's, unless the user says otherwise."""
-    tier = options.tier or "hbm"
-    backing = options.backing or ("nvme" if tier.lower() in ("dram", "cxl") else "dram")
-    placed = options.changed(tier=tier, backing=backing, decode_batch=None)
-    return Hardware.choose(catalog, loop.node, placed).for_objects(catalog, backing)
-
-
 class LoopPricing(ObjectPricing):
     """The GPU computes a step and waits for its misses, one after the other. Its price includes its own memory."""
 
@@ -35,8 +25,7 @@ class LoopPricing(ObjectPricing):
         self._loop = loop
         inputs, outputs = (tokens[workload.scored_steps] for tokens in workload.step_tokens)
         self._input_tokens, self._output_tokens = int(inputs.sum()), int(outputs.sum())
-        assert workload.passes is not None
-        is_decode = workload.passes.is_decode[workload.steps.per_step(workload.passes.of_row)][workload.scored_steps]
+        is_decode = workload.is_decode[workload.scored_steps]
         compute_s = loop.step_compute_s(workload)[workload.scored_steps]
         self._prefill_s, self._decode_s = float(compute_s[~is_decode].sum()), float(compute_s[is_decode].sum())
         self._row_steps = workload.steps.per_access(np.arange(len(workload.steps)))[self._scored]

@@ -6,50 +6,41 @@ from typing import Any
 
 import numpy as np
 
-from mrc.catalog import Tier
+from mrc.analysis.setup import PreparedTrace
 from mrc.jit.arrays import Array
 from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import ObjectWorkload
 from mrc.pricing.bill import Bill, NodeTime, TierUsage
 from mrc.pricing.node import GB
 from mrc.pricing.tiers import Traffic, read_time_s
-from mrc.replay.runner import Cell, Runner
+from mrc.replay.runner import Cell
 from mrc.replay.single import Outcome
 from mrc.replay.token_loop import TokenLoop, highest_expert_id
 from mrc.results import Row
 
-#: What a desktop's two channels of DDR5 give a CPU kernel. From memory, and unchecked.
 _SEARCH_TOLERANCE = 1.01
 
 
-def describe_offload(
-    runner: Runner, loop: TokenLoop, specs: list[PolicySpec], backing: Tier, cpu_gb_s: float, target: float | None
-) -> dict[str, Any] | None:
+def describe_offload(prepared: PreparedTrace) -> dict[str, Any] | None:
     """For the scored decode tokens. None unless the trace has all of a model's weights, with sizes."""
-    workload = runner.workload
-    assert isinstance(workload, ObjectWorkload) and workload.passes is not None
-    if not (loop.holds_weights and workload.trace.has("size_bytes") and loop.model_share == 1):
+    workload, loop = prepared.workload, prepared.loop
+    if not (loop and loop.holds_weights and workload.trace.has("size_bytes") and loop.model_share == 1):
         return None
-    is_decode = workload.passes.is_decode[workload.steps.per_step(workload.passes.of_row)]
-    decoding = replace(workload, is_in_phase=is_decode)
+    assert isinstance(workload, ObjectWorkload)
+    decoding = replace(workload, is_in_phase=workload.is_decode)
     if loop.dense_layer_bytes is None or not decoding.step_tokens[1][decoding.scored_steps].any():
         return None
-    online = [spec for spec in specs if not spec.is_offline] or [PolicySpec.parse("lru")]
-    return _Offload(runner.for_part(decoding), decoding, loop, online, backing, cpu_gb_s).describe(target)
+    return _Offload(prepared, decoding, loop).describe(prepared.setup.options.target_tokens_per_s)
 
 
 class _Offload:
-    def __init__(
-        self,
-        runner: Runner,
-        workload: ObjectWorkload,
-        loop: TokenLoop,
-        specs: list[PolicySpec],
-        backing: Tier,
-        cpu_gb_s: float,
-    ) -> None:
-        self._runner, self._workload, self._loop, self._specs = runner, workload, loop, specs
-        self._backing, self._cpu_gb_s, self._rows = backing, cpu_gb_s, workload.scored_rows
+    def __init__(self, prepared: PreparedTrace, workload: ObjectWorkload, loop: TokenLoop) -> None:
+        assert prepared.hardware.backing is not None
+        self._runner, self._workload, self._loop = prepared.runner.for_part(workload), workload, loop
+        self._specs = [spec for spec in prepared.setup.policies if not spec.is_offline] or [PolicySpec.parse("lru")]
+        self._backing, self._cpu_gb_s = prepared.hardware.backing, prepared.setup.options.cpu_gb_s
+        self._rows = workload.scored_rows
+        self._layers = np.unique(workload.trace.numbers("layer", np.int64), return_inverse=True)[1]
         self._tokens = int(workload.step_tokens[1][workload.scored_steps].sum())
         self._compute_s = float(loop.step_compute_s(workload)[workload.scored_steps].sum())
         self._sizes_bytes = workload.trace.numbers("size_bytes", np.int64)[self._rows]
@@ -83,20 +74,17 @@ class _Offload:
         if loop.model and loop.model.experts:
             count = loop.model.experts.count
         else:
-            layers = np.unique(self._workload.trace.numbers("layer", np.int64), return_inverse=True)[1]
-            count = max(
-                np.bincount(layers[self._workload.steps.previous < 0]).max(), (highest_expert_id(loop) or 0) + 1
-            )
+            most_used = np.bincount(self._layers[self._workload.steps.previous < 0]).max()
+            count = max(most_used, (highest_expert_id(loop) or 0) + 1)
         expert_bytes, dense_bytes = (loop.per_layer(sizes_bytes * flags) for flags in (loop.is_expert, ~loop.is_expert))
         return np.asarray(count * expert_bytes + dense_bytes)
 
     def _ways(self, budget_bytes: int) -> list[Row]:
         spec, outcome = self._best(budget_bytes)
         kept = int(np.searchsorted(np.cumsum(self._layer_bytes[::-1]), budget_bytes, side="right"))
-        layers = np.unique(self._workload.trace.numbers("layer", np.int64), return_inverse=True)[1][self._rows]
         cache = {"way": "cache", "policy": spec.text, "layers_on_gpu": None}
         static = {"way": "static", "policy": None, "layers_on_gpu": kept}
-        is_cached, is_static = outcome.hits[self._rows], layers >= len(self._layer_bytes) - kept
+        is_cached, is_static = outcome.hits[self._rows], self._layers[self._rows] >= len(self._layer_bytes) - kept
         rows = [
             cache | self._over_link(is_cached, outcome.prefetched),
             static | self._over_link(is_static, 0),

@@ -85,7 +85,7 @@ def replay_fleet(
         loop = partial(run_sequential, steps, tiers, router, RequestLookups(prompts), first_step)
     with ExitStack() as faults:
         for cell in _cells(design):
-            faults.enter_context(explained(cell.choice))
+            faults.enter_context(explained(cell.policy))
         run_in_slices("Simulating", partial(built.run, loop), steps.total(), first_step)
     fetched, used = (built.counts[:, cell].tolist() for cell in (FETCHED_AHEAD, USED_AHEAD))
     unused = [max(0, whole - part) for whole, part in zip(fetched, used, strict=True)]
