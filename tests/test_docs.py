@@ -1,79 +1,146 @@
-"""The README and the manual: every command parses, every link leads somewhere, and the examples run.
-
-An example runs if its inputs are in the project or made by one before it. Those that would compile further policies or
-generate a large trace run only under MRC_TEST_COMPILE_ALL=1.
-"""
+"""The README and the manual: their examples run, what they name exists, and their tables are up to date."""
 
 import re
 import shlex
 import shutil
+from contextlib import nullcontext
 
-import click
+import polars as pl
 import pytest
 
 import mrc
 from mrc.cli import main
+from mrc.jit import uncompiled
+from scripts.generate_docs import BLOCKS, refreshed
 from tests.conftest import ROOT
 from tests.policies.cases import COMPILES_ALL
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = {page: page.read_text("utf-8") for page in (README, *sorted((ROOT / "docs").glob("*.md")))}
+FENCED = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
+FLAGS = {
+    name: {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
+    for name, command in main.commands.items()
+}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
-def commands_in(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    lines = (
-        line.removeprefix("python3 scripts/run.py ")
-        for block in blocks
-        for line in block.replace("\\\n", "").splitlines()
-    )
+def blocks(page, language):
+    return [text for found, text in FENCED.findall(PAGES[page]) if found == language]
+
+
+def commands_in(block):
+    lines = (line.removeprefix("python3 scripts/run.py ") for line in block.splitlines())
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mrc ")]
 
 
-def parsed(words):
-    return main.commands[words[0]].make_context(words[0], words[1:], click.Context(main)).params
+def code_spans(page):
+    return re.findall(r"`([^`]+)`", FENCED.sub("", PAGES[page]))
 
 
-def is_quick(words, options):
-    compiles_policies = options.get("policy") not in (None, (), ("lru,opt",)) or "policy=" in " ".join(words)
-    is_large = words[0] == "shootout" or (words[0] == "synth" and "--users" in words)
-    return not (compiles_policies or is_large)
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """Every file that an example reads, with so few rows that policies need not be compiled."""
+    folder = tmp_path_factory.mktemp("inputs")
+    for name in ("traces", "reports"):
+        shutil.copytree(ROOT / name, folder / name)
+    sample = pl.read_parquet(ROOT / "traces/sample.parquet")
+    mrc.convert(sample.filter(pl.col("input_tokens") < 4000).head(100), output=folder / "trace.parquet")
+    (folder / "logs").mkdir()
+    mrc.convert(folder / "trace.parquet", output=folder / "logs/monday.jsonl.gz")
+    sample.select("time_s", "input_tokens", "output_tokens").head(50).write_csv(folder / "lengths.csv")
+    (folder / "access.csv").write_text("url\n/a\n/b\n/a\n")
+    (folder / "timings.csv").write_text("prompt_tokens,prefill_ms,decode_ms\n512,40,12\n8192,400,13\n")
+    (folder / "mine.py").write_text(blocks(ROOT / "docs/writing-a-policy.md", "python")[0])
+    (folder / "prices.toml").write_text(blocks(ROOT / "docs/catalog.md", "toml")[0])
+    return folder
+
+
+@pytest.fixture
+def among_inputs(inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "copy"))
+
+
+def run_example(run, words):
+    if COMPILES_ALL:
+        return run(*words).stdout
+    if words[0] == "plan":
+        # A wide search and its checks would take most of this file's time, and tests/planning has both.
+        return run(*words, "--no-trust", "--nodes", 3, "--policy", "lru", "--router", "kv-aware").stdout
+    compiles_policies = words[0] == "check-policy" or (words[1] == "trace.parquet" and "--policy" in words)
+    with uncompiled() if compiles_policies else nullcontext():
+        return run(*words).stdout
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(map(commands_in, blocks(page, "sh")))], ids=lambda page: page.stem
+)
+def test_commands_run_and_print_what_is_shown(page, run, among_inputs):
+    printed = ""
+    for language, text in FENCED.findall(PAGES[page]):
+        if language == "sh":
+            printed = "".join(run_example(run, words) for words in commands_in(text))
+        elif language == "text":
+            assert " ".join(text.split()) in " ".join(printed.split())
+
+
+def test_the_python_example_runs(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    exec(blocks(ROOT / "docs/results.md", "python")[0], {})
+    assert "usd_per_mtok" in capsys.readouterr().out
 
 
 @each_page
-def test_examples_parse_and_run(page, run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for folder in ("traces", "reports", "policies"):
-        shutil.copytree(ROOT / folder, folder)
-    shutil.copy("traces/sample.parquet", "trace.parquet")
-    (tmp_path / "logs").mkdir()
-    mrc.convert("trace.parquet", output="logs/monday.jsonl.gz")
-    (tmp_path / "timings.csv").write_text("prompt_tokens,prefill_ms,decode_ms\n512,40,12\n8192,400,13\n")
-    for words in commands_in(page):
-        options = parsed(words)
-        inputs = [
-            *options.get("traces", ()),
-            *options.get("inputs", ()),
-            *(word for word in words if word.startswith("./")),
-        ]
-        is_at_hand = all(not name.startswith("/") and list(tmp_path.glob(name)) for name in inputs)
-        if is_at_hand and (COMPILES_ALL or is_quick(words, options)):
-            is_slow = words[0] == "plan" and not COMPILES_ALL
-            run(*words, *["--no-trust"] * is_slow)
+def test_every_flag_in_prose_exists(page):
+    for span in code_spans(page):
+        first, *rest = span.split()
+        if first == "mrc" and rest:
+            known = FLAGS[rest[0]]
+        elif re.fullmatch(r"\w+\.py", first):
+            known = re.findall(r'"(--[\w-]+)"', (ROOT / "scripts" / first).read_text("utf-8"))
+        elif first.startswith("--"):
+            known = set().union(*FLAGS.values())
+        else:
+            continue
+        assert {word for word in span.split() if word.startswith("--")} <= {*known}, span
+
+
+def test_every_flag_is_in_the_reference():
+    listed = set(re.findall(r"`(--[\w-]+)", PAGES[ROOT / "docs/options.md"]))
+    flags = {flag for flags in FLAGS.values() for flag in flags if flag.startswith("--")}
+    assert {flag.replace("--no-", "--") for flag in flags} == {flag.replace("--no-", "--") for flag in listed}
+
+
+def test_every_policy_and_parameter_is_in_the_reference():
+    page = PAGES[ROOT / "docs/policies.md"]
+    for entry in (*mrc.list_names("policies"), *mrc.list_names("parts")):
+        assert f"`{entry['name']}`" in page
+        assert [key for key in entry["parameters"] if f"`{key}=" not in page] == []
 
 
 @each_page
-def test_links_lead_somewhere(page):
-    for target, _, anchor in (
-        link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text("utf-8"))
-    ):
+def test_links_and_paths_lead_somewhere(page):
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", PAGES[page])):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    paths = [span for span in code_spans(page) if re.fullmatch(r"(mrc|tests|scripts)/[\w/.]+", span)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
-    text = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text] == []
+    assert [page.name for page in PAGES if page != README and f"(docs/{page.name})" not in PAGES[README]] == []
+
+
+def test_pages_that_the_source_names_exist():
+    files = [path for folder in ("mrc", "scripts", "reports") for path in (ROOT / folder).rglob("*")]
+    texts = "".join(path.read_text("utf-8") for path in files if path.suffix in (".py", ".toml"))
+    assert {ROOT / name for name in re.findall(r"docs/[\w-]+\.md", texts)} <= PAGES.keys()
+
+
+def test_generated_tables_are_up_to_date():
+    assert sorted(re.findall(r"<!-- (\w+) -->", "".join(PAGES.values()))) == sorted(BLOCKS)
+    stale = [page.name for page, text in PAGES.items() if refreshed(page) != text]
+    assert stale == [], "run: python3 scripts/run.py scripts.generate_docs"

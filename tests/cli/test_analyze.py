@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from mrc.cli.analyze import analyze
-from mrc.policies.registry import PARTS, POLICIES, find_class
-from mrc.policies.spec import parameter_defaults
 from tests.conftest import ROOT
 
 SAMPLE = ROOT / "traces/sample.parquet"
@@ -151,16 +148,3 @@ def test_lists_have_names_and_summaries(run, what):
 def test_cost_needs_no_trace(run):
     assert json.loads(run("cost", "--model", "deepseek-v3", "--json").stdout)["kv_bytes_per_token"] == 70_272
     assert "163,840 bytes a token" in run("cost", "--kv-dtype", "fp8").stdout
-
-
-def test_every_option_is_documented():
-    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [option.opts[0] for option in analyze.params[1:] if option.opts[0] not in pages] == []
-
-
-def test_every_policy_and_parameter_is_documented():
-    lines = (ROOT / "docs/policies.md").read_text().splitlines()
-    for name in POLICIES | PARTS:
-        rows = " ".join(line for line in lines if line.startswith(f"| `{name}`"))
-        assert rows, name
-        assert [key for key in parameter_defaults(find_class(name)) if f"`{key}" not in rows] == [], name

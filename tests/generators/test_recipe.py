@@ -8,7 +8,6 @@ import mrc
 from mrc.generators.recipe import parse_recipe
 from mrc.generators.sources import load_document, presets
 from mrc.generators.writing import recipe_toml
-from scripts.recipe_reference import recipe_tables
 from tests.generators.made import PLAIN, recipe
 
 MANUAL = Path(__file__).parents[2] / "docs/recipes.md"
@@ -137,10 +136,6 @@ def test_text_in_a_written_recipe_stays_text():
     name = 'a"\n[[workload]] # \\ \x1b \x7f é'
     document = recipe(events=[{"kind": "model-rollout", "model": name}], name=name, tenants=[name])
     assert tomllib.loads(recipe_toml(document)) == document | {"version": 1}
-
-
-def test_the_manual_holds_the_tables_of_the_structs():
-    assert recipe_tables() in MANUAL.read_text()
 
 
 def test_a_written_recipe_has_the_meaning_of_each_key_beside_it():

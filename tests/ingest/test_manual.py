@@ -4,19 +4,16 @@ import re
 
 import pytest
 
-from mrc.cli.convert import convert
 from mrc.ingest import FORMATS
 from mrc.ingest.fields import ALIASES
 from tests.conftest import ROOT
 from tests.ingest.logs import read
 
-PAGES = {name: (ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in ("formats", "convert", "logs")}
+PAGES = {name: (ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in ("formats", "logs")}
 
 
-def test_every_format_field_and_flag_is_described():
+def test_every_format_and_field_is_described():
     assert [name for name in (*FORMATS, *ALIASES) if f"`{name}`" not in PAGES["formats"]] == []
-    flags = [flag for option in convert.params for flag in option.opts if flag.startswith("--") and flag != "--output"]
-    assert [flag for flag in flags if flag not in PAGES["formats"] + PAGES["convert"]] == []
 
 
 @pytest.mark.parametrize("row", re.findall(r'\{"timestamp.*\}', PAGES["logs"]), ids=lambda row: row[28:50])
