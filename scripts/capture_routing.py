@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from mrc import MrcError
-from mrc.trace.routing import MOST_LAYERS, Routing, same_label
+from mrc.trace.columns import same_label
+from mrc.trace.routing import MOST_LAYERS, Routing
 
 _MODULE = re.compile(r"\.(\d+)\.(?:.*\.)?(experts|router|gate)$")
 

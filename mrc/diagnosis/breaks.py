@@ -9,8 +9,8 @@ from mrc.curves.splicing import common_prefixes, graft
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload
 from mrc.trace import PrefixTrace, path_column
+from mrc.trace.columns import with_column
 from mrc.trace.entries import Entries, first_seen_ids
-from mrc.trace.transform import with_column
 
 #: A break counts once it is seen this often at one depth. Edits are spread over all depths.
 _LEAST_BREAKS, _LEAST_SHARE_AT_DEPTH = 5, 0.2

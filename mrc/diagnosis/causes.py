@@ -16,8 +16,8 @@ from mrc.fleet.traffic import link_use
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload
 from mrc.replay.runner import Runner
 from mrc.results import Row
+from mrc.trace.columns import with_column
 from mrc.trace.entries import Entries
-from mrc.trace.transform import with_column
 from mrc.units import format_bytes, format_duration
 
 _FINE_BLOCK_TOKENS = 16

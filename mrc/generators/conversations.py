@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from mrc.errors import MrcError
 from mrc.generators.arrivals import Starts
-from mrc.generators.dialogue import Dialogue, DialogueTurns, latest, places_within
+from mrc.generators.dialogue import Dialogue, DialogueTurns
 from mrc.generators.distribution import FanOut, Length
 from mrc.generators.documents import Documents, Index
 from mrc.generators.events import Event, IndexSwitch
@@ -22,6 +22,7 @@ from mrc.generators.requests import Columns, GeneratedRequests, Labels, cut, ent
 from mrc.generators.rng import GOLDEN_RATIO, Flags, Floats, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
 from mrc.options.tables import impossible
+from mrc.trace.columns import latest, places_within
 from mrc.trace.entries import Entries
 
 MOST_TENANTS = 100_000

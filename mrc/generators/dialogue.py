@@ -8,7 +8,8 @@ from msgspec import Meta
 from mrc.generators.distribution import Gap, Length, NonzeroLength, TurnCount
 from mrc.generators.history import APPEND, EDIT, OPEN, REGENERATE
 from mrc.generators.keys import LONGEST_S, Section, Share, check_shares
-from mrc.generators.rng import Flags, Floats, Ints, Rng
+from mrc.generators.rng import Floats, Rng
+from mrc.trace.columns import latest, places_within
 
 # Longer than any lead-in and trace together.
 _NEVER_S = 3 * LONGEST_S
@@ -37,17 +38,6 @@ class Dialogue(Section, frozen=True, kw_only=True):
         paused = np.flatnonzero(rng.chance("pauses", self.pause_share))
         gaps_s[paused] = self.pause_s.draw(rng[paused], "pause")
         return gaps_s
-
-
-def latest(is_marked: Flags) -> Ints:
-    """For each row, the last marked row up to it."""
-    return np.maximum.accumulate(np.where(is_marked, np.arange(len(is_marked)), 0))
-
-
-def places_within(counts: Ints) -> tuple[Ints, Ints]:
-    """For groups of `counts` adjacent rows, each row's group and its place in that group."""
-    group = np.repeat(np.arange(len(counts)), counts)
-    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
 
 
 class DialogueTurns:

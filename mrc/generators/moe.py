@@ -13,7 +13,8 @@ from mrc.generators.rng import Floats, Ints, Rng
 from mrc.generators.token_loop import Correlation, Deviation, Extent, ModelWorkload, carry_over, token_batches
 from mrc.generators.workload import TrafficScale, WorkloadParams
 from mrc.options.tables import impossible
-from mrc.trace.routing import DENSE_ID, MOST_LAYERS, Routing, same_label
+from mrc.trace.columns import same_label
+from mrc.trace.routing import DENSE_ID, MOST_LAYERS, Routing
 
 _MOST_PROMPT_TOKENS = 1 << 15
 Bits = Annotated[float, Meta(ge=0.5, le=64)]

@@ -13,7 +13,7 @@ from mrc.generators.keys import Count, Exponent, Section, Share, Text, check_sha
 from mrc.generators.rng import GOLDEN_RATIO, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
 from mrc.options.tables import impossible
-from mrc.trace.routing import same_label
+from mrc.trace.columns import same_label
 
 ObjectClass = Literal["kv", "weight", "expert", "other"]
 _KEYS_PER_WORKLOAD = 1 << 48

@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from mrc.errors import MrcError
 from mrc.generators.conversations import Conversations, Population
-from mrc.generators.dialogue import latest
 from mrc.generators.events import rewrite
 from mrc.generators.recipe import Recipe
 from mrc.generators.requests import GeneratedRequests, Labels, cut, entries_of, length
 from mrc.generators.rng import Floats, Ints
 from mrc.jit import kernel
 from mrc.trace import PrefixTrace
+from mrc.trace.columns import latest
 
 #: A row chooses among this many waiting conversations, which bounds the work per row.
 MOST_CANDIDATES = 64

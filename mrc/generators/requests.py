@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from mrc.generators.rng import Floats, Ints
+from mrc.trace.columns import label_column
 from mrc.trace.entries import Entries
-from mrc.trace.routing import label_column
 
 #: A (chains, tokens) pair for each place in some paths.
 Columns = list[tuple[Ints, Ints]]

@@ -14,6 +14,7 @@ from mrc.trace import Trace
 
 if TYPE_CHECKING:
     from mrc.ingest.trace.calls import CallLog
+    from mrc.ingest.trace.hashed import HashedPrompts
     from mrc.ingest.trace.requests import RequestLog
 
 
@@ -62,6 +63,12 @@ class ReadJob:
 
         return CallLog(self.requests, self.options, self._alteration.prompt)
 
+    @cached_property
+    def hashed(self) -> "HashedPrompts":
+        from mrc.ingest.trace.hashed import HashedPrompts
+
+        return self.requests.store(HashedPrompts)
+
     def finish(self) -> None:
         if "calls" in vars(self):
             self.calls.finish()
@@ -87,7 +94,7 @@ class Reader:
     marks: ClassVar[tuple[str, ...]]
 
     def __init__(self, job: ReadJob) -> None:
-        self.job = job
+        self.job, self.options, self.report = job, job.options, job.report
 
     @classmethod
     def matches(cls, content: Content) -> bool:

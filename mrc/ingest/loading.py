@@ -1,9 +1,10 @@
 """From inputs to one trace."""
 
+import io
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -24,7 +25,6 @@ from mrc.ingest.registry import FORMATS, Format
 from mrc.ingest.trace import merge
 from mrc.trace import ObjectTrace, PrefixTrace, Provenance, Trace
 from mrc.trace.transform import isolate, run_at_once
-from mrc.units import parse_bytes
 
 _KV_EVENTS = re.compile(
     rb'("type"\s*:|\[)\s*"Block(Stored|Removed)"|"Block(Stored|Removed)"\s*:|^[^"\']*Block(Stored|Removed)\('
@@ -66,14 +66,13 @@ class _Loading:
         with progress.task("Reading", sum(sizes_bytes) or None) as advance:
             for index, (item, done_bytes) in enumerate(zip(items, accumulate([0, *sizes_bytes]), strict=False)):
                 self.input_names.append(_name_of(item))
-                if isinstance(item, PrefixTrace | ObjectTrace):
+                if isinstance(item, Trace):
                     self.job.traces.append(item)
                 elif is_path(item):
                     self._read_path(item, index, done_bytes, advance)
                 else:
-                    self._read(
-                        Content.of_table(_as_table(item), _name_of(item), index, self.job.options, self.job.report)
-                    )
+                    source = Source(_name_of(item), io.BytesIO(), (index,), lambda _: None)
+                    self._read(Content(source, self.job.options, self.job.report, _as_table(item)))
         for reader in self.readers.values():
             reader.finish()
         self.job.finish()
@@ -97,10 +96,9 @@ class _Loading:
 
     def _read_path(self, path: Any, index: int, done_bytes: int, advance: Callable[[int], None]) -> None:
         options, report = self.job.options, self.job.report
-        most_bytes = parse_bytes(options.max_unpacked, "--max-unpacked") if options.max_unpacked else None
-        file = None if path == STDIN else path
+        file, most_bytes = None if path == STDIN else path, options.max_unpacked
         sources = open_sources(file, index, most_bytes, lambda source: advance(done_bytes + source.fetched_bytes))
-        with self._file_faults(_name_of(path)), closing(sources):
+        with report.guard_file(_name_of(path)), closing(sources):
             for source in sources:
                 self._warn_if_a_copy(source)
                 self._read(Content(source, options, report))
@@ -113,18 +111,11 @@ class _Loading:
             what = "Files that begin exactly as another does, and raise the hit rate if they are copies"
             self.job.report.tally("possible-copies", what, f"{source.name} and {earlier}")
 
-    @contextmanager
-    def _file_faults(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except DamagedFileError as error:
-            self.job.report.reject_file(name, error)
-
     def _read(self, content: Content) -> None:
         if content.is_empty:
             self.empty_names.append(content.name)
             return
-        with self._file_faults(content.name):
+        with self.job.report.guard_file(content.name):
             try:
                 entry = self.stated_format or _detect(content)
                 if entry.name not in self.readers:
@@ -163,8 +154,11 @@ class _Loading:
             trace = PrefixTrace.build(merge.merge_prefix_traces(prefixes, report), Provenance(), origin)
         elif prefixes:
             trace = prefixes[0]
+        elif self.empty_names and not self.file_names:
+            raise MrcError(f"{self.empty_names[0]}: the file is empty.")
         else:
-            raise self._nothing_found(origin)
+            read_as = f" (read as {', '.join(self.readers)})" if self.readers else ""
+            raise MrcError(" ".join([f"{origin}: no requests or accesses were found{read_as}.", *report.warnings()]))
         if trace.has("time_s"):
             merge.warn_of_different_clocks(trace.numbers("time_s", float), report)
         return self._with_provenance(trace, [*job.traces, *prefixes])
@@ -181,14 +175,6 @@ class _Loading:
             warnings=tuple(dict.fromkeys([*inherited, *self.job.report.warnings()])),
         )
         return replace(trace, provenance=provenance)
-
-    def _nothing_found(self, origin: str) -> MrcError:
-        if self.empty_names and not self.file_names:
-            return MrcError(f"{self.empty_names[0]}: the file is empty.")
-        read_as = f" (read as {', '.join(self.readers)})" if self.readers else ""
-        return MrcError(
-            " ".join([f"{origin}: no requests or accesses were found{read_as}.", *self.job.report.warnings()])
-        )
 
 
 def _format_named(name: str) -> Format:
@@ -213,7 +199,8 @@ def _detect(content: Content) -> Format:
             return entry
     advice = "`mrc list formats` shows what mrc reads"
     if content.is_binary:
-        what = "a Python pickle, which could run code, so mrc never loads one" if _is_pickle(content) else "binary"
+        is_pickle = re.match(rb"\x80[\x02-\x05]", content.source.head)
+        what = "a Python pickle, which could run code, so mrc never loads one" if is_pickle else "binary"
         raise DamagedFileError(f"{content.name}: unknown format: the file is {what}. {advice}; name one with --format.")
     if content.dialect and not content.dialect.has_header:
         first = shown(content.head.strip().partition(b"\n")[0])
@@ -231,12 +218,8 @@ def _detect(content: Content) -> Format:
     )
 
 
-def _is_pickle(content: Content) -> bool:
-    return content.source.head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-
-
 def _name_of(item: Any) -> str:
-    if isinstance(item, PrefixTrace | ObjectTrace):
+    if isinstance(item, Trace):
         return item.origin
     return "the table" if not is_path(item) else "standard input" if item == STDIN else str(item)
 

@@ -1,4 +1,4 @@
-"""The formats that mrc reads. Each is a module in `formats` with a `Reader` subclass, and a line here."""
+"""The formats that mrc reads. Each is a `Reader` subclass in `formats`, and a line here."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -31,7 +31,7 @@ FORMATS = {
         Format("lcs", "object", "libcachesim.Lcs", "libCacheSim's lcs binary traces, versions 1 to 8"),
         Format("oracleGeneral", "object", "libcachesim.OracleGeneral", "libCacheSim's oracleGeneral binary traces"),
         Format("vscsi", "object", "vscsi.Vscsi", "VMware vscsi block traces, versions 1 and 2"),
-        Format("npy", "object", "npy.RoutingArray", "NumPy arrays of expert routing: (tokens, layers, top-k)"),
+        Format("npy", "object", "routed.RoutingArray", "NumPy arrays of expert routing: (tokens, layers, top-k)"),
         Format("cache2k", "object", "cache2k.Cache2k", "cache2k benchmark traces: big-endian 32-bit keys"),
         # Server logs come before the formats that are told by their records, since a log may quote any JSON.
         Format("vllm", "prefix", "vllm.VllmLog", "vLLM server logs with --enable-log-requests, old and new"),
@@ -43,8 +43,8 @@ FORMATS = {
         Format("weka", "prefix", "weka.Weka", "WEKA kv-cache-tester conversations: a file, a folder or an archive"),
         Format("dynamo", "prefix", "dynamo.Dynamo", "NVIDIA Dynamo request traces"),
         Format("ragpulse", "prefix", "ragpulse.RagPulse", "RAGPulse traces, with their files of chunk lengths"),
-        Format("bailian", "prefix", "bailian.Bailian", "Qwen-Bailian usage traces"),
-        Format("lmcache", "prefix", "lmcache.LmCache", "LMCache lookup hash logs"),
+        Format("bailian", "prefix", "mooncake.Bailian", "Qwen-Bailian usage traces"),
+        Format("lmcache", "prefix", "mooncake.LmCache", "LMCache lookup hash logs"),
         Format("mooncake", "prefix", "mooncake.Mooncake", "Mooncake JSONL, and any rows of lengths and block hashes"),
         Format("otel", "prefix", "otel.Otel", "OpenTelemetry GenAI spans: OTLP JSON, Tempo, Jaeger or SDK exports"),
         Format("litellm", "prefix", "litellm.LiteLlm", "LiteLLM logging payloads and spend logs"),

@@ -19,7 +19,8 @@ from mrc.pricing.node import Node
 from mrc.pricing.step_time import StepTime, attention_pairs
 from mrc.replay.scoring import Rules
 from mrc.trace import ObjectTrace
-from mrc.trace.routing import KEYS_PER_LAYER, same_label, starts_run
+from mrc.trace.columns import same_label, starts_run
+from mrc.trace.routing import KEYS_PER_LAYER
 from mrc.warnings import ResultWarning
 
 

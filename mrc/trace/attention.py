@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from mrc.trace.routing import PHASES, label_column, same_label
+from mrc.trace.columns import label_column, same_label
+from mrc.trace.routing import PHASES
 from mrc.trace.types import Array
 
 #: The blocks of one head of one user have neighbouring keys, in order of position.

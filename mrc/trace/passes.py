@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from mrc.errors import MrcError
-from mrc.trace.routing import MOST_LAYERS, starts_run
+from mrc.trace.columns import starts_run
+from mrc.trace.routing import MOST_LAYERS
 from mrc.trace.types import Array, ObjectTrace, Trace
 
 _LOOP_CLASSES = {"expert", "weight", "kv"}

@@ -9,11 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mrc.errors import MrcError
+from mrc.trace.columns import starts_run, with_column
 from mrc.trace.conform import checked_columns
 from mrc.trace.parquet import header_of, is_bare_object_schema, is_trace_schema, parquet_faults
-from mrc.trace.routing import starts_run
 from mrc.trace.schema import ALL_OR_NOTHING
-from mrc.trace.transform import with_column
 from mrc.trace.types import Array, ObjectTrace, PrefixTrace, Provenance, Trace
 
 PIECE_ROWS = 1 << 17

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from mrc.trace.columns import with_column
 from mrc.trace.entries import Entries, first_seen_ids
-from mrc.trace.transform import common_tokens, with_column, with_paths
+from mrc.trace.transform import common_tokens, with_paths
 from mrc.trace.types import Array, PrefixTrace
 
 _WARMED_PREFIXES, _WARMING_S = 32, 60

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from mrc.trace.columns import label_column, starts_run
 from mrc.trace.types import Array
 
 PHASES = ("prefill", "decode")
@@ -13,23 +14,6 @@ KEYS_PER_LAYER = 1 << 16
 MOST_LAYERS = 1024
 #: The id that stands for all of a layer's weights that every token uses.
 DENSE_ID = KEYS_PER_LAYER - 1
-
-
-def label_column(codes: Array, names: tuple[str, ...] | list[str]) -> pa.DictionaryArray:
-    return pa.DictionaryArray.from_arrays(np.asarray(codes, np.int32), pa.array(names, pa.string()))
-
-
-def same_label(name: str, rows: int) -> pa.DictionaryArray:
-    return label_column(np.zeros(rows, np.int32), [name])
-
-
-def starts_run(*columns: Array) -> Array:
-    """Whether each row differs from the one before it in some column."""
-    starts = np.zeros(len(columns[0]), bool)
-    starts[:1] = True
-    for column in columns:
-        starts[1:] |= column[1:] != column[:-1]
-    return starts
 
 
 @dataclass(frozen=True)

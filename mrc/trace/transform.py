@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from mrc.errors import MrcError, unknown_name
 from mrc.trace.caveats import NO_COMMON_CLOCK, ONE_AT_A_TIME
+from mrc.trace.columns import with_column
 from mrc.trace.entries import Entries, first_seen_ids
 from mrc.trace.types import Array, ObjectTrace, PrefixTrace, Trace, dense_ids
 
@@ -153,13 +154,6 @@ def _group_codes(trace: Trace, column: str) -> Array:
 
 def _as_modelled(table: pa.Table) -> pa.Table:
     return table.drop_columns([name for name in _OBSERVED_COLUMNS if name in table.column_names])
-
-
-def with_column(table: pa.Table, name: str, values: Array | pa.Array) -> pa.Table:
-    column = pa.array(values) if isinstance(values, np.ndarray) else values
-    if name in table.column_names:
-        return table.set_column(table.column_names.index(name), name, column)
-    return table.append_column(name, column)
 
 
 def with_paths(trace: PrefixTrace, paths: Entries) -> PrefixTrace:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mrc.generators.dialogue import latest
 from mrc.generators.history import OPEN, REGENERATE, HistoryRules, Turns, grow
+from mrc.trace.columns import latest
 from tests.naive import prompts
 
 

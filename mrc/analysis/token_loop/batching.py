@@ -10,8 +10,8 @@ from mrc.replay.runner import Cell, Runner
 from mrc.results import Row
 from mrc.trace import ObjectTrace
 from mrc.trace.accesses import group_into_steps
+from mrc.trace.columns import starts_run
 from mrc.trace.passes import find_passes, in_batches
-from mrc.trace.routing import starts_run
 
 _BATCHES = (1, 2, 4, 8, 16, 32, 64)
 _LEAST_PASSES = 4

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mrc.generators.dialogue import latest
 from mrc.generators.fitting.lru_stats import LruStats
 from mrc.generators.rng import Flags, Ints
 from mrc.trace import PrefixTrace
+from mrc.trace.columns import latest
 from mrc.trace.types import dense_ids
 
 # Many hits end where a system prompt ends. A few that do so are a conversation's retries, unless they are far apart.

@@ -1,7 +1,10 @@
 """What went wrong or was assumed while reading."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from mrc.errors import MrcError
-from mrc.ingest.files.sources import Source
+from mrc.ingest.files.sources import DamagedFileError, Source
 from mrc.warnings import ResultWarning
 
 TOO_DEEP = "the record is nested deeper than the limit of about 1,000 levels"
@@ -31,19 +34,23 @@ class ReadReport:
         """Stop at a broken record, unless it may be skipped. `count` includes later ones with the same cause."""
         place = source.place(line)
         if line == source.unended_line:
-            self.warn(
-                "last-line-cut", f"{place}: the last line is cut off, as in a log still being written, and skipped."
-            )
+            cut = f"{place}: the last line is cut off, as in a log still being written, and skipped."
+            self.warn("last-line-cut", cut)
         elif self._skip_bad:
             self.tally("broken-records", "Broken records skipped", place, count)
         else:
             cause = TOO_DEEP if isinstance(cause, RecursionError) else cause
             raise MrcError(f"{place}: {cause}. Mend it, or skip broken records with --skip-bad.")
 
-    def reject_file(self, name: str, error: MrcError) -> None:
-        if not self._skip_bad:
-            raise error
-        self.tally("damaged-files", "Unknown or damaged files skipped, in whole or from the fault on", name)
+    @contextmanager
+    def guard_file(self, name: str) -> Iterator[None]:
+        """Stop at a file that the block finds damaged, unless it may be skipped."""
+        try:
+            yield
+        except DamagedFileError:
+            if not self._skip_bad:
+                raise
+            self.tally("damaged-files", "Unknown or damaged files skipped, in whole or from the fault on", name)
 
     def warnings(self) -> tuple[ResultWarning, ...]:
         tallies = (

@@ -15,7 +15,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mrc.errors import MrcError
-from mrc.ingest.files.limits import ARCHIVE_DEPTH, RECORD_BYTES, UNPACKED_FREE_BYTES, UNPACKED_RATIO
 from mrc.ingest.paths import is_clutter, reading_order
 from mrc.units import format_bytes
 
@@ -25,6 +24,14 @@ else:
     from backports import zstd
 
 HEAD_BYTES = 1 << 20
+# The limits lie far above what real logs need, so that a wrong file fails before it fills memory.
+#: One line, or one JSON record. A prompt of ten million tokens takes about 70 MiB as ids.
+RECORD_BYTES = 256 << 20
+#: Layers of compression and archives. A .tar.gz of .gz files has three.
+ARCHIVE_DEPTH = 6
+#: A compressed input may unpack to this much, plus the ratio times its own size. Agent logs reach a ratio of 225.
+UNPACKED_FREE_BYTES = 512 << 20
+UNPACKED_RATIO = 500
 _FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
 # `zstd --long=31` is the widest window that the command-line tool writes.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
@@ -34,6 +41,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\xfd7zXZ\x00": lzma.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
 }
+Watch = Callable[["Source"], None]
 
 
 class DamagedFileError(MrcError):
@@ -43,7 +51,7 @@ class DamagedFileError(MrcError):
 class Source:
     """One file's bytes, read once from the start. `head` shows the first of them beforehand."""
 
-    def __init__(self, name: str, stream: Any, order: tuple[Any, ...], watch: "Callable[[Source], None]") -> None:
+    def __init__(self, name: str, stream: Any, order: tuple[Any, ...], watch: Watch) -> None:
         """`watch` is called whenever more bytes have been fetched."""
         self.name = name
         #: Sorts the sources of one run, whatever order an archive stores them in.
@@ -112,9 +120,7 @@ class _UnpackLimit:
             )
 
 
-def open_sources(
-    path: Path | None, index: int, most_unpacked_bytes: int | None, watch: Callable[[Source], None]
-) -> Generator[Source]:
+def open_sources(path: Path | None, index: int, most_unpacked_bytes: int | None, watch: Watch) -> Generator[Source]:
     """The files in `path`, or on standard input. Each is readable until the next is asked for."""
     name = str(path) if path else "standard input"
     with ExitStack() as stack:

@@ -1,6 +1,6 @@
 """Calls to the OpenAI and Anthropic APIs: bare requests, request and response pairs, and batch files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mrc.ingest.fields import ALIASES, plain
@@ -9,8 +9,9 @@ from mrc.ingest.job import Reader, ReadJob
 from mrc.ingest.records.call import Call, named_fields, prompts_in, token_ids
 from mrc.ingest.records.chat import Chat, Message, read_chat, read_messages, read_reply
 from mrc.ingest.records.content import Content
-from mrc.ingest.records.json_values import Record, as_object, embedded
+from mrc.ingest.records.json_values import Record, as_object, embedded, first_of
 from mrc.ingest.records.streamed import whole_response
+from mrc.trace.types import Array
 
 # Where logs keep the body of a request, and that of a response.
 _REQUEST_HOMES = ("body", "request", "request_body", "params", "kwargs")
@@ -27,18 +28,12 @@ _CANONICAL = {
     plain(name): name
     for name in (*_REQUEST_HOMES, *_RESPONSE_HOMES, *_PROMPT_NAMES, *_RESPONSE_NAMES, *_OTHER_NAMES.split())
 }
-# What rows of prompts call the same things. `text` and `tokens` mean too many others here.
+# What an API calls the fields of rows of prompts.
+_STATED = {"system": "system", "messages": "messages", "prompt": "prompt", "reply": "response"}
+_API_NAMES = _STATED | {"tokens": "prompt_token_ids", "reply_tokens": "output_token_ids"}
+# `text`, `tokens` and `output` mean too many other things here.
 _SYNONYMS = {
-    alias: name
-    for field, name in {
-        "tokens": "prompt_token_ids",
-        "prompt": "prompt",
-        "system": "system",
-        "reply": "response",
-        "reply_tokens": "output_token_ids",
-    }.items()
-    for alias in ALIASES[field]
-    if alias not in ("text", "tokens", "output")
+    alias: name for field, name in _API_NAMES.items() for alias in {*ALIASES[field]} - {"text", "tokens", "output"}
 }
 
 
@@ -50,14 +45,10 @@ class RecordReader(Reader):
 
     def all_calls(self, content: Content) -> Iterator[Call]:
         for batch in content.batches():
-            stated = {
-                field: batch.values(field)
-                for field in ("system", "messages", "prompt", "reply")
-                if field in batch.file.columns
-            }
+            stated = {name: batch.values(field) for field, name in _STATED.items() if field in batch.file.columns}
             for row, record in batch.records():
                 record = {_CANONICAL.get(plain(name), name): value for name, value in record.items()}
-                record |= {"response" if field == "reply" else field: values[row] for field, values in stated.items()}
+                record |= {name: values[row] for name, values in stated.items()}
                 with batch.guard(row):
                     yield from list(self.calls(record, int(batch.lines[row]), batch.place(row)))
 
@@ -75,14 +66,12 @@ class OpenAi(RecordReader):
     @staticmethod
     def matches(content: Content) -> bool:
         sample = content.sample
-        if any(map(sample.has, ("messages", "custom_id", "choices", "usage.prompt_tokens", "usage.input_tokens"))):
-            return True
-        is_responses_call = sample.has("input") and any(map(sample.has, ("instructions", "previous_response_id")))
-        is_responses_call |= sample.has("input") and sample.has("model") and bool(content.json_layout)
+        marks = ("messages", "custom_id", "choices", "usage.prompt_tokens", "usage.input_tokens")
         nested = [f"{home}.{name}" for home in _REQUEST_HOMES for name in (*_PROMPT_NAMES, "body")]
-        return is_responses_call or any(
-            map(sample.has, (*nested, "response.usage", "response.choices", "response.usage.prompt_tokens"))
-        )
+        beside_input = ["instructions", "previous_response_id", *["model"] * bool(content.json_layout)]
+        is_responses_call = sample.has("input") and sample.has_any(*beside_input)
+        answered = ("response.usage", "response.choices", "response.usage.prompt_tokens")
+        return is_responses_call or sample.has_any(*marks, *nested, *answered)
 
     def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
         record = _as_nested(record)
@@ -94,9 +83,7 @@ class OpenAi(RecordReader):
         if not has_request and not counts and custom_id is None:
             raise BadRecordError("the record has no messages, input or prompt, and no token counts")
         if str(record.get("url")).endswith("/embeddings"):
-            self.job.report.tally(
-                "non-generation-calls", "Embedding requests, which use no prefix cache, left out", place
-            )
+            self.report.tally("non-generation-calls", "Embedding requests, which use no prefix cache, left out", place)
             return
         layers = (response, as_object(record.get("metadata")), as_object(request.get("metadata")), request, record)
         fields = {name: value for layer in layers for name, value in layer.items() if value is not None}
@@ -106,23 +93,18 @@ class OpenAi(RecordReader):
         call.reply, call.reply_ids = _reply(response, record.get("response"))
         if call.reply_ids is None:
             call.reply_ids = token_ids(record.get("output_token_ids"))
-        if logged_ids := fields.get("prompt_token_ids") or fields.get("input_ids"):
-            call.prompt = token_ids(logged_ids)
-            yield call
-            return
         if request.get("system") and isinstance(request.get("prompt"), str):
             request = {"input": request["prompt"]} | request
-        if request.get("messages") is not None or request.get("input") is not None:
-            call.prompt = self._chat(request, response, call, place)
-            yield call
-            return
-        prompts = prompts_in(request.get("prompt"))
-        if len(prompts) > 1:
-            # Usage is summed over the prompts of a call.
-            yield from (Call(line, fields, prompt) for prompt in prompts)
-            return
+        prompts: Sequence[Array | str | Chat | None]
+        if logged_ids := fields.get("prompt_token_ids") or fields.get("input_ids"):
+            prompts = [token_ids(logged_ids)]
+        elif first_of(request, "messages", "input") is not None:
+            prompts = [self._chat(request, response, call, place)]
+        else:
+            prompts = prompts_in(request.get("prompt"))
         call.prompt = prompts[0]
-        yield call
+        # Usage is summed over the prompts of a call.
+        yield from [call] if len(prompts) == 1 else (Call(line, fields, prompt) for prompt in prompts)
 
     def _chat(self, request: Record, response: Record, call: Call, place: str) -> Chat:
         items = embedded(request["messages"]) if request.get("messages") is not None else request["input"]
@@ -133,17 +115,14 @@ class OpenAi(RecordReader):
         messages = tuple(read_messages(items))
         if previous := request.get("previous_response_id"):
             if str(previous) not in self._histories:
-                self.job.report.tally(
-                    "missing-previous-response",
-                    "Requests that continue a response which is not earlier in the log",
-                    place,
-                )
+                what = "Requests that continue a response which is not earlier in the log"
+                self.report.tally("missing-previous-response", what, place)
             messages = self._histories.get(str(previous), ()) + messages
         if not messages:
             raise BadRecordError("the request has no messages")
         if call.reply is None and not response and len(messages) > 1 and messages[-1].role == "assistant":
             messages, call.reply = messages[:-1], messages[-1]
-            self.job.report.tally(
+            self.report.tally(
                 "last-message-as-reply",
                 "Records that end in an assistant message, read as one request and its reply "
                 "(if each is a whole conversation, give --format sharegpt)",
@@ -165,7 +144,7 @@ class Anthropic(OpenAi):
         sample = content.sample
         marks = ("request.system", "params.messages", "result.message", "stop_reason", "response.stop_reason")
         cached = (f"{home}cache_read_input_tokens" for home in ("", "usage.", "response.usage."))
-        return (sample.has("messages") and sample.has("system")) or any(map(sample.has, (*marks, *cached)))
+        return (sample.has("messages") and sample.has("system")) or sample.has_any(*marks, *cached)
 
 
 def usage_fields(usage: Record) -> Record:
@@ -209,17 +188,14 @@ def _find(record: Record, homes: tuple[str, ...], names: tuple[str, ...]) -> Rec
     for home in homes:
         if (inner := as_object(record.get(home))) and (found := _find(inner, homes, names)):
             return found
-    return record if any(record.get(name) is not None for name in names) else None
+    return record if first_of(record, *names) is not None else None
 
 
 def _has_failed(record: Record) -> bool:
     code = as_object(record.get("response")).get("status_code") or record.get("status_code") or record.get("status")
     is_refused = str(code)[:1] in ("4", "5") or code in ("failure", "failed", "error")
-    return (
-        is_refused
-        or bool(record.get("error"))
-        or as_object(record.get("result")).get("type") in ("errored", "canceled", "expired")
-    )
+    is_unserved = as_object(record.get("result")).get("type") in ("errored", "canceled", "expired")
+    return is_refused or is_unserved or bool(record.get("error"))
 
 
 def _reply(response: Record, bare: Any) -> tuple[Message | str | None, Any]:

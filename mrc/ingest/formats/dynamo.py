@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from mrc.ingest.files.report import BadRecordError
-from mrc.ingest.job import Reader, ReadJob, incomplete_prompts
+from mrc.ingest.job import Reader, incomplete_prompts
 from mrc.ingest.records.batch import RecordBatch
 from mrc.ingest.records.content import Content
 from mrc.ingest.records.json_values import Record, decode_as
@@ -41,20 +41,15 @@ _decode_event = msgspec.json.Decoder(_DynamoEvent).decode
 
 
 class Dynamo(Reader):
-    def __init__(self, job: ReadJob) -> None:
-        super().__init__(job)
-        self._has_hashes = False
-        self._first_without_hashes: str | None = None
+    _has_hashes = False
+    _first_without_hashes: str | None = None
 
     @staticmethod
     def matches(content: Content) -> bool:
-        has_events = bool(content.json_layout) and any(map(content.sample.has, ("event", "event_type")))
+        has_events = bool(content.json_layout) and content.sample.has_any("event", "event_type")
         return has_events and b'"dynamo.' in content.head
 
     def read(self, content: Content) -> None:
-        from mrc.ingest.trace.hashed import HashedPrompts
-
-        log = self.job.requests
         for events in content.batches():
             requests = list(_requests(events))
             batch = RecordBatch(content.file, [line for line, _ in requests], [request for _, request in requests])
@@ -65,7 +60,7 @@ class Dynamo(Reader):
             is_hashed = np.array(["input_sequence_hashes" in request for _, request in requests], bool)
             if is_hashed.any():
                 self._has_hashes = True
-                log.store(HashedPrompts).add(batch.select(is_hashed), "dynamo", scope=self.job.id_scope(content))
+                self.job.hashed.add(batch.select(is_hashed), "dynamo", scope=self.job.id_scope(content))
             if not is_hashed.all():
                 self._add_without_hashes(batch.select(~is_hashed))
 
@@ -73,18 +68,12 @@ class Dynamo(Reader):
         log = self.job.requests
         self._first_without_hashes = self._first_without_hashes or batch.place(0)
         rows = log.add(batch, log.read_fields(batch, needs_length=False))
-        log.drop(
-            rows[np.isnan(log["input_tokens"][rows])],
-            "empty-records",
-            "Requests with no hashes and no length, left out",
-        )
+        log.drop("empty-records", "Requests with no hashes and no length", rows[np.isnan(log["input_tokens"][rows])])
 
     def finish(self) -> None:
-        if self._first_without_hashes and not self._has_hashes and not self.job.options.lengths_only:
-            remedy = "Run Dynamo with DYN_REQUEST_TRACE=1."
-            raise incomplete_prompts(
-                self._first_without_hashes, "no request has replay hashes", remedy, has_counts=True
-            )
+        if self._first_without_hashes and not self._has_hashes and not self.options.lengths_only:
+            problem, remedy = "no request has replay hashes", "Run Dynamo with DYN_REQUEST_TRACE=1."
+            raise incomplete_prompts(self._first_without_hashes, problem, remedy, has_counts=True)
 
 
 def _requests(events: RecordBatch) -> Iterator[tuple[int, Record]]:

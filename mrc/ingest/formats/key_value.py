@@ -9,7 +9,7 @@ from mrc.ingest.job import Reader, ReadJob
 from mrc.ingest.records.clock import with_times
 from mrc.ingest.records.content import Content
 from mrc.ingest.trace.accesses import access_columns, unify_keys, whole_column
-from mrc.trace.transform import with_column
+from mrc.trace.columns import latest, with_column
 from mrc.trace.types import Array, dense_ids
 
 _TWITTER_COLUMNS = {"time": "1", "key": "2", "key_size": "3", "size": "4", "operation": "6"}
@@ -40,7 +40,7 @@ class Meta(Reader):
             is_write = ~is_read & batch.ok
             if is_write.any():
                 first, count = batch.place(int(is_write.argmax())), int(repeats[is_write].sum())
-                self.job.report.tally(
+                self.report.tally(
                     "writes-as-reads", "Writes and deletes, which count as accesses like reads", first, count
                 )
             rows = np.repeat(np.flatnonzero(batch.ok), repeats[batch.ok].astype(np.int64))
@@ -53,7 +53,7 @@ class Meta(Reader):
             return
         self._parts.sort(key=lambda part: part[0])
         tables = [table for _, _, table, _ in self._parts]
-        keys, _ = dense_ids(unify_keys([table["key"] for table in tables], self.job.report))
+        keys, _ = dense_ids(unify_keys([table["key"] for table in tables], self.report))
         value_bytes = fill_unknown_sizes(keys, np.concatenate([table["size_bytes"].to_numpy() for table in tables]))
         pieces = np.split(value_bytes, np.cumsum([len(table) for table in tables])[:-1])
         for (order, name, table, key_bytes), piece in zip(self._parts, pieces, strict=True):
@@ -66,9 +66,7 @@ class Twitter(Meta):
         if content.sample.has("key_size") and content.sample.has("value_size"):
             return True
         rows = content.dialect.sample[:20] if content.dialect else []
-        return bool(rows) and 2 * sum(
-            len(cells) >= 7 and cells[5].lower() in _TWITTER_OPERATIONS for cells in rows
-        ) > len(rows)
+        return 2 * sum(len(cells) >= 7 and cells[5].lower() in _TWITTER_OPERATIONS for cells in rows) > len(rows)
 
     def read(self, content: Content) -> None:
         content.name_columns(**_TWITTER_COLUMNS if not content.sample.has("key") else {})
@@ -81,7 +79,7 @@ def fill_unknown_sizes(keys: Array, sizes: Array) -> Array:
     keys, filled, positions = keys[order], sizes[order], np.arange(len(keys))
     is_known = filled > 0
     following = np.minimum.accumulate(np.where(is_known, positions, len(keys) - 1)[::-1])[::-1]
-    preceding = np.maximum.accumulate(np.where(is_known, positions, 0))
+    preceding = latest(is_known)
     has_following = (keys[following] == keys) & is_known[following]
     filled = np.where(has_following, filled[following], np.where(keys[preceding] == keys, filled[preceding], 0))
     restored = np.empty_like(filled)

@@ -37,22 +37,14 @@ class OracleGeneral(Reader):
     def _read_records(self, content: Content, dtype: np.dtype) -> int:
         count = 0
         for records in read_records(content.source, dtype):
-            is_bad = (
-                (records["size_bytes"] < 0)
-                | ((records["next"] >= 2**40) & (records["next"] != _NEVER[1]))
-                | (records["next"] < -2)
-            )
+            sizes, following = records["size_bytes"], records["next"]
+            is_bad = (sizes < 0) | ((following >= 2**40) & (following != _NEVER[1])) | (following < -2)
             if is_bad.any():
                 cause = "the size or the next access is impossible, so this may be another format"
-                self.job.report.reject(content.source, count + int(is_bad.argmax()) + 1, cause, int(is_bad.sum()))
-            if (is_empty := records["size_bytes"] == 0).any():
-                first = content.source.place(count + int(is_empty.argmax()) + 1)
-                self.job.report.tally(
-                    "zero-size-accesses",
-                    "Accesses of size 0, which are kept here and dropped by libCacheSim",
-                    first,
-                    int(is_empty.sum()),
-                )
+                self.report.reject(content.source, count + int(is_bad.argmax()) + 1, cause, int(is_bad.sum()))
+            if len(empty := np.flatnonzero(sizes == 0)):
+                what = "Accesses of size 0, which are kept here and dropped by libCacheSim"
+                self.report.tally("zero-size-accesses", what, content.source.place(count + empty[0] + 1), len(empty))
             count, records = count + len(records), records[~is_bad]
             types = {"time_s": np.float64, "key": np.uint64, "size_bytes": np.int64}
             columns = {name: pa.array(records[name].astype(wanted)) for name, wanted in types.items()}

@@ -12,7 +12,7 @@ from mrc.ingest.records.call import Call, named_fields
 from mrc.ingest.records.chat import Chat
 from mrc.ingest.records.content import Content
 from mrc.ingest.records.json_values import Record, as_object, embedded
-from mrc.ingest.records.times import epoch_unit
+from mrc.ingest.records.times import epoch_unit, iso_time_s
 from mrc.options.reading import SECONDS_PER_UNIT
 
 _CUT = re.compile(
@@ -29,18 +29,18 @@ class LiteLlm(OpenAi):
     def matches(content: Content) -> bool:
         sample = content.sample
         marks = ("call_type", "response_cost", "completionStartTime", "model_parameters", "cache_hit")
-        return sample.has("startTime") and sample.has("prompt_tokens") and any(map(sample.has, marks))
+        return sample.has("startTime") and sample.has("prompt_tokens") and sample.has_any(*marks)
 
     def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
         if record.get("startTime") is None:
             raise BadRecordError("startTime is missing")
         if str(record.get("cache_hit")).lower() == "true":
-            self.job.report.tally(
+            self.report.tally(
                 "response-cache-hits", "Requests answered from LiteLLM's own response cache, left out", place
             )
             return
         if re.search("embedding|rerank|moderation|image|speech|transcription|mcp", str(record.get("call_type"))):
-            self.job.report.tally("non-generation-calls", "Calls that generate no text, left out", place)
+            self.report.tally("non-generation-calls", "Calls that generate no text, left out", place)
             return
         metadata = as_object(record.get("metadata"))
         request = as_object(record.get("model_parameters")) | as_object(record.get("proxy_server_request"))
@@ -62,11 +62,11 @@ class LiteLlm(OpenAi):
     def _check_prompt(self, call: Call, place: str) -> None:
         texts = [message.text for message in call.prompt.messages] if isinstance(call.prompt, Chat) else []
         if _REDACTED in texts:
-            self.job.report.warn(
+            self.report.warn(
                 "prompts-redacted", "LiteLLM redacted prompts. To log them, switch turn_off_message_logging off."
             )
             call.prompt = call.reply = None
-        elif any(map(_CUT.search, texts)) and not self.job.options.lengths_only:
+        elif any(map(_CUT.search, texts)) and not self.options.lengths_only:
             raise incomplete_prompts(place, "LiteLLM cut a long message short", _REMEDY, has_counts=True)
 
 
@@ -81,7 +81,7 @@ def _ttft_s(record: Record) -> float | None:
 
 def _seconds(time: Any) -> float:
     if isinstance(time, str) and ":" in time:
-        time = datetime.fromisoformat(time)
+        return iso_time_s(time)
     if isinstance(time, datetime):
         return time.timestamp()
     return float(time) * SECONDS_PER_UNIT[epoch_unit(float(time)) or "s"]

@@ -19,7 +19,7 @@ class Native(Reader):
         if not content.is_table:
             raise MrcError(f"{content.name}: the file is not Parquet.")
         trace = from_table(content.table(), content.name)
-        stated = self.job.options.source_block_size
+        stated = self.options.source_block_size
         if stated and (logged := getattr(trace, "hash_block_tokens", None)) not in (None, stated):
             raise MrcError(f"{content.name}: the trace was hashed at {logged} tokens a block, not the stated {stated}.")
         self.job.traces.append(trace)

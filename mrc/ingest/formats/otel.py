@@ -65,8 +65,8 @@ class Otel(RecordReader):
     @staticmethod
     def matches(content: Content) -> bool:
         sample = content.sample
-        is_span = any(map(sample.has, ("attributes", "tags", "spans"))) and b'"gen_ai.' in content.head
-        return is_span or any(map(sample.has, ("resourceSpans", "batches", "scopeSpans")))
+        is_span = sample.has_any("attributes", "tags", "spans") and b'"gen_ai.' in content.head
+        return is_span or sample.has_any("resourceSpans", "batches", "scopeSpans")
 
     def read(self, content: Content) -> None:
         self._spans = []
@@ -82,7 +82,7 @@ class Otel(RecordReader):
             if name:
                 self._parents[name] = (name[0], parent)
             if call := _call(span, resource, line):
-                if call.prompt and _is_cut(span, call.fields) and not self.job.options.lengths_only:
+                if call.prompt and _is_cut(span, call.fields) and not self.options.lengths_only:
                     raise incomplete_prompts(place, "a span's messages were cut short", _REMEDY, has_counts=True)
                 found.append((name, call))
         self._spans += [name for name, _ in found]
@@ -101,13 +101,10 @@ class Otel(RecordReader):
                         has_prompt[outer] > has_prompt[row] and not input_tokens[outer] > input_tokens[row]
                     )
                     repeats.add(row if outer_says_more else outer)
-        log.drop(
-            np.array(sorted(repeats), np.int64),
-            "nested-spans",
-            "Spans that repeat the model call of a span around or inside them, left out",
-        )
-        if len(log) and not has_prompt.any() and not self.job.options.lengths_only:
-            self.job.report.warn(
+        what = "Spans that repeat the model call of a span around or inside them"
+        log.drop("nested-spans", what, np.array(sorted(repeats), np.int64))
+        if len(log) and not has_prompt.any() and not self.options.lengths_only:
+            self.report.warn(
                 "spans-without-messages",
                 "The spans hold no messages. Most instrumentations record them under "
                 "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY.",
@@ -126,10 +123,8 @@ def _spans(node: Record, resource: Record) -> Iterator[tuple[Record, Record]]:
 def _names(span: Record) -> tuple[tuple[str, str] | None, str]:
     """The span's own name, and its parent's span id."""
     context = as_object(span.get("context")) or span
-    trace_id, span_id = (
-        first_of(context, "traceId", "trace_id", "traceID"),
-        first_of(context, "spanId", "span_id", "spanID"),
-    )
+    trace_id = first_of(context, "traceId", "trace_id", "traceID")
+    span_id = first_of(context, "spanId", "span_id", "spanID")
     parent = next(iter(objects_in(span.get("references"))), as_object(span.get("parent")))
     parent_id = first_of(span, "parentSpanId", "parent_span_id", "parent_id") or first_of(parent, "span_id", "spanID")
     return (str(trace_id), str(span_id)) if span_id else None, str(parent_id)
@@ -173,9 +168,8 @@ def _is_cut(span: Record, attributes: Record) -> bool:
 
 
 def _prompt(attributes: Record, events: list[Record]) -> Chat | None:
-    messages = embedded(first_of(attributes, "gen_ai.input.messages", "gen_ai.prompt")) or _indexed(
-        attributes, "gen_ai.prompt."
-    )
+    messages = embedded(first_of(attributes, "gen_ai.input.messages", "gen_ai.prompt"))
+    messages = messages or _indexed(attributes, "gen_ai.prompt.")
     named = ((str(event.get("name")).split("."), event) for event in events)
     messages = messages or [
         {"role": name[1]} | _attributes(event) for name, event in named if name[::2] == ["gen_ai", "message"]

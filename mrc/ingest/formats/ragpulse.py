@@ -32,31 +32,26 @@ class RagPulse(Reader):
     def matches(content: Content) -> bool:
         sample = content.sample
         is_trace = b'"sys_prompt"' in content.head[:4096] and sample.has("hash_ids.sys_prompt")
-        return is_trace or (sample.has("token_length") and any(map(sample.has, _PARTS.values())))
+        return is_trace or (sample.has("token_length") and sample.has_any(*_PARTS.values()))
 
     def read(self, content: Content) -> None:
-        if content.sample.has("token_length"):
-            self._read_lengths(content)
-        else:
-            self._read_requests(content)
+        from mrc.ingest.trace.prompt_stores import ChunkedPrompts
+
+        self._prompts = self.job.requests.store(ChunkedPrompts)
+        (self._read_lengths if content.sample.has("token_length") else self._read_requests)(content)
 
     def _read_lengths(self, content: Content) -> None:
-        from mrc.ingest.trace.chunked import ChunkedPrompts
-
         for part, name in enumerate(_PARTS.values()):
             if content.sample.has(name):
                 self._parts_with_lengths.add(part)
                 for batch in content.batches():
-                    ids, tokens = (
-                        batch.counts(name, is_required=True),
-                        batch.counts("token_length", 2**24, is_required=True),
-                    )
-                    self.job.requests.store(ChunkedPrompts).add_lengths(_symbols(part, ids[batch.ok]), tokens[batch.ok])
+                    ids = batch.counts(name, is_required=True)
+                    tokens = batch.counts("token_length", 2**24, is_required=True)
+                    self._prompts.add_lengths(_symbols(part, ids[batch.ok]), tokens[batch.ok])
                 return
 
     def _read_requests(self, content: Content) -> None:
         from mrc.ingest.records.hashes import parse_hashes
-        from mrc.ingest.trace.chunked import ChunkedPrompts
 
         log, first_row = self.job.requests, len(self.job.requests)
         self._traces.append(Path(content.name))
@@ -68,9 +63,7 @@ class RagPulse(Reader):
                 lists.append(np.split(_symbols(part, ids), offsets[1:-1]))
             prompts = [parts for parts, is_sound in zip(zip(*lists, strict=True), batch.ok, strict=True) if is_sound]
             systems, rests = [parts[0] for parts in prompts], [np.concatenate(parts[1:]) for parts in prompts]
-            log.store(ChunkedPrompts).insert_in_parts(
-                log.add(batch, columns), systems, rests, self.job.id_scope(content)
-            )
+            self._prompts.insert_in_parts(log.add(batch, columns), systems, rests, self.job.id_scope(content))
         self._join_weeks(log["time_s"][first_row:], content.name)
 
     def _join_weeks(self, time_s: Array, name: str) -> None:
@@ -79,23 +72,21 @@ class RagPulse(Reader):
         restarts = drops_s > _WEEK_S / 2
         if restarts.any() and np.count_nonzero(drops_s > 0) <= restarts.sum() + len(time_s) // 100:
             time_s += _WEEK_S * np.cumsum(restarts)
-            self.job.report.warn(
+            self.report.warn(
                 "clock-restart",
                 f"{name}: the clock starts again after row {restarts.argmax():,}. "
                 f"The rows from there on are taken to be a week later.",
             )
         elif (drops_s > 0).any():
-            self.job.report.warn(
-                "weeks-mixed",
-                f"{name}: the rows are not in time order, so those of different weeks cannot be told apart.",
-            )
+            mixed = f"{name}: the rows are not in time order, so those of different weeks cannot be told apart."
+            self.report.warn("weeks-mixed", mixed)
 
     def finish(self) -> None:
         if len(self._parts_with_lengths) == len(_PARTS):
             return
         for path in (side for trace in self._traces for side in side_files(trace)):
             for source in open_sources(path, 0, None, lambda _: None):
-                self._read_lengths(Content(source, self.job.options, self.job.report))
+                self._read_lengths(Content(source, self.options, self.report))
 
 
 def _symbols(part: int, ids: Array) -> Array:

@@ -7,9 +7,11 @@ import numpy as np
 
 from mrc.errors import MrcError
 from mrc.ingest.files.report import BadRecordError
+from mrc.ingest.files.sources import DamagedFileError
 from mrc.ingest.job import Reader, ReadJob
 from mrc.ingest.records.content import Content
-from mrc.trace.routing import DENSE_ID, MOST_LAYERS, Routing, same_label, starts_run
+from mrc.trace.columns import same_label, starts_run
+from mrc.trace.routing import DENSE_ID, MOST_LAYERS, Routing
 from mrc.trace.types import Array
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -50,13 +52,13 @@ class RoutingReader(Reader):
         whose = f"{self.model.name} has the experts" if self.model else "ids go from"
         return f"{whose} 0 to {self.most_id:,}"
 
-    def require_experts(self, content: Content) -> None:
+    def read(self, content: Content) -> None:
         if self.model and not self.model.experts:
             raise MrcError(f"{content.name} holds expert routing, and {self.model.name} has no experts.")
 
     def checked(self, choices: Array) -> Array:
         """`choices`, if it is the (tokens, layers, top-k) array of this run's model."""
-        shape, stated = choices.shape, self.job.options.layers_and_top_k()
+        shape, stated = choices.shape, self.options.layers_and_top_k()
         wrong = f"the array has the wrong shape: {shape}"
         if choices.ndim != 3 or 0 in shape[1:]:
             raise BadRecordError(f"{wrong}, where routing is (tokens, layers, top-k)")
@@ -91,13 +93,11 @@ class RoutingReader(Reader):
     def _without_placeholders(self, content: Content, routing: Routing) -> Routing:
         """No router picks one expert twice. Engines leave zeros for dense layers and for tokens they did not run."""
         firsts = np.flatnonzero(starts_run(routing.tokens, routing.layers))
-        if not len(firsts):
-            return routing
         lengths = np.diff(firsts, append=len(routing.tokens))
         is_blank = (np.maximum.reduceat(routing.experts, firsts) == 0) & (lengths > 1)
         if is_blank.any():
             what = "Choices skipped as they are all zeros, which engines write for dense layers and cached tokens"
-            self.job.report.tally("zero-routing", what, content.name, int(is_blank.sum()))
+            self.report.tally("zero-routing", what, content.name, int(is_blank.sum()))
         return routing.where(np.repeat(~is_blank, lengths))
 
     def _warn_of_warm_up(self, content: Content, routing: Routing) -> None:
@@ -115,9 +115,25 @@ class RoutingReader(Reader):
         first, length = int(firsts[is_long][0]), int(lengths[is_long][0])
         early = routing.where(routing.tokens < first + length)
         steps = len(np.unique(early.passes[early.tokens] * MOST_LAYERS + early.layers))
-        self.job.report.warn(
+        self.report.warn(
             "engine-warmup",
             f"{content.name}: {int(lengths[is_long].sum()):,} of its {len(prints):,} tokens are in long runs of "
             f"identical expert choices, the first from token {first:,}. That is how an engine's warm-up looks, and it "
             f"raises the hit rate. Cut them out, or leave the first run unscored with --warmup {steps}.",
         )
+
+
+class RoutingArray(RoutingReader):
+    """A NumPy array of the experts that each token chose, shaped (tokens, layers, top-k)."""
+
+    @staticmethod
+    def matches(content: Content) -> bool:
+        return content.source.head.startswith(NPY_MAGIC)
+
+    def read(self, content: Content) -> None:
+        super().read(content)
+        try:
+            choices = self.checked(npy_array(content.source.read()))
+        except BadRecordError as error:
+            raise DamagedFileError(f"{content.name}: {error}.") from error
+        self.add(content, Routing.of_array(choices, self.options.prompt_tokens or 0))

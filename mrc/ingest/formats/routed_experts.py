@@ -27,21 +27,16 @@ class RoutedExperts(RoutingReader):
         return bool(content.json_layout and _HAS_ROUTING.search(content.head))
 
     def read(self, content: Content) -> None:
-        self.require_experts(content)
+        super().read(content)
         parts: list[Routing] = []
         for batch in content.batches():
             for row, record in batch.records():
                 with batch.guard(row):
-                    found = self._sequences(record, batch.place(row))
-                    if not found:
-                        self.job.report.tally(
-                            "records-without-routing", "Records without routed_experts, skipped", batch.place(row)
-                        )
-                    parts += found
+                    parts += list(self._sequences(record, batch.place(row)))
         if parts:
             self.add(content, Routing.in_turn(parts))
 
-    def _sequences(self, record: dict[str, Any], place: str) -> list[Routing]:
+    def _sequences(self, record: dict[str, Any], place: str) -> Iterator[Routing]:
         """One for each choice of a response."""
         values, prompts = list(_values(record, _FIELD)), list(_values(record, _PROMPT_FIELD))
         prompt, output = _count(record, "prompt_tokens"), _count(record, "completion_tokens")
@@ -49,7 +44,8 @@ class RoutedExperts(RoutingReader):
         # The usage of several choices is their sum.
         decoded = max(output - 1, 0) if output is not None and len(values) == 1 else None
         expected = None if prompt is None or decoded is None or prompts else prompt + decoded - start
-        sequences = []
+        if not values:
+            self.report.tally("records-without-routing", "Records without routed_experts, skipped", place)
         for value in values:
             choices = self._array(value, expected, place)
             if prompts:
@@ -65,13 +61,10 @@ class RoutedExperts(RoutingReader):
             elif prompt is not None:
                 prompt_rows = prompt - start
             else:
-                prompt_rows = self.job.options.prompt_tokens or 0
+                prompt_rows = self.options.prompt_tokens or 0
                 if not prompt_rows:
-                    self.job.report.tally(
-                        "phase-assumed", "Responses without token counts, taken to be all decode", place
-                    )
-            sequences.append(Routing.of_array(choices, max(prompt_rows, 0), start))
-        return sequences
+                    self.report.tally("phase-assumed", "Responses without token counts, taken to be all decode", place)
+            yield Routing.of_array(choices, max(prompt_rows, 0), start)
 
     def _array(self, value: Any, expected_tokens: int | None, place: str) -> Array:
         if isinstance(value, list):
@@ -90,7 +83,7 @@ class RoutedExperts(RoutingReader):
 
     def _raw(self, data: bytes, expected_tokens: int | None, place: str) -> Array:
         """SGLang sends int32 with no shape. It keeps a row for each dense layer too."""
-        if stated := self.job.options.layers_and_top_k():
+        if stated := self.options.layers_and_top_k():
             shapes = [stated]
         elif self.model and (experts := self.model.experts):
             shapes = [(self.model.layers, experts.top_k), (experts.layers, experts.top_k)]

@@ -7,7 +7,8 @@ import numpy as np
 from mrc.errors import MrcError
 from mrc.ingest.formats.routed import RoutingReader
 from mrc.ingest.records.content import Content
-from mrc.trace.routing import MOST_LAYERS, Routing, starts_run
+from mrc.trace.columns import starts_run
+from mrc.trace.routing import MOST_LAYERS, Routing
 from mrc.trace.types import Array
 
 _FIELDS = ("turn", "phase", "step", "layer", "expert")
@@ -19,7 +20,7 @@ class Routes(RoutingReader):
         return all(map(content.sample.has_column, _FIELDS))
 
     def read(self, content: Content) -> None:
-        self.require_experts(content)
+        super().read(content)
         # A row's own size is 0 when the device had the expert, so only the preamble tells.
         sizes = {name: _per_layer(content.head, name) for name in ("expert_bytes", "dense_bytes")}
         has_sizes = bool(sizes["expert_bytes"].any())

@@ -1,10 +1,12 @@
 """What the logs of inference servers have in common."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from typing import ClassVar
 
 from mrc.ingest.files.report import BadRecordError
 from mrc.ingest.files.wrappers import unwrapped
+from mrc.ingest.job import Reader, ReadJob
 from mrc.ingest.records.call import Call
 from mrc.ingest.records.content import Content
 
@@ -14,22 +16,35 @@ _SEARCHED_BYTES = 1 << 18
 _NODE = re.compile(rb"\[pod/([^/\]]+)/[^\]]*\]|([\w.-]+) +\| ")
 
 
-class NodeSettings:
-    """The settings that each node last started with. A node with other settings cannot use the same cache entries."""
+class ServerLog(Reader):
+    #: The settings, as a server prints them at its start, in which nodes must agree to use the same cache entries.
+    key_settings: ClassVar[str]
 
-    def __init__(self, *names: str) -> None:
-        self._settings = re.compile(rf"\b(?:{'|'.join(names)})=[^,]*".encode())
-        self._first: bytes | None = None
-        self._versions: dict[str | None, str | None] = {}
+    def __init__(self, job: ReadJob) -> None:
+        super().__init__(job)
+        #: The file that is being read, or was last.
+        self.name = ""
+        #: By node, the settings that it last started with.
+        self.versions: dict[str | None, str | None] = {}
+        self._first_settings = b""
 
-    def start(self, node: str | None, banner: bytes) -> None:
+    def note_start(self, node: str | None, banner: bytes) -> None:
         # The first settings get no label, so that they share with files of the same log that show none.
-        settings = b" ".join(self._settings.findall(banner))
-        self._first = self._first or settings
-        self._versions[node] = None if settings == self._first else settings.decode()
+        settings = b" ".join(re.findall(rf"\b(?:{self.key_settings.replace(' ', '|')})=[^,]*".encode(), banner))
+        self._first_settings = self._first_settings or settings
+        self.versions[node] = None if settings == self._first_settings else settings.decode()
 
-    def version(self, node: str | None) -> str | None:
-        return self._versions.get(node)
+    def logged_calls(self, content: Content) -> Iterator[Call]:
+        for line, text in unwrapped(content.text.lines(), content.source):
+            # Text that was copied from a web page may have no plain space left.
+            text = text if b" " in text else text.replace("\u00a0".encode(), b" ")
+            try:
+                yield from list(self.read_line(line, text))
+            except (BadRecordError, RecursionError) as error:
+                content.text.reject(line, error)
+
+    def read_line(self, line: int, text: bytes) -> Iterator[Call]:
+        raise NotImplementedError
 
 
 def mentions(content: Content, signs: dict[bytes, bytes]) -> bool:
@@ -42,16 +57,6 @@ def mentions(content: Content, signs: dict[bytes, bytes]) -> bool:
         return False
     unquoted = re.compile(rb'[^"]*?(?:%b)' % b"|".join(found))
     return any(unquoted.match(text) for _, text in unwrapped(enumerate(head.split(b"\n")), content.source))
-
-
-def logged_calls(content: Content, read_line: Callable[[int, bytes], Iterable[Call]]) -> Iterator[Call]:
-    for line, text in unwrapped(content.text.lines(), content.source):
-        # Text that was copied from a web page may have no plain space left.
-        text = text if b" " in text else text.replace("\u00a0".encode(), b" ")
-        try:
-            yield from list(read_line(line, text))
-        except (BadRecordError, RecursionError) as error:
-            content.text.reject(line, error)
 
 
 def node_in(text: bytes) -> str | None:

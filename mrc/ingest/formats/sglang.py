@@ -9,8 +9,8 @@ import numpy as np
 
 from mrc.ingest.files.report import BadRecordError
 from mrc.ingest.files.wrappers import DATE
-from mrc.ingest.formats.server_log import NodeSettings, logged_calls, mentions, node_in
-from mrc.ingest.job import Reader, ReadJob, incomplete_prompts
+from mrc.ingest.formats.server_log import ServerLog, mentions, node_in
+from mrc.ingest.job import incomplete_prompts
 from mrc.ingest.records.batch import RecordBatch
 from mrc.ingest.records.call import Call, call_batches, named_fields, prompts_in, token_ids
 from mrc.ingest.records.content import Content
@@ -21,28 +21,24 @@ _EVENT = re.compile(rb'"event"\s*:\s*"request\.(?:received|finished)')
 _TEXT = re.compile(rb"(Receive|Finish): obj=")
 _SIGNS = {b": obj=": rb"\w+ReqInput\(", b"server_args=ServerArgs(": b"", b"Prefill batch": b"[.,] #new-seq: "}
 _BANNER = re.compile(rb"""[^'"]*server_args=ServerArgs\(""")
-_KEY_SETTINGS = "model_path revision dtype quantization kv_cache_dtype tp_size pp_size"
 _REMEDY = "Start SGLang with --log-requests --log-requests-level 3."
 # At its default level SGLang keeps this many items from each end of a longer string or list.
 _KEPT = 1024
 _ZONE_STEP_S = 900
 
 
-class SglangLog(Reader):
-    def __init__(self, job: ReadJob) -> None:
-        super().__init__(job)
-        self._name = ""
-        self._has_requests = False
-        self._node_settings = NodeSettings(*_KEY_SETTINGS.split())
+class SglangLog(ServerLog):
+    key_settings = "model_path revision dtype quantization kv_cache_dtype tp_size pp_size"
+    _has_requests = False
 
     @staticmethod
     def matches(content: Content) -> bool:
         return _is_json_log(content) or mentions(content, _SIGNS)
 
     def read(self, content: Content) -> None:
-        self._name = content.name
+        self.name = content.name
         is_document = content.json_layout == "document"
-        calls = self._document_calls(content) if is_document else logged_calls(content, self._read_line)
+        calls = self._document_calls(content) if is_document else self.logged_calls(content)
         for batch, group in call_batches(content, calls):
             _move_to_arrival(batch)
             self.job.calls.add(batch, group)
@@ -53,7 +49,7 @@ class SglangLog(Reader):
                 with batch.guard(row):
                     yield from list(self._calls(int(batch.lines[row]), record, b""))
 
-    def _read_line(self, line: int, text: bytes) -> Iterator[Call]:
+    def read_line(self, line: int, text: bytes) -> Iterator[Call]:
         start = text.find(b"{")
         if (match := _TEXT.search(text)) and not 0 <= start < match.start():
             obj, at = read_repr(text, match.end(), token_ids)
@@ -64,7 +60,7 @@ class SglangLog(Reader):
         elif start >= 0 and (_EVENT.search(text) or text.startswith(b'{"timestamp"', start)):
             yield from self._calls(line, as_object(loads(text[start:])), text[:start])
         elif _BANNER.match(text):
-            self._node_settings.start(node_in(text), text)
+            self.note_start(node_in(text), text)
 
     def _calls(self, line: int, record: Record, prefix: bytes) -> Iterator[Call]:
         is_end = record.get("event") == "request.finished"
@@ -80,28 +76,23 @@ class SglangLog(Reader):
             return
         self._has_requests = True
         logged_time = record.get("timestamp") or ((date := DATE.search(prefix)) and b" ".join(date.groups()).decode())
-        prompts = [None] if self.job.options.lengths_only else self._prompts(line, obj)
+        prompts = [None] if self.options.lengths_only else self._prompts(line, obj)
         for at, prompt in enumerate(prompts):
-            settings = {
-                name: _item(obj.get(name), at)
-                for name in ("lora_id", "lora_path", "cache_salt", "extra_key", "priority")
-            }
-            salts = [settings["cache_salt"], settings["extra_key"], self._media_digest(obj)]
+            salts = [_item(obj.get("cache_salt"), at), _item(obj.get("extra_key"), at), self._media_digest(obj)]
             fields = named_fields(
                 input_tokens=meta.get("prompt_tokens"),
                 output_tokens=meta.get("completion_tokens"),
                 cached_tokens=meta.get("cached_tokens"),
                 ttft_s=meta.get("first_token_latency"),
                 conversation=obj.get("session_id") or obj.get("conversation_id"),
-                adapter=settings["lora_path"] or settings["lora_id"],
+                adapter=_item(obj.get("lora_path"), at) or _item(obj.get("lora_id"), at),
                 salt=str(salts) if any(salts) else None,
-                version=self._node_settings.version(node_in(prefix)),
-                priority=settings["priority"],
+                version=self.versions.get(node_in(prefix)),
+                priority=_item(obj.get("priority"), at),
                 node=node_in(prefix) or meta.get("dp_rank"),
             )
-            fields |= {"timestamp": logged_time} | {
-                name: meta.get(name) for name in ("e2e_latency", "request_received_ts")
-            }
+            fields |= {name: meta.get(name) for name in ("e2e_latency", "request_received_ts")}
+            fields["timestamp"] = logged_time
             rid = _item(rids, at)
             call = Call(line, record | fields, prompt, request_id=None if rid is None else str(rid), is_end=is_end)
             if not _is_elided(out.get("output_ids")):
@@ -115,14 +106,14 @@ class SglangLog(Reader):
         media = [obj.get(name) for name in ("image_data", "video_data", "audio_data")]
         if all(str(item) in ("None", "[]") for item in media):
             return None
-        self.job.report.warn(
+        self.report.warn(
             "media-key-spaces", "Requests with images, video or audio share only with those that have the same media."
         )
         return hashlib.sha256(str(media).encode(errors="replace")).hexdigest()
 
     def _prompts(self, line: int, obj: Record) -> list[Any]:
         ids, text = obj.get("input_ids"), obj.get("text")
-        place = f"{self._name}, line {line}"
+        place = f"{self.name}, line {line}"
         if ids is None and text is None:
             if "input_embeds" in obj:
                 return [None]
@@ -136,7 +127,7 @@ class SglangLog(Reader):
 
     def finish(self) -> None:
         if not self._has_requests:
-            raise incomplete_prompts(self._name, "SGLang logged no requests", _REMEDY)
+            raise incomplete_prompts(self.name, "SGLang logged no requests", _REMEDY)
 
 
 def _is_json_log(content: Content) -> bool:

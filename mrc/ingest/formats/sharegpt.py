@@ -6,7 +6,6 @@ import numpy as np
 
 from mrc.ingest.files.report import BadRecordError, shown
 from mrc.ingest.formats.api import RecordReader
-from mrc.ingest.job import ReadJob
 from mrc.ingest.records.call import Call, named_fields
 from mrc.ingest.records.chat import Chat, read_chat
 from mrc.ingest.records.content import Content
@@ -17,16 +16,12 @@ _NAMES = ("conversations", "conversation", "messages")
 
 
 class ShareGpt(RecordReader):
-    def __init__(self, job: ReadJob) -> None:
-        super().__init__(job)
-        self._conversations = 0
+    _conversations = 0
 
     @staticmethod
     def matches(content: Content) -> bool:
-        sample = content.sample
-        return sample.has("conversations") or any(
-            isinstance(turns, list) for turns in sample.values("conversation")[:1]
-        )
+        firsts = content.sample.values("conversation")[:1]
+        return content.sample.has("conversations") or any(isinstance(turns, list) for turns in firsts)
 
     def calls(self, record: Record, line: int, place: str) -> Iterator[Call]:
         lists = (embedded(value) for name, value in record.items() if name.strip().lower() in _NAMES)
@@ -45,4 +40,4 @@ class ShareGpt(RecordReader):
 
     def finish(self) -> None:
         if self._conversations > 1 and np.isnan(self.job.requests["time_s"]).all():
-            self.job.report.warn(ONE_AT_A_TIME.code, ONE_AT_A_TIME)
+            self.report.warn(ONE_AT_A_TIME.code, ONE_AT_A_TIME)

@@ -8,7 +8,8 @@ from mrc.ingest.formats.routed import RoutingReader
 from mrc.ingest.records.batch import RecordBatch
 from mrc.ingest.records.content import Content
 from mrc.ingest.records.json_values import embedded
-from mrc.trace.routing import MOST_LAYERS, Routing, starts_run
+from mrc.trace.columns import starts_run
+from mrc.trace.routing import MOST_LAYERS, Routing
 from mrc.trace.types import Array
 
 _TOKEN, _LAYER, _IDS = "token_idx", "layer", "topk_ids"
@@ -22,7 +23,7 @@ class TopKRows(RoutingReader):
         return content.sample.has_column(_IDS)
 
     def read(self, content: Content) -> None:
-        self.require_experts(content)
+        super().read(content)
         self._requests: dict[str | None, int] = {}
         self._model_name: str | None = None
         self._sizes_bytes = np.zeros(MOST_LAYERS, np.int64)
@@ -34,14 +35,8 @@ class TopKRows(RoutingReader):
         tokens = _number_tokens(request, position, layer)
         firsts = np.unique(tokens, return_index=True)[1]
         passes = _number_passes(firsts, request, position, layer, is_decode, logged_pass)
-        routing = Routing(
-            passes,
-            position[firsts],
-            is_decode[firsts] == 1,
-            np.repeat(tokens, lengths),
-            np.repeat(layer, lengths),
-            np.concatenate([part[1] for part in parts]),
-        )
+        choices = np.repeat(tokens, lengths), np.repeat(layer, lengths), np.concatenate([ids for _, ids in parts])
+        routing = Routing(passes, position[firsts], is_decode[firsts] == 1, *choices)
         sizes = {"size_bytes": self._sizes_bytes} if self._sizes_bytes.any() else {}
         if sizes and len(unsized := layer[self._sizes_bytes[layer] == 0]):
             raise MrcError(
@@ -52,8 +47,7 @@ class TopKRows(RoutingReader):
     def _without_headers(self, batch: RecordBatch) -> RecordBatch:
         """Loggers open a file with a record of the model and the engine."""
         is_header = batch.map_labels("type", lambda kind: (kind or "").lower() in ("meta", "header"), bool)
-        if batch.has("model"):
-            self._model_name = self._model_name or next(filter(None, batch.labels("model")[1]), None)
+        self._model_name = self._model_name or next(filter(None, batch.labels("model")[1]), None)
         return batch.select(~is_header)
 
     def _rows(self, batch: RecordBatch) -> tuple[Array, Array]:
@@ -66,7 +60,7 @@ class TopKRows(RoutingReader):
         request = batch.map_labels(request_field, lambda name: self._requests.setdefault(name, len(self._requests)))
         phase = batch.map_labels("phase", lambda name: _PHASES.get(name.lower(), -1) if name else np.nan)
         batch.reject_values(phase < 0, "phase", "is neither prefill nor decode")
-        is_decode = np.where(np.isnan(phase), position >= (self.job.options.prompt_tokens or 0), phase)
+        is_decode = np.where(np.isnan(phase), position >= (self.options.prompt_tokens or 0), phase)
         logged_pass = np.nan_to_num(batch.counts("step", 2**31 - 1), nan=-1)
         sizes_bytes = batch.counts("expert_bytes")
         is_sized = batch.ok & (sizes_bytes > 0)
@@ -133,8 +127,7 @@ def _number_passes(
     """Each token's pass. `firsts` is its first row."""
     if (logged_pass >= 0).all():
         # A pass is of one phase, so a logged step that mixes them is cut in two.
-        passes = np.unique(logged_pass[firsts] * 2 + is_decode[firsts], return_inverse=True)[1]
-        return np.asarray(passes)
+        return np.unique(logged_pass[firsts] * 2 + is_decode[firsts], return_inverse=True)[1]
     requests, decodes = request[firsts], is_decode[firsts]
     begins = starts_run(requests, decodes) | (decodes == 1) | (np.diff(position[firsts], prepend=-1) <= 0)
     passes = np.cumsum(begins) - 1

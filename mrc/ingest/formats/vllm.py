@@ -7,20 +7,19 @@ after it. A reply, where logged, is split in the same way.
 import re
 from collections import Counter
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
 from mrc.ingest.files.report import BadRecordError
 from mrc.ingest.files.wrappers import DATE
-from mrc.ingest.formats.server_log import NodeSettings, logged_calls, mentions, node_in
-from mrc.ingest.job import Reader, ReadJob, incomplete_prompts
+from mrc.ingest.formats.server_log import ServerLog, mentions, node_in
+from mrc.ingest.job import ReadJob, incomplete_prompts
 from mrc.ingest.records.call import Call, named_fields, token_ids
 from mrc.ingest.records.content import Content
 from mrc.ingest.records.json_values import as_object
 from mrc.ingest.records.reprs import read_repr
-from mrc.ingest.records.times import ASSUMED_YEAR, across_new_year
+from mrc.ingest.records.times import ASSUMED_YEAR, across_new_year, iso_time_s
 from mrc.trace.types import Array
 
 _SIGNS = {
@@ -38,50 +37,49 @@ _CLOCK = re.compile(rb"\b(\d\d-\d\d) (\d\d:\d\d:\d\d(?:\.\d+)?)")
 _IDS = re.compile(rb"prompt[_ ]token[_ ]ids: ")
 _ADAPTER = re.compile(rb"lora_request: (None|LoRARequest\(.*?\))[,.]")
 _MOST_LOGGED = re.compile(rb"max_log_len(?:=|': )(\d+)")
-_KEY_SETTINGS = "model revision dtype quantization kv_cache_dtype tensor_parallel_size pipeline_parallel_size"
 _UNLOGGED_REPLY = re.compile(r"<streaming_complete: (\d+) tokens>")
 _API_DECORATION = re.compile(r"^(chat)?cmpl-|[-_]\d+$")
 _IMAGE_MARKS = ("<|image_pad|>", "<|video_pad|>", "<|image|>", "<start_of_image>", "<image>")
 _REMEDY = "Start vLLM with --enable-log-requests and --log-level DEBUG (or VLLM_LOGGING_LEVEL=DEBUG), no --max-log-len."
 
 
-class VllmLog(Reader):
+class VllmLog(ServerLog):
+    key_settings = "model revision dtype quantization kv_cache_dtype tensor_parallel_size pipeline_parallel_size"
+
     def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
         # A DEBUG line waits here for its INFO line, by (request id, whether it is the reply).
         self._detailed: dict[tuple[str, bool], Call] = {}
         self._salts: dict[str, Any] = {}
-        self._node_settings = NodeSettings(*_KEY_SETTINGS.split())
         self._most_logged: int | None = None
         self._lengths: Counter[tuple[int, int]] = Counter()
         self._first_without_prompt: str | None = None
         self._has_yearless_times = False
         self._yearless_rows: list[Array] = []
-        self._name = ""
 
     @staticmethod
     def matches(content: Content) -> bool:
         return mentions(content, _SIGNS)
 
     def read(self, content: Content) -> None:
-        self._name, self._has_yearless_times = content.name, False
+        self.name, self._has_yearless_times = content.name, False
         rows = self.job.calls.add_all(content, self._calls(content))
         if self._has_yearless_times:
             self._yearless_rows.append(rows[rows >= 0])
 
     def _calls(self, content: Content) -> Iterator[Call]:
-        yield from logged_calls(content, self._read_line)
+        yield from self.logged_calls(content)
         yield from self._detailed.values()
         self._detailed = {}
 
-    def _read_line(self, line: int, text: bytes) -> Iterator[Call]:
+    def read_line(self, line: int, text: bytes) -> Iterator[Call]:
         if not (match := _MESSAGE.search(text)):
             return
         prefix, rest = text[: match.start()], text[match.end() :].rstrip()
         if match["arguments"]:
             self._most_logged = int(limit[1]) if (limit := _MOST_LOGGED.search(rest)) else self._most_logged
         elif match["started"]:
-            self._node_settings.start(node_in(prefix), rest)
+            self.note_start(node_in(prefix), rest)
         elif match["posted"]:
             if b'"cache_salt"' in rest:
                 self._salts[match["posted"].decode()] = as_object(rest.decode()).get("cache_salt")
@@ -109,7 +107,7 @@ class VllmLog(Reader):
         adapter = found[1].decode() if found and found[1] != b"None" else None
         salt = self._salts.pop(request_id, None) or self._salts.get(_API_DECORATION.sub("", request_id))
         node = node_in(prefix)
-        labels = named_fields(adapter=adapter, salt=salt, version=self._node_settings.version(node), node=node)
+        labels = named_fields(adapter=adapter, salt=salt, version=self.versions.get(node), node=node)
         call.fields = {"time_s": self._seconds(prefix)} | labels | call.fields
         if not is_whole:
             self._detailed[request_id, False] = call
@@ -117,22 +115,19 @@ class VllmLog(Reader):
         if call.prompt is not None:
             yield call
             return
-        self._first_without_prompt = self._first_without_prompt or f"{self._name}, line {line}"
-        self.job.report.tally(
-            "prompts-not-logged", "Requests logged with no prompt, left out", f"{self._name}, line {line}"
-        )
+        place = f"{self.name}, line {line}"
+        self._first_without_prompt = self._first_without_prompt or place
+        self.report.tally("prompts-not-logged", "Requests logged with no prompt, left out", place)
 
     def _prompt(self, line: int, text: str | None, ids: Array | None) -> Array | str | None:
         if text and any(mark in text for mark in _IMAGE_MARKS):
-            self.job.report.warn(
-                "image-placeholders",
-                "vLLM logs every image as the same placeholder, so sharing after one is overstated.",
-            )
+            overstated = "vLLM logs every image as the same placeholder, so sharing after one is overstated."
+            self.report.warn("image-placeholders", overstated)
         prompt = text if ids is None else ids
         if prompt is not None:
             if len(prompt) == self._most_logged:
                 raise incomplete_prompts(
-                    f"{self._name}, line {line}", f"--max-log-len {len(prompt)} cut the prompt", _REMEDY
+                    f"{self.name}, line {line}", f"--max-log-len {len(prompt)} cut the prompt", _REMEDY
                 )
             self._lengths[len(prompt), -1 if text is None or ids is None else len(text)] += 1
         return prompt
@@ -161,19 +156,14 @@ class VllmLog(Reader):
         else:
             return None
         try:
-            moment = datetime.fromisoformat(text)
+            return iso_time_s(text)
         except ValueError as error:
             raise BadRecordError(f"the time is impossible: {error}") from error
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     def finish(self) -> None:
         if not self._lengths:
-            problem = (
-                "vLLM logged requests without their prompts, as at INFO"
-                if self._first_without_prompt
-                else "vLLM logged no requests"
-            )
-            raise incomplete_prompts(self._first_without_prompt or self._name, problem, _REMEDY)
+            logged = "requests without their prompts, as at INFO" if self._first_without_prompt else "no requests"
+            raise incomplete_prompts(self._first_without_prompt or self.name, f"vLLM logged {logged}", _REMEDY)
         self._check_for_cut_prompts()
         if self._yearless_rows:
             rows = np.unique(np.concatenate(self._yearless_rows))
@@ -185,10 +175,10 @@ class VllmLog(Reader):
         # Text and ids are cut to the same length, which uncut prompts have only if each character is a token.
         is_character_a_token = any(length == characters < longest for length, characters in self._lengths)
         if self._lengths[longest, longest] > 1 and not is_character_a_token:
-            raise incomplete_prompts(self._name, f"prompts are cut at {longest}, as by --max-log-len", _REMEDY)
+            raise incomplete_prompts(self.name, f"prompts are cut at {longest}, as by --max-log-len", _REMEDY)
         at_longest = sum(count for (length, _), count in self._lengths.items() if length == longest)
         if at_longest >= max(3, 0.3 * self._lengths.total()):
-            self.job.report.warn(
+            self.report.warn(
                 "prompts-maybe-cut",
                 f"{at_longest:,} prompts have the same, greatest length of {longest:,}. If --max-log-len cut them, "
                 "the hit rate is wrong.",

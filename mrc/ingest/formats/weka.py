@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from mrc.ingest.job import Reader, ReadJob
+from mrc.ingest.job import Reader
 from mrc.ingest.records.batch import RecordBatch, as_label
 from mrc.ingest.records.clock import with_times
 from mrc.ingest.records.content import Content
@@ -30,18 +30,13 @@ _decode_entries = msgspec.json.Decoder(list[_WekaEntry], strict=False).decode
 
 
 class Weka(Reader):
-    def __init__(self, job: ReadJob) -> None:
-        super().__init__(job)
-        self._conversations = 0
+    _conversations = 0
 
     @staticmethod
     def matches(content: Content) -> bool:
         return bool(content.json_layout) and content.sample.has("requests") and b'"hash_ids"' in content.head
 
     def read(self, content: Content) -> None:
-        from mrc.ingest.trace.hashed import HashedPrompts
-
-        prompts = self.job.requests.store(HashedPrompts)
         for documents in content.batches():
             columns = documents.cells("requests"), documents.values("block_size"), documents.values("hash_id_scope")
             stated = documents.stated()
@@ -53,14 +48,13 @@ class Weka(Reader):
                     decoded = decode_as(_decode_entries, entries, "in requests")
                     requests = [common | request for request in _requests(decoded, 0)]
                 is_local = self.job.id_scope(content, is_local=as_label(id_scope) != "global") is not None
-                for batch in with_times(
-                    [RecordBatch(content.file, [documents.lines[row]] * len(requests), requests)], "s"
-                ):
-                    prompts.add(batch, "weka", scope=self._conversations if is_local else None, usual_block_tokens=64)
+                scope, lines = self._conversations if is_local else None, [documents.lines[row]] * len(requests)
+                for batch in with_times([RecordBatch(content.file, lines, requests)], "s"):
+                    self.job.hashed.add(batch, "weka", scope=scope, usual_block_tokens=64)
 
     def finish(self) -> None:
         if self._conversations > 1:
-            self.job.report.warn(NO_COMMON_CLOCK.code, NO_COMMON_CLOCK)
+            self.report.warn(NO_COMMON_CLOCK.code, NO_COMMON_CLOCK)
 
 
 def _requests(entries: list[_WekaEntry], start_s: float) -> Iterator[Record]:

@@ -10,13 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from mrc.errors import MrcError
 from mrc.ingest.fields import ALIASES, plain
 from mrc.ingest.files.report import BadRecordError, ReadReport, shown
 from mrc.ingest.files.sources import Source
 from mrc.ingest.options import ReadOptions
 from mrc.ingest.records.json_values import Record, as_object, loads
-from mrc.ingest.records.numbers import AmbiguousError, NumberColumn, plain_numbers
+from mrc.ingest.records.numbers import NumberColumn, plain_numbers
 from mrc.trace.conform import without_dictionary
 from mrc.trace.types import Array
 
@@ -87,6 +86,9 @@ class RecordBatch:
     def has(self, field: str) -> bool:
         return bool(self.locate(field))
 
+    def has_any(self, *fields: str) -> bool:
+        return any(map(self.has, fields))
+
     def has_column(self, name: str) -> bool:
         """Whether a column has this very name, even if that is also the name of a field."""
         return bool(self._locate_name(name))
@@ -147,14 +149,12 @@ class RecordBatch:
 
     def numbers(self, field: str, *, is_whole: bool = False, is_required: bool = False) -> Array:
         """Floats, with NaN where a value is missing. Rows with anything else are rejected."""
-        numbers = typed_numbers(self.column(field))
+        numbers = typed_numbers(self.column(field)) if self.has(field) else np.full(len(self), np.nan)
         if numbers is None:
             column = NumberColumn(self.file.options.decimal, self.file.delimiter, is_whole=is_whole)
-            try:
-                numbers = self.file.number_columns.setdefault(field, column).read(self.texts(field))
-            except AmbiguousError as error:
-                row, advice = error.args
-                raise MrcError(f"{self.place(row)}: {self.describe(field, row)} {advice}") from None
+            numbers = self.file.number_columns.setdefault(field, column).read(
+                self.texts(field), lambda row: f"{self.place(row)}: {self.describe(field, row)}"
+            )
         self.reject_values(np.isinf(numbers), field, "is not a number")
         if is_whole:
             self.reject_values(np.floor(numbers) < numbers, field, "is not a whole number")

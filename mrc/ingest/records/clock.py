@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 
 from mrc.errors import MrcError
 from mrc.ingest.fields import TIME_UNITS, plain
-from mrc.ingest.files.report import ReadReport
 from mrc.ingest.records.batch import RecordBatch, typed_numbers
 from mrc.ingest.records.numbers import is_missing, matches
 from mrc.ingest.records.times import Dates, epoch_unit, iso_seconds, temporal_seconds
@@ -91,31 +90,25 @@ class _TimeColumn:
         known = numbers[np.isfinite(numbers)]
         if self._unit is None and len(known):
             name = batch.name_of("time")
-            self._unit = batch.file.options.time_unit or TIME_UNITS.get(plain(name))
-            self._unit = self._unit or self._guessed_unit(name, known, batch.file.report)
+            stated = batch.file.options.time_unit or TIME_UNITS.get(plain(name))
+            self._unit, doubt = (stated, None) if stated else self._guessed_unit(name, known)
+            if doubt:
+                batch.file.report.warn("time-unit-assumed", doubt)
         return self._unit or "s"
 
-    def _guessed_unit(self, name: str, known: Array, report: ReadReport) -> str:
+    def _guessed_unit(self, name: str, known: Array) -> tuple[str, str | None]:
+        """The unit, and a warning if it may well be another."""
         if unit := epoch_unit(float(known[0])):
-            if unit == "s" and self._format_unit == "ms":
-                report.warn(
-                    "time-unit-assumed",
-                    f"{name!r} looks like Unix seconds. If it is milliseconds, give --time-unit ms.",
-                )
-            return unit
+            doubt = f"{name!r} looks like Unix seconds. If it is milliseconds, give --time-unit ms."
+            return unit, doubt if unit == "s" and self._format_unit == "ms" else None
         # Many tools borrow Mooncake's hashes and keep a clock of their own.
         is_renamed, has_fractions = plain(name) != "timestamp", bool((known % 1).any())
+        taken = f"The unit of {name!r} is taken to be"
         if self._format_unit is None or (self._format_unit == "ms" and is_renamed and has_fractions):
-            report.warn(
-                "time-unit-assumed",
-                f"The unit of {name!r} is taken to be seconds. If not, give --time-unit (d for spreadsheet days).",
-            )
-            return "s"
+            return "s", f"{taken} seconds. If not, give --time-unit (d for spreadsheet days)."
         if self._format_unit == "ms" and (is_renamed or has_fractions):
-            report.warn(
-                "time-unit-assumed", f"The unit of {name!r} is taken to be milliseconds. If not, give --time-unit."
-            )
-        return self._format_unit
+            return "ms", f"{taken} milliseconds. If not, give --time-unit."
+        return self._format_unit, None
 
 
 def _time_texts(batch: RecordBatch) -> pa.Array:

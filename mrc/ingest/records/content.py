@@ -1,6 +1,5 @@
 """One input file, seen in whichever way a format needs: bytes, lines, or batches of records."""
 
-import io
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
@@ -37,10 +36,6 @@ class Content:
         self.is_empty = self._text is not None and not self.head.strip() and len(source.head) < HEAD_BYTES
         if self.is_table:
             source.unit = "row"
-
-    @classmethod
-    def of_table(cls, table: pa.Table, name: str, index: int, options: ReadOptions, report: ReadReport) -> "Content":
-        return cls(Source(name, io.BytesIO(), (index,), lambda _: None), options, report, table)
 
     @property
     def text(self) -> TextFile:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from mrc.ingest.fields import field_named, plain
-from mrc.ingest.files.limits import RECORD_BYTES
+from mrc.ingest.files.sources import RECORD_BYTES
 from mrc.ingest.files.text import TextFile
 from mrc.trace.types import Array
 

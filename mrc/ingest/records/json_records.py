@@ -17,6 +17,7 @@ from mrc.ingest.files.report import TOO_DEEP, BadRecordError, shown
 from mrc.ingest.files.sources import DamagedFileError
 from mrc.ingest.files.text import TextFile, count_line_ends
 from mrc.ingest.files.wrappers import DATE, unwrapped, wraps
+from mrc.ingest.records.json_scan import RecordScanner
 from mrc.ingest.records.json_values import Record, decode_top_level, loads
 
 Layout = Literal["lines", "log", "wrapped", "document", "lists"]
@@ -128,8 +129,6 @@ def _list_records(first_line: int, piece: bytes, file: TextFile) -> _Numbered:
 
 
 def _document_texts(file: TextFile) -> Iterator[list[tuple[int, bytes]]]:
-    from mrc.ingest.records.json_scan import RecordScanner
-
     scanner = RecordScanner()
     held: list[bytes] = []
     start_line = 0

@@ -1,21 +1,19 @@
 """Numbers as people and spreadsheets spell them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mrc.errors import MrcError
 from mrc.trace.types import Array
 
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _MISSING = r"(?i)^(|null|none|nan|n/?a|-|\\n)$"
 _SPACED_THOUSANDS = "^[-+]?\\d{1,3}([ '_\u00a0\u202f\u2019]\\d{3})+([.,]\\d+)?$"
 _OTHER_MARK = {".": ",", ",": "."}
-
-
-class AmbiguousError(Exception):
-    """A column can be read in two ways. Holds the first such row and what to do."""
 
 
 def any_match(texts: pa.Array, pattern: str) -> bool:
@@ -44,7 +42,7 @@ class NumberColumn:
     def __init__(self, decimal: str | None, delimiter: str | None, *, is_whole: bool) -> None:
         self._decimal, self._delimiter, self._is_whole = decimal, delimiter, is_whole
 
-    def read(self, texts: pa.Array) -> Array:
+    def read(self, texts: pa.Array, describe: Callable[[int], str]) -> Array:
         """Floats, with NaN for a missing value and infinity for one that is no number."""
         numbers = plain_numbers(texts)
         may_group_by_dots = self._decimal == "," or (self._decimal is None and self._delimiter in (";", "\t"))
@@ -53,7 +51,7 @@ class NumberColumn:
         texts = pc.utf8_trim_whitespace(texts)
         unspaced = pc.replace_substring_regex(texts, r"[^-+.,\d]", "")
         texts = pc.if_else(matches(texts, _SPACED_THOUSANDS), unspaced, texts)
-        decimal = self._decimal_mark(texts)
+        decimal = self._decimal_mark(texts, describe)
         thousands = _OTHER_MARK[decimal]
         is_grouped = matches(
             texts, rf"^[-+]?[1-9]\d{{0,2}}(\{thousands}\d{{2,3}})*\{thousands}\d{{3}}(\{decimal}\d*)?$"
@@ -65,7 +63,7 @@ class NumberColumn:
         read: Any = plain_numbers(pc.if_else(is_number, texts, "inf"))
         return np.where(is_missing(texts), np.nan, read)
 
-    def _decimal_mark(self, texts: pa.Array) -> str:
+    def _decimal_mark(self, texts: pa.Array, describe: Callable[[int], str]) -> str:
         self._decimal = self._decimal or self._shown_decimal_mark(texts)
         if self._decimal:
             return self._decimal
@@ -82,9 +80,8 @@ class NumberColumn:
         may_group = self._delimiter in (";", "\t") and not self._is_whole and any_match(texts, r"^[-+]?\d{1,3}$")
         if (mark == "." and not may_group) or (mark == "," and self._delimiter == ";"):
             return mark
-        raise AmbiguousError(
-            int(marked.argmax()), "could have a decimal mark or a thousands separator. Give --decimal , or --decimal ."
-        )
+        advice = "Give --decimal , or --decimal ."
+        raise MrcError(f"{describe(int(marked.argmax()))} could have a decimal mark or a thousands separator. {advice}")
 
     @staticmethod
     def _shown_decimal_mark(texts: pa.Array) -> str | None:

@@ -38,6 +38,12 @@ def iso_seconds(texts: pa.Array) -> Array | None:
     return None
 
 
+def iso_time_s(text: str) -> float:
+    """The same for one time. It raises ValueError."""
+    moment = datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 def temporal_seconds(column: pa.Array) -> Array:
     column = column.cast(pa.timestamp("s")) if pa.types.is_date(column.type) else column
     ticks_per_s = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]

@@ -83,9 +83,7 @@ def unify_keys(parts: list[pa.ChunkedArray], report: ReadReport) -> pa.ChunkedAr
     if (integers := _as_integers(digits.chunks)) is None:
         return texts
     if pc.count_distinct(integers) != pc.count_distinct(texts):
-        report.warn(
-            "key-spellings",
-            "Some keys differ only in how a number is written, such as 007 and 7. They count as different keys.",
-        )
+        spelled = "Some keys differ only in how a number is written, such as 007 and 7. They count as different keys."
+        report.warn("key-spellings", spelled)
         return texts
     return integers

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +13,8 @@ from mrc.ingest.records.chat import ATTACHMENT_MARK, PLAIN_END, PLAIN_REPLY_STAR
 from mrc.ingest.records.content import Content
 from mrc.ingest.trace.prompt_stores import TextPrompts, TokenPrompts
 from mrc.ingest.trace.requests import PromptStore, RequestLog
+from mrc.ingest.trace.tokenizer import Tokenizer
 from mrc.trace.types import Array
-
-if TYPE_CHECKING:
-    from mrc.ingest.trace.tokenizer import Tokenizer
 
 # (the store that takes it, its symbols, how many of them are tools and system prompt).
 _Encoded = tuple[PromptStore, Array, int]
@@ -36,9 +33,7 @@ class CallLog:
         self._early_replies: dict[int, Call] = {}
 
     @cached_property
-    def _tokenizer(self) -> "Tokenizer | None":
-        from mrc.ingest.trace.tokenizer import Tokenizer
-
+    def _tokenizer(self) -> Tokenizer | None:
         return Tokenizer(self._options.tokenizer, self._log.report) if self._options.tokenizer else None
 
     def add_all(self, content: Content, calls: Iterable[Call]) -> Array:
@@ -75,24 +70,17 @@ class CallLog:
     def _encode(self, prompt: Array | str | Chat, place: str) -> _Encoded:
         if isinstance(prompt, np.ndarray):
             return self._tokens, prompt, 0
-        if self._tokenizer is None:
-            if isinstance(prompt, str):
-                return self._text, _utf8(prompt), 0
-            return (
-                self._text,
-                _utf8(prompt.plain_text() + PLAIN_REPLY_START),
-                len(_utf8(prompt.preamble().plain_text())),
-            )
-        ids = self._tokenizer.encode_prompt(prompt)
+        tokenizer = self._tokenizer
         if isinstance(prompt, str):
-            return self._tokens, ids, 0
+            return (self._tokens, tokenizer.encode_prompt(prompt), 0) if tokenizer else (self._text, _utf8(prompt), 0)
+        if tokenizer is None:
+            preamble = _utf8(prompt.preamble().plain_text())
+            return self._text, _utf8(prompt.plain_text() + PLAIN_REPLY_START), len(preamble)
+        ids = tokenizer.encode_prompt(prompt)
         if any(ATTACHMENT_MARK in message.text for message in prompt.messages):
-            self._log.report.tally(
-                "attachments-undercounted",
-                "Requests with images or files, each of which counts as only a few tokens",
-                place,
-            )
-        return self._tokens, ids, self._tokenizer.preamble_tokens(prompt.preamble())
+            what = "Requests with images or files, each of which counts as only a few tokens"
+            self._log.report.tally("attachments-undercounted", what, place)
+        return self._tokens, ids, tokenizer.preamble_tokens(prompt.preamble())
 
     def _rows_for(self, batch: RecordBatch, calls: list[Call], columns: dict[str, Array]) -> Array:
         """A new row for each call, or else the row of its request's other record, which it completes."""
@@ -162,16 +150,9 @@ class CallLog:
     def finish(self) -> None:
         log = self._log
         is_uncounted = (log["is_call"] == 1) & ~(log["input_tokens"] > 0)
-        log.drop(
-            np.flatnonzero(is_uncounted & (log["has_failed"] == 1)),
-            "failed-requests",
-            "Failed requests that no model served, left out",
-        )
-        log.drop(
-            np.flatnonzero(is_uncounted & np.isnan(log["store"])),
-            "empty-records",
-            "Records with no prompt and no token count, left out",
-        )
+        failed, empty = is_uncounted & (log["has_failed"] == 1), is_uncounted & np.isnan(log["store"])
+        log.drop("failed-requests", "Failed requests that no model served", np.flatnonzero(failed))
+        log.drop("empty-records", "Records with no prompt and no token count", np.flatnonzero(empty))
 
 
 def _utf8(text: str) -> Array:

@@ -33,9 +33,7 @@ class HashedPrompts(PromptStore):
         stated = batch.file.options.source_block_size
         counts_blocks = not batch.has("input_tokens") and bool(stated or batch.has("block_size"))
         columns = self.log.read_fields(batch, needs_length=not counts_blocks, scope=scope)
-        logged_sizes = (
-            np.nan_to_num(batch.counts("block_size", 2**31 - 1)) if batch.has("block_size") else np.zeros(len(batch))
-        )
+        logged_sizes = np.nan_to_num(batch.counts("block_size", 2**31 - 1))
         # A row that lacks the size has that of its neighbours.
         logged_sizes[logged_sizes == 0] = logged_sizes[batch.ok].max(initial=0)
         symbols, offsets = parse_hashes(batch, "hashes")
@@ -62,13 +60,8 @@ class HashedPrompts(PromptStore):
             if len(members := np.flatnonzero(self.log["group"][rows] == group)):
                 sizes[members] = self._block_size(rows[members], tokens[members], hashes[members], stated, usual)
         self.log["hash_block_tokens"][rows] = sizes
-        if (is_misfit := misfits(tokens, hashes, sizes)).any():
-            self.log.report.tally(
-                "hash-count-mismatch",
-                "Requests whose hash count disagrees with their length, trimmed to the shorter of the two",
-                self.log.place(rows[is_misfit.argmax()]),
-                int(is_misfit.sum()),
-            )
+        what = "Requests whose hash count disagrees with their length, trimmed to the shorter of the two"
+        self.log.tally("hash-count-mismatch", what, rows[misfits(tokens, hashes, sizes)])
         blocks = self.paths_by(rows, self.tree.depths)
         return blocks._replace(tokens=blocks.tokens * sizes[blocks.rows]).head(tokens)
 

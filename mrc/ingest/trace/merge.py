@@ -9,9 +9,9 @@ from mrc.errors import MrcError
 from mrc.ingest.files.report import ReadReport
 from mrc.ingest.trace.accesses import unify_keys
 from mrc.trace import PrefixTrace
+from mrc.trace.columns import with_column
 from mrc.trace.entries import Entries, first_seen_ids
 from mrc.trace.schema import ALL_OR_NOTHING, OBJECT_SCHEMA, PREFIX_SCHEMA
-from mrc.trace.transform import with_column
 from mrc.trace.types import Array
 
 _YEAR_S = 365 * 86400

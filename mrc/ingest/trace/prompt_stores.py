@@ -1,8 +1,9 @@
-"""Prompts given as token ids, and prompts given as text."""
+"""Prompts given as token ids, as text, or as ids of chunks of unequal length."""
 
 import numpy as np
 
-from mrc.ingest.trace.requests import PromptStore
+from mrc.errors import MrcError
+from mrc.ingest.trace.requests import PromptStore, RequestLog
 from mrc.jit import kernel
 from mrc.jit.arrays import Array
 from mrc.trace.entries import Entries
@@ -17,10 +18,8 @@ class _WithReplies(PromptStore):
         log = self.log
         system, prompt, whole = (self.depths_at(name, rows, depths) for name in ("system_end", "prompt_end", "end"))
         log["system_tokens"][rows] = np.where(log["is_chat"][rows] == 1, system, np.nan)
-        for name, counted in (
-            ("input_tokens", prompt),
-            ("output_tokens", np.where(whole > prompt, whole - prompt, np.nan)),
-        ):
+        reply = np.where(whole > prompt, whole - prompt, np.nan)
+        for name, counted in (("input_tokens", prompt), ("output_tokens", reply)):
             log[name][rows] = np.where(np.isnan(log[name][rows]), counted, log[name][rows])
         return self.paths_by(rows, depths).head(prompt + np.nan_to_num(log["output_tokens"][rows]).astype(np.int64))
 
@@ -66,44 +65,56 @@ class TextPrompts(_WithReplies):
         return self._paths_in_tokens(rows, token_depths(self.tree.parents, depths, pinned, tokens_per_byte))
 
 
+class ChunkedPrompts(PromptStore):
+    """Lengths may arrive before or after the prompts, so the tree counts chunks until the end."""
+
+    dtype = np.uint32
+
+    def __init__(self, log: RequestLog, number: int) -> None:
+        super().__init__(log, number)
+        self._chunks, self._tokens = np.empty(0, np.uint64), np.empty(0, np.int64)
+
+    def add_lengths(self, chunks: Array, tokens: Array) -> None:
+        self._chunks, self._tokens = np.append(self._chunks, chunks), np.append(self._tokens, tokens.astype(np.int64))
+
+    def paths(self, rows: Array) -> Entries:
+        chunks, firsts = np.unique(self._chunks, return_index=True)
+        unknown_counts = self.tree.weighted_depths(lambda symbols: ~np.isin(symbols, chunks))
+        if (has_unknown := self.depths_at("end", rows, unknown_counts) > 0).any():
+            raise MrcError(
+                f"{self.log.place(rows[has_unknown.argmax()])}: no side file gives the length of a chunk in this "
+                "request. Give the trace together with its five side files, 1_sys_prompt.jsonl to 5_web_search.jsonl."
+            )
+        tokens = self._tokens[firsts]
+        depths = self.tree.weighted_depths(lambda symbols: tokens[np.searchsorted(chunks, symbols)])
+        self.log["system_tokens"][rows] = self.depths_at("system_end", rows, depths)
+        return self.paths_by(rows, depths).head(self.log["input_tokens"][rows].astype(np.int64))
+
+
 def token_depths(parents: Array, depths: Array, pinned: Array, tokens_per_byte: float) -> Array:
     """The depth of each node in tokens, from its depth in bytes. `pinned` is its logged count, or infinity.
 
     A node lies on the line from its parent to the nearest pinned node at or below it, and no deeper than any of them.
     """
-    tokens = np.zeros(len(depths))
     nearest = np.where(np.isfinite(pinned), np.arange(len(depths)), -1)
-    _interpolate(
-        parents, depths, np.argsort(depths, kind="stable"), pinned, pinned.copy(), nearest, tokens_per_byte, tokens
-    )
+    tokens = _interpolate(parents, depths, np.argsort(depths, kind="stable"), pinned, nearest, tokens_per_byte)
     return np.ceil(tokens - 1e-6).astype(np.int64)
 
 
 @kernel
-def _interpolate(
-    parents: Array,
-    depths: Array,
-    top_down: Array,
-    pinned: Array,
-    least: Array,
-    nearest: Array,
-    tokens_per_byte: float,
-    tokens: Array,
-) -> None:
+def _interpolate(parents: Array, depths: Array, top_down: Array, pinned: Array, nearest: Array, ratio: float) -> Array:
+    least, tokens = pinned.copy(), np.zeros(len(depths))
     for index in range(len(top_down) - 1, -1, -1):
         node = top_down[index]
         parent, pin = parents[node], nearest[node]
         if parent >= 0 and pin >= 0:
             least[parent] = min(least[parent], least[node])
             other = nearest[parent]
-            if (
-                other < 0
-                or depths[pin] < depths[other]
-                or (depths[pin] == depths[other] and pinned[pin] < pinned[other])
-            ):
+            if other < 0 or (depths[pin], pinned[pin]) < (depths[other], pinned[other]):
                 nearest[parent] = pin
     for node in top_down:
         parent, pin = parents[node], nearest[node]
         if parent >= 0:
-            rate = tokens_per_byte if pin < 0 else (pinned[pin] - tokens[parent]) / (depths[pin] - depths[parent])
+            rate = ratio if pin < 0 else (pinned[pin] - tokens[parent]) / (depths[pin] - depths[parent])
             tokens[node] = min(tokens[parent] + rate * (depths[node] - depths[parent]), least[node])
+    return tokens

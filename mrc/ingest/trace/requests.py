@@ -15,11 +15,12 @@ from mrc.ingest.records.batch import RecordBatch
 from mrc.ingest.trace.lengths import paths_from_lengths
 from mrc.ingest.trace.tree import PrefixTree
 from mrc.trace.caveats import SALTED
+from mrc.trace.columns import latest
 from mrc.trace.entries import Entries, first_seen_ids
 from mrc.trace.schema import LABEL, MOST_TOKENS, PREFIX_SCHEMA
 from mrc.trace.types import Array
 
-Store = TypeVar("Store", bound="PromptStore")
+AnyStore = TypeVar("AnyStore", bound="PromptStore")
 
 _is_priority = re.compile(r"-?[0-9]{1,9}").fullmatch
 _TOKEN_FIELDS = ("input_tokens", "output_tokens", "cached_tokens")
@@ -94,21 +95,23 @@ class RequestLog:
             self._columns[name] = np.full(self._capacity, np.nan)
         return self._columns[name][: self._size]
 
-    def store(self, kind: type[Store]) -> Store:
+    def store(self, kind: type[AnyStore]) -> AnyStore:
         if kind not in self._stores:
             self._stores[kind] = kind(self, len(self._stores))
-        store: Store = self._stores[kind]
+        store: AnyStore = self._stores[kind]
         return store
 
     def code(self, column: str, value: Hashable) -> float:
         codes = self._codes.setdefault(column, {})
         return np.nan if value is None else codes.setdefault(value, len(codes))
 
-    def drop(self, rows: Array, code: str, why: str) -> None:
-        rows = rows[np.isnan(self["dropped"][rows])]
+    def tally(self, code: str, what: str, rows: Array) -> None:
         if len(rows):
-            self["dropped"][rows] = 1
-            self.report.tally(code, why, self.place(rows[0]), len(rows))
+            self.report.tally(code, what, self.place(rows[0]), len(rows))
+
+    def drop(self, code: str, why: str, rows: Array) -> None:
+        self.tally(code, f"{why}, left out", rows[np.isnan(self["dropped"][rows])])
+        self["dropped"][rows] = 1
 
     def place(self, row: int) -> str:
         _, name, unit = list(self._codes["source"])[int(self["source"][row])]
@@ -171,13 +174,9 @@ class RequestLog:
             return pa.table({})
         self._complete_times(rows)
         self._warn_of_key_spaces(rows)
-        paths = self._paths(rows)
-        columns = {"path": paths.column(len(rows))}
-        for field in PREFIX_SCHEMA:
-            if field.name in self._columns:
-                values = self[field.name][rows]
-                columns[field.name] = self._arrow_column(field, values, np.isnan(values))
-        return pa.table(columns)
+        columns = {"path": self._paths(rows).column(len(rows))}
+        fields = [field for field in PREFIX_SCHEMA if field.name in self._columns]
+        return pa.table(columns | {field.name: self._arrow_column(field, rows) for field in fields})
 
     def _warn_of_key_spaces(self, rows: Array) -> None:
         """A column that only sounds like part of the key would otherwise cost hits in silence."""
@@ -190,8 +189,9 @@ class RequestLog:
                 f"The requests fall in {len(spaces):,} key spaces, by {' and '.join(fields)}, which share nothing.",
             )
 
-    def _arrow_column(self, field: pa.Field, values: Array, is_missing: Array) -> pa.Array:
-        values = np.where(is_missing, -1, values)
+    def _arrow_column(self, field: pa.Field, rows: Array) -> pa.Array:
+        is_missing = np.isnan(self[field.name][rows])
+        values = np.where(is_missing, -1, self[field.name][rows])
         if field.name == "conversation":
             values = first_seen_ids(values)
         if field.type == LABEL:
@@ -207,12 +207,8 @@ class RequestLog:
         if (is_untimed_file := ~np.isin(sources, sources[~is_missing])).any():
             untimed, timed = (self.place(rows[at]) for at in (is_untimed_file.argmax(), is_missing.argmin()))
             raise MrcError(f"{untimed} has no time, but {timed} has one, so the two files cannot be put in one order.")
-        earlier = np.maximum.accumulate(np.where(is_missing, is_missing.argmin(), np.arange(len(rows))))
-        self["time_s"][rows] = time_s[earlier]
-        first = self.place(rows[is_missing.argmax()])
-        self.report.tally(
-            "times-filled", "Requests with no time, given that of the record before", first, int(is_missing.sum())
-        )
+        self["time_s"][rows] = time_s[np.maximum(latest(~is_missing), is_missing.argmin())]
+        self.tally("times-filled", "Requests with no time, given that of the record before", rows[is_missing])
 
     def _paths(self, rows: Array) -> Entries:
         stores = self["store"][rows]
@@ -221,10 +217,8 @@ class RequestLog:
             if len(members := np.flatnonzero(stores == store.number)):
                 parts.append((members, store.paths(rows[members])))
         if len(parts) > 1:
-            self.report.warn(
-                "mixed-prompt-forms",
-                "The prompts are logged in several forms (hashes, token ids, text), which share nothing.",
-            )
+            mixed = "The prompts are logged in several forms (hashes, token ids, text), which share nothing."
+            self.report.warn("mixed-prompt-forms", mixed)
         if len(members := np.flatnonzero(np.isnan(stores))):
             parts.append((members, self._paths_without_prompts(rows[members], are_all=not parts)))
         return Entries.side_by_side(parts)
@@ -248,13 +242,8 @@ class RequestLog:
                 "The log has lengths but no prompts, hashes or conversations, so no hit rate can be known from "
                 "it. Log prompts or hashes, or model the sharing with `mrc synth`.",
             )
-        elif not has_conversation.all():
-            first, count = self.place(rows[has_conversation.argmin()]), int((~has_conversation).sum())
-            self.report.tally(
-                "requests-without-prompts",
-                "Requests with no prompt and no conversation, which count as misses",
-                first,
-                count,
-            )
+        else:
+            what = "Requests with no prompt and no conversation, which count as misses"
+            self.tally("requests-without-prompts", what, rows[~has_conversation])
         names = ("space", "time_s", "input_tokens", "output_tokens")
         return paths_from_lengths(conversations, *(self[name][rows] for name in names))

@@ -19,6 +19,7 @@ _PIECE_CHARACTERS = 2048
 _WORD_GAP = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
 _PROBE_TEXT = "It's of the New York\n\nsort, isn't it in a way"
 _PROBE = "mrcprobe"
+_PROBE_TOOL = {"name": _PROBE, "description": "-", "parameters": {"type": "object", "properties": {}}}
 _QUESTION = Message("user", "?")
 _NO_TOKENS = np.empty(0, np.uint32)
 
@@ -47,7 +48,7 @@ class Tokenizer:
         self._opening = np.array(whole[: whole.index(bare[0])], np.uint32)
         self._has_template = bool(self._model.chat_template)
         self._name, self._report = name, report
-        self._shows_tools = self._shows(Chat((_QUESTION,), json.dumps([_probe_tool()])))
+        self._shows_tools = self._shows(Chat((_QUESTION,), json.dumps([{"type": "function", "function": _PROBE_TOOL}])))
         self._shows_calls = self._shows(
             Chat((_QUESTION, Message("assistant", tool_calls=(ToolCall("a" * 9, _PROBE, "{}"),))))
         )
@@ -113,10 +114,8 @@ class Tokenizer:
         try:
             return self._apply(chat, awaits_reply)
         except BadRecordError:
-            self._report.warn(
-                "roles-alternated",
-                "The chat template refused some roles or their order. Those chats were made to alternate.",
-            )
+            refused = "The chat template refused some roles or their order. Those chats were made to alternate."
+            self._report.warn("roles-alternated", refused)
             return self._apply(_alternating(_with_tools_in_text(chat)), awaits_reply)
 
     def _apply(self, chat: Chat, awaits_reply: bool) -> str:
@@ -159,27 +158,13 @@ def _load(name: str) -> Any:
     return model
 
 
-def _probe_tool() -> dict[str, Any]:
-    function = {"name": _PROBE, "description": "-", "parameters": {"type": "object", "properties": {}}}
-    return {"type": "function", "function": function}
-
-
 def _as_dict(message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.reasoning:
-        fields["reasoning_content"] = message.reasoning
-    if message.call_id:
-        fields["tool_call_id"] = message.call_id
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.loads(call.arguments)},
-            }
-            for call in message.tool_calls
-        ]
-    return fields
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments)}}
+        for call in message.tool_calls
+    ]
+    optional = {"reasoning_content": message.reasoning, "tool_call_id": message.call_id, "tool_calls": calls}
+    return {"role": message.role, "content": message.text} | {name: value for name, value in optional.items() if value}
 
 
 def _with_tools_in_text(chat: Chat) -> Chat:
