@@ -1,6 +1,5 @@
 """`mrc convert`."""
 
-import json
 from typing import Any
 
 import click
@@ -24,19 +23,16 @@ def convert(options: dict[str, Any], as_json: bool) -> None:
     mrc convert access.csv --column key=url -o trace.parquet
     """
     with on_terminal():
-        summary = mrc.convert(**options).to_dict()
-    print_warnings(summary["warnings"])
-    click.echo(json.dumps(summary, indent=2) if as_json else _sentence(summary["output"], summary["trace"]))
-
-
-def _sentence(output: str, trace: dict[str, Any]) -> str:
-    facts = [f"{trace['requests']:,} {'requests' if trace['kind'] == 'prefix' else 'accesses'}"]
-    if trace["kind"] == "prefix":
-        facts.append(f"{'about ' * trace['estimated']}{trace['input_tokens']:,} input tokens")
-        if trace["hash_block_tokens"]:
-            facts.append(f"hashed in blocks of {trace['hash_block_tokens']}")
-        if trace["cached_tokens"] is not None:
-            facts.append(f"{trace['cached_tokens']:,} tokens reported as cached")
-    if trace["duration_s"]:
-        facts.append(f"over {format_duration(trace['duration_s'])}")
-    return f"Wrote {output} from {trace['format']}: {', '.join(facts)}."
+        result = mrc.convert(**options)
+    print_warnings(result.warnings)
+    totals = result.totals
+    facts = [f"{totals['requests']:,} {'requests' if totals['kind'] == 'prefix' else 'accesses'}"]
+    if totals["kind"] == "prefix":
+        facts.append(f"{'about ' * totals['estimated']}{totals['input_tokens']:,} input tokens")
+        if totals["hash_block_tokens"]:
+            facts.append(f"hashed in blocks of {totals['hash_block_tokens']}")
+        if totals["cached_tokens"] is not None:
+            facts.append(f"{totals['cached_tokens']:,} tokens reported as cached")
+    if totals["duration_s"]:
+        facts.append(f"over {format_duration(totals['duration_s'])}")
+    click.echo(result.to_json() if as_json else f"Wrote {result.output} from {totals['format']}: {', '.join(facts)}.")

@@ -1,6 +1,5 @@
 """`mrc synth`."""
 
-import json
 from typing import Any
 
 import click
@@ -35,7 +34,7 @@ def synth(options: dict[str, Any], as_json: bool) -> None:
     assert isinstance(written, Written)
     print_warnings(written.warnings)
     if as_json:
-        click.echo(json.dumps(written.to_dict(), indent=2))
+        click.echo(written.to_json())
         return
     if totals := written.trace:
         rows = f"{totals['requests']:,} {'requests' if totals['kind'] == 'prefix' else 'accesses'}"

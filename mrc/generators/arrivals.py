@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from mrc.errors import MrcError
 from mrc.generators.cycle import Cycle
-from mrc.generators.keys import LONGEST_S, Count, Period, Seconds, Section, Share
+from mrc.generators.keys import LONGEST_S, Count, Period, RecipeTable, Seconds, Share
 from mrc.generators.rng import GOLDEN_RATIO, Floats, Ints, Rng
 from mrc.options.tables import impossible
 
@@ -24,10 +24,11 @@ _STEPS_PER_WINDOW = 4096
 # Random stays repeat after this many, which is two weeks of one-minute stays.
 _STAYS = 20_000
 
-Level = Annotated[float, Meta(ge=0, le=1e12)]
+RelativeRate = Annotated[float, Meta(ge=0, le=1e12)]
+Variation = Annotated[float, Meta(ge=0.1, le=20)]
 
 
-class OnOff(Section, frozen=True, kw_only=True):
+class OnOff(RecipeTable, frozen=True, kw_only=True):
     on_s: Annotated[Period, Meta(description="mean busy spell")]
     off_s: Annotated[Period, Meta(description="mean silence, which live conversations sit out")]
 
@@ -36,12 +37,12 @@ class OnOff(Section, frozen=True, kw_only=True):
         return Cycle(stays * np.tile([self.on_s, self.off_s], _STAYS // 2), np.tile([1.0, 0.0], _STAYS // 2))
 
 
-class State(Section, frozen=True, kw_only=True):
-    level: Annotated[Level, Meta(description="relative rate")]
+class State(RecipeTable, frozen=True, kw_only=True):
+    level: Annotated[RelativeRate, Meta(description="relative rate")]
     stay_s: Annotated[Period, Meta(description="mean stay")]
 
 
-class Daily(Section, frozen=True, kw_only=True):
+class Daily(RecipeTable, frozen=True, kw_only=True):
     swing: Annotated[Share, Meta(description="relative height")]
     peak_s: Annotated[Seconds, Meta(description="time of day; traces start at midnight")] = Seconds("14h")
 
@@ -57,9 +58,9 @@ class Periods(tuple[float, ...]):
         return super().__new__(cls, map(Period, value if isinstance(value, list) else [value]))
 
 
-class Profile(Section, frozen=True, kw_only=True):
+class Profile(RecipeTable, frozen=True, kw_only=True):
     step_s: Annotated[Periods, Meta(description="duration of all levels, or a list")]
-    levels: Annotated[tuple[Level, ...], Meta(description="relative rates, which repeat")]
+    levels: Annotated[tuple[RelativeRate, ...], Meta(description="relative rates, which repeat")]
 
     def __post_init__(self) -> None:
         if not any(self.levels):
@@ -72,7 +73,7 @@ class Profile(Section, frozen=True, kw_only=True):
         return Cycle(steps_s, np.array(self.levels) / np.average(self.levels, weights=steps_s))
 
 
-class Crowd(Section, frozen=True, kw_only=True):
+class Crowd(RecipeTable, frozen=True, kw_only=True):
     at_s: Annotated[Seconds, Meta(description="start")]
     times: Annotated[float, Meta(ge=1, le=10**6, description="peak multiple of the rate")]
     rise_s: Annotated[Period, Meta(description="time to peak")] = Period("1m")
@@ -88,16 +89,14 @@ class Crowd(Section, frozen=True, kw_only=True):
         return np.asarray(1 + (self.times - 1) * risen * np.exp(-fades) * (fades < 16))
 
 
-class Cohort(Section, frozen=True, kw_only=True):
+class Cohort(RecipeTable, frozen=True, kw_only=True):
     size: Annotated[Count, Meta(description="how many, first at `start`")]
     every_s: Annotated[Period | None, Meta(description="time between cohorts")] = None
 
 
-class Arrivals(Section, frozen=True, kw_only=True):
+class Arrivals(RecipeTable, frozen=True, kw_only=True):
     rate: Annotated[float, Meta(ge=0, le=10**9, description="new conversations, or accesses, a second")] = 0.0
-    cv: Annotated[float, Meta(ge=0.1, le=20, description="coefficient of variation of Weibull gaps; 1 is Poisson")] = (
-        1.0
-    )
+    cv: Annotated[Variation, Meta(description="coefficient of variation of Weibull gaps; 1 is Poisson")] = 1.0
     lead_in_s: Annotated[Seconds, Meta(description="unrecorded traffic before time zero, unless `start` is later")] = (
         Seconds(0)
     )

@@ -18,11 +18,11 @@ from mrc.generators.documents import Documents, Index
 from mrc.generators.events import Event, IndexSwitch
 from mrc.generators.history import APPEND, OPEN, REGENERATE, History, HistoryRules, Turns, grow
 from mrc.generators.keys import Exponent, Share, Text, Tokens
-from mrc.generators.requests import Columns, GeneratedRequests, Labels, cut, entries_of, length
+from mrc.generators.requests import Columns, GeneratedRequests, cut, entries_of, length
 from mrc.generators.rng import GOLDEN_RATIO, Flags, Floats, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
 from mrc.options.tables import impossible
-from mrc.trace.columns import latest, places_within
+from mrc.trace.columns import label_column, latest, places_within
 from mrc.trace.entries import Entries
 
 MOST_TENANTS = 100_000
@@ -145,17 +145,16 @@ class Population:
             children_s = self.arrival_process.after(starts.time_s[children.conversation], children.elapsed_s)
             time_s = np.append(time_s, children_s)
         conversation = np.concatenate([part.conversation for part in parts])
+        part_of_row, _ = places_within(np.array([len(part.conversation) for part in parts]))
+        classes = [workload.name, f"{workload.name}-subagent"][: 2 if workload.subagents else 1]
         return GeneratedRequests(
             time_s=time_s,
             input_tokens=np.concatenate([length(part.head) + part.history.prompt_tokens for part in parts]),
             output_tokens=np.concatenate([part.history.reply_tokens for part in parts]),
             conversation=self._unique_ids(starts.numbers)[conversation],
-            tenant=Labels(tenant[conversation], workload.tenant_names),
-            model=Labels(np.zeros_like(conversation), [workload.model]),
-            request_class=Labels(
-                np.repeat(np.arange(len(parts)), [len(part.conversation) for part in parts]),
-                [workload.name, f"{workload.name}-subagent"][: 2 if workload.subagents else 1],
-            ),
+            tenant=label_column(tenant[conversation], workload.tenant_names),
+            model=label_column(np.zeros_like(conversation), [workload.model]),
+            request_class=label_column(part_of_row, classes),
             paths=paths,
             system_tokens=np.concatenate([length(part.head[:2]) for part in parts]),
             request=np.concatenate([part.rng.states for part in parts]).view(np.int64),
@@ -188,9 +187,8 @@ class Population:
     def _grow(self, turns: DialogueTurns, head: Columns) -> History:
         is_moved = head[-1][0] != np.roll(head[-1][0], 1)
         room_tokens = self._limit_tokens - length(head)
-        history = grow(
-            Turns(turns.action, turns.message_tokens, turns.reply_tokens, room_tokens, is_moved), self._rules
-        )
+        played = Turns(turns.action, turns.message_tokens, turns.reply_tokens, room_tokens, is_moved)
+        history = grow(played, self._rules)
         history.chains[:] = self._unique_ids(history.chains + self.chains_used)
         self.chains_used += history.chains_used
         return history

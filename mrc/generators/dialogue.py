@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from mrc.generators.distribution import Gap, Length, NonzeroLength, TurnCount
 from mrc.generators.history import APPEND, EDIT, OPEN, REGENERATE
-from mrc.generators.keys import LONGEST_S, Section, Share, check_shares
+from mrc.generators.keys import LONGEST_S, RecipeTable, Share, check_shares
 from mrc.generators.rng import Floats, Rng
 from mrc.trace.columns import latest, places_within
 
@@ -15,7 +15,7 @@ from mrc.trace.columns import latest, places_within
 _NEVER_S = 3 * LONGEST_S
 
 
-class Dialogue(Section, frozen=True, kw_only=True):
+class Dialogue(RecipeTable, frozen=True, kw_only=True):
     """The keys that conversations and their sub-agents have in common."""
 
     turns: Annotated[TurnCount, Meta(description="requests in a conversation")] = TurnCount(1)

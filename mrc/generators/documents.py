@@ -6,13 +6,13 @@ import numpy as np
 from msgspec import Meta
 
 from mrc.generators.distribution import NonzeroLength
-from mrc.generators.keys import Exponent, Period, Section, Share
+from mrc.generators.keys import Exponent, Period, RecipeTable, Share
 from mrc.generators.requests import Columns
 from mrc.generators.rng import Floats, Ints, Rng, Zipf
 from mrc.options.tables import impossible
 
 
-class Documents(Section, frozen=True, kw_only=True):
+class Documents(RecipeTable, frozen=True, kw_only=True):
     count: Annotated[int, Meta(ge=1, le=10**8, description="documents in the index")]
     tokens: Annotated[NonzeroLength, Meta(description="a document")]
     per_request: Annotated[int, Meta(ge=1, le=64, description="distinct documents per prompt")] = 1

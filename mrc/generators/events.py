@@ -6,10 +6,11 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from mrc.generators.keys import LONGEST_S, Period, Seconds, Section, Text, Tokens
-from mrc.generators.requests import GeneratedRequests, Labels, entries_of
+from mrc.generators.keys import LONGEST_S, Period, RecipeTable, Seconds, Text, Tokens
+from mrc.generators.requests import GeneratedRequests, entries_of
 from mrc.generators.rng import Flags, Ints, Rng
 from mrc.options.tables import impossible
+from mrc.trace.columns import label_column
 from mrc.trace.entries import Entries
 
 
@@ -21,7 +22,7 @@ def rewrite(paths: Entries, is_changed: Flags, depth_tokens: Ints | int, version
     return halves._replace(rows=paths.rows[halves.rows])
 
 
-class Event(Section, frozen=True, kw_only=True, tag_field="kind"):
+class Event(RecipeTable, frozen=True, kw_only=True, tag_field="kind"):
     at_s: Annotated[Seconds, Meta(description="start")] = Seconds(0)
     workload: Annotated[Text | None, Meta(description="only this workload")] = None
     tenant: Annotated[Text | None, Meta(description="only this tenant")] = None
@@ -32,7 +33,7 @@ class Event(Section, frozen=True, kw_only=True, tag_field="kind"):
     def _touched(self, requests: GeneratedRequests) -> Flags:
         is_touched = requests.time_s >= self.at_s
         if self.tenant is not None:
-            is_touched &= requests.tenant.codes == requests.tenant.names.index(self.tenant)
+            is_touched &= requests.tenant.indices.to_numpy() == requests.tenant.dictionary.index(self.tenant).as_py()
         return is_touched
 
 
@@ -56,8 +57,8 @@ class ModelRollout(Rollout, frozen=True, kw_only=True, tag="model-rollout"):
 
     def apply(self, requests: GeneratedRequests, rng: Rng) -> GeneratedRequests:
         is_switched = self._switched(requests, rng)
-        names = list(dict.fromkeys([*requests.model.names, self.model]))
-        model = Labels(np.where(is_switched, names.index(self.model), requests.model.codes), names)
+        names = list(dict.fromkeys([*requests.model.dictionary.to_pylist(), self.model]))
+        model = label_column(np.where(is_switched, names.index(self.model), requests.model.indices.to_numpy()), names)
         return replace(requests, model=model, paths=rewrite(requests.paths, is_switched, 0, rng))
 
 

@@ -21,8 +21,8 @@ Count = Annotated[int, Meta(ge=1, le=10**9)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
-class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename=lambda name: name.removesuffix("_s")):
-    """A table of a recipe. An error in `__post_init__` is printed after the table's path, so it starts with `.key`."""
+class RecipeTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename=lambda key: key.removesuffix("_s")):
+    """An error in `__post_init__` is printed after the table's path, so it starts with `.key`."""
 
 
 def check_shares(names: str, shares: dict[str, float]) -> None:

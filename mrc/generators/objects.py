@@ -9,7 +9,7 @@ import pyarrow as pa
 from msgspec import Meta, field
 
 from mrc.generators.distribution import ObjectSize
-from mrc.generators.keys import Count, Exponent, Section, Share, Text, check_shares
+from mrc.generators.keys import Count, Exponent, RecipeTable, Share, Text, check_shares
 from mrc.generators.rng import GOLDEN_RATIO, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
 from mrc.options.tables import impossible
@@ -21,12 +21,12 @@ _SINGLE, _SCAN, _LOOP, _RUN = range(4)
 _EPISODES_AT_ONCE = 1 << 14
 
 
-class Pattern(Section, frozen=True, kw_only=True):
+class Pattern(RecipeTable, frozen=True, kw_only=True):
     share: Annotated[Share, Meta(description="of accesses")]
     length: Annotated[Count, Meta(description="consecutive keys")]
 
 
-class Objects(Section, frozen=True, kw_only=True, tag_field="kind", tag="objects"):
+class Objects(RecipeTable, frozen=True, kw_only=True, tag_field="kind", tag="objects"):
     rows_per_arrival: ClassVar[float] = 1
 
     name: Name

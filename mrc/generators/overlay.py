@@ -9,11 +9,11 @@ from mrc.errors import MrcError
 from mrc.generators.conversations import Conversations, Population
 from mrc.generators.events import rewrite
 from mrc.generators.recipe import Recipe
-from mrc.generators.requests import GeneratedRequests, Labels, cut, entries_of, length
+from mrc.generators.requests import GeneratedRequests, cut, entries_of, length
 from mrc.generators.rng import Floats, Ints
 from mrc.jit import kernel
 from mrc.trace import PrefixTrace
-from mrc.trace.columns import latest
+from mrc.trace.columns import label_column, latest
 
 #: A row chooses among this many waiting conversations, which bounds the work per row.
 MOST_CANDIDATES = 64
@@ -119,9 +119,9 @@ def overlay(trace: PrefixTrace, recipe: Recipe) -> pa.Table:
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         conversation=opener,
-        tenant=Labels(tenant, workload.tenant_names),
-        model=Labels(model.astype(np.int64), [name or workload.model for name in model_names]),
-        request_class=Labels(np.zeros_like(numbers), [workload.name]),
+        tenant=label_column(tenant, workload.tenant_names),
+        model=label_column(model, [name or workload.model for name in model_names]),
+        request_class=label_column(np.zeros_like(numbers), [workload.name]),
         # Models share nothing, so each but the first has a tree of its own.
         paths=rewrite(entries_of(head + tail), model > 0, 0, params.rng.named("model").numbered(model)),
         system_tokens=length(head[:2]),

@@ -12,7 +12,7 @@ from mrc.errors import MrcError, unknown_name
 from mrc.generators.conversations import Conversations
 from mrc.generators.decode import Decode
 from mrc.generators.events import AnyEvent, Event
-from mrc.generators.keys import LONGEST_S, Document, Period, Section, Text
+from mrc.generators.keys import LONGEST_S, Document, Period, RecipeTable, Text
 from mrc.generators.moe import Moe
 from mrc.generators.objects import Objects
 from mrc.generators.rng import Rng
@@ -30,7 +30,7 @@ RowCount = Annotated[int, Meta(ge=1, le=_MOST_ROWS)]
 BlockTokens = Annotated[int, Meta(ge=1, le=2**20)]
 
 
-class Recipe(Section, frozen=True, kw_only=True):
+class Recipe(RecipeTable, frozen=True, kw_only=True):
     version: Annotated[int, Meta(ge=1, le=RECIPE_VERSION, description="format; later releases read it")] = 1
     summary: Annotated[Text | None, Meta(description="a line for people")] = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="same seed, same trace")] = 0

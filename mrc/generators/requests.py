@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from mrc.generators.rng import Floats, Ints
-from mrc.trace.columns import label_column
 from mrc.trace.entries import Entries
 
 #: A (chains, tokens) pair for each place in some paths.
@@ -32,20 +30,15 @@ def entries_of(columns: Columns) -> Entries:
     return Entries(used // len(columns), chains[used], tokens[used])
 
 
-class Labels(NamedTuple):
-    codes: Ints
-    names: list[str]
-
-
 @dataclass(frozen=True, kw_only=True)
 class GeneratedRequests:
     time_s: Floats
     input_tokens: Ints
     output_tokens: Ints
     conversation: Ints
-    tenant: Labels
-    model: Labels
-    request_class: Labels
+    tenant: pa.DictionaryArray
+    model: pa.DictionaryArray
+    request_class: pa.DictionaryArray
     paths: Entries
     #: The depth at which the system prompt ends and any documents begin.
     system_tokens: Ints
@@ -59,9 +52,9 @@ class GeneratedRequests:
                 "input_tokens": self.input_tokens,
                 "output_tokens": self.output_tokens,
                 "conversation": self.conversation,
-                "tenant": label_column(*self.tenant),
-                "model": label_column(*self.model),
-                "class": label_column(*self.request_class),
+                "tenant": self.tenant,
+                "model": self.model,
+                "class": self.request_class,
                 "path": self.paths.column(len(self.time_s)),
                 "system_tokens": self.system_tokens,
             }

@@ -2,79 +2,50 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mrc.errors import MrcError
-from mrc.files import PathLike, atomic_output, check_output
+from mrc.files import atomic_output, check_output
 from mrc.generators.generate import tables, whole_table
 from mrc.generators.keys import Document
 from mrc.generators.overrides import Overrides
 from mrc.generators.recipe import parse_recipe
 from mrc.generators.sources import RecipeSource, load_document, recipe_file
 from mrc.options.commands import SynthOptions
+from mrc.results import Result
 from mrc.trace import PrefixTrace, Provenance, Trace
 from mrc.trace.parquet import write_pieces
+from mrc.trace.types import TraceTotals
+from mrc.warnings import ResultWarning
 
 _OTHER_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".yaml", ".yml", ".gz", ".zst")
 
 
-@dataclass(frozen=True)
-class Written:
+class Written(Result):
     """What `synth` wrote."""
 
     output: str
     #: None where the rows are a real trace's own, with sharing laid over them.
     recipe: Document | None
-    #: The kind and totals of the trace. None if only a recipe was written.
-    trace: dict[str, Any] | None
+    #: None if only a recipe was written.
+    trace: TraceTotals | None
     #: How far a fitted recipe's trace is from the real one, before any option changed it.
     fit: dict[str, float] | None
-    warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"warnings": list(self.warnings)}
+    warnings: tuple[ResultWarning, ...]
 
 
-@dataclass(frozen=True)
-class _Draft:
+class _Draft(NamedTuple):
     """A recipe to generate from, or else the finished rows of a prefix trace."""
 
     origin: str
     document: Document | None = None
     rows: pa.Table | None = None
-    provenance: Provenance = field(default_factory=lambda: Provenance(format="synth"))
+    provenance: Provenance = Provenance(format="synth")
     fit: dict[str, float] | None = None
-
-    def _pieces(self) -> tuple[type[Trace], Iterable[pa.Table]]:
-        if self.document is None:
-            return PrefixTrace, [self.rows]
-        recipe = parse_recipe(self.document, self.origin)
-        return recipe.trace_type, tables(recipe, self.origin)
-
-    def trace(self) -> Trace:
-        # Generated rows are valid by construction, so they are not checked again.
-        if self.document is None:
-            return PrefixTrace(self.rows, self.provenance, self.origin)
-        recipe = parse_recipe(self.document, self.origin)
-        return recipe.trace_type(whole_table(recipe, self.origin), self.provenance, self.origin)
-
-    def write_trace(self, output: PathLike, inputs: list[Path]) -> dict[str, Any]:
-        trace_type, pieces = self._pieces()
-        totals = {"kind": trace_type.kind}
-        write_pieces(_totalled(pieces, totals), trace_type.kind, self.provenance, output, inputs)
-        return totals
-
-    def write_recipe(self, output: PathLike, inputs: list[Path]) -> None:
-        from mrc.generators.writing import recipe_toml  # Its library is slow to import.
-
-        assert self.document is not None
-        with atomic_output(output, inputs) as scratch:
-            scratch.write_text(recipe_toml(self.document), encoding="utf-8")
 
 
 def synthesize(options: SynthOptions) -> Trace | Written:
@@ -100,15 +71,27 @@ def synthesize(options: SynthOptions) -> Trace | Written:
     else:
         raise MrcError("give a preset such as chat, a TOML recipe, or --like TRACE.")
 
-    if output is None:
-        result: Trace | Written = draft.trace()
-    else:
-        totals = draft.write_trace(output, inputs) if wants_trace else None
-        result = Written(str(output), draft.document, totals, draft.fit, draft.provenance.warnings)
-    for path in (save_recipe, None if wants_trace else output):
-        if path is not None:
-            draft.write_recipe(path, inputs)
+    result = _result(draft, output, inputs, wants_trace=wants_trace)
+    for path in filter(None, (save_recipe, None if wants_trace else output)):
+        from mrc.generators.writing import recipe_toml  # Its library is slow to import.
+
+        with atomic_output(path, inputs) as scratch:
+            scratch.write_text(recipe_toml(draft.document or {}), encoding="utf-8")
     return result
+
+
+def _result(draft: _Draft, output: str | None, inputs: list[Path], *, wants_trace: bool) -> Trace | Written:
+    origin, document, rows, provenance, fit = draft
+    recipe = parse_recipe(document, origin) if document else None
+    trace_type, totals = recipe.trace_type if recipe else PrefixTrace, None
+    if output is None:
+        # Generated rows are valid by construction, so they are not checked again.
+        return trace_type(whole_table(recipe, origin) if recipe else rows, provenance, origin)
+    if wants_trace:
+        totals = TraceTotals(kind=trace_type.kind, requests=0, duration_s=None)
+        pieces = _totalled(tables(recipe, origin) if recipe else [rows], totals)
+        write_pieces(pieces, trace_type.kind, provenance, output, inputs)
+    return Written(output=output, recipe=document, trace=totals, fit=fit, warnings=provenance.coded_warnings)
 
 
 def _fit(like: Any, donor: RecipeSource | None, overrides: Overrides, *, needs_recipe: bool) -> _Draft:
@@ -133,15 +116,14 @@ def _fit(like: Any, donor: RecipeSource | None, overrides: Overrides, *, needs_r
     return _Draft(origin, overrides.applied_to(fitted.document, origin), provenance=provenance, fit=fitted.errors)
 
 
-def _totalled(pieces: Iterable[pa.Table], totals: dict[str, Any]) -> Iterator[pa.Table]:
+def _totalled(pieces: Iterable[pa.Table], totals: TraceTotals) -> Iterator[pa.Table]:
     first_s = None
     for piece in pieces:
-        totals["requests"] = totals.get("requests", 0) + len(piece)
-        totals["duration_s"] = None
+        totals["requests"] += len(piece)
         if "time_s" in piece.column_names:
             first_s = piece["time_s"][0].as_py() if first_s is None else first_s
             totals["duration_s"] = piece["time_s"][-1].as_py() - first_s
         for column in ("input_tokens", "output_tokens", "size_bytes"):
             if column in piece.column_names:
-                totals[column] = totals.get(column, 0) + pc.sum(piece[column]).as_py()
+                totals[column] = (totals.get(column) or 0) + pc.sum(piece[column]).as_py()
         yield piece

@@ -11,7 +11,7 @@ import pyarrow as pa
 from msgspec import Meta
 
 from mrc.errors import MrcError
-from mrc.generators.keys import Count, Section, Text
+from mrc.generators.keys import Count, RecipeTable, Text
 from mrc.generators.rng import Floats, Ints
 from mrc.generators.workload import Name, TrafficScale, WorkloadParams
 
@@ -34,7 +34,7 @@ class Extent(NamedTuple):
     prefill_rows: int
 
 
-class ModelWorkload(Section, frozen=True, kw_only=True, dict=True, tag_field="kind"):
+class ModelWorkload(RecipeTable, frozen=True, kw_only=True, dict=True, tag_field="kind"):
     """It has no times: those are modelled when the trace is analyzed."""
 
     name: Name

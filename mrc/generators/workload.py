@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from mrc.generators.arrivals import ArrivalProcess, Arrivals
 from mrc.generators.events import Event
-from mrc.generators.keys import Section, Text
+from mrc.generators.keys import RecipeTable, Text
 from mrc.generators.requests import GeneratedRequests
 from mrc.generators.rng import Rng
 
@@ -19,7 +19,7 @@ Name = Annotated[Text, Meta(description="unique; seeds the workload, and is its 
 WorkloadArrivals = Annotated[Arrivals, Meta(description="when traffic arrives, such as { rate = 0.5 }")]
 
 
-class TrafficScale(Section, frozen=True, kw_only=True):
+class TrafficScale(RecipeTable, frozen=True, kw_only=True):
     users: Annotated[float, Meta(ge=1e-6, le=10**9, description="multiplies all traffic")] = 1.0
     context: Annotated[float, Meta(ge=0.001, le=1000, description="multiplies prompt lengths and limits")] = 1.0
 

@@ -28,11 +28,11 @@ FORMATS = {
     entry.name: entry
     for entry in (
         Format("mrc", "either", "native.Native", "mrc's own Parquet traces"),
-        Format("lcs", "object", "libcachesim.Lcs", "libCacheSim's lcs binary traces, versions 1 to 8"),
-        Format("oracleGeneral", "object", "libcachesim.OracleGeneral", "libCacheSim's oracleGeneral binary traces"),
-        Format("vscsi", "object", "vscsi.Vscsi", "VMware vscsi block traces, versions 1 and 2"),
+        Format("lcs", "object", "binary.Lcs", "libCacheSim's lcs binary traces, versions 1 to 8"),
+        Format("oracleGeneral", "object", "binary.OracleGeneral", "libCacheSim's oracleGeneral binary traces"),
+        Format("vscsi", "object", "binary.Vscsi", "VMware vscsi block traces, versions 1 and 2"),
         Format("npy", "object", "routed.RoutingArray", "NumPy arrays of expert routing: (tokens, layers, top-k)"),
-        Format("cache2k", "object", "cache2k.Cache2k", "cache2k benchmark traces: big-endian 32-bit keys"),
+        Format("cache2k", "object", "binary.Cache2k", "cache2k benchmark traces: big-endian 32-bit keys"),
         # Server logs come before the formats that are told by their records, since a log may quote any JSON.
         Format("vllm", "prefix", "vllm.VllmLog", "vLLM server logs with --enable-log-requests, old and new"),
         Format("sglang", "prefix", "sglang.SglangLog", "SGLang server logs with --log-requests, JSON or text"),

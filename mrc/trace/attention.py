@@ -28,27 +28,17 @@ class KvLayout:
         layer, head, position = np.indices((len(self.layers), self.heads, blocks)).reshape(3, -1)
         columns = first_step + layer, np.full(len(layer), user), layer, head, position
         # A block that was written has drawn no attention yet.
-        return self._table(*columns, np.zeros(len(layer)), is_decode=False, tokens=prompt_tokens)
+        return self._table(columns, np.zeros(len(layer)), is_decode=False, tokens=prompt_tokens)
 
     def decode(self, positions: Array, scores: Array, first_step: int) -> pa.Table:
         """Both arrays are shaped (tokens, layers, users, heads, top-k). A position below zero is no block."""
         is_read = positions >= 0
         token, layer, user, head, _ = np.nonzero(is_read)
         columns = first_step + token * len(self.layers) + layer, user, layer, head, positions[is_read]
-        return self._table(*columns, scores[is_read], is_decode=True, tokens=self.users)
+        return self._table(columns, scores[is_read], is_decode=True, tokens=self.users)
 
-    def _table(
-        self,
-        step: Array,
-        user: Array,
-        layer: Array,
-        head: Array,
-        position: Array,
-        score: Array,
-        *,
-        is_decode: bool,
-        tokens: int,
-    ) -> pa.Table:
+    def _table(self, columns: tuple[Array, ...], score: Array, *, is_decode: bool, tokens: int) -> pa.Table:
+        step, user, layer, head, position = columns
         rows, stream = len(step), (user * len(self.layers) + layer) * self.heads + head
         return pa.table(
             {

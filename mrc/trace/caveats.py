@@ -1,5 +1,7 @@
 """Warnings that one part of mrc gives and another acts on."""
 
+import re
+
 from mrc.warnings import ResultWarning
 
 NO_COMMON_CLOCK = ResultWarning(
@@ -14,5 +16,19 @@ ONE_AT_A_TIME = ResultWarning(
 )
 #: The code of the warning that cache salts keep requests from sharing.
 SALTED = "salted-key-spaces"
-#: The code of a warning that a program gave as a plain string.
+#: The code of a warning that came without one.
 UNCLASSIFIED = "unclassified"
+
+# The first release stored no codes. This is how it began those warnings that mrc acts on.
+_FIRST_WORDING = {
+    NO_COMMON_CLOCK.code: "The conversations have no common clock",
+    ONE_AT_A_TIME.code: "The conversations have no times",
+    SALTED: "The requests fall in .* salt,",
+    "lengths-only": "The log has lengths but",
+}
+
+
+def from_first_release(text: str) -> ResultWarning:
+    """Nothing else may look at a warning's text."""
+    codes = (code for code, beginning in _FIRST_WORDING.items() if re.match(beginning, text))
+    return ResultWarning(next(codes, UNCLASSIFIED), text)

@@ -1,4 +1,6 @@
-"""Operations on columns that readers, generators and transforms have in common."""
+"""Operations on columns and tables that readers, generators and transforms have in common."""
+
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -39,3 +41,16 @@ def places_within(counts: Array) -> tuple[Array, Array]:
     """For groups of `counts` adjacent rows, each row's group and its place in that group."""
     group = np.repeat(np.arange(len(counts)), counts)
     return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
+
+
+def in_equal_pieces(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The same rows, that many at a time until the last piece."""
+    held: list[pa.Table] = []
+    for table in tables:
+        held.append(table)
+        while sum(map(len, held)) >= rows:
+            joined = pa.concat_tables(held)
+            yield joined.slice(0, rows)
+            held = [joined.slice(rows)]
+    if any(map(len, held)):
+        yield pa.concat_tables(held)

@@ -10,12 +10,13 @@ import pyarrow.parquet as pq
 
 from mrc.errors import MrcError
 from mrc.files import PathLike, atomic_output
-from mrc.trace.migration import with_code
+from mrc.trace.caveats import from_first_release
+from mrc.trace.columns import in_equal_pieces
 from mrc.trace.schema import FORMAT_VERSION, METADATA_KEY, OBJECT_SCHEMA
 from mrc.trace.types import ObjectTrace, PrefixTrace, Provenance, Trace
 from mrc.warnings import ResultWarning
 
-_ROWS_PER_GROUP = 1 << 20
+_ROWS_PER_GROUP = 1 << 19
 
 
 class _Version(msgspec.Struct):
@@ -42,25 +43,14 @@ def write_pieces(
     header = msgspec.json.encode(_Header(FORMAT_VERSION, kind, provenance, codes), enc_hook=str)
     with atomic_output(output, inputs) as scratch, ExitStack() as opened:
         writer = None
-        for group in _row_groups(pieces):
+        for group in in_equal_pieces(pieces, _ROWS_PER_GROUP):
             if writer is None:
                 schema = group.schema.with_metadata({METADATA_KEY: header})
                 # Trying a dictionary on numbers takes a third of the time, and saves no space.
                 texts = [field.name for field in schema if not pa.types.is_primitive(field.type)]
                 writer = pq.ParquetWriter(scratch, schema, compression="zstd", use_dictionary=texts)
                 opened.enter_context(writer)
-            writer.write_table(group, row_group_size=_ROWS_PER_GROUP)
-
-
-def _row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    held = []
-    for piece in pieces:
-        held.append(piece)
-        if sum(map(len, held)) >= _ROWS_PER_GROUP // 2:
-            yield pa.concat_tables(held)
-            held = []
-    if held:
-        yield pa.concat_tables(held)
+            writer.write_table(group)
 
 
 def read_trace(source: PathLike | IO[bytes], origin: str | None = None) -> Trace:
@@ -112,7 +102,7 @@ def header_of(schema: pa.Schema, origin: str) -> tuple[str, Provenance]:
     header = _read_header(stored, origin)
     codes, texts = header.warning_codes, map(str, header.provenance.warnings)
     has_codes = len(codes) == len(header.provenance.warnings)
-    warnings = map(ResultWarning, codes, texts) if has_codes else map(with_code, texts)
+    warnings = map(ResultWarning, codes, texts) if has_codes else map(from_first_release, texts)
     return header.kind, msgspec.structs.replace(header.provenance, warnings=tuple(warnings))
 
 

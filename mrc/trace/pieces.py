@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mrc.errors import MrcError
-from mrc.trace.columns import starts_run, with_column
+from mrc.trace.columns import in_equal_pieces, starts_run, with_column
 from mrc.trace.conform import checked_columns
 from mrc.trace.parquet import header_of, is_bare_object_schema, is_trace_schema, parquet_faults
 from mrc.trace.schema import ALL_OR_NOTHING
@@ -89,7 +89,9 @@ class Pieces:
         names = [name for name in self.columns if columns is None or name in schema.names]
         first_row, last_time_s, filled = 0, -np.inf, None
         # Without a column, a piece would forget its length.
-        for batch in _evenly(self._read(names or self.columns[:1])):
+        batches = (pa.Table.from_batches([batch]) for batch in self._read(names or self.columns[:1]))
+        # Pieces are of one length, so that no estimate depends on how a file is laid out.
+        for batch in in_equal_pieces(batches, PIECE_ROWS):
             table = checked_columns(batch, schema, self.origin, first_row)
             present = {name for name in ALL_OR_NOTHING if name in table.column_names}
             if filled is not None and present != filled:
@@ -109,19 +111,6 @@ class Pieces:
                 table = with_column(table, "key", table["key"].to_numpy().view("i8"))
             yield table
             first_row, filled = first_row + len(batch), present
-
-
-def _evenly(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
-    """Pieces of one length, so that no estimate depends on how a file is laid out."""
-    held: list[pa.RecordBatch] = []
-    for batch in batches:
-        held.append(batch)
-        if sum(map(len, held)) >= PIECE_ROWS:
-            table = pa.Table.from_batches(held)
-            yield table.slice(0, PIECE_ROWS)
-            held = table.slice(PIECE_ROWS).to_batches()
-    if any(map(len, held)):
-        yield pa.Table.from_batches(held)
 
 
 def step_starts(table: pa.Table) -> Array | None:

@@ -1,6 +1,7 @@
 """Traces made from traces: fewer requests, more of them, other timing, less sharing."""
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import TypeVar
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from mrc.errors import MrcError, unknown_name
 from mrc.trace.caveats import NO_COMMON_CLOCK, ONE_AT_A_TIME
-from mrc.trace.columns import with_column
+from mrc.trace.columns import places_within, starts_run, with_column
 from mrc.trace.entries import Entries, first_seen_ids
 from mrc.trace.types import Array, ObjectTrace, PrefixTrace, Trace, dense_ids
 
@@ -26,7 +27,7 @@ _SHOWN_LABELS = 30
 _MOST_REQUESTS = 2**31 - 1
 
 
-def keep_labels(trace: AnyTrace, column: str, wanted: list[str]) -> AnyTrace:
+def keep_labels(trace: AnyTrace, column: str, wanted: Sequence[str]) -> AnyTrace:
     """The rows whose `column` is one of `wanted`."""
     codes, names = trace.labels(column)
     for name in wanted:
@@ -63,8 +64,7 @@ def copy_conversations(
     trace: PrefixTrace, conversations: Array, copies: Array, random: np.random.Generator
 ) -> PrefixTrace:
     """Each conversation as many times as `copies` says."""
-    rows = np.repeat(np.arange(len(trace)), copies[conversations])
-    copy = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    rows, copy = places_within(copies[conversations])
     clones = (np.cumsum(copies) - copies)[conversations[rows]] + copy
     shared_tokens = common_tokens(Entries.of(trace), conversations)
     scaled = replace(trace, table=_as_modelled(trace.table).take(rows))
@@ -97,9 +97,9 @@ def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
     """Start the conversations in turn, each when one of the `concurrency` running makes its last request."""
     if not isinstance(trace, PrefixTrace) or not trace.has("conversation"):
         raise MrcError(f"{trace.origin}: --concurrency needs conversations, and this trace names none.")
-    conversations = np.unique(_group_codes(trace, "conversation"), return_inverse=True)[1]
+    conversations = np.unique(group_codes(trace, "conversation"), return_inverse=True)[1]
     order = np.argsort(conversations, kind="stable")
-    firsts = np.flatnonzero(np.diff(conversations[order], prepend=-1))
+    firsts = np.flatnonzero(starts_run(conversations[order]))
     # Without times, conversations take turns.
     clock = trace.numbers("time_s", np.float64) if trace.has("time_s") else np.argsort(order).astype(np.float64)
     starts, ends = clock[order[firsts]], np.maximum.reduceat(clock[order], firsts)
@@ -121,7 +121,7 @@ def isolate(trace: Trace, column: str, public_prefix: str | int | None = None) -
             f"{trace.origin}: --isolate {column} needs a {column} for each request, and this trace has none. "
             f"If the log has one under another name, give --column {column}=NAME."
         )
-    owners = _group_codes(trace, column)
+    owners = group_codes(trace, column)
     if isinstance(trace, ObjectTrace):
         if public_prefix is not None:
             raise MrcError(f"{trace.origin}: --public-prefix needs prompts, and this trace has keys.")
@@ -144,7 +144,7 @@ def _keep(trace: AnyTrace, is_kept: Array, what: str) -> AnyTrace:
     return type(trace).build(trace.table.filter(pa.array(is_kept)), trace.provenance, trace.origin)  # type: ignore[return-value]
 
 
-def _group_codes(trace: Trace, column: str) -> Array:
+def group_codes(trace: Trace, column: str) -> Array:
     """Rows with no tenant are one tenant. A row with no conversation is a conversation by itself."""
     if column != "conversation":
         return trace.labels(column)[0].astype(np.int64)

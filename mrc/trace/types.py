@@ -1,7 +1,7 @@
 """A trace is a checked Arrow table in time order, with a record of where it came from."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NotRequired, Self, TypedDict
 
 import msgspec
 import numpy as np
@@ -36,6 +36,15 @@ class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
         return tuple(
             text if isinstance(text, ResultWarning) else ResultWarning(UNCLASSIFIED, text) for text in self.warnings
         )
+
+
+class TraceTotals(TypedDict):
+    kind: str
+    requests: int
+    duration_s: float | None
+    input_tokens: NotRequired[int | None]
+    output_tokens: NotRequired[int | None]
+    size_bytes: NotRequired[int]
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,12 @@ def lengths_only(trace, **columns):
 def test_the_rows_stay_and_a_recipes_own_lengths_get_most_of_its_hits_back(preset):
     real = mrc.synth(preset, duration="3h", seed=1)
     bare = lengths_only(real, time_s=pl.col("time_s") + 1.7e9)
-    twin = mrc.synth(preset, like=bare)
+    overlaid = mrc.synth(preset, like=bare)
     kept = ["time_s", "input_tokens", "output_tokens"]
-    assert twin.table.select(kept).equals(bare.table.select(kept))
-    assert 0.8 < hit_ratio(frame(twin)) / hit_ratio(frame(real)) <= 1
-    assert twin.provenance.estimated
-    assert f"it comes from {preset}" in twin.provenance.warnings[0]
+    assert overlaid.table.select(kept).equals(bare.table.select(kept))
+    assert 0.8 < hit_ratio(frame(overlaid)) / hit_ratio(frame(real)) <= 1
+    assert overlaid.provenance.estimated
+    assert f"it comes from {preset}" in overlaid.provenance.warnings[0]
 
 
 def test_the_recipe_decides_the_sharing():
@@ -68,6 +68,6 @@ def test_objects_have_no_sharing_to_lend():
 
 def test_the_azure_log_keeps_its_rows(shared):
     log = shared / "data/azure/AzureLLMInferenceTrace_conv.csv"
-    twin, kept = mrc.synth(like=log), ["time_s", "input_tokens", "output_tokens"]
-    assert twin.table.select(kept).equals(load(log).table.select(kept))
-    assert frame(twin)["turn"].max() > 2
+    overlaid, kept = mrc.synth(like=log), ["time_s", "input_tokens", "output_tokens"]
+    assert overlaid.table.select(kept).equals(load(log).table.select(kept))
+    assert frame(overlaid)["turn"].max() > 2

@@ -8,7 +8,7 @@ import pytest
 import mrc
 from mrc import MrcError
 from mrc.trace import ObjectTrace, PrefixTrace, Provenance, from_table, read_trace, write_trace
-from mrc.trace.caveats import NO_COMMON_CLOCK, UNCLASSIFIED
+from mrc.trace.caveats import NO_COMMON_CLOCK, ONE_AT_A_TIME, SALTED, UNCLASSIFIED
 from mrc.trace.schema import FORMAT_VERSION, METADATA_KEY, OBJECT_SCHEMA, PREFIX_SCHEMA
 from mrc.trace.transform import run_at_once
 from mrc.warnings import ResultWarning
@@ -49,11 +49,15 @@ def from_keys(provenance):
     return ObjectTrace.build(pa.table({"key": [1]}), provenance, "it")
 
 
-def test_the_warnings_of_the_first_release_get_their_codes():
+def test_those_warnings_of_the_first_release_that_mrc_acts_on_get_their_codes():
     expected = json.loads((ROOT / "tests/release/0.1.0/files/warnings.json").read_text())
     header = {"format_version": 1, "kind": "object", "provenance": {"warnings": list(expected)}}
     trace = from_table(pa.table({"key": [1]}, metadata={METADATA_KEY: json.dumps(header)}), "it")
-    assert {str(warning): warning.code for warning in trace.provenance.warnings} == expected
+    acted_on = {NO_COMMON_CLOCK.code, ONE_AT_A_TIME.code, SALTED, "lengths-only"}
+    assert acted_on <= set(expected.values())
+    assert {str(warning): warning.code for warning in trace.provenance.warnings} == {
+        text: code if code in acted_on else UNCLASSIFIED for text, code in expected.items()
+    }
 
 
 def test_concurrency_lifts_a_warning_by_its_code_and_not_its_text():

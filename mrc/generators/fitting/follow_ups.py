@@ -9,8 +9,9 @@ from scipy.sparse.csgraph import connected_components
 from mrc.generators.fitting.lru_stats import LruStats
 from mrc.generators.rng import Flags, Ints
 from mrc.trace import PrefixTrace
-from mrc.trace.columns import latest
-from mrc.trace.types import dense_ids
+from mrc.trace.columns import latest, starts_run
+from mrc.trace.entries import first_seen_ids
+from mrc.trace.transform import group_codes
 
 # Many hits end where a system prompt ends. A few that do so are a conversation's retries, unless they are far apart.
 _MANY_HITS = 30
@@ -43,11 +44,7 @@ def logged_conversations(trace: PrefixTrace) -> Ints | None:
     """The trace's own conversations, numbered from 0. None if it has no two requests of one."""
     if not trace.has("conversation"):
         return None
-    ids = trace.table["conversation"]
-    numbers = dense_ids(ids.fill_null(0))[0].astype(np.int64)
-    unknown = np.flatnonzero(ids.is_null().to_numpy(zero_copy_only=False))
-    numbers[unknown] = len(trace) + unknown
-    numbers = dense_ids(numbers)[0].astype(np.int64)
+    numbers = first_seen_ids(group_codes(trace, "conversation"))
     return numbers if numbers.max() + 1 < len(trace) else None
 
 
@@ -70,7 +67,7 @@ class FollowUps:
     def __init__(self, lru: LruStats, matches: Matches, conversation: Ints) -> None:
         self.conversation = conversation
         order = np.argsort(conversation, kind="stable")
-        first = latest(np.diff(conversation[order], prepend=-1) != 0)
+        first = latest(starts_run(conversation[order]))
         self.turn, self.previous, opener = np.empty((3, len(order)), np.int64)
         self.turn[order] = np.arange(len(order)) - first
         self.previous[order] = np.roll(order, 1)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import msgspec
+
 from mrc.errors import MrcError
 from mrc.ingest.files.sources import DamagedFileError, Source
 from mrc.warnings import ResultWarning
@@ -62,5 +64,5 @@ class ReadReport:
 
 def shown(value: object) -> str:
     """A value as a message quotes it: short, and with no control characters."""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = bytes(value).decode(errors="replace") if isinstance(value, bytes | msgspec.Raw) else str(value)
     return repr(text if len(text) <= 40 else f"{text[:37]}...")

@@ -76,9 +76,7 @@ def token_ids(value: Any) -> Array | None:
             is_sound = False
     # Some engines mark the places of images with negative ids.
     if not is_sound or not -(2**31) <= ids.min(initial=0) <= ids.max(initial=0) < 2**32:
-        raise BadRecordError(
-            f"{shown(bytes(value) if isinstance(value, msgspec.Raw) else value)} is not a list of token ids"
-        )
+        raise BadRecordError(f"{shown(value)} is not a list of token ids")
     return ids.astype(np.int64).astype(np.uint32)
 
 

@@ -114,10 +114,7 @@ class _TimeColumn:
 def _time_texts(batch: RecordBatch) -> pa.Array:
     """The time column, behind the date if that has a column of its own."""
     texts = batch.texts("time")
-    if (
-        batch.has("date")
-        and batch.locate("date")[0] != batch.name_of("time")
-        and matches(texts[:1], r"^\s*\d\d?:").all()
-    ):
+    has_date = batch.has("date") and batch.locate("date")[0] != batch.name_of("time")
+    if has_date and matches(texts[:1], r"^\s*\d\d?:").all():
         return pc.binary_join_element_wise(batch.texts("date"), texts, " ")
     return texts

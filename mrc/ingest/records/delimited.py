@@ -55,13 +55,11 @@ def _dialect(lines: list[str], delimiter: str, stated: set[str]) -> tuple[tuple[
     def known_names(cells: list[str]) -> int:
         if any(_NUMBER.fullmatch(cell) for cell in cells):
             return 0
-        return len({field_named(_FLATTENED.sub("", cell)) for cell in cells} - {None}) + 2 * len(
-            stated & set(map(plain, cells))
-        )
+        fields = {field_named(_FLATTENED.sub("", cell)) for cell in cells} - {None}
+        return len(fields) + 2 * len(stated & set(map(plain, cells)))
 
-    reader = csv.reader(
-        (line.replace("\r", " ").strip(" ") for line in lines), delimiter=delimiter, skipinitialspace=True
-    )
+    stripped = (line.replace("\r", " ").strip(" ") for line in lines)
+    reader = csv.reader(stripped, delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
     data = [(line, cells) for line, cells in rows if not _COMMENT.match(cells[0])]
     widths = Counter(len(cells) for _, cells in reversed(data))
@@ -100,9 +98,8 @@ def delimited_tables(file: TextFile, dialect: Dialect) -> Iterator[tuple[Array, 
             total, lines, table = [(lines[-1:], table[-1:])], lines[:-1], table[:-1]
         yield lines, table
     for lines, _ in total:
-        file.report.warn(
-            "totals-row", f"{file.source.place(int(lines[0]))}: the last row was taken to hold totals, and left out."
-        )
+        place = file.source.place(int(lines[0]))
+        file.report.warn("totals-row", f"{place}: the last row was taken to hold totals, and left out.")
 
 
 def _tables(file: TextFile, dialect: Dialect) -> Iterator[tuple[Array, pa.Table]]:
@@ -135,10 +132,8 @@ def _is_cut(last_row: pa.Table, previous: pa.Table, file: TextFile) -> bool:
         file.reject(line, "the row is cut short")
         return True
     if length[0] < np.median(lengths):
-        file.report.warn(
-            "last-line-unended",
-            f"{file.source.place(line)}: the last row has no line end. It was read as whole, but may be cut off.",
-        )
+        doubt = "the last row has no line end. It was read as whole, but may be cut off."
+        file.report.warn("last-line-unended", f"{file.source.place(line)}: {doubt}")
     return False
 
 

@@ -55,8 +55,8 @@ def steps(trace):
 def expected_steps(array, prompt=0):
     passes = [("prefill", array[:prompt])] * (prompt > 0) + [("decode", token[None]) for token in array[prompt:]]
     return [
-        (phase, len(own), [(layer, expert) for expert in own[:, layer].ravel().tolist()])
-        for phase, own in passes
+        (phase, len(tokens), [(layer, expert) for expert in tokens[:, layer].ravel().tolist()])
+        for phase, tokens in passes
         for layer in range(array.shape[1])
     ]
 
