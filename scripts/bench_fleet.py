@@ -13,7 +13,6 @@ from pathlib import Path
 from measuring import MRC, SHARED_DATA, measure, print_machine, print_table
 
 from mrc.fleet.setup import FleetSetup
-from mrc.fleet.simulation import SimulationRun
 from mrc.ingest import load
 from mrc.options.serving import FleetOptions
 from mrc.trace.transform import scale
@@ -24,14 +23,13 @@ TIERS = {"pool": "pool=4096GiB", "1 TiB DRAM": "dram=1TiB", "SSD": "nvme=4TiB"}
 
 def replayed(trace, **options):
     """The replay, and its least CPU time. Reading the trace and compiling are left out."""
-    given = FleetSetup(FleetOptions(write="write-through", **options))
-    runner, _ = given.prepare(trace)
+    simulator = FleetSetup(FleetOptions(write="write-through", **options)).prepare(trace)
     times_s = []
     for _ in range(REPEATS):
         start_s = time.process_time()
-        trial = SimulationRun(runner, given.lay_out(given.system, runner), timed=True)
+        run = simulator.run(simulator.setup.system)
         times_s.append(time.process_time() - start_s)
-    return trial, min(times_s)
+    return run, min(times_s)
 
 
 def main(shared):
@@ -43,22 +41,22 @@ def main(shared):
             tiers = [flag for words, flag in TIERS.items() if words in row["storage"]]
             router = "kv-aware" if row["router"] == "KV router" else "round-robin"
             for block_tokens, times_s in speeds.items():
-                trial, cpu_s = replayed(
+                run, cpu_s = replayed(
                     trace, nodes=int(row["nodes"]), router=router, tier=tiers, block_size=block_tokens
                 )
                 times_s.append(cpu_s)
-            hits = f"{trial.hits / trial.total:.1%}", f"{float(row['hit_ratio']):.1%}"
-            p99s = f"{trial.latency_s(99):.2f}{' (overloaded)' * trial.is_overloaded}", row["ttft_p99_s"]
+            hits = f"{run.hits / run.total:.1%}", f"{float(row['hit_ratio']):.1%}"
+            p99s = f"{run.latency_s(99):.2f}{' (overloaded)' * run.is_overloaded}", row["ttft_p99_s"]
             accuracy.append([row["nodes"], ", ".join(tiers) or "none", router, *hits, *p99s])
     print_table(["Nodes", "Behind HBM", "Router", "Hits", "AISimulate", "p99 s", "AISimulate"], accuracy)
 
     rows = [
         [
             f"One replay, blocks of {tokens}",
-            f"{min(own):.3f} to {max(own):.3f}",
-            f"{PEER_CPU_S / max(own):.0f} to {PEER_CPU_S / min(own):.0f} times faster",
+            f"{min(times_s):.3f} to {max(times_s):.3f}",
+            f"{PEER_CPU_S / max(times_s):.0f} to {PEER_CPU_S / min(times_s):.0f} times faster",
         ]
-        for tokens, own in speeds.items()
+        for tokens, times_s in speeds.items()
     ]
     once, once_s = replayed(trace, nodes=4, tier="dram=1TiB")
     _, grown_s = replayed(scale(trace, once.workload.lineage.conversations, 10, 0), nodes=40, tier="dram=1TiB")

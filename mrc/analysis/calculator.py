@@ -63,7 +63,7 @@ def calculate(options: CostOptions) -> CostResult:
         if options.output is not None:
             settings = filter(None, (options.catalog, options.system, options.model))
             measurements.write_catalog(fitted, options.output, [timings, *settings])
-    stack = {level.name: level.hardware for level in system.levels} if options.system else catalog.tiers
+    stack = {tier.name: tier.hardware for tier in system.tiers} if options.system else catalog.tiers
     model = node.model
     work = GpuWork.of_requests(node, np.array([context]), np.ones(1))
     prefill = Bill(node, NodeTime(prefill_s=work.prefill_s(0)), input_tokens=context)

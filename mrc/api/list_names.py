@@ -57,10 +57,9 @@ def _models(catalog: Catalog) -> list[Row]:
 
 def _routers() -> list[Row]:
     from mrc.fleet.loop.params import ROUTERS
-    from mrc.fleet.routing import SETTINGS
+    from mrc.fleet.routing import router_parameters
 
-    defaults = {name: msgspec.to_builtins(kind()) for name, kind in SETTINGS.items()}
-    return [{"name": name, "summary": text, "parameters": defaults.get(name, {})} for name, text in ROUTERS.items()]
+    return [{"name": name, "summary": text, "parameters": router_parameters(name)} for name, text in ROUTERS.items()]
 
 
 _LISTS: dict[str, Callable[[Catalog], list[Row]]] = {

@@ -1,14 +1,14 @@
 """`mrc.simulate`."""
 
+from mrc.analysis.simulation.result import SimulationResult
 from mrc.analysis.simulation.simulate import simulate_fleet
 from mrc.api.commands import command, command_line
 from mrc.api.reports import check_report, write_report
 from mrc.options.commands import SimulateOptions
-from mrc.results import Result
 
 
 @command(SimulateOptions)
-def simulate(options: SimulateOptions) -> Result:
+def simulate(options: SimulateOptions) -> SimulationResult:
     """Replay a trace through a fleet: tiers, links, routing and queues."""
     check_report(options)
     result = simulate_fleet(options)

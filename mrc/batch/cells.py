@@ -34,7 +34,7 @@ class Setting:
     @property
     def policies(self) -> list[str]:
         """Those of the tiers, the top one's aside."""
-        return [level.policy or self.system.policy for level in self.system.levels[1:]] if self.system else []
+        return [level.policy or self.system.policy for level in self.system.tiers[1:]] if self.system else []
 
 
 @dataclass(frozen=True)

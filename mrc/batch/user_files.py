@@ -33,9 +33,9 @@ def with_option_files(options: Priced, rename: Rename) -> Priced:
 
 
 def with_system_files(system: System, rename: Rename) -> System:
-    levels = [replace(own, policy=own.policy and with_policy_files(own.policy, rename)) for own in system.levels]
+    levels = [replace(own, policy=own.policy and with_policy_files(own.policy, rename)) for own in system.tiers]
     model = system.model and rename(system.model)
-    return system.changed(model=model, policy=with_policy_files(system.policy, rename), levels=tuple(levels))
+    return system.changed(model=model, policy=with_policy_files(system.policy, rename), tiers=tuple(levels))
 
 
 def file_named(name: str) -> Path | None:

@@ -4,53 +4,49 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from mrc.catalog.entry import Entry, NotNegative, Positive, Whole
+from mrc.catalog.entry import Entry, NotNegative, Positive, Share, doc
 
-Efficiency = Annotated[float, Meta(gt=0, le=2)]
+Efficiency = Annotated[float, Meta(ge=1e-18, le=2)]
 Range = tuple[NotNegative, NotNegative]
 Scope = Literal["node", "rack", "fleet"]
+GpuLink = Literal["memory", "host_link", "peer_link"]
 
 
 class Gpu(Entry, frozen=True, kw_only=True):
-    memory_gb: Positive
-    memory_gb_s: Positive
-    bf16_tflops: Positive
-    fp8_tflops: Positive | None = None
-    watts: Positive
-    host_link_gb_s: Positive
-    peer_link_gb_s: Positive
-    usd_per_hour: NotNegative
-    #: The shares of the peak speeds that an engine reaches, and its fixed time per step. Calibration fits them.
-    compute_efficiency: Efficiency = 0.65
-    attention_efficiency: Efficiency = 0.65
-    memory_efficiency: Efficiency = 0.8
-    link_efficiency: Efficiency = 0.8
-    layer_overhead_s: NotNegative = 60e-6
+    memory_gb: Annotated[Positive, doc("The size of its HBM.")]
+    memory_gb_s: Annotated[Positive, doc("The peak bandwidth of its HBM.")]
+    bf16_tflops: Annotated[Positive, doc("Its dense peak in bf16.")]
+    fp8_tflops: Annotated[Positive | None, doc("Its dense peak in fp8, for weights of 8 bits or fewer.")] = None
+    watts: Annotated[Positive, doc("Its rated power.")]
+    host_link_gb_s: Annotated[Positive, doc("The bandwidth to host memory, one way.")]
+    peer_link_gb_s: Annotated[Positive, doc("The bandwidth to other GPUs, one way.")]
+    usd_per_hour: Annotated[NotNegative, doc("Its rent.")]
+    # Calibration fits the rest.
+    compute_efficiency: Annotated[Efficiency, doc("The share of the peak that matrix products reach.")] = 0.65
+    attention_efficiency: Annotated[Efficiency, doc("The share of the bf16 peak that attention reaches.")] = 0.65
+    memory_efficiency: Annotated[Efficiency, doc("The share of HBM's bandwidth that an engine reaches.")] = 0.8
+    link_efficiency: Annotated[Efficiency, doc("The share of the peer link that all-reduces reach.")] = 0.8
+    layer_overhead_s: Annotated[NotNegative, doc("The fixed time of each layer in each iteration.")] = 60e-6
 
 
 class Link(Entry, frozen=True, kw_only=True):
-    #: The link of each GPU that sets the speeds not given here.
-    rides_on: Literal["memory", "host_link", "peer_link"] = "host_link"
-    read_gb_s: Positive | None = None
-    write_gb_s: Positive | None = None
-    #: Data moves in whole transfers. The first of an entry that does not follow the last goes at the random speed.
-    transfer_bytes: Whole = 1
-    random_read_gb_s: Positive | None = None
-    #: The share of the speeds that heat or other traffic takes.
-    derating: Annotated[float, Meta(ge=0, lt=1)] = 0
-    #: Who queues on one such link.
-    link_scope: Scope = "node"
-    latency_s: NotNegative = 0
-    #: What load adds to the latency: a multiple of it for queue depth, then interrupt coalescing and jitter.
-    queue_depth_penalty: Range = (0, 0)
-    coalescing_s: Range = (0, 0)
-    jitter_s: NotNegative = 0
-    usd_per_link_hour: NotNegative = 0
-    usd_per_thousand_reads: NotNegative = 0
-    usd_per_thousand_writes: NotNegative = 0
-    usd_per_gb_read: NotNegative = 0
-    usd_per_gb_written: NotNegative = 0
-    picojoules_per_bit: NotNegative = 0
+    rides_on: Annotated[GpuLink, doc("The link of each GPU that sets the speeds not given here.")] = "host_link"
+    read_gb_s: Annotated[Positive | None, doc("The bandwidth of reads, for one node.")] = None
+    write_gb_s: Annotated[Positive | None, doc("The bandwidth of writes, if it is not that of reads.")] = None
+    transfer_bytes: Annotated[int, Meta(ge=1, le=2**50), doc("Data moves in whole transfers of this size.")] = 1
+    random_read_gb_s: Annotated[Positive | None, doc("For the first transfer of an entry out of sequence.")] = None
+    derating: Annotated[float, Meta(ge=0, lt=1), doc("The share of the speeds that heat or other traffic takes.")] = 0
+    link_scope: Annotated[Scope, doc("Who queues on one such link.")] = "node"
+    latency_s: Annotated[NotNegative, doc("Of a read, while the link is idle.")] = 0
+    queue_depth_penalty: Annotated[Range, doc("The least and most that load adds, as multiples of latency.")] = (0, 0)
+    coalescing_s: Annotated[Range, doc("The least and most that interrupt coalescing adds under load.")] = (0, 0)
+    jitter_s: Annotated[NotNegative, doc("The most that jitter adds under load.")] = 0
+    usd_per_link_hour: Annotated[NotNegative, doc("The rent of one such link.")] = 0
+    usd_per_thousand_reads: Annotated[NotNegative, doc("The fee for reading 1,000 blocks or objects.")] = 0
+    usd_per_thousand_writes: Annotated[NotNegative, doc("The fee for writing 1,000 blocks or objects.")] = 0
+    usd_per_gb_read: Annotated[NotNegative, doc("The fee for reading a GB.")] = 0
+    usd_per_gb_written: Annotated[NotNegative, doc("The fee for writing a GB.")] = 0
+    picojoules_per_bit: Annotated[NotNegative, doc("The energy of moving a bit.")] = 0
 
     def __post_init__(self) -> None:
         for field in ("queue_depth_penalty", "coalescing_s"):
@@ -66,21 +62,14 @@ class Link(Entry, frozen=True, kw_only=True):
 class Tier(Link, frozen=True, kw_only=True):
     """A medium at the end of its own link. Its latency and energy are those of the whole way to the GPU."""
 
-    #: Other links that its data crosses, named by their tier or in the system file.
-    via: tuple[str, ...] = ()
-    #: Who shares its content.
-    scope: Scope = "node"
-    #: The path that a miss takes to it.
-    path: Literal["next-tier", "fabric", "storage"] = "next-tier"
-    #: It has no room of its own, and reads what other nodes hold.
-    borrows: bool = False
-    #: Without a price, a GB costs what a GB of the GPU's memory does.
-    usd_per_gb_month: NotNegative | None = None
-    #: The rent covers this much writing. More wears the medium out sooner.
-    rated_drive_writes_per_day: Positive | None = None
-    rated_years: Positive = 5
-    #: What Dynamo's router credits for a block here.
-    router_credit: Annotated[float, Meta(ge=0, le=1)] = 0
+    via: Annotated[tuple[str, ...], doc("Other links that its data crosses: those of tiers, or [link.NAME].")] = ()
+    scope: Annotated[Scope, doc("Who shares its content.")] = "node"
+    path: Annotated[Literal["next-tier", "fabric", "storage"], doc("The path that a miss takes to it.")] = "next-tier"
+    borrows: Annotated[bool, doc("It has no room of its own, and reads what other nodes hold.")] = False
+    usd_per_gb_month: Annotated[NotNegative | None, doc("Its rent. Without one, that of the GPU's memory.")] = None
+    rated_drive_writes_per_day: Annotated[Positive | None, doc("The writing that the rent covers.")] = None
+    rated_years: Annotated[Positive, doc("How long it lasts at that rate of writing.")] = 5
+    router_credit: Annotated[Share, doc("What the kv-aware router credits for a block here.")] = 0
 
     @property
     def is_in_gpu(self) -> bool:

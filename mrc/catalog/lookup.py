@@ -2,11 +2,13 @@
 
 import re
 import tomllib
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
+from msgspec import convert
+from msgspec.structs import asdict
 
 from mrc.catalog.entry import Entry
 from mrc.catalog.hardware import Gpu, Tier
@@ -14,6 +16,7 @@ from mrc.catalog.huggingface import read_config
 from mrc.catalog.model import Model
 from mrc.errors import MrcError, unknown_name
 from mrc.files import PathLike, read_toml
+from mrc.options.tables import checked, field_names, spelled_out, with_known_keys
 
 Found = TypeVar("Found", bound=Entry)
 
@@ -22,12 +25,10 @@ class Catalog:
     """The built-in entries. Tables in the TOML file `overrides` change single keys of them, or add new ones."""
 
     def __init__(self, overrides: PathLike | None = None) -> None:
-        own = read_toml(overrides) if overrides else {}
-        self.models = _section("models", Model, own.pop("models", {}), overrides)
-        self.gpus = _section("gpus", Gpu, own.pop("gpus", {}), overrides)
-        self.tiers = _section("tiers", Tier, own.pop("tiers", {}), overrides)
-        for name in own:
-            raise MrcError(f"{overrides}: {unknown_name('table', name, ['models', 'gpus', 'tiers'])}")
+        tables = with_known_keys(read_toml(overrides) if overrides else {}, ["models", "gpus", "tiers"], str(overrides))
+        self.models = _section("models", Model, tables, overrides)
+        self.gpus = _section("gpus", Gpu, tables, overrides)
+        self.tiers = _section("tiers", Tier, tables, overrides)
 
     def model(self, name: PathLike) -> Model:
         """By name, by Hugging Face name such as meta-llama/Llama-3.1-8B-Instruct, or from a config.json."""
@@ -50,18 +51,24 @@ def _find(what: str, name: str, entries: dict[str, Found], hint: str = "") -> Fo
     return entries[name.lower()]
 
 
-def _section(section: str, kind: type[Found], own: Any, origin: PathLike | None) -> dict[str, Found]:
-    tables = tomllib.loads(files("mrc.catalog").joinpath(f"{section}.toml").read_text("utf-8"))[section]
-    if not isinstance(own, dict) or not all(isinstance(table, dict) for table in own.values()):
-        raise MrcError(f"{origin}: write each entry as a table, [{section}.NAME].")
-    for name, changes in own.items():
-        before = tables.get(name.lower(), {})
-        credit = f"{', '.join(changes)}: {Path(origin or '').name}" + (f"; else {before['source']}" if before else "")
-        tables[name.lower()] = before | {"source": credit} | changes
-    entries = {}
+@cache
+def built_in(name: str) -> dict[str, Any]:
+    return tomllib.loads(files("mrc.catalog").joinpath(f"{name}.toml").read_text("utf-8"))
+
+
+def changed_entry(before: Found | None, changes: dict[str, Any], kind: type[Found], origin: str, where: str) -> Found:
+    """`changes` holds the name. The source says which keys came from `origin`."""
+    keys = ", ".join(key for key in changes if key != "name")
+    sources = [f"{keys}: {origin}"] * bool(keys) + ([before.source] if before else [])
+    return checked((asdict(before) if before else {}) | {"source": "; else ".join(sources)} | changes, kind, where)
+
+
+def _section(section: str, kind: type[Found], overrides: dict[str, Any], path: PathLike | None) -> dict[str, Found]:
+    entries = {name: convert(table | {"name": name}, kind) for name, table in built_in(section)[section].items()}
+    if not isinstance(tables := overrides.get(section, {}), dict):
+        raise MrcError(f"{path}: write each entry as a table, [{section}.NAME].")
     for name, table in tables.items():
-        try:
-            entries[name] = msgspec.convert(table | {"name": name}, kind)
-        except msgspec.ValidationError as error:
-            raise MrcError(f"{origin}, [{section}.{name}]: {error}.") from error
+        name, where = name.lower(), f"{path}, [{section}.{name}]"
+        changes = spelled_out(table, field_names(kind), where) | {"name": name}
+        entries[name] = changed_entry(entries.get(name), changes, kind, Path(path or "").name, where)
     return entries

@@ -1,63 +1,58 @@
 """A model's geometry, and the bytes and operations that follow from it."""
 
 from pathlib import PurePath
+from typing import Annotated
 
-from mrc.catalog.entry import Entry, Positive, Strict, Whole, WholeOrZero
+from msgspec import Meta
+
+from mrc.catalog.entry import Entry, Positive, Strict, Whole, WholeOrZero, doc
+
+Bits = Annotated[float, Meta(ge=0.01, le=1024)]
 
 
 class Latent(Strict, frozen=True):
     """Multi-head latent attention, which stores one vector per token and layer."""
 
-    kv_rank: Whole
-    rope_dim: WholeOrZero
-    value_dim: Whole
-    query_rank: WholeOrZero = 0
+    kv_rank: Annotated[Whole, doc("The width of the stored vector, without its rotary part.")]
+    rope_dim: Annotated[WholeOrZero, doc("The width of the rotary part.")]
+    value_dim: Annotated[Whole, doc("The width of a head's value.")]
+    query_rank: Annotated[WholeOrZero, doc("The width that queries are compressed to, if they are.")] = 0
 
 
 class Experts(Strict, frozen=True):
-    layers: Whole
-    count: Whole
-    top_k: Whole
-    width: Whole
-    #: The summed width of the experts that every token uses.
-    shared_width: WholeOrZero = 0
-    #: Where routed experts are stored at another precision than the rest.
-    weight_bits: Positive | None = None
+    layers: Annotated[Whole, doc("Layers that have experts.")]
+    count: Annotated[Whole, doc("Routed experts in each.")]
+    top_k: Annotated[Whole, doc("How many of them a token uses.")]
+    width: Annotated[Whole, doc("The width of one routed expert.")]
+    shared_width: Annotated[WholeOrZero, doc("The summed width of the experts that every token uses.")] = 0
+    weight_bits: Annotated[Bits | None, doc("Where routed experts have another precision than the rest.")] = None
 
 
 class Recurrent(Strict, frozen=True):
-    """Linear-attention or state-space layers. The figures are per layer."""
-
-    layers: Whole
-    state_bytes: WholeOrZero
-    parameters: WholeOrZero
+    layers: Annotated[Whole, doc("Linear-attention or state-space layers.")]
+    state_bytes: Annotated[int, Meta(ge=0, le=2**40), doc("The state of one sequence in each.")]
+    parameters: Annotated[int, Meta(ge=0, le=2**40), doc("The parameters of each.")]
 
 
 class Model(Entry, frozen=True, kw_only=True):
-    #: Layers that mix tokens: full attention, windows and recurrent ones.
-    layers: Whole
-    hidden: Whole
-    heads: Whole
-    kv_heads: Whole
-    #: The width of a query or key.
-    head_dim: Whole
-    #: Attention has an output gate, which is a second matrix as large as that of the queries.
-    gated_attention: bool = False
-    #: The width of a gated feed-forward layer that has no experts.
-    ffn: WholeOrZero = 0
-    vocabulary: Whole
-    tied_embeddings: bool = False
-    weight_bits: Positive = 16
-    kv_bits: Positive = 16
-    window_layers: WholeOrZero = 0
-    window_tokens: WholeOrZero = 0
-    #: A full layer's KV over a window layer's, where they have other heads.
-    full_layer_kv_scale: Positive = 1
-    #: Attention layers that read another layer's keys and values.
-    borrowing_layers: WholeOrZero = 0
-    latent: Latent | None = None
-    experts: Experts | None = None
-    recurrent: Recurrent | None = None
+    layers: Annotated[Whole, doc("Layers that mix tokens: full attention, windows and recurrent ones.")]
+    hidden: Annotated[Whole, doc("The hidden size.")]
+    heads: Annotated[Whole, doc("Query heads.")]
+    kv_heads: Annotated[Whole, doc("Key and value heads.")]
+    head_dim: Annotated[Whole, doc("The width of a query or key.")]
+    gated_attention: Annotated[bool, doc("Attention has an output gate, as large as the queries' matrix.")] = False
+    ffn: Annotated[WholeOrZero, doc("The width of a gated feed-forward layer that has no experts.")] = 0
+    vocabulary: Annotated[Whole, doc("Tokens in the vocabulary.")]
+    tied_embeddings: Annotated[bool, doc("Input and output share one embedding matrix.")] = False
+    weight_bits: Annotated[Bits, doc("Bits per weight.")] = 16
+    kv_bits: Annotated[Bits, doc("Bits per value of the KV.")] = 16
+    window_layers: Annotated[WholeOrZero, doc("Layers with a sliding window.")] = 0
+    window_tokens: Annotated[WholeOrZero, doc("The length of that window.")] = 0
+    full_layer_kv_scale: Annotated[Positive, doc("A full layer's KV over a window layer's.")] = 1
+    borrowing_layers: Annotated[WholeOrZero, doc("Attention layers that read another layer's KV.")] = 0
+    latent: Annotated[Latent | None, doc("For multi-head latent attention.")] = None
+    experts: Annotated[Experts | None, doc("For a mixture of experts.")] = None
+    recurrent: Annotated[Recurrent | None, doc("For linear-attention or state-space layers.")] = None
 
     def __post_init__(self) -> None:
         if self.attention_layers < 1:

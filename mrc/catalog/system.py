@@ -1,10 +1,10 @@
-"""A system as a file describes it: nodes, tiers, routing, scheduling, budgets and accounts. See docs/systems.md."""
+"""A system as a file describes it: nodes, tiers, routing, scheduling, budgets and accounts."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from mrc.catalog.entry import NotNegative, Positive, Strict
+from mrc.catalog.entry import NotNegative, Positive, Share, Strict, doc
 from mrc.catalog.hardware import Link, Tier
 from mrc.options.kinds import OBJECT, text
 from mrc.options.serving import COUNT, DELAY, SchedulerOptions, SystemSettings, Write
@@ -15,58 +15,54 @@ SYSTEM_VERSION = 1
 EVERYTHING = "all"
 RECOMPUTE = "recompute"
 
-Share = Annotated[float, Meta(ge=0, le=1)]
+Size = str | Annotated[int, Meta(ge=0, le=2**61)]
+Billable = Literal["all", "uncached", "output", "on-time"]
 
 
 class TierConfig(Strict, frozen=True, kw_only=True):
     """One tier of the stack. What it leaves unset follows the system."""
 
-    name: str
+    name: Annotated[str, doc("A tier of the catalog, or a name of your own.")]
+    #: No key of a file: there, the keys of a `Tier` stand beside the others, and `like` names one to copy.
     hardware: Tier
-    #: Of one node's tier, or of the whole where nodes share it. For `hbm`, what the weights leave by default.
-    capacity: str | int | None = None
-    #: Further room that is filled once with entries of the `pinned_classes`, and never evicted.
-    pinned: str | int | None = None
-    pinned_classes: tuple[str, ...] = ("weight",)
-    policy: str | None = None
-    write: Write | None = None
-    selective_uses: Annotated[int, Meta(ge=1, le=255)] = 2
-    ttl_s: Positive | None = None
-    compression: Annotated[float, Meta(ge=1, le=1000)] = 1
-    #: It holds everything that was ever computed.
-    backing: bool = False
+    capacity: Annotated[Size | None, doc("Of one instance, or `all`. For hbm, what the weights leave.")] = None
+    pinned: Annotated[Size | None, doc("Further room that is filled once and never evicted.")] = None
+    pinned_classes: Annotated[tuple[str, ...], doc("The classes that fill the pinned room.")] = ("weight",)
+    policy: Annotated[str | None, doc("Its eviction policy.")] = None
+    write: Annotated[Write | None, doc("How it is filled.")] = None
+    selective_uses: Annotated[int, Meta(ge=1, le=255), doc("A selective write takes an entry at this use.")] = 2
+    ttl_s: Annotated[Positive | None, doc("Drop an entry this long after its last use.")] = None
+    compression: Annotated[float, Meta(ge=1, le=1000), doc("Entries are stored and moved this much smaller.")] = 1
+    backing: Annotated[bool, doc("It holds everything that was ever computed.")] = False
 
 
 class Budget(Strict, frozen=True, kw_only=True):
-    """What one class of traffic may suffer. `*` is all traffic."""
+    """Limits for one class of traffic."""
 
-    class_name: str = field(name="class", default="*")
-    #: By tier, or `recompute`: the largest share of the class's tokens or accesses that may come from there.
-    shares: dict[str, Share] = field(default_factory=dict)
-    #: Of the time to the first token, or of a step of an object trace.
-    p50_s: Positive | None = None
-    p99_s: Positive | None = None
+    class_name: Annotated[str, doc("The class, or `*` for all traffic.")] = field(name="class", default="*")
+    #: In a file, each tier is a key of the budget itself.
+    shares: Annotated[dict[str, Share], doc("By tier, or `recompute`: the most of its tokens served there.")] = {}  # noqa: RUF012
+    p50_s: Annotated[Positive | None, doc("The median TTFT, or time of a step of objects.")] = None
+    p99_s: Annotated[Positive | None, doc("The p99 TTFT, or time of a step of objects.")] = None
 
 
 class Accounting(Strict, frozen=True, kw_only=True):
     """Which GPU time counts as cost, and which tokens it is spread over."""
 
-    idle: bool = True
-    warmup: bool = False
-    failed_retries: bool = True
-    wasted_speculation: bool = True
-    billable: Literal["all", "uncached", "output", "on-time"] = "all"
+    idle: Annotated[bool, doc("Count the time that nodes are idle.")] = True
+    warmup: Annotated[bool, doc("Count the start-up of nodes and the trace's warm-up.")] = False
+    failed_retries: Annotated[bool, doc("Count the prefill of attempts that timed out.")] = True
+    wasted_speculation: Annotated[bool, doc("Count draft tokens that were rejected.")] = True
+    billable: Annotated[Billable, doc("The tokens that the cost is divided by.")] = "all"
 
 
 class Ownership(Strict, frozen=True, kw_only=True):
     """GPUs that are bought, in place of rented."""
 
-    #: With its share of the server.
-    usd_per_gpu: Positive
-    years: Positive = 4
-    usd_per_kwh: NotNegative = 0.10
-    #: The power drawn at the wall, cooling included, over the GPU's rated power.
-    power_factor: NotNegative = 1.2
+    usd_per_gpu: Annotated[Positive, doc("The price of a GPU, with its share of the server.")]
+    years: Annotated[Positive, doc("How long it is written off over.")] = 4
+    usd_per_kwh: Annotated[NotNegative, doc("The price of power.")] = 0.10
+    power_factor: Annotated[NotNegative, doc("The power at the wall, with cooling, over the GPU's rating.")] = 1.2
 
 
 class System(SystemSettings):
@@ -77,7 +73,7 @@ class System(SystemSettings):
     summary: Option[str] = option(text("TEXT"), "A line that describes it.", default="")
     rack_nodes: Option[int] = option(COUNT, "The nodes that share a tier or a link of scope rack.", default=4)
     startup_s: Option[float] = option(DELAY, "How long a node is paid for before it serves.", default=0.0)
-    levels: Option[tuple[TierConfig, ...]] = option(OBJECT, "[[tier]]", default=())
+    tiers: Option[tuple[TierConfig, ...]] = option(OBJECT, "[[tier]]", default=())
     links: Option[dict[str, Link]] = option(OBJECT, "[link.NAME]", default={})
     scheduler: Option[SchedulerOptions] = option(OBJECT, "[scheduler]", default=SchedulerOptions())
     budgets: Option[tuple[Budget, ...]] = option(OBJECT, "[[budget]]", default=())

@@ -6,11 +6,10 @@ import numpy as np
 
 from mrc.analysis.summary import reporting_rows
 from mrc.catalog.system import System
-from mrc.catalog.systems import with_level
+from mrc.catalog.systems import with_tier
 from mrc.curves.lru import resident_blocks
-from mrc.fleet.setup import FleetSetup
+from mrc.fleet.setup import Simulator
 from mrc.policies.workload import PrefixWorkload
-from mrc.replay.runner import Runner
 from mrc.replay.scoring import scored_duration_s
 from mrc.units import format_duration
 
@@ -19,19 +18,19 @@ _TTLS_S = (30, 60, 120, 300, 600, 1800, 3600)
 _LEAST_REPORTS = 50
 
 
-def assume_system(given: FleetSetup, runner: Runner) -> tuple[System, list[str]]:
+def assume_system(simulator: Simulator) -> tuple[System, list[str]]:
     """The system, and what was assumed in words."""
-    system, workload, notes = given.system, runner.workload, []
+    setup, system, workload, notes = simulator.setup, simulator.setup.system, simulator.workload, []
     if not isinstance(workload, PrefixWorkload):
-        return with_level(system, given.catalog, "hbm", "10%"), ["a cache of 10% of the working set"]
+        return with_tier(system, setup.catalog, "hbm", "10%"), ["a cache of 10% of the working set"]
     if system.nodes is None and workload.trace.has("node") and None not in workload.trace.labels("node")[1]:
         system, notes = system.changed(router="recorded"), ["the logged nodes"]
     elif system.nodes is None:
-        work, duration_s = given.lay_out(system, runner).work, scored_duration_s(workload)
+        work, duration_s = simulator.lay_out(system).work, scored_duration_s(workload)
         assert work is not None
-        busy_s = work.prefill_s(runner.reuse().seen_before[workload.first_scored :]) + work.decode_s
+        busy_s = work.prefill_s(simulator.runner.reuse().seen_before[workload.first_scored :]) + work.decode_s
         nodes = max(1, math.ceil(busy_s / max(duration_s, 60) / _BUSY_SHARE)) if duration_s else 1
-        system = system.changed(nodes=min(nodes, 1000), router=given.options.given.get("router", "sticky"))
+        system = system.changed(nodes=min(nodes, 1000), router=setup.options.given.get("router", "sticky"))
         notes = [f"{nodes:,} node{'s' * (nodes > 1)}" + f" behind a {system.router} router" * (nodes > 1)]
     notes.append("HBM only")
     if system.ttl_s is None and (ttl_s := _logged_ttl_s(workload)):

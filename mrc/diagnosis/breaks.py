@@ -38,7 +38,7 @@ def find_break(workload: PrefixWorkload, seen_before: Array, *, volatile: bool) 
     trace, paths = workload.trace, workload.trace.paths()
     slack, grain = max(_LEAST_LOST_TOKENS, 2 * (trace.hash_block_tokens or 0)), max(16, trace.hash_block_tokens or 0)
     models, expected, deserved, system = _expectations(workload)
-    shared, own_versions, old_versions = common_prefixes(paths, models)
+    shared, new_versions, old_versions = common_prefixes(paths, models)
     is_parted = shared + slack <= expected
     is_missed = is_parted & (seen_before + workload.steps.block_tokens + slack <= deserved)
     least_breaks = max(_LEAST_BREAKS, _LEAST_SHARE_AT_DEPTH * np.count_nonzero(is_missed))
@@ -49,14 +49,13 @@ def find_break(workload: PrefixWorkload, seen_before: Array, *, volatile: bool) 
     for place in sorted(crowded, key=lambda place: -(deserved - shared)[is_missed & (places == place)].sum()):
         is_here = is_parted & (np.abs(places - place) <= 1)
         rows = np.flatnonzero(is_here & is_missed)
-        repeats = np.isin(old_versions[rows], own_versions[rows]).mean() >= _REPEATING_SHARE
+        repeats = np.isin(old_versions[rows], new_versions[rows]).mean() >= _REPEATING_SHARE
         is_brief = np.ptp(np.percentile(rows, [10, 90])) <= _BRIEF_SHARE * len(trace)
         if repeats if volatile else is_brief and not repeats:
             mended = path_column(*graft(paths, models, np.where(is_here, deserved, shared), is_here))
             fixed = replace(trace, table=with_column(trace.table, "path", mended))
-            return Break(
-                int(np.median(shared[rows])), len(rows), len(np.unique(own_versions[rows])), int(rows[0]), fixed
-            )
+            depth, fan_out = int(np.median(shared[rows])), len(np.unique(new_versions[rows]))
+            return Break(depth, len(rows), fan_out, int(rows[0]), fixed)
     return None
 
 
@@ -78,9 +77,8 @@ def _expectations(workload: PrefixWorkload) -> tuple[Array, Array, Array, Array]
 
 
 def _is_logged(trace: PrefixTrace) -> Array:
-    return np.asarray(
-        trace.table["conversation"].is_valid() if trace.has("conversation") else np.zeros(len(trace), bool)
-    )
+    is_logged = trace.table["conversation"].is_valid() if trace.has("conversation") else np.zeros(len(trace), bool)
+    return np.asarray(is_logged)
 
 
 def _previous_with(groups: Array) -> Array:
@@ -101,10 +99,8 @@ def suspect_fork(workload: PrefixWorkload, seen_before: Array) -> tuple[int, int
     if _is_logged(trace).any() or not len(Entries.of(trace).rows):
         return None
     depths, counts = np.unique(seen_before, return_counts=True)
-    depth, is_long = (
-        int(depths[counts.argmax()]),
-        np.median(inputs) >= max(_LONG_TOKENS, depths[counts.argmax()] / _EARLY_SHARE),
-    )
+    depth = int(depths[counts.argmax()])
+    is_long = np.median(inputs) >= max(_LONG_TOKENS, depth / _EARLY_SHARE)
     if not is_long or counts.max() < _FORKING_SHARE * len(trace) or np.mean(seen_before > depth) > 0.05:
         return None
     behind = (inputs - depth - workload.steps.block_tokens).clip(0)[seen_before == depth]

@@ -1,60 +1,51 @@
 """Each cause of misses, and how to take it away."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace as replace_struct
 
-from mrc.catalog.system import System
+from mrc.catalog.systems import with_every_tier, with_tier
 from mrc.curves.lifetimes import ttl_keeping_s
-from mrc.diagnosis.ablation import Ablation, cache_hits
+from mrc.diagnosis.ablation import Ablation, cache_hits, replay
 from mrc.diagnosis.breaks import find_break, suspect_fork
+from mrc.diagnosis.result import CheckedCause, Evidence, Finding
 from mrc.diagnosis.text import Log
-from mrc.fleet.setup import FleetSetup
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import link_use
+from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload
-from mrc.replay.runner import Runner
-from mrc.results import Row
+from mrc.progress import task
 from mrc.trace.columns import with_column
 from mrc.trace.entries import Entries
 from mrc.units import format_bytes, format_duration
 
 _FINE_BLOCK_TOKENS = 16
 _SATURATED, _LOOKS_FINE, _WIDER, _NOTICED_DELAY = 0.7, 0.35, 10, 1.1
-KINDS = (
-    "volatile-prefix",
-    "isolation",
-    "rollout",
-    "block-alignment",
-    "short-ttl",
-    "routing",
-    "one-hit-wonders",
-    "capacity",
-    "miss-bursts",
-)
+_OF_PROMPTS = "volatile-prefix", "isolation", "rollout", "block-alignment"
+KINDS = *_OF_PROMPTS, "short-ttl", "routing", "one-hit-wonders", "capacity", "miss-bursts"
 
 
-def find_causes(
-    given: FleetSetup, system: System, runner: Runner, log: Log | None = None, *, is_assumed: bool = False
-) -> tuple[list[Row], list[Row]]:
+def find_causes(ablation: Ablation, log: Log | None = None) -> tuple[list[Finding], list[CheckedCause]]:
     """The findings, the costliest first, and what was measured for every cause."""
-    ablation = Ablation(given, system, runner, is_assumed)
-    _miss_bursts(ablation)
-    if log is not None:
-        _from_the_log(ablation, log)
-    if isinstance(runner.workload, PrefixWorkload):
-        _broken_prefixes(ablation)
-        _block_alignment(ablation)
-    _short_ttl(ablation)
-    _routing(ablation)
-    _one_hit_wonders(ablation)
-    _capacity(ablation)
-    findings = sorted(ablation.findings.values(), key=lambda row: (-row["tokens_lost"], -(row["usd"] or 0)))
-    return findings, [
-        {"kind": kind, "tokens_lost": ablation.measured.get(kind), "raised": kind in ablation.findings}
-        for kind in KINDS
-    ]
+    of_log: list[Callable[[Ablation], None]] = [partial(_from_the_log, log=log)] if log else []
+    of_prompts = [_broken_prefixes, _suspected_fork, _block_alignment] if ablation.first.layout.work else []
+    checks = [_miss_bursts, *of_log, *of_prompts, _short_ttl, _routing, _one_hit_wonders, _capacity]
+    with task("Replaying without each cause", len(checks)) as advance:
+        for done, check in enumerate(checks, 1):
+            check(ablation)
+            advance(done)
+    findings, measured = ablation.findings, ablation.measured
+    checked = [CheckedCause(kind=kind, tokens_lost=measured.get(kind), raised=kind in findings) for kind in KINDS]
+    return sorted(findings.values(), key=lambda row: (-row["tokens_lost"], -(row["usd"] or 0))), checked
+
+
+def _prompts(ablation: Ablation) -> tuple[PrefixWorkload, Array]:
+    """The workload as it now is, and the tokens of each prompt that were seen before."""
+    assert isinstance(ablation.simulator.workload, PrefixWorkload)
+    return ablation.simulator.workload, ablation.simulator.runner.reuse().seen_before
 
 
 def _from_the_log(ablation: Ablation, log: Log) -> None:
@@ -68,195 +59,150 @@ def _from_the_log(ablation: Ablation, log: Log) -> None:
         remedy = "Move that field to the end of the last message, or make it coarser."
         ablation.remove("volatile-prefix", (message, remedy), trace=trace, **evidence)
     if (shared := log.without_isolation()) is not None:
-        words = "Tenants cannot share cache entries, so each computes the prefixes that they have in common."
-        ablation.remove(
-            "isolation", (words, "Share the public system prompt, and isolate only what follows it."), trace=shared
-        )
+        message = "Tenants cannot share cache entries, so each computes the prefixes that they have in common."
+        remedy = "Share the public system prompt, and isolate only what follows it."
+        ablation.remove("isolation", (message, remedy), trace=shared)
 
 
 def _broken_prefixes(ablation: Ablation) -> None:
     for kind, volatile in (("volatile-prefix", True), ("rollout", False)):
-        workload = ablation.runner.workload
-        assert isinstance(workload, PrefixWorkload)
         ablation.measured.setdefault(kind, 0)
-        if (
-            kind in ablation.findings
-            or (found := find_break(workload, ablation.runner.reuse().seen_before, volatile=volatile)) is None
-        ):
+        workload, seen_before = _prompts(ablation)
+        if kind in ablation.findings or not (found := find_break(workload, seen_before, volatile=volatile)):
             continue
-        at_s = None if workload.time_us is None else int(workload.time_us[found.first_row]) / 1e6
+        depth, requests, fan_out, first_row, mended = found
+        at_s = None if workload.time_us is None else int(workload.time_us[first_row]) / 1e6
         if volatile:
-            words = (
-                f"Prompts that should share a prefix part at depth {found.depth_tokens:,}: {found.requests:,} "
-                f"requests go on in {found.fan_out:,} different ways. A timestamp, nonce or private field stands "
-                "there.",
+            advice = (
+                f"Prompts that should share a prefix part at depth {depth:,}: {requests:,} requests go on in "
+                f"{fan_out:,} different ways. A timestamp, nonce or private field stands there.",
                 "Move that field to the end of the last message. Give the text log to see it.",
             )
         else:
-            words = (
-                "The prompt or model changed at depth "
-                f"{found.depth_tokens:,}{f', {format_duration(at_s)} in' if at_s else ''}, "
-                f"and {found.requests:,} requests had to compute their context again.",
+            advice = (
+                f"The prompt or model changed at depth {depth:,}{f', {format_duration(at_s)} in' if at_s else ''}, "
+                f"and {requests:,} requests had to compute their context again.",
                 "Let running conversations finish on the old version, and warm the new prefixes first.",
             )
-        evidence: Row = {
-            "depth_tokens": found.depth_tokens,
-            "fan_out": found.fan_out,
-            "requests": found.requests,
-            "at_s": at_s,
-        }
-        ablation.remove(kind, words, trace=found.mended, **evidence)
-    workload = ablation.runner.workload
-    assert isinstance(workload, PrefixWorkload)
-    if "volatile-prefix" not in ablation.findings and (
-        fork := suspect_fork(workload, ablation.runner.reuse().seen_before)
-    ):
-        depth, fan_out, behind_tokens = fork
-        message = (
-            f"Nothing is shared beyond depth {depth:,}, where the prompts fan out {fan_out:,} ways. If a timestamp "
-            "or nonce stands there, up to all that follows is lost; unrelated prompts would look the same."
-        )
-        saved_s = float(ablation.first.layout.design.timing.time_s(tokens=behind_tokens))
-        evidence = {"depth_tokens": depth, "fan_out": fan_out, "requests": fan_out, "is_upper_bound": True}
-        ablation.note(
-            "volatile-prefix", behind_tokens, saved_s, (message, "Diagnose the text log to find out."), **evidence
-        )
+        ablation.remove(kind, advice, trace=mended, depth_tokens=depth, fan_out=fan_out, requests=requests, at_s=at_s)
+
+
+def _suspected_fork(ablation: Ablation) -> None:
+    if "volatile-prefix" in ablation.findings or not (fork := suspect_fork(*_prompts(ablation))):
+        return
+    depth, fan_out, behind_tokens = fork
+    advice = (
+        f"Nothing is shared beyond depth {depth:,}, where the prompts fan out {fan_out:,} ways. If a timestamp "
+        "or nonce stands there, up to all that follows is lost; unrelated prompts would look the same.",
+        "Diagnose the text log to find out.",
+    )
+    saved_s = float(ablation.first.layout.params.timing.time_s(tokens=behind_tokens))
+    evidence = Evidence(depth_tokens=depth, fan_out=fan_out, requests=fan_out, is_upper_bound=True)
+    ablation.note("volatile-prefix", behind_tokens, saved_s, advice, **evidence)
 
 
 def _block_alignment(ablation: Ablation) -> None:
     """By one pass, in one LRU cache with all of the fleet's room."""
-    workload, layout = ablation.runner.workload, ablation.run.layout
-    assert isinstance(workload, PrefixWorkload)
+    (workload, _), room, scored = _prompts(ablation), ablation.run.layout.total_capacity, ablation.run.scored
     coarse, fine = workload.steps.block_tokens, workload.trace.hash_block_tokens or _FINE_BLOCK_TOKENS
     if fine >= coarse:
         return
-    room = sum(layout.design.tiers[placed.numbers[-1]].capacity * placed.instances for placed in layout.placed)
-    finer = ablation.given.derive(workload.trace, block_size=fine, warmup=workload.first_scored)
-    before, after = (
-        runner.reuse().lru(blocks)[0][ablation.run.scored]
-        for runner, blocks in ((ablation.runner, room), (finer, room * coarse // fine))
-    )
-    words = (
+    finer = ablation.simulator.with_trace(workload.trace, block_size=fine, warmup=workload.first_scored)
+    before = ablation.simulator.runner.reuse().lru(room)[0][scored]
+    after = finer.runner.reuse().lru(room * coarse // fine)[0][scored]
+    advice = (
         f"Only whole blocks of {coarse:,} tokens are cached, and shared prefixes end inside one.",
         f"Use blocks of {fine:,} tokens, or pad shared prompts to a whole number of blocks.",
     )
-    ablation.note("block-alignment", int((after - before).sum()), ablation.saved_s(before, after), words)
+    ablation.note("block-alignment", int((after - before).sum()), ablation.saved_s(before, after), advice)
 
 
 def _short_ttl(ablation: Ablation) -> None:
     system = ablation.system
-    if not (ttls_s := [ttl_s for level in system.levels if (ttl_s := level.ttl_s or system.ttl_s)]):
+    if not (ttls_s := [ttl_s for tier in system.tiers if (ttl_s := tier.ttl_s or system.ttl_s)]):
         return
-    needed_s = ttl_keeping_s(ablation.runner.reuse().reuses(), 0.95)
-    words = (
+    needed_s = ttl_keeping_s(ablation.simulator.runner.reuse().reuses(), 0.95)
+    advice = (
         f"Entries expire after {format_duration(max(ttls_s))}, before their next use.",
         f"Raise the TTL to {format_duration(needed_s)}, which keeps 95% of the possible hits.",
     )
-    lasting = tuple(replace_struct(level, ttl_s=None) for level in system.levels)
-    ablation.remove("short-ttl", words, system.changed(ttl_s=None, levels=lasting))
+    ablation.remove("short-ttl", advice, with_every_tier(system, ttl_s=None))
 
 
 def _routing(ablation: Ablation) -> None:
-    nodes = ablation.run.layout.design.nodes
+    nodes = ablation.run.layout.nodes
     if nodes == 1 or (ablation.is_assumed and ablation.system.router == "sticky"):
         return
-    options = [ablation.system.changed(router=router, nodes=nodes) for router in ("kv-aware", "sticky")]
-    best = max(options, key=lambda system: cache_hits(ablation.replay(system, ablation.runner)))
+    systems = [ablation.system.changed(router=router, nodes=nodes) for router in ("kv-aware", "sticky")]
+    best = max(systems, key=lambda system: cache_hits(replay(ablation.simulator, system)))
     message = f"The {ablation.system.router} router sends requests to nodes that do not hold their state."
     ablation.remove("routing", (message, f"Use a {best.router} router, or a pool that all nodes share."), best)
 
 
 def _one_hit_wonders(ablation: Ablation) -> None:
     """Requests of which nothing new is ever used again, or keys with one use, are kept out of the caches."""
-    workload = ablation.runner.workload
-    trace = workload.trace
+    workload, system, trace = ablation.simulator.workload, ablation.system, ablation.simulator.workload.trace
     if isinstance(workload, ObjectWorkload):
-        is_single = np.bincount(workload.steps.keys)[workload.steps.keys] == 1
-        system = _with_part(ablation, "bypass")
-        table = with_column(trace.table, "cacheable", ~is_single)
+        is_single, rows = np.bincount(workload.steps.keys)[workload.steps.keys] == 1, "accesses"
+        tiers = (replace_struct(tier, policy=f"{tier.policy or system.policy}+bypass") for tier in system.tiers)
+        system, table = system.changed(tiers=tuple(tiers)), with_column(trace.table, "cacheable", ~is_single)
     else:
         runs, known = workload.runs, workload.lineage.known_blocks
-        is_single = workload.lineage.turns == 0
+        is_single, rows = workload.lineage.turns == 0, "requests"
         is_single[runs.previous_step[runs.depth + runs.length > known[runs.previous_step]]] = False
         kept_tokens = np.where(is_single, known.astype(np.int64) * workload.steps.block_tokens, 2**62)
         table = with_column(trace.table, "path", Entries.of(workload.trace).head(kept_tokens).column(len(trace)))
-        system, table = None, with_column(table, "input_tokens", np.minimum(workload.steps.input_tokens, kept_tokens))
-    words = (
-        f"{is_single.mean():.0%} of {'accesses' if system else 'requests'} bring state that is never used "
-        "again, and it pushes out state that is.",
+        table = with_column(table, "input_tokens", np.minimum(workload.steps.input_tokens, kept_tokens))
+    advice = (
+        f"{is_single.mean():.0%} of {rows} bring state that is never used again, and it pushes out state that is.",
         "Mark such traffic uncacheable, or admit on second sight: s3fifo, or a selective write to lower tiers.",
     )
-    ablation.remove("one-hit-wonders", words, system, replace(trace, table=table))
-
-
-def _with_part(ablation: Ablation, part: str) -> System:
-    system = ablation.system
-    levels = tuple(replace_struct(level, policy=f"{level.policy or system.policy}+{part}") for level in system.levels)
-    return system.changed(levels=levels)
+    ablation.remove("one-hit-wonders", advice, system, replace(trace, table=table))
 
 
 def _capacity(ablation: Ablation) -> None:
-    layout, first = ablation.run.layout, ablation.first
-    reuse = first.runner.reuse(layout.design.in_bytes)
-    last = max(level for level, placed in enumerate(layout.placed) if placed.capacity)
-    boundless = (
-        f"{2**60}B"
-        if layout.design.in_bytes
-        else max(layout.scale.distinct_entries, ablation.run.workload.steps.key_count) + 1
-    )
-    levels = tuple(
-        replace_struct(level, capacity=boundless) if at == last else level
-        for at, level in enumerate(ablation.system.levels)
-    )
-    unit = "bytes" if layout.design.in_bytes else first.layout.scale.entry_unit
-    needed = first.layout.scale.of(max(1, reuse.curve.capacity_for(int(0.9 * reuse.curve.ceiling))), unit)
-    held_bytes = sum(placed.total_bytes for placed in first.layout.placed if placed.capacity)
+    run, first, in_bytes = ablation.run, ablation.first.layout, ablation.run.layout.params.in_bytes
+    curve, caches = first.runner.reuse(in_bytes).curve, [tier for tier in first.tiers if tier.capacity]
+    unbounded = f"{2**60}B" if in_bytes else max(run.layout.scale.distinct_entries, run.workload.steps.key_count) + 1
+    unit = "bytes" if in_bytes else first.scale.entry_unit
+    needed = first.scale.of(max(1, curve.capacity_for(int(0.9 * curve.ceiling))), unit)
+    held_bytes = sum(tier.total_bytes for tier in caches)
     held = f", {format_bytes(held_bytes)} in all," * bool(held_bytes)
-    words = (
+    advice = (
         f"The caches{held} evict state before its next use.",
         f"One LRU cache of {needed.label} reaches 90% of the possible hits. `mrc plan` says whether more pays.",
     )
-    ablation.remove("capacity", words, ablation.system.changed(levels=levels))
+    catalog = ablation.simulator.setup.catalog
+    ablation.remove("capacity", advice, with_tier(ablation.system, catalog, caches[-1].name, unbounded))
 
 
 def _miss_bursts(ablation: Ablation) -> None:
     """In time, on the system as given, against the same with that link ten times as wide."""
-    if ablation.runner.workload.time_us is None or len(ablation.system.levels) == 1:
+    layout, params = ablation.first.layout, ablation.first.layout.params
+    if layout.workload.time_us is None or len(layout.tiers) == 1:
         return
     ablation.measured["miss-bursts"] = 0
-    before = ablation.replay(ablation.system, ablation.runner, timed=True)
-    layout, design = before.layout, before.layout.design
-    for number, link in enumerate(design.links):
-        mean, peak = link_use(before, number)
+    before = ablation.first if ablation.first.is_timed else SimulationRun(layout, timed=True)
+    for number, link in enumerate(params.links):
+        (mean, peak), name = link_use(before, number), layout.links[number].name
         if mean is None or peak is None or peak < _SATURATED or mean > _LOOKS_FINE:
             continue
-        speeds = {
-            name: getattr(link, name) * _WIDER
-            for name in ("read_bytes_per_s", "write_bytes_per_s", "random_bytes_per_s")
-        }
-        links = tuple(replace(link, **speeds) if at == number else other for at, other in enumerate(design.links))
-        after = SimulationRun(ablation.runner, replace(layout, design=replace(design, links=links)), timed=True)
+        wider = replace(link, **{key: _WIDER * speed for key, speed in vars(link).items() if key.endswith("_per_s")})
+        links = (*params.links[:number], wider, *params.links[number + 1 :])
+        after = SimulationRun(layout, timed=True, params=replace(params, links=links))
         slow_s, quick_s = (run.latency_s(99) or 0.0 for run in (before, after))
         saved_s = _stalled_s(before) - _stalled_s(after)
         if before.outcome.prompts is not None:
             saved_s += ablation.saved_s(before.cached_tokens, after.cached_tokens)
-        words = (
-            f"The link of {layout.links[number].name} is busy {mean:.0%} of the time, but {peak:.0%} in bursts. "
+        advice = (
+            f"The link of {name} is busy {mean:.0%} of the time, but {peak:.0%} in bursts. "
             f"Without them p99 would be {format_duration(quick_s)}, not {format_duration(slow_s)}.",
             "Widen that link, spread or prefetch the returns, or keep more in the tier above it.",
         )
-        evidence = {"link": layout.links[number].name, "mean_use": mean, "peak_use": peak}
-        ablation.note(
-            "miss-bursts",
-            after.hits - before.hits,
-            saved_s,
-            words,
-            is_raised=slow_s > _NOTICED_DELAY * quick_s,
-            **evidence,
-        )
+        lost, is_raised = after.hits - before.hits, slow_s > _NOTICED_DELAY * quick_s
+        ablation.note("miss-bursts", lost, saved_s, advice, is_raised, link=name, mean_use=mean, peak_use=peak)
 
 
 def _stalled_s(run: SimulationRun) -> float:
-    if run.outcome.scheduler is not None:
-        return float(run.outcome.scheduler.nodes["stalled_s"].sum())
-    return 0.0 if run.times is None else float(run.times.service_s.sum())
+    assert run.times is not None
+    return float(run.times.service_s.sum()) if run.stalled_s is None else run.stalled_s

@@ -1,57 +1,46 @@
 """`mrc diagnose`."""
 
 from mrc.analysis import summary
-from mrc.analysis.explorer import explore
-from mrc.analysis.simulation.result import hardware_of
-from mrc.diagnosis.ablation import is_routed_in_time
+from mrc.analysis.simulation.describe import assumptions_of, explore_sizes
+from mrc.diagnosis.ablation import Ablation
 from mrc.diagnosis.assumed import assume_system
 from mrc.diagnosis.causes import find_causes
 from mrc.diagnosis.locality import describe_locality
 from mrc.diagnosis.observed import describe_observed
+from mrc.diagnosis.result import DiagnosisResult
 from mrc.diagnosis.text import Log
-from mrc.fleet import layout as layouts
+from mrc.fleet.latency import check_budgets
 from mrc.fleet.setup import FleetSetup
-from mrc.fleet.simulation import SimulationRun
 from mrc.options.commands import DiagnoseOptions
-from mrc.results import Result, ratio
-from mrc.version import __version__
+from mrc.results import ratio
 from mrc.warnings import ResultWarning
 
 
-def diagnose_misses(options: DiagnoseOptions) -> Result:
-    given = FleetSetup(options)
-    log = Log(options.trace, given.read, show_text=options.show_text)
-    runner, warnings = given.prepare(log.trace)
-    workload, is_assumed = runner.workload, not (options.system or options.tier)
-    system, assumed = assume_system(given, runner) if is_assumed else (given.system, [])
-    layout = given.lay_out(system, runner)
-    trial, is_blind = (
-        SimulationRun(runner, layout, timed=is_routed_in_time(layout, runner)),
-        summary.shows_no_sharing(workload),
-    )
-    findings, checked = (
-        ([], [])
-        if is_blind
-        else find_causes(given, system, runner, log, is_assumed=is_assumed and options.nodes is None)
-    )
-    if assumed and not is_blind:
+def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
+    setup = FleetSetup(options)
+    check_budgets(setup.system, timed=True)
+    log = Log(options.trace, setup.read, show_text=options.show_text)
+    simulator, is_assumed = setup.prepare(log.trace), not (options.system or options.tier)
+    system, assumed = assume_system(simulator) if is_assumed else (setup.system, [])
+    ablation = Ablation(simulator, system, is_assumed=is_assumed and options.nodes is None)
+    run, layout, workload = ablation.first, ablation.first.layout, simulator.workload
+    shows_reuse = not summary.shows_no_sharing(workload)
+    findings, checked = find_causes(ablation, log) if shows_reuse else ([], [])
+    warnings = [*log.warnings, *simulator.warnings]
+    if assumed and shows_reuse:
         text = f"No system was given, so this assumes {', '.join(assumed)}. Give --system or --tier for yours."
         warnings.append(ResultWarning("assumed-system", text))
-    document = {
-        "trace": summary.describe_trace(workload, layout.scale),
-        "rules": given.rules.describe(workload) | {"ttl_s": system.ttl_s},
-        "assumptions": layouts.describe(layout)
-        | {"is_assumed": is_assumed, "seed": given.seed, "mrc_version": __version__},
-        "warnings": [*log.warnings, *warnings, *layout.warnings],
-        "hit_ratio": None if is_blind else ratio(trial.hits, trial.total),
-        "ceiling_hit_ratio": None
-        if is_blind
-        else ratio(int(runner.reuse().seen_before[workload.first_scored_row :].sum()), trial.total),
-        "findings": findings,
-        "checked": checked,
-        "locality": None if is_blind else describe_locality(runner, layout),
-        "observed": describe_observed(trial),
-    }
-    if options.html is not None:
-        document["explorer"] = explore(runner, hardware_of(layout, given.catalog))
-    return Result(**document)
+    ceiling = int(simulator.runner.reuse().seen_before[workload.first_scored_row :].sum())
+    return DiagnosisResult(
+        trace=summary.describe_trace(workload, layout.scale),
+        rules=setup.rules.describe(workload) | {"ttl_s": system.ttl_s},
+        assumptions=assumptions_of(layout, is_assumed=is_assumed),
+        warnings=warnings + layout.warnings,
+        hit_ratio=run.hit_ratio if shows_reuse else None,
+        ceiling_hit_ratio=ratio(ceiling, run.total) if shows_reuse else None,
+        findings=findings,
+        checked=checked,
+        locality=describe_locality(layout) if shows_reuse else None,
+        observed=describe_observed(run),
+        explorer=None if options.html is None else explore_sizes(layout, setup.catalog),
+    )

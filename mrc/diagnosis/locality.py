@@ -1,81 +1,55 @@
 """How much of a trace's reuse is in time and how much among neighbours, and so what kind of change can pay."""
 
-from typing import Any
-
 import numpy as np
 
 from mrc.fleet.layout import Layout
 from mrc.policies.spec import PolicySpec
-from mrc.policies.workload import ObjectWorkload
-from mrc.replay.runner import Cell, Runner
+from mrc.policies.workload import ObjectWorkload, PrefixWorkload
+from mrc.replay.runner import Cell
 from mrc.results import Row, ratio
 
 _EXTENT_ENTRIES = 16
 #: A change pays if it can save this share of LRU's misses.
 _WORTHWHILE = 0.1
 _NOT_MODELLED = "Layout inside a block and page size are not modelled."
+#: By whether a policy pays, and whether a layout does.
+_WHAT_PAYS = {(True, True): "hybrid", (True, False): "policy", (False, True): "layout", (False, False): "neither"}
 
 
-def describe_locality(runner: Runner, layout: Layout) -> dict[str, Any]:
+def describe_locality(layout: Layout) -> Row:
     """In one cache with all of the fleet's room."""
-    workload, in_bytes = runner.workload, layout.design.in_bytes
-    room = sum(layout.design.tiers[own.numbers[-1]].capacity * own.instances for own in layout.placed)
-    reuse, rows = runner.reuse(in_bytes), slice(workload.first_scored_row, None)
-    total = (
-        len(workload.trace) - rows.start
-        if isinstance(workload, ObjectWorkload)
-        else int(workload.steps.input_tokens[rows].sum())
-    )
+    workload, in_bytes, rows = layout.workload, layout.params.in_bytes, slice(layout.workload.first_scored_row, None)
+    total = len(workload.trace) - rows.start if layout.work is None else int(layout.work.input_tokens.sum())
 
     def run(policy: str) -> tuple[int, float | None]:
-        outcome = runner.run(Cell(PolicySpec.parse(policy), room, in_bytes))
-        return total - int(outcome.hits[rows].sum()), ratio(
-            outcome.prefetched - outcome.prefetched_unused, outcome.prefetched
-        )
+        """Its misses, and the share of what it prefetched that was used."""
+        outcome = layout.runner.run(Cell(PolicySpec.parse(policy), layout.total_capacity, in_bytes))
+        used = outcome.prefetched - outcome.prefetched_unused
+        return total - int(outcome.hits[rows].sum()), ratio(used, outcome.prefetched)
 
-    (misses, _), (fewest, _), curve = run("lru"), run("opt"), reuse.curve
-    unit = "bytes" if in_bytes else layout.scale.entry_unit
-    distances = {
-        f"reuse_distance_p{percent}": layout.scale.of(
-            max(1, curve.capacity_for(-(-curve.ceiling * percent // 100))), unit
-        ).label
-        if curve.ceiling
-        else None
-        for percent in (50, 90)
-    }
-    spatial: Row = dict.fromkeys(("mean_run", "sequential_share", "extent_use", "prefetch_accuracy", "layout_gain"))
-    if not isinstance(workload, ObjectWorkload):
+    misses, curve = run("lru")[0], layout.runner.reuse(in_bytes).curve
+    found: Row = {"reused_share": ratio(curve.ceiling, total)}
+    for percent in (50, 90):
+        amount = max(1, curve.capacity_for(-(-curve.ceiling * percent // 100))) if curve.ceiling else 0
+        distance = layout.scale.of(amount, "bytes" if in_bytes else layout.scale.entry_unit)
+        found[f"reuse_distance_p{percent}"] = distance.label if amount else None
+    found["policy_gain"] = ratio(misses - run("opt")[0], misses)
+    found |= dict.fromkeys(("mean_run", "sequential_share", "extent_use", "prefetch_accuracy", "layout_gain"))
+    if isinstance(workload, PrefixWorkload) and len(lengths := workload.runs.length.astype(np.int64)):
+        extents, blocks = int((-(-lengths // _EXTENT_ENTRIES)).sum()), int(lengths.sum())
+        found["mean_run"] = blocks / len(lengths)
+        found["sequential_share"] = found["prefetch_accuracy"] = 1 - len(lengths) / blocks
+        found["extent_use"] = blocks / extents / _EXTENT_ENTRIES
         # A request fetches its whole prefix at once, so there is nothing left for a layout to gain.
-        if len(lengths := workload.runs.length.astype(np.int64)):
-            extents, blocks = int((-(-lengths // _EXTENT_ENTRIES)).sum()), int(lengths.sum())
-            following = 1 - len(lengths) / blocks
-            spatial = {
-                "mean_run": blocks / len(lengths),
-                "sequential_share": following,
-                "extent_use": blocks / extents / _EXTENT_ENTRIES,
-            }
-            spatial |= {"prefetch_accuracy": following, "layout_gain": 0.0}
-    elif workload.has_integer_keys:
+        found["layout_gain"] = 0.0
+    elif isinstance(workload, ObjectWorkload) and workload.has_integer_keys:
         follows = np.diff(workload.facts.identities[workload.steps.keys]) == 1
-        (ahead, accuracy), (in_extents, extent_use) = run("lru+prefetch"), run("hybrid:fetch=true")
-        spatial = {
-            "mean_run": (len(follows) + 1) / (np.count_nonzero(~follows) + 1),
-            "sequential_share": ratio(int(follows.sum()), len(follows)),
-        }
-        spatial |= {
-            "extent_use": extent_use and (1 + extent_use * (_EXTENT_ENTRIES - 1)) / _EXTENT_ENTRIES,
-            "prefetch_accuracy": accuracy,
-        }
-        gains = (
-            ratio(misses - left, misses) or 0
-            for left, used in ((ahead, accuracy), (in_extents, extent_use))
-            if (used or 0) >= 0.5
-        )
-        spatial["layout_gain"] = max(0.0, *gains, 0.0)
-    policy_gain = ratio(misses - fewest, misses)
-    pays = (policy_gain or 0) >= _WORTHWHILE, (spatial["layout_gain"] or 0) >= _WORTHWHILE
-    verdict = {(True, True): "hybrid", (True, False): "policy", (False, True): "layout", (False, False): "neither"}[
-        pays
-    ]
-    found = {"reused_share": ratio(curve.ceiling, total), **distances, "policy_gain": policy_gain, **spatial}
-    return found | {"extent_entries": _EXTENT_ENTRIES, "pays": verdict, "note": _NOT_MODELLED}
+        (_, accuracy), (_, extent_use) = prefetchers = run("lru+prefetch"), run("extent-lru:fetch=true")
+        found["mean_run"] = (len(follows) + 1) / (np.count_nonzero(~follows) + 1)
+        found["sequential_share"] = ratio(int(follows.sum()), len(follows))
+        found["extent_use"] = extent_use and (1 + extent_use * (_EXTENT_ENTRIES - 1)) / _EXTENT_ENTRIES
+        found["prefetch_accuracy"] = accuracy
+        gains = (ratio(misses - left, misses) or 0 for left, used in prefetchers if (used or 0) >= 0.5)
+        found["layout_gain"] = max([0.0, *gains])
+    pays = _WHAT_PAYS[(found["policy_gain"] or 0) >= _WORTHWHILE, (found["layout_gain"] or 0) >= _WORTHWHILE]
+    return found | {"extent_entries": _EXTENT_ENTRIES, "pays": pays, "note": _NOT_MODELLED}

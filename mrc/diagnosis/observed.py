@@ -12,7 +12,7 @@ _PEAK_WINDOW_S = 60
 
 def describe_observed(run: SimulationRun) -> Row | None:
     """What the log's own counts say, whatever its prompts do. The cost is the elastic GPU time at those hits."""
-    workload, work = run.runner.workload, run.layout.work
+    workload, work = run.layout.workload, run.layout.work
     if work is None:
         return None
     inputs, duration_s = work.input_tokens, scored_duration_s(workload)

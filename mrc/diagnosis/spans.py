@@ -96,10 +96,7 @@ def _realigned(first: bytes, second: bytes, width: int) -> tuple[int, bytes]:
     start = _common_length(first, second, width)
     for skipped in range(16, _LONGEST_SPAN - _LOOK_BACK, 16):
         agreed = first[start + skipped : start + skipped + _LEAST_AGREEMENT]
-        if (
-            len(agreed) == _LEAST_AGREEMENT
-            and second.find(agreed, start, start + _LONGEST_SPAN + _LEAST_AGREEMENT) >= 0
-        ):
+        if len(agreed) == _LEAST_AGREEMENT and agreed in second[start : start + _LONGEST_SPAN + _LEAST_AGREEMENT]:
             # Not from its very start, where the two may agree by chance.
             return start, agreed[16 : 16 + _ANCHOR]
     return start, b""
@@ -116,7 +113,6 @@ def _span_of(prompts: list[bytes], head: bytes, anchor: bytes, width: int) -> li
     closing = _common_length(min(tails), max(tails), width)
     values = Counter(lead[start : len(lead) - closing] for lead in leads)
     after = leads[0][len(leads[0]) - closing :] + anchor
-    span = Span(
-        leads[0][:start], after[:_ANCHOR], tuple(value for value, _ in values.most_common()), len(leads), width == 1
-    )
+    by_frequency = tuple(value for value, _ in values.most_common())
+    span = Span(leads[0][:start], after[:_ANCHOR], by_frequency, len(leads), width == 1)
     return [span] if max(map(len, values)) <= _LONGEST_SPAN else []

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from mrc.diagnosis.result import Evidence
 from mrc.diagnosis.spans import Fixer, Sampler, Span, find_spans
-from mrc.errors import MrcError
 from mrc.ingest import ReadOptions, load
-from mrc.ingest.job import Alteration
+from mrc.ingest.job import Alteration, IncompletePromptsError
 from mrc.ingest.paths import STDIN, as_inputs
 from mrc.ingest.trace.prompt_stores import BYTES_PER_TOKEN
 from mrc.results import Row
 from mrc.trace import Trace
+from mrc.trace.caveats import SALTED
+from mrc.warnings import ResultWarning
 
 _SHOWN_VALUES, _SHOWN_CONTEXT_BYTES = 3, 40
 
@@ -21,34 +23,34 @@ class Log:
     def __init__(self, inputs: Any, options: ReadOptions, *, show_text: bool = False) -> None:
         self._inputs, self._options, self._show_text = as_inputs(inputs), options, show_text
         self._sample, self._alteration = Sampler(), Alteration()
-        self.warnings: list[str] = []
+        self.warnings: list[ResultWarning] = []
         self._can_reread = not any(isinstance(item, str) and item == STDIN for item in self._inputs)
         try:
             self.trace = load(self._inputs, options, Alteration(self._sample))
-        except MrcError as error:
-            if "--lengths-only" not in str(error) or not self._can_reread:
+        except IncompletePromptsError as error:
+            if error.lengths_only_reason is None or not self._can_reread:
                 raise
             self.trace = load(self._inputs, replace(options, lengths_only=True))
             self._sample.prompts.clear()
-            self.warnings.append(str(error).partition(" To read just")[0])
+            self.warnings.append(ResultWarning("incomplete-prompts", error.lengths_only_reason))
 
-    def with_spans_fixed(self) -> tuple[Trace, Row] | None:
+    def with_spans_fixed(self) -> tuple[Trace, Evidence] | None:
         """The trace with volatile text made constant, and what is known of the most common such span."""
         if not (self._can_reread and (spans := find_spans(self._sample))):
             return None
         self._alteration = self._alteration._replace(prompt=Fixer(spans))
         span = max(spans, key=lambda span: span.prompts)
-        evidence = {
-            "depth_tokens": len(span.before) // BYTES_PER_TOKEN,
-            "fan_out": len(span.values),
-            "requests": span.prompts,
-        }
-        evidence["span_tokens"] = -(-len(span.values[0]) // BYTES_PER_TOKEN)
-        return self._reread(), evidence | {"text": _shown(span) if self._show_text else None}
+        return self._reread(), Evidence(
+            depth_tokens=len(span.before) // BYTES_PER_TOKEN,
+            fan_out=len(span.values),
+            requests=span.prompts,
+            span_tokens=-(-len(span.values[0]) // BYTES_PER_TOKEN),
+            text=_shown(span) if self._show_text else None,
+        )
 
     def without_isolation(self) -> Trace | None:
         """The trace without --isolate and without cache salts, if it had either."""
-        is_salted = any("key spaces" in text and "salt" in text for text in self.trace.provenance.warnings)
+        is_salted = any(warning.code == SALTED for warning in self.trace.provenance.coded_warnings)
         if not (self._can_reread and (self._options.isolate or is_salted)):
             return None
         self._options = replace(self._options, isolate=None, public_prefix=None)

@@ -1,57 +1,72 @@
-"""What every question about a fleet starts from: how to read the trace, the counting rules, and the system."""
+"""What every question about a fleet starts from: the options, the system, and a trace made ready for it."""
 
 from typing import Any
 
 from mrc.catalog import Catalog
 from mrc.catalog.system import System
 from mrc.catalog.systems import load_system
-from mrc.errors import MrcError
-from mrc.fleet.layout import Layout, lay_out
+from mrc.errors import MrcError, unknown_name
+from mrc.fleet.layout import Layout
 from mrc.fleet.routing import parse_router
+from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.token_loop import fit_system
 from mrc.options.serving import FleetOptions
 from mrc.replay.preparation import prepare_workload, read_options
 from mrc.replay.runner import Runner
 from mrc.replay.scoring import Rules
-from mrc.replay.token_loop import TokenLoop
 from mrc.trace import Trace
-from mrc.warnings import ResultWarning
 
 
 class FleetSetup:
+    """All that can be checked before a trace is read."""
+
     def __init__(self, options: FleetOptions, system: System | None = None) -> None:
         """A `system` takes the place of the options that describe one."""
-        self.options, self.seed, self.catalog = options.part(FleetOptions), options.seed, Catalog(options.catalog)
+        self.options, self.catalog = options.part(FleetOptions), Catalog(options.catalog)
         # A TTL belongs to the system's tiers.
         self.rules = options.part(Rules).changed(ttl=None)
-        self.system = system or self.system_with({})
+        self.system = system or load_system(self.options, self.catalog)
+        parse_router(self.system.router)
         self.read = read_options(options, self.catalog, self.system.model)
-        #: Of the trace that was prepared last, if it is of experts or decode-time KV.
-        self.loop: TokenLoop | None = None
 
-    def changed(self, **options: Any) -> "FleetSetup":
-        return FleetSetup(self.options.changed(**options))
+    def prepare(self, trace: Trace) -> "Simulator":
+        """For the user's trace. One that is sampled from it may lose a rare class, and is not checked."""
+        simulator = Simulator(self, trace, self.rules)
+        _check_classes(self.system, simulator.workload.trace)
+        return simulator
 
-    def system_with(self, changes: dict[str, Any]) -> System:
-        system = load_system(self.options.changed(**changes), self.catalog)
-        parse_router(system.router)
-        return system
 
-    def flags_with(self, changes: dict[str, Any]) -> list[str]:
-        """The arguments of `mrc simulate` for `system_with(changes)`, the changes first."""
-        return FleetOptions(**{**changes, **self.options.given, **changes}).to_arguments()
+class Simulator:
+    """One trace, to replay through any system."""
 
-    def prepare(self, trace: Trace, **rules: Any) -> tuple[Runner, list[ResultWarning]]:
-        workload, warnings, self.loop = prepare_workload(trace, self.rules.changed(**rules), self.catalog, self.system)
-        return Runner(workload, None, self.seed), warnings
+    def __init__(self, setup: FleetSetup, trace: Trace, rules: Rules) -> None:
+        self.setup = setup
+        #: `loop` is of a trace of experts or decode-time KV.
+        self.workload, self.warnings, self.loop = prepare_workload(trace, rules, setup.catalog, setup.system)
+        self.runner = Runner(self.workload, None, rules.seed)
 
-    def derive(self, trace: Trace, **rules: Any) -> Runner:
-        """Like `prepare`, for a trace that was made from one already prepared."""
-        return self.prepare(trace, **{"object_size": None} | rules)[0]
+    def with_trace(self, trace: Trace, **rules: Any) -> "Simulator":
+        """For a trace that was made from this one, and so has its object sizes."""
+        return Simulator(self.setup, trace, self.setup.rules.changed(object_size=None, **rules))
 
-    def lay_out(self, system: System, runner: Runner) -> Layout:
-        system = fit_system(system, self.loop, runner.workload) if self.loop else system
-        layout = lay_out(system, self.catalog, runner.workload, runner.seed, self.rules.retain_s)
-        if self.rules.partial_block and any(tier.choice and tier.choice.is_engine for tier in layout.design.tiers):
-            raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")
-        return layout
+    def lay_out(self, system: System, runner: Runner | None = None) -> Layout:
+        """A `runner` is this one's with another seed."""
+        system = fit_system(system, self.loop, self.workload) if self.loop else system
+        return Layout(system, self.setup.catalog, runner or self.runner, self.setup.rules)
+
+    def run(self, system: System, *, timed: bool = True, load: float = 1.0) -> SimulationRun:
+        return SimulationRun(self.lay_out(system), timed=timed, load=load)
+
+
+def _check_classes(system: System, trace: Trace) -> None:
+    known = [name for name in trace.labels("class")[1] if name]
+    # Presets pin weights by default, which does no harm to a trace without any.
+    pinning = (tier for tier in system.tiers if tier.pinned_classes != ("weight",))
+    named = {
+        "--budget": [budget.class_name for budget in system.budgets if budget.class_name != "*"],
+        "--class-order": [name for name in system.scheduler.class_order if name != "*"],
+        "pinned_classes": [name for tier in pinning for name in tier.pinned_classes],
+    }
+    for option, names in named.items():
+        if absent := [name for name in names if name not in known]:
+            raise MrcError(f"{option} on {trace.origin}: {unknown_name('class', absent[0], known)}")

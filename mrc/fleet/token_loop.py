@@ -22,7 +22,7 @@ def fit_system(system: System, loop: TokenLoop, workload: Workload) -> System:
     """What the system leaves unset: the model, the GPUs, a step's time, and the GPU memory left for weights."""
     assert isinstance(workload, ObjectWorkload)
     require_one_node(loop, system.nodes)
-    sizes = [parse_size(level.capacity or "1B") for level in system.levels if not level.backing]
+    sizes = [parse_size(tier.capacity or "1B") for tier in system.tiers if not tier.backing]
     require_sizes(loop, workload, has_counts=all(size.unit != "bytes" for size in sizes))
     compute_s = system.scheduler.step_compute_s or float(loop.step_compute_s(workload)[workload.scored_steps].mean())
     system = system.changed(gpus=loop.node.gpu_count, scheduler=system.scheduler.changed(step_compute_s=compute_s))
@@ -30,13 +30,13 @@ def fit_system(system: System, loop: TokenLoop, workload: Workload) -> System:
         system = system.changed(model=system.model or loop.model.name)
     if not (loop.holds_weights and workload.trace.has("size_bytes")):
         return system
-    budget_bytes, levels = loop.budget_bytes(workload.decode_batch), list(system.levels)
-    for place, level in enumerate(levels):
-        if level.name == "hbm" and level.capacity is None and level.pinned is None:
+    budget_bytes, tiers = loop.budget_bytes(workload.decode_batch), list(system.tiers)
+    for place, tier in enumerate(tiers):
+        if tier.name == "hbm" and tier.capacity is None and tier.pinned is None:
             if budget_bytes <= 0:
                 raise MrcError(
                     f"the dense weights and the KV take {format_bytes(-budget_bytes)} more than the GPUs have, so no "
                     "expert fits. Lower --weight-bits or --context-tokens, or give --stream-dense or more --gpus."
                 )
-            levels[place] = replace(level, capacity=f"{budget_bytes}B")
-    return system.changed(levels=tuple(levels))
+            tiers[place] = replace(tier, capacity=f"{budget_bytes}B")
+    return system.changed(tiers=tuple(tiers))

@@ -66,6 +66,7 @@ class PlanOptions(TraceCommand, ServiceOptions, ProgressOption):
         duration(), "The target for TTFT.", alias="ttft_p99", default=None, default_text="the knee of the frontier"
     )
     current: Option[str | None] = option(text("NAME|FILE"), "Your system, as the start and the baseline.", default=None)
+    system: Option[Any] = option(OBJECT, "Ignored, with a warning. Give `current`.", default=None)
     vary: Option[Any] = option(
         listed(), "Change only these of nodes,gpu,dram,nvme,pool,router,write,policy,ttl.", default=None
     )

@@ -89,25 +89,25 @@ class SchedulerOptions(Options):
     chunk_tokens: Option[int] = option(whole(1, 2**31), "Prompt tokens per iteration.", default=8192)
     max_batch: Option[int] = option(COUNT, "Running requests per node.", default=256)
     group_delay_s: Option[float] = option(
-        DELAY, "Serve cached prefixes first, until a request has waited T.", alias="group_delay", default=0
+        DELAY, "Serve cached prefixes first, until a request has waited T.", alias="group_delay", default=0.0
     )
     class_order: ListOption[str] = option(listed(), "Serve these classes first, in this order.", default=())
     prefetch_lead_s: Option[float] = option(
-        DELAY, "Load a paused conversation into HBM T before it returns.", alias="prefetch_lead", default=0
+        DELAY, "Load a paused conversation into HBM T before it returns.", alias="prefetch_lead", default=0.0
     )
     timeout_s: Option[float] = option(
-        DELAY, "Give up on a request that has no first token after T. 0 never does.", alias="timeout", default=0
+        DELAY, "Give up on a request that has no first token after T. 0 never does.", alias="timeout", default=0.0
     )
     retries: Option[int] = option(whole(0, 20), "Send it again up to N times.", default=0)
-    backoff_s: Option[float] = option(DELAY, "The wait before the first retry.", alias="backoff", default=1)
+    backoff_s: Option[float] = option(DELAY, "The wait before the first retry.", alias="backoff", default=1.0)
     draft_tokens: Option[int] = option(whole(0, 64), "Speculative tokens per decode iteration.", default=0)
     draft_acceptance: Option[float] = option(share(), "The chance that a draft token is accepted.", default=0.7)
     step_compute_s: Option[float] = option(
-        DELAY, "What a step of an object trace takes once its objects are there.", alias="step_compute", default=0
+        DELAY, "What a step of an object trace takes once its objects are there.", alias="step_compute", default=0.0
     )
 
     @property
-    def tokens_per_step(self) -> float:
+    def tokens_per_iteration(self) -> float:
         """What a sequence gains in a decode iteration: one token, and each draft token up to the first rejected."""
         return sum(self.draft_acceptance**accepted for accepted in range(self.draft_tokens + 1))
 

@@ -46,7 +46,7 @@ def spelled_out(table: Any, known: list[str], where: str) -> dict[str, Any]:
                 value = parse_duration_s(value, f"{where}: {key}", allow_zero=True)
             elif key.endswith("_bytes"):
                 value = parse_bytes(value, f"{where}: {key}")
-            elif value.endswith("%") and key not in ("capacity", "pinned"):
+            elif value.endswith("%") and key not in ("capacity", "pinned", "summary", "source"):
                 value = parse_share(value, f"{where}: {key}")
         read[key] = value
     return read

@@ -3,11 +3,13 @@
 import json
 import shlex
 from collections.abc import Mapping
+from typing import Literal
 
 from mrc.fleet.layout import Layout
+from mrc.fleet.rows import TierSize
 from mrc.options.serving import WRITES
+from mrc.planning.result import EngineSettings
 from mrc.pricing.node import GB
-from mrc.results import Row
 
 _GIB = 2**30
 _MODEL, _FOLDER = "MODEL", "/mnt/nvme/kv"
@@ -21,35 +23,28 @@ _HICACHE_WRITES = dict(zip(WRITES, ("write_back", "write_through", "write_throug
 _STAGING_GIB = 64
 
 
-def settings_for(layout: Layout) -> list[Row]:
+Tiers = dict[str, TierSize]
+
+
+def settings_for(layout: Layout) -> list[EngineSettings]:
     """For each engine: its commands, and what of the plan it cannot do."""
-    tiers = {
-        own.level.name: own.describe(layout.design.tiers[own.numbers[-1]])
-        for own in layout.placed
-        if not own.tier.is_in_gpu
-    }
+    tiers = {tier.name: tier.describe() for tier in layout.tiers if not tier.hardware.is_in_gpu}
     common = [f"a TTL on {name}" for name, tier in tiers.items() if tier["ttl_s"]]
     common += [f"the {name} tier" for name in tiers if name not in ("dram", "nvme", "pool")]
     engines = {"vLLM": _vllm(layout, tiers), "SGLang HiCache": _sglang(layout, tiers)}
     engines |= {"vLLM with LMCache": _lmcache(layout, tiers)} if tiers else {}
-    rows = [
-        {"engine": name, "commands": commands, "lacks": [*common, *lacks]}
-        for name, (commands, lacks) in engines.items()
-    ]
-    if layout.design.nodes > 1:
-        command = _ROUTERS.get(layout.design.router.name)
-        lacks = [] if command else [f"{layout.design.router.name} routing; use your load balancer's"]
+    rows = [EngineSettings(engine=key, commands=run, lacks=common + lacks) for key, (run, lacks) in engines.items()]
+    if layout.nodes > 1:
+        command = _ROUTERS.get(router := layout.params.router.name)
+        lacks = [] if command else [f"{router} routing; use your load balancer's"]
         rows.append({"engine": "Router", "commands": [command] if command else [], "lacks": lacks})
     return rows
 
 
-def _lacking(tiers: dict[str, Row], field: str, offered: dict[str, tuple[str, ...]]) -> list[str]:
-    """`offered` lists what an engine has beyond its default, which is the first under the empty name."""
-    return [
-        f"{tier[field]} for {name}"
-        for name, tier in tiers.items()
-        if tier[field] not in (None, *offered[""], *offered.get(name, ()))
-    ]
+def _lacking(tiers: Tiers, field: Literal["policy", "write"], *offered: str, **by_tier: tuple[str, ...]) -> list[str]:
+    """An engine has what is `offered` for every tier, and more for some."""
+    wanted = ((name, tier[field]) for name, tier in tiers.items())
+    return [f"{value} for {name}" for name, value in wanted if value not in (None, *offered, *by_tier.get(name, ()))]
 
 
 def _compact(settings: Mapping[str, object]) -> str:
@@ -57,77 +52,68 @@ def _compact(settings: Mapping[str, object]) -> str:
 
 
 def _serve(layout: Layout) -> list[str]:
-    rules, node = layout.design.scheduling, layout.node
+    options, node = layout.params.scheduling, layout.node
     words = ["vllm", "serve", _MODEL, "--tensor-parallel-size", str(node.gpu_count), "--gpu-memory-utilization", "0.9"]
-    words += ["--enable-prefix-caching", "--max-num-batched-tokens", str(rules.chunk_tokens)]
-    return [*words, "--max-num-seqs", str(rules.max_batch), *["--kv-cache-dtype", "fp8"] * (node.model.kv_bits == 8)]
+    words += ["--enable-prefix-caching", "--max-num-batched-tokens", str(options.chunk_tokens)]
+    return [*words, "--max-num-seqs", str(options.max_batch), *["--kv-cache-dtype", "fp8"] * (node.model.kv_bits == 8)]
 
 
-def _host_bytes(tiers: dict[str, Row]) -> int:
-    return int(tiers["dram"]["capacity_bytes"] or 0) if "dram" in tiers else _STAGING_GIB * _GIB
+def _size_bytes(tiers: Tiers, name: str) -> int:
+    """Only dram may be absent."""
+    return tiers[name]["capacity_bytes"] or 0 if name in tiers else _STAGING_GIB * _GIB
 
 
-def _vllm(layout: Layout, tiers: dict[str, Row]) -> tuple[list[str], list[str]]:
-    words, dram = _serve(layout), tiers.get("dram", {})
-    lacks = _lacking(tiers, "policy", {"": ("lru",), "dram": ("arc",)})
-    lacks += _lacking(tiers, "write", {"": ("write-through",), "dram": () if "nvme" in tiers else ("selective",)})
+def _policy(tiers: Tiers, name: str) -> str:
+    return "arc" if name in tiers and tiers[name]["policy"] == "arc" else "lru"
+
+
+def _vllm(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
+    words, lacks = _serve(layout), _lacking(tiers, "policy", "lru", dram=("arc",))
+    lacks += _lacking(tiers, "write", "write-through", dram=() if "nvme" in tiers else ("selective",))
     lacks += ["a shared pool"] * ("pool" in tiers) + ["a size limit for nvme"] * ("nvme" in tiers)
-    if dram or "nvme" in tiers:
-        extra: dict[str, object] = {"cpu_bytes_to_use": _host_bytes(tiers), "offload_prompt_only": False}
-        extra["eviction_policy"] = "arc" if dram.get("policy") == "arc" else "lru"
+    if "dram" in tiers or "nvme" in tiers:
+        extra: dict[str, object] = {"cpu_bytes_to_use": _size_bytes(tiers, "dram"), "offload_prompt_only": False}
+        extra["eviction_policy"] = _policy(tiers, "dram")
         if "nvme" in tiers:
             extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [{"type": "fs", "root_dir": _FOLDER}]}
-        elif dram["write"] == "selective":
+        elif tiers["dram"]["write"] == "selective":
             extra["store_threshold"] = 2
         connector = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
         words += ["--kv-transfer-config", _compact(connector)]
     return [shlex.join(words)], lacks
 
 
-def _sglang(layout: Layout, tiers: dict[str, Row]) -> tuple[list[str], list[str]]:
-    rules, node, variables = layout.design.scheduling, layout.node, []
+def _sglang(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
+    options, node, variables = layout.params.scheduling, layout.node, []
     words = ["python", "-m", "sglang.launch_server", "--model-path", _MODEL, "--tp-size", str(node.gpu_count)]
-    words += ["--chunked-prefill-size", str(rules.chunk_tokens), "--max-running-requests", str(rules.max_batch)]
+    words += ["--chunked-prefill-size", str(options.chunk_tokens), "--max-running-requests", str(options.max_batch)]
     words += ["--kv-cache-dtype", "fp8_e4m3"] * (node.model.kv_bits == 8)
     if tiers:
         # Each rank has a host pool of its own, in decimal GB.
-        words += [
-            "--enable-hierarchical-cache",
-            "--hicache-size",
-            str(max(1, int(_host_bytes(tiers) / node.gpu_count / GB))),
-        ]
+        host_gb = max(1, int(_size_bytes(tiers, "dram") / node.gpu_count / GB))
+        words += ["--enable-hierarchical-cache", "--hicache-size", str(host_gb)]
         words += ["--hicache-write-policy", _HICACHE_WRITES[next(iter(tiers.values()))["write"] or "write-through"]]
     if "pool" in tiers:
         words += ["--hicache-storage-backend", "mooncake"]
-        variables = [
-            f"MOONCAKE_GLOBAL_SEGMENT_SIZE={int((tiers['pool']['capacity_bytes'] or 0) / layout.design.nodes / _GIB)}gb"
-        ]
+        variables = [f"MOONCAKE_GLOBAL_SEGMENT_SIZE={_size_bytes(tiers, 'pool') // layout.nodes // _GIB}gb"]
     elif "nvme" in tiers:
         words += ["--hicache-storage-backend", "file"]
         variables = [f"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR={_FOLDER}"]
-        variables.append(
-            f"SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE={int((tiers['nvme']['capacity_bytes'] or 0) / node.gpu_count)}"
-        )
-    lacks = _lacking(tiers, "policy", {"": ("lru",)}) + ["both nvme and a pool"] * ({"nvme", "pool"} <= set(tiers))
-    lacks += _lacking(tiers, "write", {"": ("write-through", "selective"), "dram": ("write-back",)})
+        variables.append(f"SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE={_size_bytes(tiers, 'nvme') // node.gpu_count}")
+    lacks = _lacking(tiers, "policy", "lru") + ["both nvme and a pool"] * ({"nvme", "pool"} <= set(tiers))
+    lacks += _lacking(tiers, "write", "write-through", "selective", dram=("write-back",))
     return [" ".join([*variables, shlex.join(words)])], lacks
 
 
-def _lmcache(layout: Layout, tiers: dict[str, Row]) -> tuple[list[str], list[str]]:
-    def policy(name: str) -> str:
-        return "ARC" if tiers.get(name, {}).get("policy") == "arc" else "LRU"
-
-    words = ["lmcache", "server", "--l1-size-gb", f"{_host_bytes(tiers) / _GIB:g}", "--eviction-policy", policy("dram")]
+def _lmcache(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
+    words = ["lmcache", "server", "--l1-size-gb", f"{_size_bytes(tiers, 'dram') / _GIB:g}"]
+    words += ["--eviction-policy", _policy(tiers, "dram").upper()]
     if "nvme" in tiers:
-        limits = {
-            "max_capacity_gb": int((tiers["nvme"]["capacity_bytes"] or 0) / _GIB),
-            "eviction": {"eviction_policy": policy("nvme")},
-        }
-        words += ["--l2-adapter", _compact({"type": "fs_native", "base_path": _FOLDER, **limits})]
+        adapter = {"type": "fs_native", "base_path": _FOLDER, "max_capacity_gb": _size_bytes(tiers, "nvme") // _GIB}
+        words += ["--l2-adapter", _compact(adapter | {"eviction": {"eviction_policy": _policy(tiers, "nvme").upper()}})]
     if "pool" in tiers:
-        share_bytes = int((tiers["pool"]["capacity_bytes"] or 0) / layout.design.nodes)
+        share_bytes = _size_bytes(tiers, "pool") // layout.nodes
         words += ["--l2-adapter", _compact({"type": "mooncake_store", "global_segment_size": share_bytes})]
     connector = _compact({"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"})
-    lacks = _lacking(tiers, "policy", {"": ("lru",), "dram": ("arc",), "nvme": ("arc",)})
-    commands = [shlex.join(words), shlex.join([*_serve(layout), "--kv-transfer-config", connector])]
-    return commands, lacks + _lacking(tiers, "write", {"": ("write-through",)})
+    lacks = _lacking(tiers, "policy", "lru", dram=("arc",), nvme=("arc",)) + _lacking(tiers, "write", "write-through")
+    return [shlex.join(words), shlex.join([*_serve(layout), "--kv-transfer-config", connector])], lacks

@@ -1,253 +1,206 @@
 """`mrc plan`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from mrc.analysis import summary
 from mrc.analysis.caveats import length_warnings
 from mrc.analysis.over_time import Windows
+from mrc.analysis.simulation.describe import assumptions_of
 from mrc.curves.lifetimes import ttl_keeping_s
 from mrc.errors import MrcError, unknown_name
-from mrc.fleet import layout as layouts
 from mrc.fleet.latency import check_budgets
-from mrc.fleet.setup import FleetSetup
+from mrc.fleet.setup import FleetSetup, Simulator
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import PlanOptions
 from mrc.options.serving import FleetOptions
 from mrc.planning import frontier, savings
 from mrc.planning.engines import settings_for
-from mrc.planning.savings import Pick
+from mrc.planning.evaluation import Plan
+from mrc.planning.result import Bottleneck, PlannedFleet, PlanResult
 from mrc.planning.search import Search
 from mrc.planning.sensitivity import SensitivityChecks
-from mrc.planning.space import Candidate, Space, choose_space
+from mrc.planning.space import Candidate, Space, choose_space, varied_dimensions
 from mrc.policies.workload import PrefixWorkload
-from mrc.replay.runner import Runner
+from mrc.progress import task
 from mrc.replay.scoring import scored_duration_s
-from mrc.results import Result, Row, ratio
+from mrc.results import ratio
 from mrc.trace import PrefixTrace, Trace
 from mrc.units import as_list, format_duration, split_quantity
-from mrc.version import __version__
 from mrc.warnings import ResultWarning
 
 #: Without --block-size, blocks are made larger until one replay has no more than this many, or until what
 #: each prompt loses at its end, half a block, is this share of the misses that no cache saves.
 _MOST_BLOCKS, _MOST_ADDED_MISSES = 1_000_000, 0.1
+_HIGHEST_PRICE_USD = 1e9
 
 
-class Plan(NamedTuple):
-    result: Result
-    search: Search
-    best: Pick
-    baseline: Pick
-
-
-def plan_fleet(options: PlanOptions) -> Plan:
-    given, vary = FleetSetup(options.part(FleetOptions).changed(system=options.current)), options.vary
-    bought = _prices(options.purchase, given, "--purchase")
+def plan_fleet(options: PlanOptions) -> tuple[PlanResult, "Planner"]:
+    setup = FleetSetup(options.part(FleetOptions).changed(system=options.current))
+    bought = _prices(options.purchase, setup, "--purchase")
     prices = {name: savings.rent_of(name, usd) for name, usd in bought.items()}
-    prices |= _prices(options.price, given, "--price")
-    given = given.changed(gpu_price=prices.pop("gpu")) if "gpu" in prices else given
-    space = choose_space(given.system, given.catalog, options, prices)
-    if len(space.gpus) > 1 and (given.system.gpu_price or given.system.ownership):
+    prices |= _prices(options.price, setup, "--price")
+    setup = FleetSetup(setup.options.changed(gpu_price=prices.pop("gpu"))) if "gpu" in prices else setup
+    space = choose_space(setup, options, prices)
+    if len(space.gpus) > 1 and (setup.system.gpu_price or setup.system.ownership):
         raise MrcError("one GPU price cannot stand for several GPUs. Give each its own in a --catalog file.")
+    check_budgets(setup.system, timed=True, other_tiers=setup.catalog.tiers)
 
-    given, runner, warnings = _prepare(given, load_if_it_fits(options.trace, given.read))
-    search, replays = Search(given, runner, exhaustive=options.exhaustive), count(1)
-    if progress := options.progress:
-        search.on_replay = lambda: progress(next(replays), None)
-    if not options.ttl and (vary is None or "ttl" in vary):
-        space = replace(
-            space, settings=space.settings | {"ttl": ("none", f"{ttl_keeping_s(runner.reuse().reuses(), 0.99)}s")}
-        )
-    planner = _Planner(
-        search,
-        space,
-        options.ttft_p99_s,
-        has_current=options.current is not None,
-        keeps_nodes=vary is not None and not options.nodes and "nodes" not in vary,
-    )
-    document = planner.run(bought, trust=options.trust)
-    document["warnings"][:0] = warnings
-    return Plan(Result(**document), search, planner.best, planner.baseline)
+    simulator, replays = _prepare(setup, load_if_it_fits(options.trace, setup.read)), count(1)
+    if not options.ttl and "ttl" in varied_dimensions(options):
+        ttl_s = ttl_keeping_s(simulator.runner.reuse().reuses(), 0.99)
+        space = replace(space, settings=space.settings | {"ttl": ("none", f"{ttl_s}s")})
+    with task("Replaying fleets") as advance:
+        progress = options.progress or advance
+        search = Search(simulator, lambda: progress(next(replays), None), exhaustive=options.exhaustive)
+        planner = Planner(search, space, options)
+        return planner.describe(bought), planner
 
 
-def _prices(texts: Iterable[str], given: FleetSetup, flag: str) -> dict[str, float]:
+def _prices(flags: Iterable[str], setup: FleetSetup, option: str) -> dict[str, float]:
     """A pool is made of DRAM, so it takes DRAM's price unless it has its own."""
     prices = {}
-    for name, _, text in (str(item).partition("=") for flag in texts for item in as_list(flag)):
-        amount, unit = split_quantity(str(text).removeprefix("$")) or (0, "")
-        if name not in ("gpu", *given.catalog.tiers):
-            raise unknown_name(f"part in {flag}:", name, ["gpu", *given.catalog.tiers])
-        if unit or not amount:
-            raise MrcError(f"{flag} {name}={text} is not a price above zero. Write such as {flag} dram=2.5.")
+    for name, _, text in (str(item).partition("=") for flag in flags for item in as_list(flag)):
+        amount, unit = split_quantity(text.removeprefix("$")) or (0, "")
+        if name not in ("gpu", *setup.catalog.tiers):
+            raise unknown_name(f"part in {option}:", name, ["gpu", *setup.catalog.tiers])
+        if unit or not 0 < amount <= _HIGHEST_PRICE_USD:
+            raise MrcError(f"{option} {name}={text} is not a price above zero and up to 1e9, as in {option} dram=2.5.")
         prices[name] = float(amount)
     return ({"pool": prices["dram"]} if "dram" in prices else {}) | prices
 
 
-def _prepare(given: FleetSetup, trace: Trace) -> tuple[FleetSetup, Runner, list[ResultWarning]]:
+def _prepare(setup: FleetSetup, trace: Trace) -> Simulator:
     if not isinstance(trace, PrefixTrace):
         raise MrcError(f"a plan needs requests, and {trace.origin} is an object trace. `mrc analyze` sizes its cache.")
-    runner, warnings = given.prepare(trace)
-    assert isinstance(runner.workload, PrefixWorkload)
-    if not scored_duration_s(runner.workload):
+    simulator = setup.prepare(trace)
+    assert isinstance(simulator.workload, PrefixWorkload)
+    blocks = simulator.workload.steps
+    if not scored_duration_s(simulator.workload):
         raise MrcError(f"a plan needs to know how fast requests come, and {trace.origin} does not say. Give --rate.")
-    blocks = runner.workload.steps
-    if not blocks.input_tokens[runner.workload.first_scored :].any():
+    if not blocks.input_tokens[simulator.workload.scored_steps].any():
         raise MrcError(f"{trace.origin} has no input tokens to plan for.")
-    largest_tokens = 2 * _MOST_ADDED_MISSES * (blocks.input_tokens - runner.reuse().seen_before).mean()
+    largest_tokens = 2 * _MOST_ADDED_MISSES * (blocks.input_tokens - simulator.runner.reuse().seen_before).mean()
     excess = min(blocks.stored_blocks.sum() / _MOST_BLOCKS, largest_tokens / blocks.block_tokens)
-    if given.rules.block_size is None and excess >= 2:
-        given = given.changed(block_size=blocks.block_tokens * 2 ** int(math.log2(excess)))
-        runner, warnings = given.prepare(trace)
+    if setup.rules.block_size is None and excess >= 2:
+        block_tokens = blocks.block_tokens * 2 ** int(math.log2(excess))
+        simulator = FleetSetup(setup.options.changed(block_size=block_tokens)).prepare(trace)
         text = (
-            f"To search quickly, blocks are {given.rules.block_size:,} tokens here. Smaller ones hit a little more; "
+            f"To search quickly, blocks are {block_tokens:,} tokens here. Smaller ones hit a little more; "
             "give --block-size to choose."
         )
-        warnings.append(ResultWarning("larger-blocks", text))
-    windows = Windows(runner.workload, blocks.input_tokens)
-    warnings += length_warnings(
-        len(blocks) - runner.workload.first_scored, windows.with_unbounded(runner.reuse().seen_before)
-    )
-    if summary.shows_no_sharing(runner.workload):
-        text = "The log shows no sharing, so the plan counts on no hits. `mrc synth --like` can model some."
-        warnings.append(ResultWarning("lengths-only", text))
-    return given, runner, warnings
+        simulator.warnings.append(ResultWarning("larger-blocks", text))
+    return simulator
 
 
-class _Planner:
-    def __init__(
-        self, search: Search, space: Space, target_s: float | None, *, has_current: bool, keeps_nodes: bool
-    ) -> None:
-        self._search, self._asked_s = search, target_s
-        first = search.layout(
-            space, Candidate(space.base.nodes or 1, search.usable_gpus(space)[0], space.storages()[0])
-        )
-        check_budgets(first, timed=True, other_tiers=tuple(search.given.catalog.tiers))
-        reference = (
-            Space(space.base, None, prices=space.prices) if has_current else savings.hbm_only(space, "round-robin")
-        )
-        reference = replace(reference, gpus=reference.gpus if has_current else tuple(search.usable_gpus(space)[:1]))
-        if keeps_nodes and space.nodes is None:
-            found = savings.pick(search, reference, target_s or math.inf) or savings.nearest(search, reference)
-            space = replace(space, nodes=(found.candidate.nodes,))
-        self._points = frontier.survey(search, space)
-        sound = frontier.undominated(self._points)
-        self._target_s = target_s or (frontier.knee(sound)[1].p99_s if sound else math.inf)
-        picks = [savings.pick(search, space, self._target_s), *(Pick(space, *point) for point in sound)]
-        meeting = [found for found in picks if found and found.verdict.meets(self._target_s)]
-        self.best = (
-            min(meeting, key=lambda found: found.verdict.usd())
-            if meeting
-            else Pick(space, *frontier.quickest(self._points))
-        )
-        if has_current and space.base.nodes:
-            as_is = Candidate(space.base.nodes)
-            self.baseline = Pick(reference, as_is, search.verdict(reference, as_is))
+class Planner:
+    def __init__(self, search: Search, space: Space, options: PlanOptions) -> None:
+        self.search, self._options = search, options
+        if options.current is None:
+            reference = space.hbm_only("round-robin", search.usable_gpus(space)[0])
         else:
-            self.baseline = savings.pick(search, reference, self._target_s) or savings.nearest(search, reference)
+            reference = Space(space.base, None, prices=space.prices)
+        if space.nodes is None and "nodes" not in varied_dimensions(options):
+            found = frontier.cheapest_or_quickest(search, reference, options.ttft_p99_s or math.inf)
+            space = replace(space, nodes=(found.candidate.nodes,))
+        self._space, self._surveyed = space, frontier.survey(search, space)
+        sound = frontier.undominated(self._surveyed)
+        self._target_s = target_s = options.ttft_p99_s or (frontier.knee(sound).p99_s if sound else math.inf)
+        meeting = [plan for plan in (search.cheapest(space, target_s), *sound) if plan and plan.meets(target_s)]
+        self.best = min(meeting, key=Plan.usd) if meeting else frontier.quickest(self._surveyed)
+        if options.current is not None and space.base.nodes:
+            self.baseline = search.plan(Candidate(reference, space.base.nodes))
+        else:
+            self.baseline = frontier.cheapest_or_quickest(search, reference, target_s)
 
-    def _describe(self, found: Pick) -> Row:
-        extras = {"meets_target": found.verdict.meets(self._target_s), "broken": found.verdict.broken}
-        return (
-            found.verdict.figures | extras | {"simulate_args": list(self._search.flags(found.space, found.candidate))}
-        )
-
-    def run(self, purchase: dict[str, float], *, trust: bool) -> dict[str, Any]:
-        search, best, baseline, target_s = self._search, self.best, self.baseline, self._target_s
-        layout, is_met = search.layout(best.space, best.candidate), best.verdict.meets(target_s)
-        kv_space = replace(savings.hbm_only(best.space, "kv-aware"), gpus=(baseline.candidate.gpu,))
-        rival = savings.pick(search, kv_space, target_s) if search.fits(kv_space, baseline.candidate.gpu) else None
-        saving = None
+    def describe(self, purchase: dict[str, float]) -> PlanResult:
+        search, best, baseline, target_s = self.search, self.best, self.baseline, self._target_s
+        layout, is_met, saving = search.layout(best.candidate), best.meets(target_s), None
+        kv_space = self._space.hbm_only("kv-aware", baseline.candidate.gpu)
+        rival = search.cheapest(kv_space, target_s) if search.fits(kv_space, baseline.candidate.gpu) else None
         if is_met:
-            monthly = [own.verdict.figures["usd_per_month"] for own in (rival or best, best)]
-            saving = savings.split_saving(search, baseline, best, target_s) | savings.pay_back(
-                baseline.verdict, best.verdict, purchase
-            )
-            saving["share_over_hbm_kv_router"] = rival and ratio(monthly[0] - monthly[1], monthly[0])
-        checks, points = (
-            SensitivityChecks(search, best, target_s),
-            frontier.undominated([*self._points, *self._around_best()]),
+            saving = savings.split_saving(search, baseline, best, target_s) | savings.pay_back(baseline, best, purchase)
+            rival_usd = rival.usd_per_month if rival else 0.0
+            saving["share_over_hbm_kv_router"] = ratio(rival_usd - best.usd_per_month, rival_usd)
+        checks, is_checked = SensitivityChecks(search, best, target_s), self._options.trust and is_met
+        return PlanResult(
+            trace=summary.describe_trace(layout.workload, layout.scale),
+            rules=search.setup.rules.describe(layout.workload),
+            assumptions=assumptions_of(layout),
+            target={"ttft_p99_s": None if target_s == math.inf else target_s, "is_knee": not self._options.ttft_p99_s},
+            meets_target=is_met,
+            binds=None if is_met else self._bottleneck(),
+            best=self._row(best),
+            baseline=self._row(baseline),
+            hbm_kv_router=self._row(rival) if rival else None,
+            frontier=[self._row(plan) for plan in frontier.undominated([*self._surveyed, *self._around_best()])],
+            saving=saving,
+            settings=settings_for(layout),
+            search={"replays": search.replays, "sizes": self._space.sizes, "settings": self._space.settings},
+            next_tib=checks.next_tib() if is_checked else [],
+            stress=checks.growth(rival) + checks.faults() if is_checked else [],
+            prices=checks.prices() if is_checked else [],
+            resampled=checks.resampled() if is_checked else None,
+            opportunity=checks.opportunity() if is_checked else None,
+            other_gpus=checks.other_gpus() if is_checked else [],
+            # Last, since the checks too may cut the search short.
+            warnings=[*self._trace_warnings(), *layout.warnings, *checks.length_warning(), *self._search_warnings()],
         )
-        document: dict[str, Any] = {
-            "trace": summary.describe_trace(search.runner.workload, layout.scale),
-            "rules": search.given.rules.describe(search.runner.workload),
-            "assumptions": layouts.describe(layout) | {"seed": search.given.seed, "mrc_version": __version__},
-            "warnings": [*layout.warnings, *checks.length_warning()],
-            "target": {"ttft_p99_s": None if target_s == math.inf else target_s, "is_knee": self._asked_s is None},
-            "meets_target": is_met,
-            "binds": None if is_met else self._what_binds(),
-            "best": self._describe(best),
-            "baseline": self._describe(baseline),
-            "hbm_kv_router": rival and self._describe(rival),
-            "frontier": [self._describe(Pick(best.space, *point)) for point in points],
-            "saving": saving,
-            "settings": settings_for(layout),
-            "search": {"replays": search.replays, "sizes": best.space.sizes, "settings": best.space.settings},
-        }
-        document |= {
-            "next_tib": [],
-            "stress": [],
-            "prices": [],
-            "other_gpus": [],
-            "resampled": None,
-            "opportunity": None,
-        }
-        if trust and is_met:
-            document |= {
-                "next_tib": checks.next_tib(),
-                "stress": [*checks.growth(rival), *checks.faults()],
-                "prices": checks.prices(),
-            }
-            document |= {"resampled": checks.resampled(), "opportunity": checks.opportunity()}
-            is_open = (
-                len(best.space.gpus) == 1
-                and best.space.nodes is None
-                and not (layout.system.gpu_price or layout.system.ownership)
-            )
-            document["other_gpus"] = checks.other_gpus() if is_open else []
-        if search.was_cut_short:
-            document["warnings"].append(
-                f"The search was cut short after {search.replays:,} replays, so a cheaper fleet may exist. Plan on the "
-                "busiest hour (mrc convert --start, --end), or narrow the choice with --nodes, --tier or --router."
-            )
-        if not baseline.verdict.meets(target_s):
-            document["warnings"].append("The baseline does not meet the target, so the two are not alike in service.")
-        return document
 
-    def _around_best(self) -> list[frontier.Point]:
+    def _row(self, plan: Plan) -> PlannedFleet:
+        is_met, arguments = plan.meets(self._target_s), list(self.search.arguments(plan.candidate))
+        return {**plan.figures, "meets_target": is_met, "broken": plan.broken, "simulate_args": arguments}
+
+    def _around_best(self) -> list[Plan]:
         """The plan, and the same on a few more nodes."""
-        space, candidate, _ = self.best
-        counts = [nodes for nodes in self._search.node_counts(space, candidate.gpu) if nodes > candidate.nodes]
-        near = [candidate, *(candidate._replace(nodes=nodes) for nodes in counts[:2] if candidate.nodes > 1)]
-        return [(own, self._search.verdict(space, own)) for own in near]
+        best = self.best.candidate
+        larger = [nodes for nodes in self.search.node_counts(self._space, best.gpu) if nodes > best.nodes > 1]
+        return [self.best, *(self.search.plan(best._replace(nodes=nodes)) for nodes in larger[:2])]
 
-    def _what_binds(self) -> Row:
-        search, best, target_s = self._search, self.best, self._target_s
-        own_s = search.bounds.own_prefill_s(search.layout(best.space, best.candidate))
-        if (floor_s := float(np.percentile(own_s, 99))) > target_s:
-            cold_tokens = (search.bounds.inputs - search.bounds.ceiling)[np.argmin(np.abs(own_s - floor_s))]
+    def _trace_warnings(self) -> Iterator[ResultWarning]:
+        simulator, workload = self.search.simulator, self.search.bounds.workload
+        yield from simulator.warnings
+        windows = Windows(workload, workload.steps.input_tokens).with_unbounded(simulator.runner.reuse().seen_before)
+        yield from length_warnings(len(workload.steps) - workload.first_scored, windows)
+        if summary.shows_no_sharing(workload):
+            text = "The log shows no sharing, so the plan counts on no hits. `mrc synth --like` can model some."
+            yield ResultWarning("lengths-only", text)
+
+    def _search_warnings(self) -> Iterator[ResultWarning]:
+        if self._options.system is not None:
+            yield ResultWarning("system-ignored", "A plan ignores `system`. To start from yours, give it as `current`.")
+        if self.search.was_cut_short:
+            text = (
+                f"The search was cut short after {self.search.replays:,} replays, so a cheaper fleet may exist. Plan "
+                "on the busiest hour (mrc convert --start, --end), or narrow the choice with --nodes, --tier or "
+                "--router."
+            )
+            yield ResultWarning("search-cut-short", text)
+        if not self.baseline.meets(self._target_s):
+            text = "The baseline does not meet the target, so the two are not alike in service."
+            yield ResultWarning("baseline-misses-target", text)
+
+    def _bottleneck(self) -> Bottleneck:
+        bounds, best, target_s = self.search.bounds, self.best, self._target_s
+        idle_s = bounds.idle_ttft_s(self.search.layout(best.candidate))
+        if (floor_s := float(np.percentile(idle_s, 99))) > target_s:
+            kind, cold_tokens = "cold-prompt", bounds.cold_tokens[np.argmin(np.abs(idle_s - floor_s))]
             message = (
-                f"Long cold prompts: {np.count_nonzero(own_s > target_s):,} requests take over "
+                f"Long cold prompts: {np.count_nonzero(idle_s > target_s):,} requests take over "
                 f"{format_duration(target_s)} alone on an idle node with an unbounded cache. The one at p99 has "
                 f"{cold_tokens:,} new tokens and takes {format_duration(floor_s)}. Neither nodes nor cache can help; "
                 "faster GPUs, more of them per node, or a looser target can."
             )
-            return {"kind": "cold-prompt", "message": message, "floor_ttft_p99_s": floor_s}
-        if best.verdict.broken:
-            kind, message = (
-                "budget",
-                f"Every fleet tried breaks a limit; the nearest breaks {' and '.join(best.verdict.broken)}.",
-            )
-        elif best.verdict.is_overloaded:
+        elif best.broken:
+            kind = "budget"
+            message = f"Every fleet tried breaks a limit; the nearest breaks {' and '.join(best.broken)}."
+        elif best.is_overloaded:
             kind, message = "load", "The nodes allowed cannot keep up with the work. Let their number vary."
         else:
-            kind, message = (
-                "queueing",
-                "Requests wait behind others or miss the cache in every fleet tried, the largest too.",
-            )
+            kind = "queueing"
+            message = "Requests wait behind others or miss the cache in every fleet tried, the largest too."
         return {"kind": kind, "message": message, "floor_ttft_p99_s": floor_s}

@@ -9,21 +9,23 @@ import heapq
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 
 import numpy as np
 
+from mrc.catalog.system import System
+from mrc.catalog.systems import load_system
 from mrc.errors import MrcError
 from mrc.fleet.layout import Layout
 from mrc.fleet.loop.params import WRITE_THROUGH, RouterParams, TierParams
-from mrc.fleet.setup import FleetSetup
+from mrc.fleet.loop.run import LRU
+from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
+from mrc.options.serving import FleetOptions
 from mrc.planning.bounds import Bounds
-from mrc.planning.judge import Verdict, judge
-from mrc.planning.space import NONE, Candidate, Space, size_bytes
-from mrc.policies.spec import PolicySpec
-from mrc.replay.runner import Runner
+from mrc.planning.evaluation import Evaluation, Plan, evaluate
+from mrc.planning.space import NONE, Candidate, Space, Storage, size_bytes
 
 #: A candidate is passed over if something that should do better misses the target by more than these factors: one
 #: shared cache of its whole size, a fleet with more storage or nodes, or the same without its refinements.
@@ -43,38 +45,41 @@ def _anchor(nodes: int) -> int:
 
 
 class Search:
-    def __init__(self, given: FleetSetup, runner: Runner, *, exhaustive: bool = False) -> None:
-        self.given, self.runner, self.bounds, self._exhaustive = given, runner, Bounds(runner), exhaustive
-        #: By the flags of each fleet that was replayed.
-        self.verdicts: dict[tuple[str, ...], Verdict] = {}
-        self.on_replay: Callable[[], None] = lambda: None
-        self.was_cut_short = False
-        for name in ("flags", "node_counts", "useful_storages", "_richest"):
-            setattr(self, name, cache(getattr(self, name)))
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+    def __init__(self, simulator: Simulator, on_replay: Callable[[], None], *, exhaustive: bool = False) -> None:
+        self.simulator, self.setup, self.bounds = simulator, simulator.setup, Bounds(simulator.runner)
+        self._on_replay, self._exhaustive, self.was_cut_short = on_replay, exhaustive, False
+        self.layout = lru_cache(_LAYOUTS_KEPT)(self._layout)
+        self.arguments = cache(self._arguments)
+        self.node_counts, self.storages = cache(self._node_counts), cache(self._useful_storages)
+        #: By their arguments, since spaces overlap.
+        self._evaluations: dict[tuple[str, ...], Evaluation] = {}
         self._ideals: dict[tuple[str, int, int], float] = {}
 
-    def flags(self, space: Space, candidate: Candidate) -> tuple[str, ...]:
-        return tuple(self.given.flags_with(space.changes(candidate)))
+    def _arguments(self, candidate: Candidate) -> tuple[str, ...]:
+        """Those of `mrc simulate`, the candidate's first."""
+        changes = candidate.changes()
+        return tuple(FleetOptions(**{**changes, **self.setup.options.given, **changes}).to_arguments())
 
-    def layout(self, space: Space, candidate: Candidate) -> Layout:
-        if (flags := self.flags(space, candidate)) not in self._layouts:
-            if len(self._layouts) >= _LAYOUTS_KEPT:
-                self._layouts.clear()
-            self._layouts[flags] = self.given.lay_out(self.given.system_with(space.changes(candidate)), self.runner)
-        return self._layouts[flags]
+    def _layout(self, candidate: Candidate) -> Layout:
+        options = self.setup.options.changed(**candidate.changes())
+        return self.simulator.lay_out(load_system(options, self.setup.catalog))
 
-    def verdict(self, space: Space, candidate: Candidate) -> Verdict:
-        if (flags := self.flags(space, candidate)) not in self.verdicts:
-            self.verdicts[flags] = judge(SimulationRun(self.runner, self.layout(space, candidate), timed=True))
-            self.on_replay()
-        return self.verdicts[flags]
+    def run(self, system: System, simulator: Simulator | None = None) -> SimulationRun:
+        """Of a fleet outside the search."""
+        self._on_replay()
+        return (simulator or self.simulator).run(system)
+
+    def plan(self, candidate: Candidate) -> Plan:
+        if (arguments := self.arguments(candidate)) not in self._evaluations:
+            self._evaluations[arguments] = evaluate(SimulationRun(self.layout(candidate), timed=True))
+            self._on_replay()
+        return Plan(**vars(self._evaluations[arguments]), candidate=candidate)
 
     @property
     def replays(self) -> int:
-        return len(self.verdicts) + len(self._ideals)
+        return len(self._evaluations) + len(self._ideals)
 
-    def cheapest(self, space: Space, target_s: float, factors: tuple[float, float] = (1, 1)) -> Candidate | None:
+    def cheapest(self, space: Space, target_s: float, factors: tuple[float, float] = (1, 1)) -> Plan | None:
         """`factors` scale the prices of GPUs and of storage. Ties go to the usual settings."""
         best, lowest_usd = None, math.inf
         for floor_usd, hardware in self._by_cost(space, target_s, factors):
@@ -83,20 +88,20 @@ class Search:
             if not self._exhaustive and self.replays * self.bounds.blocks > _MOST_REPLAYED_BLOCKS:
                 self.was_cut_short = True
                 break
-            if not self._exhaustive and self._ideal_p99_s(self.layout(space, hardware)) > target_s * _IDEAL_MARGIN:
+            if not self._exhaustive and self._ideal_p99_s(self.layout(hardware)) > target_s * _IDEAL_MARGIN:
                 continue
-            for candidate in space.variants(hardware):
-                if lowest_usd * (1 - 1e-9) > floor_usd and self._is_promising(space, candidate, target_s):
-                    verdict = self.verdict(space, candidate)
-                    if verdict.meets(target_s) and verdict.usd(*factors) < lowest_usd:
-                        best, lowest_usd = candidate, verdict.usd(*factors)
+            for candidate in hardware.variants():
+                if lowest_usd * (1 - 1e-9) > floor_usd and self._is_promising(candidate, target_s):
+                    plan = self.plan(candidate)
+                    if plan.meets(target_s) and plan.usd(*factors) < lowest_usd:
+                        best, lowest_usd = plan, plan.usd(*factors)
         return best
 
-    def node_counts(self, space: Space, gpu: str | None) -> list[int]:
+    def _node_counts(self, space: Space, gpu: str | None) -> list[int]:
         """From the fewest that could keep up. A poor router may need far more than an ideal fleet gains from."""
         if space.nodes is not None:
             return list(space.nodes)
-        counts = [self.bounds.least_nodes(self._bare(space, gpu, 1))]
+        counts = [self.bounds.least_nodes(self._bare(space, gpu))]
         most = max(_SPARE_FACTOR * self.helpful_nodes(space, gpu), _LEAST_MOST_NODES)
         while counts[-1] < most:
             counts.append(max(counts[-1] + 1, round(counts[-1] * 1.02)))
@@ -106,7 +111,7 @@ class Search:
         """Where more nodes stop helping an ideal fleet."""
         if space.nodes is not None:
             return space.nodes[-1]
-        most, before_s = self.bounds.least_nodes(self._bare(space, gpu, 1)), math.inf
+        most, before_s = self.bounds.least_nodes(self._bare(space, gpu)), math.inf
         for _ in range(_MOST_DOUBLINGS):
             most *= 2
             bare = self._bare(space, gpu, most)
@@ -119,7 +124,7 @@ class Search:
     def fits(self, space: Space, gpu: str | None) -> bool:
         """Whether the model can run on that GPU with the least of the storages."""
         try:
-            self._bare(space, gpu, 1)
+            self._bare(space, gpu)
         except MrcError:
             return False
         return True
@@ -128,89 +133,74 @@ class Search:
         """If there is none, laying out the first says why."""
         return [gpu for gpu in space.gpus if self.fits(space, gpu)] or [space.gpus[0]]
 
-    def useful_storages(self, space: Space) -> list[tuple[tuple[str, str], ...]]:
+    def _useful_storages(self, space: Space) -> list[Storage]:
         """Without sizes beyond the first that holds the whole working set, unless that is for endurance."""
-        whole_bytes = (
-            self.bounds.working_set_blocks * self._bare(space, self.usable_gpus(space)[0], 1).design.block_bytes
-        )
-        limits = {
-            name: min((size for size in map(size_bytes, sizes) if size >= whole_bytes), default=math.inf)
+        whole_bytes = self._bare(space, self.usable_gpus(space)[0]).scale.working_set_bytes or 0
+        too_large = {
+            (name, size)
             for name, sizes in space.sizes.items()
-            if not (self._exhaustive or self.given.catalog.tier(name).rated_drive_writes_per_day)
+            if not (self._exhaustive or self.setup.catalog.tier(name).rated_drive_writes_per_day)
+            for size in sizes
+            if any(whole_bytes <= size_bytes(other) < size_bytes(size) for other in sizes)
         }
-        return [
-            sizes
-            for sizes in space.storages()
-            if all(size_bytes(size) <= limits.get(name, math.inf) for name, size in sizes)
-        ]
+        return [storage for storage in space.storages() if too_large.isdisjoint(storage)]
 
-    def _bare(self, space: Space, gpu: str | None, nodes: int) -> Layout:
-        return self.layout(space, Candidate(nodes, gpu, space.storages()[0]))
+    def _bare(self, space: Space, gpu: str | None, nodes: int = 1) -> Layout:
+        return self.layout(Candidate(space, nodes, gpu, space.storages()[0]))
 
-    def _by_cost(
-        self, space: Space, target_s: float, factors: tuple[float, float]
-    ) -> Iterator[tuple[float, Candidate]]:
+    def _by_cost(self, space: Space, target_s: float, factors: tuple[float, ...]) -> Iterator[tuple[float, Candidate]]:
         """Each fleet size is opened, and its storages priced, only when nothing cheaper is left."""
         order = count()
         queue: list[tuple[float, int, Candidate, list[int] | None]] = []
         for gpu in self.usable_gpus(space):
-            if self._exhaustive or self.floor_p99_s(space, gpu) <= target_s:
+            if self._exhaustive or np.percentile(self.bounds.idle_ttft_s(self._bare(space, gpu)), 99) <= target_s:
                 first, *later = self.node_counts(space, gpu)
-                heapq.heappush(queue, (0.0, next(order), Candidate(first, gpu), later))
+                heapq.heappush(queue, (0.0, next(order), Candidate(space, first, gpu), later))
         while queue:
             floor_usd, _, candidate, larger = heapq.heappop(queue)
             if larger is None:
                 yield floor_usd, candidate
                 continue
             if larger:
-                next_usd = self.bounds.least_usd(self._bare(space, candidate.gpu, larger[0]), (factors[0], 0))
-                heapq.heappush(queue, (next_usd, next(order), Candidate(larger[0], candidate.gpu), larger[1:]))
+                usd = self.bounds.least_usd(self._bare(space, candidate.gpu, larger[0]), factors[0], 0)
+                heapq.heappush(queue, (usd, next(order), candidate._replace(nodes=larger[0]), larger[1:]))
             bare = self._bare(space, candidate.gpu, candidate.nodes)
             if self._exhaustive or self._ideal_p99_s(bare, unbounded=True) <= target_s * _IDEAL_MARGIN:
-                for sizes in self.useful_storages(space):
-                    hardware = candidate._replace(sizes=sizes)
-                    heapq.heappush(
-                        queue,
-                        (self.bounds.least_usd(self.layout(space, hardware), factors), next(order), hardware, None),
-                    )
+                for storage in self.storages(space):
+                    hardware = candidate._replace(storage=storage)
+                    usd = self.bounds.least_usd(self.layout(hardware), *factors)
+                    heapq.heappush(queue, (usd, next(order), hardware, None))
 
-    def floor_p99_s(self, space: Space, gpu: str | None) -> float:
-        return float(np.percentile(self.bounds.own_prefill_s(self._bare(space, gpu, 1)), 99))
-
-    def _is_promising(self, space: Space, candidate: Candidate, target_s: float) -> bool:
+    def _is_promising(self, candidate: Candidate, target_s: float) -> bool:
         if self._exhaustive:
             return True
-        lead = space.lead(candidate)
-        richest = space.lead(lead._replace(sizes=self._richest(space, lead)))
-        counts = self.node_counts(space, lead.gpu)
-        larger = (counts[-1], 2 ** (lead.nodes - 1).bit_length(), _anchor(lead.nodes)) * (lead.nodes >= _LEAST_ANCHOR)
-        for nodes in (*(min(nodes, counts[-1]) for nodes in larger), lead.nodes):
-            better = richest._replace(nodes=nodes)
-            if better != candidate and self.verdict(space, better).p99_s > target_s * _RICHER_MARGIN:
+        untuned, nodes = candidate.untuned(), candidate.nodes
+        richest = untuned._replace(storage=self._richest_storage(candidate)).untuned()
+        most_nodes = self.node_counts(candidate.space, candidate.gpu)[-1]
+        larger = (most_nodes, 2 ** (nodes - 1).bit_length(), _anchor(nodes)) * (nodes >= _LEAST_ANCHOR)
+        for better in (richest._replace(nodes=min(size, most_nodes)) for size in (*larger, nodes)):
+            if better != candidate and self.plan(better).p99_s > target_s * _RICHER_MARGIN:
                 return False
-        if self.bounds.wears_out(self.layout(space, candidate)):
+        if self.bounds.wears_out(self.layout(candidate)):
             return False
-        return candidate == lead or self.verdict(space, lead).p99_s <= target_s * _SETTING_MARGIN
+        return candidate == untuned or self.plan(untuned).p99_s <= target_s * _SETTING_MARGIN
 
-    def _richest(self, space: Space, candidate: Candidate) -> tuple[tuple[str, str], ...]:
-        """The most storage of the same kinds."""
-        kinds = [size == NONE for _, size in candidate.sizes]
-        alike = [sizes for sizes in self.useful_storages(space) if [size == NONE for _, size in sizes] == kinds]
-        return max(alike, key=lambda sizes: [size_bytes(size) for _, size in sizes], default=candidate.sizes)
+    def _richest_storage(self, candidate: Candidate) -> Storage:
+        """The most of the same kinds."""
+        kinds = [size == NONE for _, size in candidate.storage]
+        alike = [other for other in self.storages(candidate.space) if [size == NONE for _, size in other] == kinds]
+        return max(alike, key=lambda other: [size_bytes(size) for _, size in other], default=candidate.storage)
 
     def _ideal_p99_s(self, layout: Layout, *, unbounded: bool = False) -> float:
         """With all of the fleet's room, rounded up to a power of two, as one cache that every node reads for free."""
-        design, whole = replace(layout.design, nodes=_anchor(layout.design.nodes)), self.bounds.working_set_blocks
-        room = sum(design.tiers[own.numbers[-1]].capacity * own.instances for own in layout.placed)
-        room = whole if unbounded or design.tiers[-1].is_complete else min(whole, 2 ** room.bit_length())
-        if (key := (layout.node.gpu.name, design.nodes, room)) not in self._ideals:
-            lru, in_gpu = PolicySpec.parse("lru"), design.tiers[: design.gpu_tiers]
-            shared = TierParams(
-                lru, max(room, 1), in_gpu[-1].route, WRITE_THROUGH, sharing_nodes=design.nodes, router_credit=1
-            )
-            tiers = replace(in_gpu[-1], choice=lru, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu)), shared
-            ideal = replace(design, tiers=tiers, top_tiers=1, gpu_tiers=1, router=RouterParams("topology-aware"))
-            trial = SimulationRun(self.runner, replace(layout, design=ideal, placement=None), timed=True)
-            self._ideals[key] = math.inf if trial.is_overloaded else trial.latency_s(99) or 0.0
-            self.on_replay()
+        nodes, whole = _anchor(layout.nodes), layout.scale.distinct_entries
+        room = whole if unbounded or layout.has_backing_store else min(whole, 2 ** layout.total_capacity.bit_length())
+        if (key := (layout.node.gpu.name, nodes, room)) not in self._ideals:
+            in_gpu = layout.params.tiers[: layout.params.gpu_tiers]
+            top = replace(in_gpu[-1], policy=LRU, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu))
+            shared = TierParams(LRU, max(room, 1), top.route, WRITE_THROUGH, sharing_nodes=nodes, router_credit=1)
+            ideal = replace(layout.params, nodes=nodes, tiers=(top, shared), top_tiers=1, gpu_tiers=1)
+            run = SimulationRun(layout, timed=True, params=replace(ideal, router=RouterParams("topology-aware")))
+            self._ideals[key] = math.inf if run.is_overloaded else run.latency_s(99) or 0.0
+            self._on_replay()
         return self._ideals[key]

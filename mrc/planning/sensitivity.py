@@ -1,23 +1,20 @@
 """How far a plan holds: at the margin, at other prices and traffic, through faults, and when resampled."""
 
 from dataclasses import replace
-from typing import Any
+from itertools import product
 
 import numpy as np
-from msgspec.structs import replace as replace_struct
 
 from mrc.catalog.system import System
-from mrc.catalog.systems import with_level
-from mrc.fleet.layout import without_absent_classes
-from mrc.fleet.simulation import SimulationRun
-from mrc.planning.judge import Verdict, judge
-from mrc.planning.savings import Pick, pick
+from mrc.catalog.systems import with_every_tier, with_tier
+from mrc.fleet.layout import Layout
+from mrc.fleet.setup import Simulator
+from mrc.planning.evaluation import Evaluation, Plan, evaluate
+from mrc.planning.result import NextTib, Opportunity, OtherGpu, PriceCase, StressCase
 from mrc.planning.search import Search
 from mrc.planning.space import NONE, PARTS, Candidate
-from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.bill import Bill, NodeTime, per_month
 from mrc.pricing.node import GB
-from mrc.replay.runner import Runner
 from mrc.results import Row, ratio
 from mrc.trace import transform
 from mrc.trace.rollout import roll_out
@@ -25,7 +22,8 @@ from mrc.units import format_bytes, format_duration
 from mrc.warnings import ResultWarning
 
 _TIB = 2**40
-_GROWTHS, _RESAMPLES, _PRICE_SWING = (2, 10), 8, 0.3
+_GROWTHS, _RESAMPLES = (2, 10), 8
+_PRICE_SWINGS = {"30% cheaper": 0.7, "30% dearer": 1.3}
 #: A grown trace is replayed only up to this many blocks, and at so many fleet sizes.
 _MOST_GROWN_BLOCKS, _GROWTH_TRIES = 20_000_000, 4
 _AFTER_ROLLOUT_S = 300
@@ -33,204 +31,174 @@ _UNSHIPPED_POLICY = "hazard"
 
 
 class SensitivityChecks:
-    def __init__(self, search: Search, best: Pick, target_s: float) -> None:
-        assert isinstance(search.runner.workload, PrefixWorkload)
-        self._search, self._given, self._workload = search, search.given, search.runner.workload
-        self._best, self._target_s = best, target_s
-        self._layout = search.layout(best.space, best.candidate)
-        self._system = self._layout.system
+    def __init__(self, search: Search, best: Plan, target_s: float) -> None:
+        self._search, self._best, self._target_s = search, best, target_s
+        self._simulator, self._catalog, self._workload = search.simulator, search.setup.catalog, search.bounds.workload
+        self._space, self._layout = best.candidate.space, search.layout(best.candidate)
+        self._system, self._seed = self._layout.system, search.setup.rules.seed
 
-    def _simulate(self, system: System, runner: Runner | None = None) -> SimulationRun:
-        runner = runner or self._search.runner
-        self._search.on_replay()
-        return SimulationRun(runner, self._given.lay_out(system, runner), timed=True)
+    def _evaluate(self, system: System, simulator: Simulator | None = None) -> Evaluation:
+        return evaluate(self._search.run(system, simulator))
 
-    def _row(self, case: str, verdict: Verdict) -> Row:
-        figures = {field: verdict.figures[field] for field in ("nodes", "hit_ratio", "usd_per_mtok", "overloaded")}
-        return {"case": case, "ttft_p99_s": verdict.p99_s, "meets_target": verdict.meets(self._target_s)} | figures
+    def _row(self, case: str, evaluation: Evaluation) -> StressCase:
+        return StressCase(
+            case=case,
+            ttft_p99_s=evaluation.p99_s,
+            meets_target=evaluation.meets(self._target_s),
+            nodes=evaluation.figures["nodes"],
+            hit_ratio=evaluation.figures["hit_ratio"],
+            usd_per_mtok=evaluation.bill.usd_per_mtok,
+            overloaded=evaluation.is_overloaded,
+        )
 
-    def next_tib(self) -> list[Row]:
-        """One more TiB in each instance of a tier. Its worth is the GPU time that it saves, if that could be sold."""
-        before, rows, node = self._best.verdict.figures, [], self._layout.node
-        held = {placed.level.name: placed for placed in self._layout.placed}
-        for name in dict.fromkeys(
-            [*PARTS, *(name for name, placed in held.items() if placed.capacity and not placed.tier.is_in_gpu)]
-        ):
-            if name in held and held[name].capacity is None:
-                continue
-            size = f"{round(held[name].rented_bytes or 0) + _TIB if name in held else _TIB}B"
-            settings: dict[str, Any] = {} if name in held else {"write": "write-through"}
-            system = with_level(self._system, self._given.catalog, name, size, **settings)
-            if system.levels[-1].name == name and any(level.backing for level in system.levels):
-                continue
-            run = self._simulate(system)
-            after, placed = (
-                judge(run).figures,
-                next(placed for placed in run.layout.placed if placed.level.name == name),
-            )
-            saved = Bill(node, NodeTime(before["work_node_s"] - after["work_node_s"]), ownership=None)
-            saved_usd, wear_usd = (
-                (per_month(usd, self._search.bounds.duration_s) or 0.0) / placed.instances
-                for usd in (saved.usd, after["cost_parts"]["wear"] - before["cost_parts"]["wear"])
-            )
-            price = placed.tier.usd_per_gb_month
-            # Wear is further drives, so it goes with the price.
-            paid_gb = _TIB / GB + max(0.0, ratio(wear_usd, price) or 0)
-            rows.append(
-                {
-                    "tier": name,
-                    "hit_ratio_gain": after["hit_ratio"] - before["hit_ratio"],
-                    "ttft_p99_s": after["ttft_p99_s"],
-                    "worth_usd_per_month": saved_usd,
-                    "wear_usd_per_month": wear_usd,
-                    "break_even_usd_per_gb_month": max(0.0, saved_usd) / paid_gb,
-                    "usd_per_gb_month": self._best.space.prices.get(name, price),
-                }
-            )
-        return rows
-
-    def prices(self) -> list[Row]:
+    def next_tib(self) -> list[NextTib]:
+        sizes = {tier.name: tier.capacity and tier.rented_bytes for tier in self._layout.tiers}
+        outer = (tier.name for tier in self._layout.tiers if not tier.hardware.is_in_gpu)
         rows = []
-        for position, part in enumerate(("GPUs", "storage")):
-            for factor in (1 - _PRICE_SWING, 1 + _PRICE_SWING):
-                factors = (factor, 1.0) if position == 0 else (1.0, factor)
-                best_usd = self._best.verdict.usd(*factors)
-                other = pick(self._search, self._best.space, self._target_s, factors) or self._best
-                other = other if other.verdict.usd(*factors) < best_usd else self._best
-                rows.append(
-                    {
-                        "case": f"{part} {_PRICE_SWING:.0%} {'cheaper' if factor < 1 else 'dearer'}",
-                        "usd_per_mtok": self._best.verdict.figures["usd_per_mtok"]
-                        * best_usd
-                        / self._best.verdict.usd(),
-                        "regret": best_usd / other.verdict.usd(*factors) - 1,
-                        "best_then": other.verdict.figures,
-                    }
-                )
+        for name in dict.fromkeys([*PARTS, *outer]):
+            if (size_bytes := sizes.get(name, 0)) is not None:
+                size = f"{round(size_bytes) + _TIB}B"
+                system = with_tier(self._system, self._catalog, name, size, write="write-through")
+                # Nothing can stand behind a backing store.
+                if not (system.tiers[-1].name == name and self._layout.has_backing_store):
+                    rows.append(self._next_tib(name, system))
         return rows
 
-    def growth(self, rival: Pick | None) -> list[Row]:
+    def _next_tib(self, name: str, system: System) -> NextTib:
+        """One more TiB in each instance of a tier. Its worth is the GPU time that it saves, if that could be sold."""
+        run = self._search.run(system)
+        before, after = self._best.figures, evaluate(run).figures
+        tier = next(tier for tier in run.layout.tiers if tier.name == name)
+        saved = Bill(self._layout.node, NodeTime(before["work_node_s"] - after["work_node_s"]), ownership=None)
+        saved_usd, wear_usd = (
+            (per_month(usd, self._search.bounds.duration_s) or 0.0) / tier.instances
+            for usd in (saved.usd, (after["cost_parts"]["wear"] or 0.0) - (before["cost_parts"]["wear"] or 0.0))
+        )
+        # Wear is further drives, so it goes with the price.
+        paid_gb = _TIB / GB + max(0.0, ratio(wear_usd, tier.hardware.usd_per_gb_month) or 0)
+        return NextTib(
+            tier=name,
+            hit_ratio_gain=(after["hit_ratio"] or 0.0) - (before["hit_ratio"] or 0.0),
+            ttft_p99_s=after["ttft_p99_s"],
+            worth_usd_per_month=saved_usd,
+            wear_usd_per_month=wear_usd,
+            break_even_usd_per_gb_month=max(0.0, saved_usd) / paid_gb,
+            usd_per_gb_month=self._space.prices.get(name, tier.hardware.usd_per_gb_month),
+        )
+
+    def prices(self) -> list[PriceCase]:
+        best, rows = self._best, []
+        for part, (way, factor) in product(("GPUs", "storage"), _PRICE_SWINGS.items()):
+            factors = (factor, 1.0) if part == "GPUs" else (1.0, factor)
+            other = self._search.cheapest(self._space, self._target_s, factors) or best
+            other = min(best, other, key=lambda plan: plan.usd(*factors))
+            price = ratio((best.bill.usd_per_mtok or 0.0) * best.usd(*factors), best.usd())
+            regret = (ratio(best.usd(*factors), other.usd(*factors)) or 1.0) - 1
+            rows.append(PriceCase(case=f"{part} {way}", usd_per_mtok=price, regret=regret, best_then=other.figures))
+        return rows
+
+    def growth(self, rival: Plan | None) -> list[StressCase]:
         """Conversations are copied. Shared tiers grow with them, and so do the nodes until the target is met."""
-        rows, conversations = [], self._workload.lineage.conversations
-        designs = {"plan": self._system}
-        if rival and rival.verdict is not self._best.verdict:
-            designs["HBM only, KV router"] = self._search.layout(rival.space, rival.candidate).system
+        workload, layouts, rows = self._workload, {"plan": self._layout}, []
+        if rival and rival.figures is not self._best.figures:
+            layouts["HBM only, KV router"] = self._search.layout(rival.candidate)
         for factor in _GROWTHS:
-            if self._workload.steps.stored_blocks.sum() * factor <= _MOST_GROWN_BLOCKS:
-                runner = self._given.derive(
-                    transform.scale(self._workload.trace, conversations, factor, self._given.seed)
-                )
-                rows += [
-                    self._row(f"{factor} times the traffic: {name}", self._grown(system, factor, runner))
-                    for name, system in designs.items()
-                ]
+            if self._search.bounds.blocks * factor <= _MOST_GROWN_BLOCKS:
+                trace = transform.scale(workload.trace, workload.lineage.conversations, factor, self._seed)
+                grown = self._simulator.with_trace(trace)
+                for name, layout in layouts.items():
+                    rows.append(self._row(f"{factor} times the traffic: {name}", self._grown(layout, factor, grown)))
         return rows
 
-    def _grown(self, system: System, factor: int, runner: Runner) -> Verdict:
-        for placed in self._given.lay_out(system, self._search.runner).placed:
-            if placed.tier.scope == "fleet" and placed.capacity:
-                system = with_level(system, self._given.catalog, placed.level.name, placed.capacity.amount * factor)
-        system = system if (system.nodes or 1) > 1 else system.changed(router="kv-aware")
-        failing, meeting, nodes, found = 0, 0, (system.nodes or 1) * factor, []
+    def _grown(self, layout: Layout, factor: int, simulator: Simulator) -> Evaluation:
+        system = layout.system if layout.nodes > 1 else layout.system.changed(router="kv-aware")
+        for tier in layout.tiers:
+            if tier.hardware.scope == "fleet" and tier.capacity:
+                system = with_tier(system, self._catalog, tier.name, tier.capacity.amount * factor)
+        failing, meeting, nodes, found = 0, 0, layout.nodes * factor, []
         for _ in range(_GROWTH_TRIES):
-            found.append(judge(self._simulate(system.changed(nodes=nodes), runner)))
+            found.append(self._evaluate(system.changed(nodes=nodes), simulator))
             failing, meeting = (failing, nodes) if found[-1].meets(self._target_s) else (nodes, meeting)
             if meeting == failing + 1:
                 break
-            nodes = (
-                max((failing + meeting) // 2, int(0.8 * meeting), 1) if meeting else max(nodes + 1, round(1.2 * nodes))
-            )
-        return min((verdict for verdict in found if verdict.meets(self._target_s)), key=Verdict.usd, default=found[0])
+            fewer, more = max((failing + meeting) // 2, int(0.8 * meeting), 1), max(nodes + 1, round(1.2 * nodes))
+            nodes = fewer if meeting else more
+        return min((fleet for fleet in found if fleet.meets(self._target_s)), key=Evaluation.usd, default=found[0])
 
-    def faults(self) -> list[Row]:
-        nodes, rows = self._layout.design.nodes, []
+    def faults(self) -> list[StressCase]:
+        workload, nodes, rows = self._workload, self._layout.nodes, []
         if nodes > 1 and self._layout.placement is None:
-            rows.append(self._row("One node lost", judge(self._simulate(self._system.changed(nodes=nodes - 1)))))
+            rows.append(self._row("One node lost", self._evaluate(self._system.changed(nodes=nodes - 1))))
         elif nodes == 1:
             rows.append({"case": "One node lost", "nodes": 0, "ttft_p99_s": None, "meets_target": False})
-        if not self._workload.trace.has("time_s") or self._layout.placement is not None:
+        if not workload.trace.has("time_s") or self._layout.placement is not None:
             return rows
-        time_s = self._workload.trace.numbers("time_s", np.float64)
-        at_s = float(np.median(time_s[self._workload.first_scored :]))
-        for case, copies in (("No rollout", None), ("Prompt rollout", 0), ("Prompt rollout, warmed", nodes)):
-            trace = self._workload.trace
-            trace = trace if copies is None else roll_out(trace, self._workload.lineage.conversations, at_s, copies)
-            run = self._simulate(self._system, self._given.derive(trace))
+        at_s = float(np.median(workload.trace.numbers("time_s", np.float64)[workload.scored_steps]))
+        for name, copies in (("No rollout", None), ("Prompt rollout", 0), ("Prompt rollout, warmed", nodes)):
+            trace = workload.trace
+            trace = trace if copies is None else roll_out(trace, workload.lineage.conversations, at_s, copies)
+            run = self._search.run(self._system, self._simulator.with_trace(trace))
             after_s = trace.numbers("time_s", np.float64)[run.scored] - at_s
             chosen = (after_s >= 0) & (after_s < _AFTER_ROLLOUT_S)
-            tokens, p99_s = run.request_tokens[chosen].sum(axis=(0, 2), dtype=np.int64), run.latency_s(99, chosen)
-            rows.append(
-                {"case": f"{case}: the next {format_duration(_AFTER_ROLLOUT_S)}", "nodes": nodes, "ttft_p99_s": p99_s}
-                | {
-                    "hit_ratio": ratio(int(tokens[:-1].sum()), int(tokens.sum())),
-                    "meets_target": (p99_s or 0) <= self._target_s,
-                }
-            )
+            hit_ratio = ratio(int(run.cached_tokens[chosen].sum()), int(run.request_tokens[chosen].sum(dtype=np.int64)))
+            case, p99_s = f"{name}: the next {format_duration(_AFTER_ROLLOUT_S)}", run.latency_s(99, chosen)
+            is_met = (p99_s or 0) <= self._target_s
+            rows.append(StressCase(case=case, nodes=nodes, ttft_p99_s=p99_s, hit_ratio=hit_ratio, meets_target=is_met))
         return rows
 
     def resampled(self) -> Row | None:
         """Conversations drawn with replacement."""
         if self._layout.placement is not None:
             return None
-        conversations, random = self._workload.lineage.conversations, np.random.default_rng(self._given.seed)
-        count, verdicts = int(conversations.max()) + 1, []
+        conversations, random = self._workload.lineage.conversations, np.random.default_rng(self._seed)
+        count, samples = int(conversations.max()) + 1, []
+        warmup = f"{100 * self._workload.first_scored // len(self._workload.trace)}%"
         for _ in range(_RESAMPLES):
             copies = np.bincount(random.integers(count, size=count), minlength=count)
             trace = transform.copy_conversations(self._workload.trace, conversations, copies, random)
-            warmup = f"{100 * self._workload.first_scored // len(self._workload.trace)}%"
-            system = without_absent_classes(self._system, trace)
-            verdicts.append(judge(self._simulate(system, self._given.derive(trace, warmup=warmup))))
-        values = {"ttft_p99_s": [verdict.p99_s for verdict in verdicts]}
-        values |= {
-            field: [verdict.figures[field] or 0 for verdict in verdicts] for field in ("usd_per_mtok", "hit_ratio")
+            samples.append(self._evaluate(self._system, self._simulator.with_trace(trace, warmup=warmup)))
+        values = {
+            "ttft_p99_s": [sample.p99_s for sample in samples],
+            "usd_per_mtok": [sample.bill.usd_per_mtok or 0 for sample in samples],
+            "hit_ratio": [sample.figures["hit_ratio"] or 0 for sample in samples],
         }
-        counts = {"samples": _RESAMPLES, "meeting_target": sum(verdict.meets(self._target_s) for verdict in verdicts)}
-        return counts | {field: {"low": min(samples), "high": max(samples)} for field, samples in values.items()}
+        counts = {"samples": _RESAMPLES, "meeting_target": sum(sample.meets(self._target_s) for sample in samples)}
+        return counts | {field: {"low": min(found), "high": max(found)} for field, found in values.items()}
 
-    def opportunity(self) -> Row:
+    def opportunity(self) -> Opportunity:
         """The plan's hardware under a policy that no engine ships, with as few nodes as then meet the target."""
-        levels = tuple(replace_struct(level, policy=None) for level in self._system.levels)
-        system = self._system.changed(policy=_UNSHIPPED_POLICY, levels=levels)
-        verdict = judge(self._simulate(system))
-        while (
-            (nodes := verdict.figures["nodes"]) > 1
-            and self._layout.placement is None
-            and self._best.space.nodes is None
-        ):
-            fewer = judge(self._simulate(system.changed(nodes=min(nodes - 1, round(0.97 * nodes)))))
+        system = with_every_tier(self._system, policy=_UNSHIPPED_POLICY)
+        found, can_shrink = self._evaluate(system), self._layout.placement is None and self._space.nodes is None
+        while can_shrink and (nodes := found.figures["nodes"]) > 1:
+            fewer = self._evaluate(system.changed(nodes=min(nodes - 1, round(0.97 * nodes))))
             if not fewer.meets(self._target_s):
                 break
-            verdict = fewer
-        saved_usd = self._best.verdict.figures["usd_per_month"] - verdict.figures["usd_per_month"]
-        return self._row(_UNSHIPPED_POLICY, verdict) | {"policy": _UNSHIPPED_POLICY, "saving_usd_per_month": saved_usd}
+            found = fewer
+        saved_usd = self._best.usd_per_month - found.usd_per_month
+        return {**self._row(_UNSHIPPED_POLICY, found), "policy": _UNSHIPPED_POLICY, "saving_usd_per_month": saved_usd}
 
-    def other_gpus(self) -> list[Row]:
+    def other_gpus(self) -> list[OtherGpu]:
         """The cheapest fleet on each other GPU, with the plan's storage or none, under its settings."""
-        space, best, rows = self._best.space, self._best.candidate, []
-        sizes = {name: tuple(dict.fromkeys((NONE, size))) for name, size in best.sizes}
-        settings = {name: values[:1] for name, values in space.settings.items()}
-        for gpu in self._given.catalog.gpus:
-            other = replace(space, gpus=(gpu,), sizes=sizes, settings=settings, nodes=None)
-            if (
-                gpu != self._layout.node.gpu.name
-                and self._search.fits(other, gpu)
-                and (found := pick(self._search, other, self._target_s))
-            ):
-                rows.append(self._row(gpu, found.verdict) | {"gpu": gpu, "plan": found.verdict.figures})
-        return rows
+        space, search = self._space, self._search
+        if len(space.gpus) > 1 or space.nodes or self._system.gpu_price or self._system.ownership:
+            return []
+        sizes = {name: tuple(dict.fromkeys((NONE, size))) for name, size in self._best.candidate.storage}
+        space = replace(space, sizes=sizes, settings={name: values[:1] for name, values in space.settings.items()})
+        gpus = (gpu for gpu in self._catalog.gpus if gpu != self._layout.node.gpu.name and search.fits(space, gpu))
+        plans = {gpu: search.cheapest(replace(space, gpus=(gpu,)), self._target_s) for gpu in gpus}
+        return [{**self._row(gpu, plan), "gpu": gpu, "plan": plan.figures} for gpu, plan in plans.items() if plan]
 
-    def length_warning(self) -> list[str]:
+    def length_warning(self) -> list[ResultWarning]:
         """A tier is worth its rent only through reuses that come later than the tiers above can hold out."""
-        whole_bytes = self._search.bounds.working_set_blocks * self._layout.design.block_bytes
-        space, bare = self._best.space, Candidate(self._layout.design.nodes, self._best.candidate.gpu)
+        whole_bytes = self._layout.scale.working_set_bytes or 0
 
         def room_bytes(name: str, size: str) -> float:
-            layout = self._search.layout(space, bare._replace(sizes=((name, size),)))
-            return sum(tier.total_bytes for tier in layout.placed)
+            candidate = Candidate(self._space, self._layout.nodes, self._best.candidate.gpu, ((name, size),))
+            return sum(tier.total_bytes for tier in self._search.layout(candidate).tiers)
 
-        rooms = {name: max(room_bytes(name, size) for size in sizes[:2]) for name, sizes in space.sizes.items()}
+        rooms = {name: max(room_bytes(name, size) for size in sizes[:2]) for name, sizes in self._space.sizes.items()}
         large = (name for name, room in rooms.items() if whole_bytes < 4 * room)
-        if not (slow := [name for name in large if self._given.catalog.tier(name).path != "next-tier"]):
+        if not (slow := [name for name in large if self._catalog.tier(name).path != "next-tier"]):
             return []
         text = (
             f"The trace is too short to value {' or '.join(slow)}: in {format_duration(self._search.bounds.duration_s)}"

@@ -86,20 +86,20 @@ class Node:
             "gpu_details": msgspec.to_builtins(self.gpu),
         }
 
+    def reuse_warnings(self) -> list[ResultWarning]:
+        if (model := self.model).reuses_any_block:
+            return []
+        kind = "linear-attention or state-space" if model.recurrent else "sliding-window"
+        fixed = model.fixed_bytes_per_sequence
+        text = (
+            f"{model.name} has {kind} layers, whose state cannot be reused block by block, so the hit rate is an "
+            "upper bound." + (f" Sizes leave out their {format_bytes(fixed)} per kept prefix." if fixed else "")
+        )
+        return [ResultWarning("hits-are-an-upper-bound", text)]
+
     def warnings(self) -> list[ResultWarning]:
-        model, found = self.model, []
-        if not model.reuses_any_block:
-            kind = "linear-attention or state-space" if model.recurrent else "sliding-window"
-            fixed = model.fixed_bytes_per_sequence
-            text = (
-                f"{model.name} has {kind} layers, whose state cannot be reused block by block, so the hit rate is an "
-                "upper bound." + (f" Sizes leave out their {format_bytes(fixed)} per kept prefix." if fixed else "")
-            )
-            found.append(ResultWarning("hits-are-an-upper-bound", text))
-        if self.free_memory_bytes <= 0:
-            text = (
-                f"The weights of {model.name} ({format_bytes(model.weight_bytes)}) do not fit on {self.gpu_count} x "
-                f"{self.gpu.name}, so the GPU costs are those of a node that cannot exist. Raise --gpus."
-            )
-            found.append(ResultWarning("weights-do-not-fit", text))
-        return found
+        text = (
+            f"The weights of {self.model.name} ({format_bytes(self.model.weight_bytes)}) do not fit on "
+            f"{self.gpu_count} x {self.gpu.name}, so the GPU costs are those of a node that cannot exist. Raise --gpus."
+        )
+        return self.reuse_warnings() + [ResultWarning("weights-do-not-fit", text)] * (self.free_memory_bytes <= 0)

@@ -31,12 +31,12 @@ TIMING = StepTime(overhead_s=0.0101, weights_s=0.0203, token_s=0.0307, pair_s=0.
 FAST_LINK = LinkParams(1e4, 1e4, 1e4, latency_s=1e-3)
 
 
-def design(tiers, nodes=1, **others):
+def fleet_params(tiers, nodes=1, **others):
     return FleetParams(nodes, tuple(tiers), (FAST_LINK,), TIMING, **{"block_bytes": 8} | others)
 
 
-def tier(capacity, choice=LRU, **others):
-    return TierParams(choice, capacity, (0,), **others)
+def tier(capacity, policy=LRU, **others):
+    return TierParams(policy, capacity, (0,), **others)
 
 
 def hits_of(outcome):
@@ -77,7 +77,7 @@ def test_tiers_on_nodes_equal_their_twin(seed):
         )
         for twin in twins
     ]
-    outcome = replay_fleet(case.runner(), design(tiers, nodes), timed=False)
+    outcome = replay_fleet(case.runner(), fleet_params(tiers, nodes), timed=False)
     counted = outcome.prompts.tokens.sum(axis=0)
     assert (
         +Counter({(source, CAUSES[cause]): counted[source, cause] for source, cause in np.ndindex(counted.shape)})
@@ -92,7 +92,7 @@ def test_exclusive_lru_tiers_equal_one_cache_of_their_summed_size(shape, ttl):
     for seed in range(12):
         runner, rng = Case.random(shape, seed, ttl=ttl).runner(), random.Random(seed)
         sizes = [rng.choice([1, 2, 5, 13]) for _ in range(3)]
-        outcome = replay_fleet(runner, design(tier(size, ttl_us=runner.ttl_us) for size in sizes), timed=False)
+        outcome = replay_fleet(runner, fleet_params(tier(size, ttl_us=runner.ttl_us) for size in sizes), timed=False)
         assert hits_of(outcome).tolist() == runner.run(Cell(LRU, sum(sizes))).hits.tolist()
         if shape == "requests":
             for count in (1, 2):
@@ -109,7 +109,7 @@ def test_the_engine_equals_its_twin(seed):
     expected = naive.run_engine(case.naive_steps(), TIMING, capacity, BLOCK_TOKENS, chunk_tokens, max_batch)
     outcome = replay_fleet(
         case.runner(),
-        design([tier(capacity)], scheduling=SchedulerOptions(chunk_tokens=chunk_tokens, max_batch=max_batch)),
+        fleet_params([tier(capacity)], scheduling=SchedulerOptions(chunk_tokens=chunk_tokens, max_batch=max_batch)),
         timed=True,
     )
     requests = outcome.scheduler.requests
@@ -122,32 +122,34 @@ NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 
 @pytest.mark.parametrize("name", NAMES)
 def test_one_tier_equals_the_single_cache(name):
-    choice = small_choice(name)
+    policy = small_choice(name)
     with uncompiled():
         for seed, shape in enumerate(SHAPES):
             case = Case.random(shape, seed, warmup=10)
-            if case.suits(choice):
-                runner, capacity = case.runner(), 30 if choice.is_engine else 9
-                outcome = replay_fleet(runner, design([tier(capacity, choice)], in_bytes=case.in_bytes), timed=False)
+            if case.suits(policy):
+                runner, capacity = case.runner(), 30 if policy.is_engine else 9
+                outcome = replay_fleet(
+                    runner, fleet_params([tier(capacity, policy)], in_bytes=case.in_bytes), timed=False
+                )
                 first = (
                     runner.workload.first_scored if case.kind == "prefix" else runner.workload.steps.first_access(10)
                 )
-                assert hits_of(outcome)[first:].tolist() == case.replay(runner, choice, capacity).hits[first:].tolist()
+                assert hits_of(outcome)[first:].tolist() == case.replay(runner, policy, capacity).hits[first:].tolist()
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
-    choice, rng = small_choice(name), random.Random(name)
+    policy, rng = small_choice(name), random.Random(name)
     with uncompiled():
         for seed, shape in enumerate(["requests", "requests", "groups in bytes"]):
             case = Case.random(shape, seed + len(name), warmup=1)
-            if not case.suits(choice):
+            if not case.suits(policy):
                 continue
-            least = 30 if choice.is_engine else 2
+            least = 30 if policy.is_engine else 2
             tiers = [
                 tier(
                     least + rng.choice([0, 9]),
-                    choice,
+                    policy,
                     write=write,
                     ttl_us=rng.choice([None, 9_000_000]),
                     sharing_nodes=sharing,
@@ -164,7 +166,7 @@ def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
                 retries=1,
             )
             router = RouterParams(rng.choice(list(ROUTERS)[:-1]))
-            fleet = design(tiers, 2, router=router, scheduling=rules, in_bytes=case.in_bytes)
+            fleet = fleet_params(tiers, 2, router=router, scheduling=rules, in_bytes=case.in_bytes)
             outcome = replay_fleet(case.runner(), fleet, timed=seed > 0)
             if case.kind == "object":
                 assert (outcome.accesses.ends_s >= outcome.accesses.starts_s).all()

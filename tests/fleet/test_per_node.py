@@ -12,7 +12,7 @@ from mrc.fleet.loop.run import replay_fleet
 from mrc.jit import uncompiled
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
-from tests.fleet.test_loops import NAMES, design, hits_of, tier
+from tests.fleet.test_loops import NAMES, fleet_params, hits_of, tier
 from tests.policies.cases import SHAPES, Case, small_choice
 
 ROUTED = [f"{name}:hash_tokens=6" if name == "prefix-hash" else name for name in ROUTERS if name != "recorded"]
@@ -34,7 +34,7 @@ def assert_agree(name, seed):
         capacity = runner.least_capacity([policy]) + rng.choice([3, 8, 16])
         split = split_runner(runner, case, router, nodes)
         tiers = [tier(capacity, policy, ttl_us=runner.ttl_us, router_credit=1)]
-        fleet = design(tiers, nodes, router=split.router, in_bytes=case.in_bytes, seed=3)
+        fleet = fleet_params(tiers, nodes, router=split.router, in_bytes=case.in_bytes, seed=3)
         (analyzed,) = split.run_all([Cell(policy, capacity, case.in_bytes)])
         simulated, scored = replay_fleet(runner, fleet, timed=False), runner.workload.scored_rows
         assert analyzed.hits[scored].tolist() == hits_of(simulated)[scored].tolist(), (shape, router, nodes)
@@ -67,7 +67,7 @@ def test_belady_reads_the_future_of_its_own_node(shape):
     case, belady = Case.random(shape, 6), PolicySpec.parse("belady")
     with uncompiled():
         runner = case.runner()
-        hits = hits_of(replay_fleet(runner, design([tier(6, belady)], 2, router=RouterParams()), timed=False))
+        hits = hits_of(replay_fleet(runner, fleet_params([tier(6, belady)], 2, router=RouterParams()), timed=False))
         for node in range(2):
             alone = Case(shape, case.rows[node::2], case.rules).runner()
             assert hits[node::2].tolist() == alone.run(Cell(belady, 6)).hits.tolist()

@@ -60,16 +60,15 @@ def test_arrivals_past_the_end_of_the_clock_are_refused():
         simulated(turns(100 * YEAR_S), load_factor=0.001)
 
 
-@pytest.mark.parametrize("speed", ["1e-18", "1e-320"])
-def test_a_link_too_slow_for_the_clock_is_refused(speed):
+@pytest.mark.parametrize(("speed", "reason"), [("1e-18", "simulated time would pass"), ("1e-320", "from 1e-18 to")])
+def test_a_link_too_slow_for_the_clock_is_refused(speed, reason):
     objects = pa.table({"time_s": [0, 1, 2], "key": [1, 2, 1], "size_bytes": [10**9] * 3})
     for trace in (turns(), objects):
-        with pytest.raises(MrcError, match="simulated time would pass"):
+        with pytest.raises(MrcError, match=reason):
             simulated(trace, tier=["hbm=3GB", f"dram=all,read_gb_s={speed},write_gb_s=100"])
 
 
-def test_a_backoff_too_long_for_the_clock_is_refused_and_a_timeout_that_never_comes_is_not(tmp_path):
-    (tmp_path / "patient.toml").write_text("[scheduler]\ntimeout_s = 0.001\nretries = 1\nbackoff_s = 1e13\n")
+def test_a_backoff_too_long_for_the_clock_is_refused_and_a_timeout_that_never_comes_is_not():
     with pytest.raises(MrcError, match="simulated time would pass"):
-        simulated(turns(), system=tmp_path / "patient.toml")
-    assert simulated(turns(), timeout=1e13).ttft_p99_s == simulated(turns()).ttft_p99_s
+        simulated(turns(), tier="hbm=1", timeout="1us", retries=20, backoff="10000d")
+    assert simulated(turns(), timeout="10000d").ttft_p99_s == simulated(turns()).ttft_p99_s

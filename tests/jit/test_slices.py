@@ -17,7 +17,7 @@ from mrc.jit.slices import StoppablePool, Stopped, interruptible, run_in_slices
 from mrc.options.serving import SchedulerOptions
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell
-from tests.fleet.test_loops import design, tier
+from tests.fleet.test_loops import fleet_params, tier
 from tests.policies.cases import Case
 
 # Only a failing test waits this long.
@@ -63,7 +63,7 @@ def test_an_analysis_does_not_depend_on_slices(shortest_slices, shape, sizes):
 @pytest.mark.parametrize(("shape", "timed"), [("requests", True), ("requests", False), ("groups", True)])
 def test_a_fleet_does_not_depend_on_slices(shortest_slices, shape, timed):
     rules = SchedulerOptions(chunk_tokens=8, max_batch=4, group_delay_s=2, prefetch_lead_s=0.3, timeout_s=2, retries=1)
-    fleet = design([tier(30, ttl_us=9_000_000), tier(20)], 2, scheduling=rules)
+    fleet = fleet_params([tier(30, ttl_us=9_000_000), tier(20)], 2, scheduling=rules)
 
     def counts():
         outcome = replay_fleet(Case.random(shape, 1).runner(), fleet, timed=timed)

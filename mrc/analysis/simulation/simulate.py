@@ -1,35 +1,30 @@
 """One system under one trace, across tiers, links, nodes and time."""
 
 from mrc.analysis import summary
-from mrc.analysis.explorer import explore
-from mrc.analysis.simulation import what_if
-from mrc.analysis.simulation.result import describe_run, hardware_of
-from mrc.fleet import latency as service
+from mrc.analysis.simulation.describe import describe_run, explore_sizes
+from mrc.analysis.simulation.result import SimulationResult
+from mrc.analysis.simulation.what_if import explain_observed
+from mrc.fleet.latency import check_budgets
 from mrc.fleet.setup import FleetSetup
-from mrc.fleet.simulation import SimulationRun, can_be_timed
+from mrc.fleet.simulation import can_be_timed
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import SimulateOptions
-from mrc.results import Result
 from mrc.warnings import ResultWarning
 
+_UNTIMED = ResultWarning("untimed", "Without times, requests are served one at a time, as with --untimed.")
 
-def simulate_fleet(options: SimulateOptions) -> Result:
-    given, observed = FleetSetup(options), options.observed_hit_rate
-    runner, warnings = given.prepare(load_if_it_fits(options.trace, given.read))
-    workload, layout = runner.workload, given.lay_out(given.system, runner)
-    timed = not options.untimed and can_be_timed(workload)
-    if not (timed or options.untimed):
-        text = "Without times, requests are served one at a time, as with --untimed."
-        warnings.append(ResultWarning("untimed", text))
-    service.check_budgets(layout, timed=timed)
-    trial = SimulationRun(runner, layout, timed=timed, load=options.load_factor)
 
-    document = describe_run(trial, given.rules, tipping=options.tipping)
-    document["assumptions"] |= given.loop.describe() if given.loop else {}
-    if observed is None and workload.trace.has("cached_tokens"):
-        observed = (summary.compare_with_engine(workload, runner.reuse().seen_before) or {}).get("hit_ratio")
-    document["observed"] = None if observed is None else what_if.explain_observed(trial, given, observed)
-    document["warnings"][:0] = [text for text in warnings if not (trial.duration_s and "duration is unknown" in text)]
-    if options.html is not None:
-        document["explorer"] = explore(runner, hardware_of(layout, given.catalog))
-    return Result(**document)
+def simulate_fleet(options: SimulateOptions) -> SimulationResult:
+    setup, observed = FleetSetup(options), options.observed_hit_rate
+    simulator = setup.prepare(load_if_it_fits(options.trace, setup.read))
+    timed = not options.untimed and can_be_timed(simulator.workload)
+    check_budgets(setup.system, timed=timed)
+    run = simulator.run(setup.system, timed=timed, load=options.load_factor)
+    warnings = simulator.warnings + [_UNTIMED] * (not timed and not options.untimed)
+    if observed is None and simulator.workload.trace.has("cached_tokens"):
+        logged = summary.compare_with_engine(simulator.workload, simulator.runner.reuse().seen_before)
+        observed = logged["hit_ratio"] if logged else None
+    return describe_run(simulator, run, tipping=options.tipping, warnings=warnings).changed(
+        observed=None if observed is None else explain_observed(simulator, run, observed),
+        explorer=None if options.html is None else explore_sizes(run.layout, setup.catalog),
+    )

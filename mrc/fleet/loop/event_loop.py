@@ -1,4 +1,4 @@
-"""Serve requests as events in time: arrivals, ends of steps, timeouts, retries and signals of a return."""
+"""Serve requests as events in time: arrivals, ends of iterations, timeouts, retries and signals of a return."""
 
 from typing import NamedTuple
 
@@ -74,19 +74,19 @@ class Fleet(NamedTuple):
 
     def end_stretch(self, node: int, now_s: float) -> None:
         scheduler, slot = self.scheduler, 0
-        steps = scheduler.close_stretch(node, now_s)
-        while slot < scheduler.nodes[node]["running"] * (steps > 0):
+        iterations = scheduler.close_stretch(node, now_s)
+        while slot < scheduler.nodes[node]["running"] * (iterations > 0):
             number = as_int(scheduler.running[node, slot])
             request, start_tokens = scheduler.requests[number], scheduler.requests[number]["done_tokens"]
             if request["state"] == DECODING:
-                request["decoded_steps"] += steps
+                request["decoded_iterations"] += iterations
             request["done_tokens"] += request["chunk_tokens"]
             if request["state"] == PREFILLING and request["done_tokens"] == request["prompt_tokens"]:
                 request["state"], request["first_token_s"] = DECODING, now_s
                 self.router.end_prefill(number)
                 if scheduler.engine[0]["timeout_s"]:
                     self.events.remove(len(scheduler.nodes) + number)
-            is_done = request["state"] == DECODING and request["decoded_steps"] == request["decode_steps"]
+            is_done = request["state"] == DECODING and request["decoded_iterations"] == request["decode_iterations"]
             if request["chunk_tokens"] or is_done:
                 length, block_tokens = self.steps.expand(number, self.tiers.step_keys), self.prompts.block_tokens
                 end = length if is_done else min(length, request["done_tokens"] // block_tokens)
@@ -104,7 +104,7 @@ class Fleet(NamedTuple):
             node, self.tiers.cache_number(self.gpu_tiers - 1, node), number, self.tiers.step_keys, length, -1
         )
 
-    def fill_step(self, node: int, queue: int, budget_tokens: int, now_s: float) -> int:
+    def fill_iteration(self, node: int, queue: int, budget_tokens: int, now_s: float) -> int:
         """Give chunks to the running requests of one queue, and return what is left of the budget."""
         for slot in range(self.scheduler.nodes[node]["running"]):
             number = as_int(self.scheduler.running[node, slot])
@@ -139,7 +139,7 @@ class Fleet(NamedTuple):
         return False
 
     def _is_coming(self, node: int, key: int) -> bool:
-        maker = self.scheduler.requests[self.tiers.hand.keys[key]["row"]]
+        maker = self.scheduler.requests[self.tiers.buffers.keys[key]["row"]]
         return bool(
             self.scheduler.pins[node, key] != 0 and maker["state"] == PREFILLING and self._in_gpu(node, key, False)
         )
@@ -187,7 +187,7 @@ def run_event_loop(fleet: Fleet, cursors: Array, part: Slice) -> None:
     engine, nodes, total = scheduler.engine[0], len(scheduler.nodes), steps.total()
     cursor = cursors[0]
     now_s, has_moved = cursor["now_s"], False
-    # The node that is filling a step, and how far it has come.
+    # The node that is filling an iteration, and how far it has come.
     node, queue, budget_tokens, is_blocked = NONE, 0, 0, False
     expired_nodes = nodes
     while True:
@@ -202,7 +202,7 @@ def run_event_loop(fleet: Fleet, cursors: Array, part: Slice) -> None:
             if number == NONE or is_blocked:
                 queue += 1
                 if queue < scheduler.queues.shape[1]:
-                    budget_tokens = fleet.fill_step(node, queue, budget_tokens, now_s)
+                    budget_tokens = fleet.fill_iteration(node, queue, budget_tokens, now_s)
                 else:
                     due_s = scheduler.plan(node, now_s)
                     if due_s < np.inf:
@@ -242,10 +242,8 @@ def run_event_loop(fleet: Fleet, cursors: Array, part: Slice) -> None:
                 if number < 0:
                     fleet.end_stretch(event, now_s)
                     node, queue, is_blocked = event, 0, False
-                    budget_tokens = fleet.fill_step(node, 0, as_int(engine["chunk_tokens"]), now_s)
-                elif (
-                    scheduler.requests[number]["state"] == WAITING or scheduler.requests[number]["state"] == PREFILLING
-                ):
+                    budget_tokens = fleet.fill_iteration(node, 0, as_int(engine["chunk_tokens"]), now_s)
+                elif WAITING <= scheduler.requests[number]["state"] <= PREFILLING:
                     fleet.give_up(number, now_s)
                 else:
                     fleet.send(number, now_s)

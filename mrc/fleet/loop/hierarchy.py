@@ -33,7 +33,7 @@ class Hierarchy(NamedTuple):
     presence: Array
     stored_bytes: Array
     caches: Any
-    hand: StepBuffers
+    buffers: StepBuffers
     links: Links
     identities: Array
     #: The step at hand, and whether each of its keys has found a tier.
@@ -61,18 +61,18 @@ class Hierarchy(NamedTuple):
             elif self.tiers[tier]["kind"] == PEERS:
                 if self._is_elsewhere(node, key, len(self.tiers)):
                     return tier
-            elif self.hand.keys[key]["miss_cause"] != COLD:
+            elif self.buffers.keys[key]["miss_cause"] != COLD:
                 return tier
         return len(self.tiers)
 
     def cause(self, node: int, key: int, source: int) -> int:
         """Why a key that comes from `source` was not nearer."""
-        miss_cause = as_int(self.hand.keys[key]["miss_cause"])
+        miss_cause = as_int(self.buffers.keys[key]["miss_cause"])
         return ROUTING if miss_cause != COLD and self._is_elsewhere(node, key, source) else miss_cause
 
     def _is_elsewhere(self, node: int, key: int, above: int) -> bool:
         """Whether the last node to use the key holds it, out of this node's reach, in a tier above that one."""
-        other = as_int(self.hand.keys[key]["node"]) - 1
+        other = as_int(self.buffers.keys[key]["node"]) - 1
         if other >= 0 and other != node:
             for tier in range(above):
                 is_apart = self.tiers[tier]["kind"] == CACHE and self.cache_number(tier, other) != self.cache_number(
@@ -87,21 +87,21 @@ class Hierarchy(NamedTuple):
         params = self.tiers[tier]
         if tier < self.top_tiers:
             return now_s
-        follows = not self.hand.is_prefix and fact(self.identities, key) == params["last_identity"] + 1
+        follows = not self.buffers.is_prefix and fact(self.identities, key) == params["last_identity"] + 1
         params["last_identity"] = fact(self.identities, key)
         return self.links.send(tier, node, READ, pieces, size_bytes * params["bytes_factor"] / pieces, follows, now_s)
 
     def set_clock(self, now_us: int, step: int) -> None:
-        self.hand.orders[0]["now_us"] = now_us
-        self.hand.orders[0]["step"] = step
+        self.buffers.orders[0]["now_us"] = now_us
+        self.buffers.orders[0]["step"] = step
 
     def was_used(self, key: int) -> bool:
-        return bool(self.hand.keys[key]["uses"] != 0)
+        return bool(self.buffers.keys[key]["uses"] != 0)
 
     def touch(self, node: int, key: int, row: int, is_use: bool) -> None:
-        known = self.hand.keys[key]
+        known = self.buffers.keys[key]
         known["row"] = row
-        known["used_us"] = self.hand.orders[0]["now_us"]
+        known["used_us"] = self.buffers.orders[0]["now_us"]
         known["node"] = node + 1
         known["uses"] = min(as_int(known["uses"]) + is_use, 255)
 
@@ -110,10 +110,10 @@ class Hierarchy(NamedTuple):
         created = created_bytes = 0
         for position in range(start, end):
             key = as_int(self.step_keys[position])
-            if self.hand.keys[key]["miss_cause"] == COLD:
+            if self.buffers.keys[key]["miss_cause"] == COLD:
                 created += 1
-                created_bytes += fact(self.hand.sizes_bytes, key)
-            self.hand.keys[key]["miss_cause"] = CAPACITY
+                created_bytes += fact(self.buffers.sizes_bytes, key)
+            self.buffers.keys[key]["miss_cause"] = CAPACITY
         for tier in range(len(self.tiers) if self.is_timed else 0):
             if self.tiers[tier]["kind"] == CACHE:
                 cache = self.cache_number(tier, node)
@@ -127,7 +127,7 @@ class Hierarchy(NamedTuple):
         self, node: int, length: int, is_step: bool, row: int, lookup: int, ready_depth: int, now_s: float
     ) -> None:
         """Show the step to each tier of `node`, from the top down. Without a step, entries only expire."""
-        buffers, order = self.hand, self.hand.orders[0]
+        buffers, order = self.buffers, self.buffers.orders[0]
         order["row"], order["ready_depth"] = row, ready_depth
         for position in range(length):
             self.is_placed[position] = False
@@ -158,13 +158,13 @@ class Hierarchy(NamedTuple):
 
     def fetch_ahead(self, into: int, node: int, key: int, now_s: float) -> None:
         """Pay for a key that a tier's policy took in ahead of demand."""
-        source, size_bytes = self.last_resort, fact(self.hand.sizes_bytes, key)
+        source, size_bytes = self.last_resort, fact(self.buffers.sizes_bytes, key)
         for tier in range(len(self.tiers) - 1, into, -1):
             if self.tiers[tier]["kind"] == CACHE and self.is_ready(self.cache_number(tier, node), key):
                 source = tier
         self.tiers[into]["prefetch_written_bytes"] += size_bytes * self.links.is_counting()
         if source < len(self.tiers):
-            self.hand.keys[key]["arrives_s"] = self.read(source, node, key, 1, size_bytes, now_s)
+            self.buffers.keys[key]["arrives_s"] = self.read(source, node, key, 1, size_bytes, now_s)
             self.tiers[source]["prefetch_read_bytes"] += size_bytes * self.links.is_counting()
 
     def _write(self, tier: int, node: int, pieces: int, size_bytes: int, now_s: float) -> None:
@@ -177,7 +177,7 @@ class Hierarchy(NamedTuple):
 
     def _gather_demoted(self, is_taken: bool, length: int) -> None:
         """What the tier above let go, less the keys of the step, which are offered by themselves."""
-        buffers, order = self.hand, self.hand.orders[0]
+        buffers, order = self.buffers, self.buffers.orders[0]
         first_row = last_row = -1
         if length:
             first_row, last_row = order["row"], order["row"] + (0 if buffers.is_prefix else length - 1)
@@ -190,7 +190,7 @@ class Hierarchy(NamedTuple):
         order["demoted_end"] = order["left_end"] = end
 
     def _gather_step(self, tier: int, cache: int, length: int, lookup: int) -> None:
-        buffers, order, params = self.hand, self.hand.orders[0], self.tiers[tier]
+        buffers, order, params = self.buffers, self.buffers.orders[0], self.tiers[tier]
         offered = dropped = 0
         for position in range(length):
             key = self.step_keys[position]
@@ -219,7 +219,7 @@ class Hierarchy(NamedTuple):
         """How many offered keys fit. One that is larger than the room never enters, so it takes none."""
         needed = count = 0
         for index in range(start, stop, stride):
-            size = fact(self.hand.sizes_bytes, self.hand.offered[index]) if self.in_bytes else 1
+            size = fact(self.buffers.sizes_bytes, self.buffers.offered[index]) if self.in_bytes else 1
             needed += size if size <= room else 0
             count += needed <= room
         return count

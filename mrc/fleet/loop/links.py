@@ -30,21 +30,21 @@ class Links(NamedTuple):
     window_s: float
 
     @classmethod
-    def of(cls, design: FleetParams, window_s: float) -> Self:
-        links, lane_count = np.zeros(len(design.links), LINK), 0
-        for link, given in zip(links, design.links, strict=True):
-            link["read_s_per_byte"], link["write_s_per_byte"] = 1 / given.read_bytes_per_s, 1 / given.write_bytes_per_s
-            link["random_s_per_byte"] = 1 / given.random_bytes_per_s
-            link["transfer_bytes"], link["latency_s"] = given.transfer_bytes, given.latency_s
-            link["least_loaded_s"] = sum(low for low, _ in given.loaded_ranges_s)
-            spreads_s = (high - low for low, high in given.loaded_ranges_s)
-            link["queue_spread_s"], link["coalescing_spread_s"], link["jitter_s"] = spreads_s
-            link["sharing_nodes"], link["first_lane"] = given.sharing_nodes, lane_count
-            lane_count += 2 * -(-design.nodes // given.sharing_nodes)
-        routes = np.full((len(design.tiers), 1 + max(len(tier.route) for tier in design.tiers)), -1, np.int64)
-        for route, tier in zip(routes, design.tiers, strict=True):
+    def of(cls, params: FleetParams, window_s: float) -> Self:
+        links, lane_count = np.zeros(len(params.links), LINK), 0
+        for row, link in zip(links, params.links, strict=True):
+            row["read_s_per_byte"], row["write_s_per_byte"] = 1 / link.read_bytes_per_s, 1 / link.write_bytes_per_s
+            row["random_s_per_byte"] = 1 / link.random_bytes_per_s
+            row["transfer_bytes"], row["latency_s"] = link.transfer_bytes, link.latency_s
+            row["least_loaded_s"] = sum(low for low, _ in link.loaded_ranges_s)
+            spreads_s = (high - low for low, high in link.loaded_ranges_s)
+            row["queue_spread_s"], row["coalescing_spread_s"], row["jitter_s"] = spreads_s
+            row["sharing_nodes"], row["first_lane"] = link.sharing_nodes, lane_count
+            lane_count += 2 * -(-params.nodes // link.sharing_nodes)
+        routes = np.full((len(params.tiers), 1 + max(len(tier.route) for tier in params.tiers)), -1, np.int64)
+        for route, tier in zip(routes, params.tiers, strict=True):
             route[: len(tier.route)] = tier.route
-        return cls(links, np.zeros(lane_count, LANE), routes, np.array([design.seed << 40, 0]), window_s)
+        return cls(links, np.zeros(lane_count, LANE), routes, np.array([params.seed << 40, 0]), window_s)
 
     def lanes_of(self, link: int, direction: int) -> Array:
         ends = [*self.links["first_lane"][1:], len(self.lanes)]

@@ -1,8 +1,15 @@
 """A fleet in the replay's own terms: counts, bytes and seconds, with no names from any catalog."""
 
 from dataclasses import dataclass, field
+from numbers import Real
+from typing import Annotated, Any
 
+import numpy as np
+from msgspec import Meta
+
+from mrc.catalog.entry import NotNegative, Share, Strict, Whole, WholeOrZero
 from mrc.jit import helper, struct
+from mrc.jit.arrays import Array
 from mrc.options.serving import SchedulerOptions
 from mrc.policies.spec import PolicySpec
 from mrc.pricing.step_time import StepTime, attention_pairs
@@ -13,6 +20,8 @@ helper(attention_pairs)
 
 #: Microseconds are counted in 64 bits, with room to add a TTL.
 LATEST_S = 2**62 / 1e6
+#: A capacity that nothing reaches, with room to add another.
+NO_LIMIT = 2**62
 #: In the order of `mrc.options.serving.WRITES`.
 WRITE_BACK, WRITE_THROUGH, SELECTIVE = range(3)
 #: Why the top tier missed.
@@ -28,7 +37,6 @@ ROUTERS = {
     "topology-aware": "The soonest first token, from the queue and the speed and backlog of the path to each block.",
     "recorded": "The node in the trace's `node` column.",
 }
-ROUND_ROBIN, LEAST_LOADED, STICKY, PREFIX_HASH, KV_AWARE, CACHE_AWARE, TOPOLOGY_AWARE, RECORDED = range(len(ROUTERS))
 #: Those whose choice depends on what the caches hold.
 LOOKING_INSIDE = ("kv-aware", "topology-aware")
 
@@ -51,7 +59,7 @@ class LinkParams:
 @dataclass(frozen=True)
 class TierParams:
     #: None for a tier without a cache of its own: a complete store, or a view of other nodes.
-    choice: PolicySpec | None
+    policy: PolicySpec | None
     #: In blocks or objects, or in bytes where the fleet counts those.
     capacity: int
     #: The links that it is reached over, its own first.
@@ -69,17 +77,17 @@ class TierParams:
     selective_uses: int = 2
 
 
-@dataclass(frozen=True)
-class RouterParams:
+def _of(router: str, description: str) -> Meta:
+    return Meta(description=description, extra={"router": router})
+
+
+class RouterParams(Strict, frozen=True):
     name: str = "round-robin"
-    #: kv-aware
-    prefill_scale: float = 1.0
-    #: prefix-hash
-    hash_tokens: int = 1024
-    #: cache-aware
-    match_share: float = 0.3
-    load_gap: int = 64
-    load_ratio: float = 1.5
+    hash_tokens: Annotated[Whole, _of("prefix-hash", "How much of the prompt is hashed.")] = 1024
+    prefill_scale: Annotated[NotNegative, _of("kv-aware", "A block to prefill, against one in decode.")] = 1.0
+    match_share: Annotated[Share, _of("cache-aware", "A match counts if it is more of the prompt than this.")] = 0.3
+    load_gap: Annotated[WholeOrZero, _of("cache-aware", "Load is uneven if nodes differ by more requests.")] = 64
+    load_ratio: Annotated[NotNegative, _of("cache-aware", "They must also differ by more than this factor.")] = 1.5
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ class FleetParams:
     tiers: tuple[TierParams, ...]
     links: tuple[LinkParams, ...]
     timing: StepTime
-    router: RouterParams = RouterParams()
+    router: RouterParams = field(default_factory=RouterParams)
     scheduling: SchedulerOptions = field(default_factory=SchedulerOptions)
     #: The first tiers, which together are the top one. Their hits move nothing.
     top_tiers: int = 1
@@ -97,6 +105,12 @@ class FleetParams:
     in_bytes: bool = False
     #: Of a prefix trace.
     block_bytes: int = 0
-    #: Of an object trace: what a step takes once its objects are there.
-    step_compute_s: float = 0.0
     seed: int = 0
+
+
+def as_record(values: dict[str, Any]) -> Array:
+    """The numbers and switches among `values`, as one record that compiled code reads by name. None stands as 0."""
+    fields = [(name, 0 if value is None else value) for name, value in values.items()]
+    numbers = {name: value for name, value in fields if isinstance(value, Real)}
+    kinds = [(name, type(value)) for name, value in numbers.items()]
+    return np.array([tuple(numbers.values())], np.dtype(kinds, align=True))

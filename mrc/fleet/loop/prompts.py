@@ -30,7 +30,7 @@ class Prompts(NamedTuple):
     timing: StepTime
 
     @classmethod
-    def of(cls, design: FleetParams, workload: PrefixWorkload) -> Self:
+    def of(cls, params: FleetParams, workload: PrefixWorkload) -> Self:
         blocks, previous = workload.steps, workload.lineage.previous
         prompts = np.zeros(len(blocks), PROMPT)
         prompts["input_tokens"], prompts["lookup_blocks"] = blocks.input_tokens, blocks.lookup_blocks
@@ -41,12 +41,12 @@ class Prompts(NamedTuple):
             prompts["earlier_blocks"] = goes_on * (blocks.input_tokens[previous] // blocks.block_tokens)
         return cls(
             prompts,
-            np.zeros((len(blocks), len(design.tiers) + 1, len(CAUSES)), np.int32),
+            np.zeros((len(blocks), len(params.tiers) + 1, len(CAUSES)), np.int32),
             np.zeros(blocks.largest_step + 1, np.int64),
-            np.zeros(len(design.tiers), np.int64),
+            np.zeros(len(params.tiers), np.int64),
             blocks.block_tokens,
-            design.block_bytes // blocks.block_tokens,
-            design.timing,
+            params.block_bytes // blocks.block_tokens,
+            params.timing,
         )
 
     def worth(self, request: int, blocks: int) -> int:
@@ -104,7 +104,7 @@ class Prompts(NamedTuple):
         """Send for the first `taken` blocks, and return when the last is there."""
         ready_s, start = now_s, 0
         for depth in range(taken):
-            tier, known = as_int(self.sources[depth]), tiers.hand.keys[tiers.step_keys[depth]]
+            tier, known = as_int(self.sources[depth]), tiers.buffers.keys[tiers.step_keys[depth]]
             if tier < tiers.top_tiers and known["node"] == node + 1:
                 # Another request's fetch may still be bringing it.
                 ready_s = max(ready_s, known["arrives_s"])
@@ -114,6 +114,6 @@ class Prompts(NamedTuple):
                 if is_ahead and tier >= tiers.top_tiers and tiers.links.is_counting():
                     tiers.tiers[tier]["prefetch_read_bytes"] += size_bytes
                 for fetched in range(start, depth + 1 if tier >= tiers.top_tiers else 0):
-                    tiers.hand.keys[tiers.step_keys[fetched]]["arrives_s"] = done_s
+                    tiers.buffers.keys[tiers.step_keys[fetched]]["arrives_s"] = done_s
                 ready_s, start = max(ready_s, done_s), depth + 1
         return ready_s

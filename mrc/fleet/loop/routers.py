@@ -3,33 +3,25 @@
 from typing import NamedTuple, Self
 
 import numpy as np
+from msgspec.structs import asdict
 
 from mrc.fleet.loop.hierarchy import Hierarchy
 from mrc.fleet.loop.links import READ
-from mrc.fleet.loop.params import (
-    CACHE_AWARE,
-    KV_AWARE,
-    PREFIX_HASH,
-    RECORDED,
-    ROUND_ROBIN,
-    ROUTERS,
-    STICKY,
-    TOPOLOGY_AWARE,
-    FleetParams,
-)
+from mrc.fleet.loop.params import ROUTERS, FleetParams, as_record
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int, mix
 from mrc.policies.cache import fact
 from mrc.policies.workload import PrefixWorkload, Workload
 
-_SETTINGS = record(i8="rule turn hash_blocks load_gap", f8="prefill_scale match_share load_ratio block_s")
+ROUND_ROBIN, LEAST_LOADED, STICKY, PREFIX_HASH, KV_AWARE, CACHE_AWARE, TOPOLOGY_AWARE, RECORDED = range(len(ROUTERS))
 _LOAD = record(i8="requests", f8="prefill_blocks decode_blocks")
 _BOOKING = record(i4="node", f4="prefill_blocks decode_blocks")
 
 
 @struct
 class Router(NamedTuple):
+    #: One record: the fields of `RouterParams`, and those added in `of`.
     settings: Array
     #: Per node: the work that it has been given and has not finished.
     loads: Array
@@ -43,33 +35,22 @@ class Router(NamedTuple):
     history: Array
 
     @classmethod
-    def of(cls, design: FleetParams, workload: Workload, recorded: Array | None, block_s: float) -> Self:
-        given, settings = design.router, np.zeros(1, _SETTINGS)
-        rule = RECORDED if recorded is not None else list(ROUTERS).index(given.name)
+    def of(cls, params: FleetParams, workload: Workload, recorded: Array | None, block_s: float) -> Self:
+        rule = RECORDED if recorded is not None else list(ROUTERS).index(params.router.name)
+        settings = asdict(params.router) | {"rule": rule, "turn": 0, "hash_blocks": 1, "block_s": block_s}
         conversations = workload.facts.conversations
-        hash_blocks = 1
         if isinstance(workload, PrefixWorkload):
-            hash_blocks = max(1, given.hash_tokens // workload.steps.block_tokens)
+            settings["hash_blocks"] = max(1, params.router.hash_tokens // workload.steps.block_tokens)
         elif len(conversations) > 1:
             conversations = workload.steps.per_step(conversations)
-        settings[0] = (
-            rule,
-            0,
-            hash_blocks,
-            given.load_gap,
-            given.prefill_scale,
-            given.match_share,
-            given.load_ratio,
-            block_s,
-        )
         return cls(
-            settings,
-            np.zeros(design.nodes, _LOAD),
+            as_record(settings),
+            np.zeros(params.nodes, _LOAD),
             np.zeros(len(workload.steps), _BOOKING),
             np.ascontiguousarray(conversations, np.int32),
             np.zeros(int(conversations.max()) + 1, np.int32),
             np.zeros(1, np.int32) if recorded is None else recorded.astype(np.int32),
-            np.zeros((design.nodes, workload.steps.key_count if rule == CACHE_AWARE else 0), np.bool_),
+            np.zeros((params.nodes, workload.steps.key_count if rule == CACHE_AWARE else 0), np.bool_),
         )
 
     def looks_inside(self) -> bool:
@@ -153,11 +134,11 @@ class Router(NamedTuple):
             if tier < len(tiers.tiers):
                 params = tiers.tiers[tier]
                 worth = params["router_credit"] if self.settings[0]["rule"] == KV_AWARE else params["path_credit"]
-                if worth == 0 and tiers.hand.is_prefix:
+                if worth == 0 and tiers.buffers.is_prefix:
                     break
                 credit += worth
                 if tier != previous and tiers.is_timed:
                     wait_s, previous = max(wait_s, tiers.links.backlog_s(tier, node, READ, now_s)), tier
-            elif tiers.hand.is_prefix:
+            elif tiers.buffers.is_prefix:
                 break
         return credit, wait_s

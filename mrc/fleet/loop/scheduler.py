@@ -1,13 +1,15 @@
 """One node's engine: queues of waiting requests, admission into GPU memory, and iterations of prefill and decode."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from mrc.fleet.loop.params import NO_LIMIT, FleetParams, as_record
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
 from mrc.policies.cache import NONE, USED
+from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.step_time import StepTime, attention_pairs
 
 WAITING, PREFILLING, DECODING, DONE, BACKING_OFF, FAILED = range(1, 7)
@@ -15,24 +17,21 @@ WAITING, PREFILLING, DECODING, DONE, BACKING_OFF, FAILED = range(1, 7)
 #: At least one token of a prompt is computed. Of the `held_blocks` of GPU memory, the private ones are outside the
 #: cache. `wasted_s` is the prefill of attempts that were given up.
 REQUEST = record(
-    i8="""state queue older newer attempts prompt_tokens done_tokens chunk_tokens decode_steps decoded_steps
-    held_blocks private_blocks""",
+    i8="""state queue older newer attempts prompt_tokens done_tokens chunk_tokens decode_iterations
+    decoded_iterations held_blocks private_blocks""",
     f8="sent_s admitted_s ready_s joins_s first_token_s finished_s prefill_s wasted_s",
 )
-#: A stretch is `planned_steps` iterations, each `growth_s` longer than the one before. The totals leave out the
+#: A stretch is `planned_iterations` iterations, each `growth_s` longer than the one before. The totals leave out the
 #: warm-up. A node is stalled while it has work, but waits for a fetch.
 NODE = record(
-    i8="running waiting committed_blocks planned_steps",
-    f8="stretch_start_s iteration_s growth_s stretch_stall_s busy_s stalled_s steps",
-)
-ENGINE = record(
-    i8="chunk_tokens capacity_blocks tokens_per_sequence retries served",
-    f8="tokens_per_step group_delay_s prefetch_lead_s timeout_s backoff_s scored_from_s",
+    i8="running waiting committed_blocks planned_iterations",
+    f8="stretch_start_s iteration_s growth_s stretch_stall_s busy_s stalled_s iterations",
 )
 
 
 @struct
 class Scheduler(NamedTuple):
+    #: One record: every number and switch of `SchedulerOptions`, and those added in `of`.
     engine: Array
     requests: Array
     nodes: Array
@@ -45,6 +44,27 @@ class Scheduler(NamedTuple):
     #: By tier cache: the cells of `Cache.state`.
     states: Array
     timing: StepTime
+
+    @classmethod
+    def of(cls, params: FleetParams, workload: PrefixWorkload, time_us: Array, pins: Array, states: Array) -> Self:
+        blocks, options = workload.steps, params.scheduling
+        engine = options.to_dict() | {
+            "capacity_blocks": min(NO_LIMIT, sum(tier.capacity for tier in params.tiers[: params.gpu_tiers])),
+            "tokens_per_iteration": options.tokens_per_iteration,
+            "scored_from_s": time_us[workload.first_scored] / 1e6,
+            "served": 0,
+        }
+        requests, order = np.zeros(len(blocks), REQUEST), options.class_order
+        codes, names = workload.trace.labels("class")
+        requests["queue"] = np.array([order.index(name) if name in order else len(order) for name in names])[codes]
+        requests["prompt_tokens"] = np.maximum(blocks.input_tokens, 1)
+        decoded_tokens = np.maximum(workload.trace.numbers("output_tokens", np.int64) - 1, 0)
+        requests["decode_iterations"] = np.ceil(decoded_tokens / options.tokens_per_iteration)
+        whole_blocks = -(-(blocks.input_tokens + decoded_tokens) // blocks.block_tokens)
+        requests["held_blocks"] = np.maximum(whole_blocks, blocks.stored_blocks)
+        queues = np.full((params.nodes, len(order) + 1, 2), NONE, np.int64)
+        nodes, running = np.zeros(params.nodes, NODE), np.zeros((params.nodes, options.max_batch), np.int64)
+        return cls(as_record(engine), requests, nodes, queues, running, pins, states, params.timing)
 
     def enqueue(self, node: int, number: int) -> None:
         request = self.requests[number]
@@ -119,8 +139,8 @@ class Scheduler(NamedTuple):
             request = self.requests[self.running[node, slot]]
             if request["state"] == DECODING:
                 decoding += 1
-                context += request["prompt_tokens"] + request["decoded_steps"] * engine["tokens_per_step"]
-                iterations = min(iterations, request["decode_steps"] - request["decoded_steps"])
+                context += request["prompt_tokens"] + request["decoded_iterations"] * engine["tokens_per_iteration"]
+                iterations = min(iterations, request["decode_iterations"] - request["decoded_iterations"])
             elif request["chunk_tokens"]:
                 chunk_pairs = attention_pairs(request["done_tokens"], request["chunk_tokens"])
                 request["prefill_s"] += self.timing.marginal_s(float(request["chunk_tokens"]), chunk_pairs, 0.0)
@@ -132,20 +152,20 @@ class Scheduler(NamedTuple):
                 joins_s = min(joins_s, request["joins_s"])
         replica["stretch_start_s"], replica["stretch_stall_s"] = now_s, 0.0
         if chunk_tokens + decoding == 0:
-            replica["planned_steps"] = 0
+            replica["planned_iterations"] = 0
             return joins_s
-        tokens = float(chunk_tokens + decoding * engine["tokens_per_sequence"])
+        tokens = float(chunk_tokens + decoding * (1 + engine["draft_tokens"]))
         iteration_s = self.timing.iteration_s(float(prefilling + decoding), tokens, pairs, context)
         replica["iteration_s"] = max(iteration_s, fetched_s - now_s)
         replica["stretch_stall_s"] = replica["iteration_s"] - iteration_s
-        replica["growth_s"] = self.timing.marginal_s(0.0, 0.0, decoding * engine["tokens_per_step"])
-        replica["planned_steps"] = 1 if chunk_tokens else iterations
+        replica["growth_s"] = self.timing.marginal_s(0.0, 0.0, decoding * engine["tokens_per_iteration"])
+        replica["planned_iterations"] = 1 if chunk_tokens else iterations
         return self.interrupt(node, joins_s)
 
     def interrupt(self, node: int, at_s: float) -> float:
         """End the stretch with the first iteration that ends at or after `at_s`. Returns when that is."""
         replica = self.nodes[node]
-        low, high = 1, as_int(replica["planned_steps"])
+        low, high = 1, as_int(replica["planned_iterations"])
         if high == 0:
             return at_s
         while low < high:
@@ -154,7 +174,7 @@ class Scheduler(NamedTuple):
                 high = middle
             else:
                 low = middle + 1
-        replica["planned_steps"] = high
+        replica["planned_iterations"] = high
         return self._end_s(node, high)
 
     def _end_s(self, node: int, iterations: int) -> float:
@@ -164,16 +184,16 @@ class Scheduler(NamedTuple):
 
     def close_stall(self, node: int, now_s: float) -> None:
         """Book a stall now, since the request that it waits for is about to go."""
-        if self.nodes[node]["planned_steps"] == 0:
+        if self.nodes[node]["planned_iterations"] == 0:
             self.close_stretch(node, now_s)
 
     def close_stretch(self, node: int, now_s: float) -> int:
         """Book the time since the node was last due, and return the iterations that it made."""
-        replica, iterations = self.nodes[node], as_int(self.nodes[node]["planned_steps"])
+        replica, iterations = self.nodes[node], as_int(self.nodes[node]["planned_iterations"])
         elapsed_s = max(0.0, now_s - max(replica["stretch_start_s"], self.engine[0]["scored_from_s"]))
         stalled_s = min(replica["stretch_stall_s"], elapsed_s) if iterations else elapsed_s * (replica["running"] > 0)
         replica["stalled_s"] += stalled_s
         replica["busy_s"] += elapsed_s - stalled_s if iterations else 0.0
-        replica["steps"] += iterations * (elapsed_s > 0)
-        replica["planned_steps"], replica["stretch_start_s"] = 0, now_s
+        replica["iterations"] += iterations * (elapsed_s > 0)
+        replica["planned_iterations"], replica["stretch_start_s"] = 0, now_s
         return iterations

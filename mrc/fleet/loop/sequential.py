@@ -1,9 +1,11 @@
 """Serve steps one after another, by the counting rules. Object traces always run this way."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from mrc.fleet.loop.hierarchy import ALL_READY, CACHE, Hierarchy
-from mrc.fleet.loop.params import CAPACITY, COLD
+from mrc.fleet.loop.params import CAPACITY, COLD, FleetParams
 from mrc.fleet.loop.prompts import Prompts
 from mrc.fleet.loop.routers import Router
 from mrc.fleet.loop.steps import Steps
@@ -12,6 +14,7 @@ from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
 from mrc.jit.slices import Slice
 from mrc.policies.cache import fact
+from mrc.policies.workload import ObjectWorkload
 
 #: With no queues to look at, a router takes this many of the latest steps per node to be in flight.
 IN_FLIGHT_PER_NODE = 4
@@ -50,6 +53,22 @@ class ObjectLookups(NamedTuple):
     #: Without times, each step follows the one before.
     has_times: bool
 
+    @classmethod
+    def of(cls, params: FleetParams, workload: ObjectWorkload, *, timed: bool) -> Self:
+        steps, (codes, names) = workload.steps, workload.trace.labels("class")
+        # Decoding with no prefill in the trace reads KV that was written before it began.
+        has_context = bool(workload.passes and workload.passes.is_decode.all())
+        return cls(
+            sizes_bytes=np.zeros(1, np.int64) if steps.sizes_bytes is None else steps.sizes_bytes,
+            is_stored=np.array([name != "kv" or has_context for name in names])[codes],
+            outcomes=np.zeros(len(steps.keys), ACCESS),
+            starts_s=np.zeros(len(steps) * timed),
+            ends_s=np.zeros(len(steps) * timed),
+            free_s=np.zeros(params.nodes),
+            compute_s=params.scheduling.step_compute_s,
+            has_times=workload.time_us is not None and not workload.has_modelled_times,
+        )
+
     def looked_up(self, step: int, length: int) -> int:
         return length
 
@@ -60,18 +79,18 @@ class ObjectLookups(NamedTuple):
         ready_s = now_s
         for position in range(length):
             key, row = as_int(tiers.step_keys[position]), first_row + position
-            known, source = tiers.hand.keys[key], tiers.locate(node, key)
+            known, source = tiers.buffers.keys[key], tiers.locate(node, key)
             outcome, size_bytes = self.outcomes[row], fact(self.sizes_bytes, row)
             outcome["cause"] = COLD if source < tiers.top_tiers else tiers.cause(node, key, source)
             if fact(self.is_stored, row):
                 source = min(source, tiers.last_resort)
                 known["miss_cause"] = CAPACITY
             outcome["source"] = source
-            if source >= tiers.last_resort and size_bytes != fact(tiers.hand.sizes_bytes, key):
-                tiers.hand.sizes_bytes[key] = size_bytes
+            if source >= tiers.last_resort and size_bytes != fact(tiers.buffers.sizes_bytes, key):
+                tiers.buffers.sizes_bytes[key] = size_bytes
             elif tiers.in_bytes and source < tiers.last_resort and tiers.tiers[source]["kind"] == CACHE:
                 # A hit keeps the stored size, whatever size another node has since fetched.
-                tiers.hand.sizes_bytes[key] = tiers.stored_bytes[tiers.cache_number(source, node), key]
+                tiers.buffers.sizes_bytes[key] = tiers.stored_bytes[tiers.cache_number(source, node), key]
             if source < len(tiers.tiers):
                 if known["node"] == 0 or known["node"] == node + 1:
                     ready_s = max(ready_s, known["arrives_s"])

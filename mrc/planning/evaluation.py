@@ -1,26 +1,26 @@
 """Whether a replay meets the target, the budgets and the drives' endurance, and what it costs."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from mrc.fleet.costs import Ledger
-from mrc.fleet.latency import judge_budgets
+from mrc.fleet.latency import describe_budgets
 from mrc.fleet.simulation import SimulationRun
-from mrc.fleet.traffic import drive_writes_per_day
+from mrc.fleet.traffic import describe_tiers, wears_out
 from mrc.jit.arrays import Array
+from mrc.planning.result import FleetRow
+from mrc.planning.space import Candidate
 from mrc.pricing.bill import Bill
-from mrc.results import Row, ratio
 
 _HOUR_S = 3600
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Evaluation:
     """All of it is apart from the target, so one replay serves every target and price."""
 
-    figures: Row
+    figures: FleetRow
     bill: Bill
     #: The worse of the whole trace and its busiest hour.
     p99_s: float
@@ -34,6 +34,17 @@ class Verdict:
     def usd(self, gpu_factor: float = 1, storage_factor: float = 1) -> float:
         return self.bill.usd_at(gpu_factor, storage_factor)
 
+    @property
+    def usd_per_month(self) -> float:
+        return self.bill.usd_per_month or 0.0
+
+
+@dataclass(frozen=True)
+class Plan(Evaluation):
+    """A candidate that has been replayed."""
+
+    candidate: Candidate
+
 
 def busiest_hour(run: SimulationRun) -> Array | None:
     """The scored requests of the hour with the most tokens, in a trace of two hours or more."""
@@ -46,35 +57,30 @@ def busiest_hour(run: SimulationRun) -> Array | None:
     return np.asarray((arrival_s >= start_s) & (arrival_s < start_s + _HOUR_S))
 
 
-def judge(run: SimulationRun) -> Verdict:
-    bill, hour, layout = Ledger(run).bill, busiest_hour(run), run.layout
+def evaluate(run: SimulationRun) -> Evaluation:
+    bill, hour, layout, tiers = Ledger(run).bill, busiest_hour(run), run.layout, describe_tiers(run)
     p99_s, hour_p99_s = run.latency_s(99) or 0.0, None if hour is None else run.latency_s(99, hour)
-    budgets = [(row, "") for row in judge_budgets(run)]
-    budgets += [] if hour is None else [(row, " in the busiest hour") for row in judge_budgets(run, hour)]
+    budgets = [(row, "") for row in describe_budgets(run)]
+    budgets += [] if hour is None else [(row, " in the busiest hour") for row in describe_budgets(run, hour)]
     broken = [f"the {row['measure']} budget of {row['class']}{when}" for row, when in budgets if not row["met"]]
-    tiers: list[dict[str, Any]] = []
-    for level, placed in enumerate(layout.placed):
-        daily, design = drive_writes_per_day(run, level), layout.design.tiers[placed.numbers[-1]]
-        if daily is not None and daily > (placed.tier.rated_drive_writes_per_day or 0):
-            broken.append(f"the endurance of {placed.level.name}")
-        tiers.append(
-            placed.describe(design)
-            | {"hit_ratio": ratio(int(run.counts[:, level].sum()), run.total), "drive_writes_per_day": daily}
-        )
-    figures = {
-        "nodes": layout.design.nodes,
-        "gpu": layout.node.gpu.name,
-        "gpus": layout.node.gpu_count,
-        "router": layout.system.router,
-        "tiers": tiers,
-        "hit_ratio": run.hit_ratio,
-        "ttft_p50_s": run.latency_s(50),
-        "ttft_p99_s": p99_s,
-        "busiest_hour_ttft_p99_s": hour_p99_s,
-        "overloaded": run.is_overloaded,
-        **bill.totals(),
-        "usd_per_month": bill.usd_per_month,
-        "cost_parts": bill.parts,
-        "work_node_s": bill.time.useful_s,
-    }
-    return Verdict(figures, bill, max(p99_s, hour_p99_s or 0), run.is_overloaded, broken)
+    worn = (tier.name for tier, row in zip(layout.tiers, tiers, strict=True) if wears_out(tier.hardware, row))
+    broken += [f"the endurance of {name}" for name in worn]
+    figures = FleetRow(
+        nodes=layout.nodes,
+        gpu=layout.node.gpu.name,
+        gpus=layout.node.gpu_count,
+        router=layout.system.router,
+        tiers=tiers,
+        hit_ratio=run.hit_ratio,
+        ttft_p50_s=run.latency_s(50),
+        ttft_p99_s=p99_s,
+        busiest_hour_ttft_p99_s=hour_p99_s,
+        overloaded=run.is_overloaded,
+        usd=bill.usd,
+        usd_per_mtok=bill.usd_per_mtok,
+        usd_per_output_mtok=bill.usd_per_output_mtok,
+        usd_per_month=bill.usd_per_month,
+        cost_parts=bill.parts,
+        work_node_s=bill.time.useful_s,
+    )
+    return Evaluation(figures, bill, max(p99_s, hour_p99_s or 0), run.is_overloaded, broken)

@@ -1,0 +1,137 @@
+"""The whole result of one replay."""
+
+from collections.abc import Iterable, Iterator
+
+from mrc.analysis import summary
+from mrc.analysis.costs import Hardware
+from mrc.analysis.explorer import explore
+from mrc.analysis.simulation import what_if
+from mrc.analysis.simulation.result import SimulationResult
+from mrc.catalog import Catalog
+from mrc.fleet.costs import Ledger
+from mrc.fleet.latency import describe_budgets, describe_classes, describe_latency, describe_windows
+from mrc.fleet.layout import Layout
+from mrc.fleet.loop.hierarchy import WRITE_BACKLOG_LIMIT_S
+from mrc.fleet.rows import LinkRow, TierRow
+from mrc.fleet.setup import Simulator
+from mrc.fleet.simulation import SimulationRun
+from mrc.fleet.traffic import describe_links, describe_misses, describe_tiers, miss_bytes_per_token, wears_out
+from mrc.pricing.latency import effective_latency
+from mrc.results import Row, ratio
+from mrc.units import format_duration
+from mrc.version import __version__
+from mrc.warnings import ResultWarning
+
+
+def explore_sizes(layout: Layout, catalog: Catalog) -> Row | None:
+    """One cache of any size, priced as the node's first outside the GPUs, or else as DRAM."""
+    outer = [tier.hardware for tier in layout.tiers if tier.capacity and not tier.hardware.is_in_gpu]
+    hardware = Hardware(layout.node, outer[0] if outer else layout.node.attach(catalog.tier("dram")), None)
+    return explore(layout.runner, hardware)
+
+
+def assumptions_of(layout: Layout, **others: object) -> Row:
+    return layout.describe() | others | {"seed": layout.params.seed, "mrc_version": __version__}
+
+
+def describe_run(
+    simulator: Simulator, run: SimulationRun, *, tipping: bool, warnings: Iterable[ResultWarning] = ()
+) -> SimulationResult:
+    layout, ledger, prompts = run.layout, Ledger(run), run.outcome.prompts
+    tiers, links, budgets = describe_tiers(run), describe_links(run), describe_budgets(run)
+    shares = [ratio(hits, run.hits) or 0.0 for hits in run.tier_hits]
+    latency = effective_latency([tier.hardware for tier in layout.tiers], shares)
+    token_loop = simulator.loop.describe() if simulator.loop else {}
+    return SimulationResult(
+        trace=summary.describe_trace(layout.workload, layout.scale),
+        rules=simulator.setup.rules.describe(run.workload) | {"timed": run.is_timed, "ttl_s": layout.system.ttl_s},
+        assumptions=assumptions_of(layout, load_factor=run.load) | token_loop,
+        warnings=run_warnings(run, tiers, links, warnings),
+        nodes=layout.nodes,
+        hits=run.hits,
+        total=run.total,
+        hit_ratio=run.hit_ratio,
+        unserved=run.total - int(run.counts.sum()),
+        quicker_to_recompute=0 if prompts is None else int(prompts.prompts["declined_tokens"][run.scored].sum()),
+        tiers=tiers,
+        links=links,
+        misses=describe_misses(run),
+        miss_bytes_per_token=miss_bytes_per_token(run),
+        duration_s=run.duration_s,
+        overloaded=run.is_overloaded,
+        tipping_load=what_if.tipping_load(run, ledger) if tipping else None,
+        misses_added_by_queueing=what_if.misses_added_by_queueing(run),
+        effective_latency_ns=latency["effective_latency_ns"] if run.hits else None,
+        loaded_latency_ns=latency["loaded_latency_ns"] if run.hits else None,
+        latency_parts=latency["latency_parts"] if run.hits else [],
+        **(describe_latency(run) | ledger.totals()),
+        gpu_hours=ledger.bill.gpu_hours,
+        cost_parts=ledger.cost_parts(),
+        accounts=ledger.accounts(),
+        node_time_s=ledger.time._asdict(),
+        throughput=ledger.throughput(),
+        classes=describe_classes(run),
+        budgets=budgets,
+        budgets_met=all(row["met"] for row in budgets),
+        over_time=describe_windows(run),
+        by_hit_ratio=what_if.by_hit_ratio(run, ledger),
+        by_context=what_if.by_context(run),
+        observed=None,
+        explorer=None,
+    )
+
+
+def run_warnings(
+    run: SimulationRun, tiers: list[TierRow], links: list[LinkRow], earlier: Iterable[ResultWarning]
+) -> list[ResultWarning]:
+    """Behind the `earlier` ones of the trace. Steps that run back to back give a duration to a trace without any."""
+    kept = (warning for warning in earlier if not (run.duration_s and warning.code == "unknown-duration"))
+    return [*kept, *run.layout.warnings, *(ResultWarning(code, text) for code, text in _concerns(run, tiers, links))]
+
+
+def _concerns(run: SimulationRun, tiers: list[TierRow], links: list[LinkRow]) -> Iterator[tuple[str, str]]:
+    times, scheduler, workload = run.times, run.outcome.scheduler, run.layout.workload
+    if times is not None and run.is_overloaded:
+        text = (
+            f"The system is overloaded: work comes faster than it is done, and waits up to "
+            f"{format_duration(times.wait_s.max())}. Its latencies depend on the trace's length, and it is billed "
+            "until the backlog is gone."
+        )
+        yield "overloaded", text
+    if failed := run.failed_requests:
+        yield "timed-out", f"{failed:,} requests timed out for good. Percentiles count each until it was given up."
+    if scheduler is not None:
+        room_blocks = scheduler.engine[0]["capacity_blocks"]
+        if oversized := int((scheduler.requests["held_blocks"] > room_blocks).sum()):
+            text = f"{oversized:,} requests are larger than HBM. An engine would refuse them; here each runs alone."
+            yield "requests-exceed-hbm", text
+        if not workload.trace.has("output_tokens"):
+            yield "no-output-lengths", "The trace has no output lengths, so no time or memory goes to decoding."
+    if summary.shows_no_sharing(workload):
+        text = "The log has lengths but shows no sharing, so nothing hits. Model the sharing with `mrc synth --like`."
+        yield "lengths-only", text
+    if run.outcome.accesses is not None and not run.layout.has_backing_store:
+        text = (
+            "No tier holds every object, so a miss of all tiers is read over the host link in tokens/s and dollars, "
+            "and takes no time in a step. Add one, as --tier dram=all."
+            if workload.has_modelled_times
+            else "No tier holds every object, so a miss of all tiers takes no time here. Add one, as --tier nvme=all."
+        )
+        yield "no-backing-tier", text
+    if not run.has_bytes:
+        text = "The objects have no sizes, so bytes and dollars are null, and times are latencies alone."
+        yield "no-object-sizes", f"{text} Give --object-size."
+    for row, tier in zip(tiers, run.layout.tiers, strict=True):
+        if wears_out(tier.hardware, row):
+            text = (
+                f"{tier.name} takes {row['drive_writes_per_day']:,.1f} drive writes a day and is rated for "
+                f"{tier.hardware.rated_drive_writes_per_day:g}, so it wears out in "
+                f"{format_duration((row['lifetime_years'] or 0) * 365 * 86400)}."
+            )
+            yield "drive-wears-out", text
+        if skipped := row["steps_not_written"]:
+            reason = f"its writes were over {WRITE_BACKLOG_LIMIT_S:g} s behind"
+            yield "writes-skipped", f"{tier.name} took nothing from {skipped:,} steps, as {reason}."
+    for link in links:
+        if (use := link["mean_use"] or 0) > 1:
+            yield "link-saturated", f"The link of {link['name']} is asked for {use:.0%} of what it can carry."

@@ -1,0 +1,85 @@
+"""The rows that describe one replay."""
+
+from typing import NotRequired, TypedDict
+
+
+class TierSize(TypedDict):
+    name: str
+    size: str | None
+    capacity: int | None
+    capacity_unit: str | None
+    capacity_bytes: int | None
+    instances: int
+    policy: str | None
+    write: str | None
+    ttl_s: float | None
+
+
+class TierRow(TierSize):
+    hits: int
+    hit_ratio: float | None
+    read_bytes: float | None
+    written_bytes: float | None
+    evictions: int
+    expiries: int
+    mean_matched_tokens: float | None
+    drive_writes_per_day: float | None
+    lifetime_years: float | None
+    prefetch_read_bytes: int
+    prefetched: int
+    prefetched_unused: int
+    steps_not_written: int
+
+
+class LinkRow(TypedDict):
+    name: str
+    read_bytes: float
+    written_bytes: float
+    bytes_per_output_token: float | None
+    mean_use: float | None
+    peak_use: float | None
+    joules: float
+
+
+class MissCount(TypedDict):
+    name: NotRequired[str]
+    count: int
+    bytes: int | None
+
+
+class Misses(MissCount):
+    what: list[MissCount]
+    path: list[MissCount]
+    why: list[MissCount]
+
+
+class GroupRow(TypedDict):
+    steps: int
+    hit_ratio: float | None
+    p50_s: float | None
+    p99_s: float | None
+
+
+class ClassRow(GroupRow):
+    name: str | None
+    hits: int
+    total: int
+
+
+class WindowRow(GroupRow):
+    start_s: float
+    top_hit_ratio: float | None
+    remote_fetches: int
+    remote_bytes: int | None
+    queue_depth: float | None
+
+
+BudgetRow = TypedDict(
+    "BudgetRow", {"class": str, "measure": str, "unit": str, "limit": float, "value": float | None, "met": bool}
+)
+
+
+class CostPart(TypedDict):
+    part: str
+    provisioned_usd: float | None
+    elastic_usd: float | None
