@@ -46,6 +46,9 @@ def inputs(tmp_path_factory):
         shutil.copytree(ROOT / name, folder / name)
     sample = pl.read_parquet(ROOT / "traces/sample.parquet")
     mrc.convert(sample.filter(pl.col("input_tokens") < 4000).head(100), output=folder / "trace.parquet")
+    routing = "traces/granite-routing.parquet"
+    # The last 50 tokens, each with 8 experts in 24 layers.
+    pl.read_parquet(ROOT / routing).tail(50 * 24 * 8).write_parquet(folder / routing)
     (folder / "logs").mkdir()
     mrc.convert(folder / "trace.parquet", output=folder / "logs/monday.jsonl.gz")
     sample.select("time_s", "input_tokens", "output_tokens").head(50).write_csv(folder / "lengths.csv")
@@ -59,16 +62,23 @@ def inputs(tmp_path_factory):
 @pytest.fixture
 def among_inputs(inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "copy"))
+    if not COMPILES_ALL:
+        monkeypatch.setattr("mrc.generators.fitting.calibrate._MOST_SEEDS", 1)
+        monkeypatch.setattr("mrc.generators.fitting.calibrate._ROUNDS", 1)
 
 
 def run_example(run, words):
+    """Unless all is compiled, with less work where no page shows the output. Each command's own tests go further."""
     if COMPILES_ALL:
         return run(*words).stdout
-    if words[0] == "plan":
-        # A wide search and its checks would take most of this file's time, and tests/planning has both.
-        return run(*words, "--no-trust", "--nodes", 3, "--policy", "lru", "--router", "kv-aware").stdout
-    compiles_policies = words[0] == "check-policy" or (words[1] == "trace.parquet" and "--policy" in words)
-    with uncompiled() if compiles_policies else nullcontext():
+    match words:
+        case ["plan", _, *flags]:
+            words = ["plan", "logs", *flags, "--no-trust", "--nodes", "1", "--policy", "lru"]
+        case ["analyze", "trace.parquet", "--policy", *_]:
+            words = [*words, "--debug"]
+        case ["synth", "moe", *_]:
+            words = [*words, "--set", "tokens=32"]
+    with uncompiled() if words[0] == "check-policy" else nullcontext():
         return run(*words).stdout
 
 
