@@ -149,11 +149,13 @@ def struct_keys(prefixes):
     """The keys that each struct adds to its base. A field without a description is not a key of any file."""
     rows = []
     for struct, prefix in prefixes.items():
-        for field in inspect.type_info(struct).fields:
-            meaning = (getattr(field.type, "extra_json_schema", None) or {}).get("description")
-            if meaning and field.name not in struct.__base__.__struct_fields__:
-                default = "required" if field.required else shown(field.default)
-                rows.append((f"`{prefix}{field.encode_name}`", default, meaning))
+        for name, key in keys_of(struct).items():
+            if isinstance(key.types[0], inspect.Metadata) and key.field.name not in struct.__base__.__struct_fields__:
+                values = [value for kind in key.types if isinstance(kind, inspect.LiteralType) for value in kind.values]
+                meaning = f"{key.meaning.removesuffix('.')}: {code_list(values)}." if values else key.meaning
+                rows.append(
+                    (f"`{prefix}{name}`", "required" if key.field.required else shown(key.field.default), meaning)
+                )
     return table(KEY_COLUMNS, rows)
 
 
