@@ -28,28 +28,27 @@ from mrc.units import Size
 from mrc.version import __version__
 
 
+def with_baselines(policies: list[PolicySpec]) -> list[PolicySpec]:
+    """LRU, and `opt` if there is any other policy, are run too."""
+    if not any(policy.is_plain_lru for policy in policies):
+        policies = [*policies, PolicySpec.parse("lru")]
+    has_bound = any(policy.is_bound for policy in policies)
+    return [*policies, PolicySpec.parse(OPT)] if policies[1:] and not has_bound else policies
+
+
 class AnalysisSetup:
     """It needs no trace, so a wrong name is refused before one is read."""
 
     def __init__(self, options: AnalysisOptions) -> None:
         self.options, self.rules, self.catalog = options, options.part(Rules), Catalog(options.catalog)
         self.policies = [self.under_rules(policy) for policy in parse_policies(options.policy)]
+        self.with_baselines = with_baselines(self.policies)
         self.hardware = Hardware.choose(self.catalog, Node.choose(self.catalog, options), options)
 
     def under_rules(self, policy: PolicySpec) -> PolicySpec:
         if policy.is_engine and (self.rules.partial_block or self.rules.hit_rule != "leading"):
             raise policy.refusal("an engine follows its own rules, which --partial-block and --hit-rule would change")
         return policy.retaining(self.rules.retain_s)
-
-    @property
-    def with_baselines(self) -> list[PolicySpec]:
-        """LRU, and `opt` if there is any other policy, are run too."""
-        policies = list(self.policies)
-        if not any(policy.is_plain_lru for policy in policies):
-            policies.append(PolicySpec.parse("lru"))
-        if policies[1:] and not any(policy.is_bound for policy in policies):
-            policies.append(PolicySpec.parse(OPT))
-        return policies
 
     def hardware_for(self, trace_kind: str) -> Hardware:
         if trace_kind == "prefix":

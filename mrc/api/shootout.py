@@ -3,14 +3,14 @@
 import shlex
 
 from mrc.api.commands import command
+from mrc.batch.result import ShootoutResult
 from mrc.batch.run import REPORT, run_shootout
 from mrc.batch.storage import StoragePath, without_secrets
 from mrc.options.commands import ShootoutOptions
-from mrc.results import Result
 
 
 @command(ShootoutOptions)
-def shootout(options: ShootoutOptions) -> Result:
+def shootout(options: ShootoutOptions) -> ShootoutResult:
     """Compare policies over many traces, sizes, systems and seeds.
 
     A cell that fails raises nothing: it is listed in `failures`, and `passed` is false.

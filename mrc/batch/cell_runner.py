@@ -1,120 +1,128 @@
-"""Runs cells, on a local thread or a worker, and keeps a trace loaded until it is told to forget it."""
+"""Runs cells, on a local thread or a worker, and keeps each trace loaded for as long as its job needs it."""
 
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from mrc.batch.cache_cells import SingleBench, WholeAnalysis, make_bench
-from mrc.batch.cells import Cell
+from mrc.batch.cache_cells import CacheCells
+from mrc.batch.cells import Cell, Setting
 from mrc.batch.digests import digest_of, policy_digest
-from mrc.batch.fleet_cells import FleetBench
+from mrc.batch.fleet_cells import FleetCells
 from mrc.batch.storage import is_url
-from mrc.batch.traces import Files, load_as
+from mrc.batch.traces import Files, Held, Source
 from mrc.batch.user_files import paths_holding
 from mrc.errors import MrcError
 from mrc.options.analysis import AnalysisOptions
 from mrc.results import Row
 from mrc.trace import Trace
 
-Kept = TypeVar("Kept")
+_importing = threading.Lock()
+
+
+class Task(NamedTuple):
+    cell: Cell
+    #: It counts up in the order of sending.
+    number: int
+    #: The digests of the traces that had cells under way when it was sent.
+    needed: frozenset[str]
+
+    def with_rows(self, trace: Trace | None) -> "Task":
+        """A trace that no file holds is sent to a worker once, and not with every cell."""
+        return self._replace(cell=replace(self.cell, source=Held(self.cell.source.digest, trace)))
 
 
 class Finished(NamedTuple):
-    """A record or a cause, never both."""
-
-    record: Row | None
-    cause: str | None = None
-    #: Of a fault that is not the input's.
+    key: str
+    #: None if the cell failed.
+    record: Row | None = None
+    cause: str = ""
     traceback: str | None = None
     #: Whether the trace was loaded for this cell.
     has_loaded: bool = False
 
 
-class _Once:
-    """Makes each thing once, however many threads ask."""
-
-    def __init__(self) -> None:
-        self._slots: dict[str, tuple[threading.Lock, list[Any]]] = {}
-
-    def forget(self, key: str) -> None:
-        self._slots.pop(key, None)
-
-    def get(self, key: str, make: Callable[[], Kept]) -> Kept:
-        lock, held = self._slots.setdefault(key, (threading.Lock(), []))
-        with lock:
-            if not held:
-                try:
-                    held.append(make())
-                except MrcError as error:
-                    # A bad trace is read once too.
-                    held.append(MrcError(str(error)))
-        if isinstance(held[0], MrcError):
-            raise MrcError(str(held[0]))
-        made: Kept = held[0]
-        return made
-
-
 class CellRunner:
-    def __init__(self) -> None:
-        self._traces, self._importing = _Once(), threading.Lock()
+    """Runs the cells of one trace, which it loads and sets up once however many threads ask."""
 
-    def forget(self, source_digest: str) -> None:
-        self._traces.forget(source_digest)
+    def __init__(self, source: Source) -> None:
+        self._source, self._lock = source, threading.RLock()
+        self._made: dict[str, Any] = {}
+        self._loaded_for: str | None = None
 
     def run(self, cell: Cell) -> Finished:
-        loads: list[str] = []
+        record, cause, trail = None, "", None
         paths: dict[str, str] = {}
         try:
-            record = None
             # An edit while the cell ran may have got into it. The second try then has a copy of the old file.
             while record is None or paths != paths_holding(cell.files):
                 paths = paths_holding(cell.files)
-                record = self._measure(cell.with_files(paths), loads)
-            return Finished(record, has_loaded=bool(loads))
+                record = self._measure(cell.with_files(paths))
         except MrcError as error:
-            cause, trail = str(error), None
+            record, cause = None, str(error)
         # A user's policy may call sys.exit.
         except (Exception, SystemExit) as error:
-            cause, trail = f"{type(error).__name__}: {error}", traceback.format_exc()
+            record, cause, trail = None, f"{type(error).__name__}: {error}", traceback.format_exc()
         for name, path in paths.items():
             cause = cause.replace(path, name)
-        return Finished(None, cause, trail, bool(loads))
+        return Finished(cell.key, record, cause, trail, self._loaded_for == cell.key)
 
-    def _measure(self, cell: Cell, loads: list[str]) -> Row:
-        def load() -> tuple[Trace, _Once]:
-            loads.append(cell.source_digest)
-            return load_as(cell.source, cell.names["trace"]), _Once()
-
-        with self._importing:
+    def _measure(self, cell: Cell) -> Row:
+        with _importing:
             if policy_digest(cell.policy, *cell.setting.policies) != cell.policy_digest:
                 raise MrcError("a module that the policy draws on has been edited, or differs on a worker.")
-        bench: SingleBench | WholeAnalysis | FleetBench
-        if unloaded := _left_on_disk(cell):
-            assert isinstance(cell.setting.options, AnalysisOptions)
-            bench = WholeAnalysis(list(unloaded.inputs), cell.setting.options)
-        else:
-            trace, benches = self._traces.get(cell.source_digest, load)
-            bench = benches.get(digest_of(cell.setting), lambda: _bench_for(cell, trace))
+        cells = self._once(digest_of(cell.setting), lambda: self._set_up(cell))
         start_s = time.perf_counter()
-        record = bench.measure(cell.policy, cell.names["size_given"], cell.names["seed"])
-        run_s = time.perf_counter() - start_s
-        if unloaded:
-            unloaded.check_unchanged({})
-        return record | {"run_s": run_s}
+        record: Row = cells.measure(cell.policy, cell.names["size_given"], cell.names["seed"])
+        record["run_s"] = time.perf_counter() - start_s
+        record["warnings"] = [(getattr(warning, "code", ""), str(warning)) for warning in record["warnings"]]
+        if files := self._left_on_disk(cell.setting):
+            files.check_unchanged({})
+        return record
+
+    def _set_up(self, cell: Cell) -> CacheCells | FleetCells:
+        def load() -> Trace:
+            self._loaded_for = cell.key
+            return replace(self._source.load(), origin=cell.names["trace"])
+
+        if not isinstance(options := cell.setting.options, AnalysisOptions):
+            return FleetCells(self._once("trace", load), options, cell.setting.system)
+        files = self._left_on_disk(cell.setting)
+        return CacheCells(list(files.inputs) if files else self._once("trace", load), options)
+
+    def _left_on_disk(self, setting: Setting) -> Files | None:
+        """A trace that is streamed or sampled may not fit in memory, so `analyze` reads it in pieces for each cell."""
+        source, options = self._source, setting.options
+        if isinstance(options, AnalysisOptions) and isinstance(source, Files) and not any(map(is_url, source.inputs)):
+            return source if options.sample or options.stream else None
+        return None
+
+    def _once(self, key: str, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key not in self._made:
+                try:
+                    self._made[key] = make()
+                except MrcError as error:
+                    # A bad trace is read once too.
+                    self._made[key] = MrcError(str(error))
+        if isinstance(made := self._made[key], MrcError):
+            raise MrcError(str(made))
+        return made
 
 
-def _left_on_disk(cell: Cell) -> Files | None:
-    """A trace that is streamed or sampled may not fit in memory, so `analyze` reads it in pieces for each cell."""
-    source, options = cell.source, cell.setting.options
-    if isinstance(options, AnalysisOptions) and isinstance(source, Files) and not any(map(is_url, source.inputs)):
-        return source if options.sample or options.stream else None
-    return None
+class CellRunners:
+    """One job's runners in this process."""
 
+    def __init__(self) -> None:
+        self.by_trace: dict[str, CellRunner] = {}
+        self._newest, self._lock = -1, threading.Lock()
 
-def _bench_for(cell: Cell, trace: Trace) -> SingleBench | WholeAnalysis | FleetBench:
-    options, system = cell.setting.options, cell.setting.system
-    if isinstance(options, AnalysisOptions):
-        return make_bench(trace, options)
-    return FleetBench(trace, options, system)
+    def for_task(self, task: Task) -> CellRunner:
+        with self._lock:
+            # A cluster may reorder tasks, and an old one does not know which traces came after it.
+            if task.number > self._newest:
+                self._newest = task.number
+                self.by_trace = {digest: self.by_trace[digest] for digest in task.needed & self.by_trace.keys()}
+            return self.by_trace.setdefault(task.cell.source.digest, CellRunner(task.cell.source))

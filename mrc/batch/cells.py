@@ -2,21 +2,24 @@
 
 import hashlib
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from mrc.batch import cache_cells as single_bench
-from mrc.batch import fleet_cells as fleet_bench
+from mrc.analysis.setup import AnalysisSetup
 from mrc.batch.digests import code_version, digest_of, policy_digest
-from mrc.batch.inputs import PolicyEntrant, SystemEntrant, TraceEntrant
-from mrc.batch.options import FleetCellOptions
+from mrc.batch.fleet_cells import FleetCellOptions, choose_system
+from mrc.batch.inputs import TraceInput
+from mrc.batch.result import CellNames, describe_cell
 from mrc.batch.traces import Source
-from mrc.batch.user_files import Rename, file_named, with_option_files, with_policy_files, with_system_files
+from mrc.batch.user_files import Rename, file_named, with_policy_files, with_system_files
 from mrc.catalog.system import System
 from mrc.errors import MrcError
 from mrc.options.analysis import AnalysisOptions
-from mrc.results import Row
-from mrc.units import parse_size
+from mrc.options.commands import CellOptions
+from mrc.options.generating import RecipeScaleOptions
+from mrc.policies.spec import PolicySpec
+from mrc.units import Size
 
 _MOST_CELLS = 1_000_000
 
@@ -29,21 +32,20 @@ class Setting:
     system: System | None
 
     def with_files(self, rename: Rename) -> "Setting":
-        return Setting(with_option_files(self.options, rename), self.system and with_system_files(self.system, rename))
+        files = {name: rename(path) for name in ("model", "catalog") if (path := self.options.to_dict()[name])}
+        return Setting(self.options.changed(**files), self.system and with_system_files(self.system, rename))
 
     @property
     def policies(self) -> list[str]:
         """Those of the tiers, the top one's aside."""
-        return [level.policy or self.system.policy for level in self.system.tiers[1:]] if self.system else []
+        return [tier.policy or self.system.policy for tier in self.system.tiers[1:]] if self.system else []
 
 
 @dataclass(frozen=True)
 class Cell:
     key: str
-    #: The columns that say which cell a row is: trace, system, seed, policy and size_given.
-    names: Row
+    names: CellNames
     source: Source
-    source_digest: str
     setting: Setting
     policy: str
     #: Of the user's code in this policy and the other tiers'. None if all are built in.
@@ -61,17 +63,15 @@ class Cell:
         return replace(self, setting=self.setting.with_files(rename), policy=with_policy_files(self.policy, rename))
 
 
-def describe_cell(names: Row) -> str:
-    system = f" on {names['system']}" if names.get("system") else ""
-    seed = f", seed {names['seed']}" if names.get("seed") else ""
-    return f"{names['policy']} at {names['size_given']} of {names['trace']}{system}{seed}"
-
-
 def make_cells(
-    traces: list[TraceEntrant], systems: list[SystemEntrant], policies: list[PolicyEntrant], sizes: list[str]
+    traces: dict[str, TraceInput],
+    systems: dict[str | None, str | None],
+    policies: dict[str, PolicySpec],
+    sizes: Collection[Size],
 ) -> list[Cell]:
     """A trace's cells lie together, so that it is loaded once and can then be let go."""
-    if (count := sum(len(trace.sources) for trace in traces) * len(systems) * len(policies) * len(sizes)) > _MOST_CELLS:
+    count = sum(len(trace.sources) for trace in traces.values()) * len(systems) * len(policies) * len(sizes)
+    if count > _MOST_CELLS:
         raise MrcError(f"that makes {count:,} cells, and a shootout takes up to {_MOST_CELLS:,}. Split it.")
     contents: dict[str, bytes] = {}
 
@@ -81,29 +81,38 @@ def make_cells(
         named[name] = contents[name] = contents.get(name) or path.read_bytes()
         return hashlib.sha256(named[name]).hexdigest()
 
-    cells, amounts, code_of = [], {size: parse_size(size)[:2] for size in sizes}, cache(policy_digest)
-    for trace in traces:
+    cells, code_of = [], cache(policy_digest)
+    for trace_name, trace in traces.items():
         pairings = []
-        for system in systems:
-            setting = _setting(trace, system)
-            for own in policies:
-                files: dict[str, bytes] = {}
-                rename = partial(by_content, files)
-                code = code_of(own.choice.text, *setting.policies)
-                digest = digest_of(setting.with_files(rename), with_policy_files(own.choice.text, rename), code)
-                pairings.append((system.name, own.name, digest, (setting, own.choice.text, code, files)))
-        for seed, source in trace.sources.items():
-            content = source.digest
-            for (system_name, policy, digest, rest), size in itertools.product(pairings, sizes):
-                key = digest_of(content, digest, amounts[size], seed, code_version())
-                names = {"trace": trace.name, "system": system_name, "seed": seed, "policy": policy, "size_given": size}
-                cells.append(Cell(key, names, source, content, *rest))
+        for (system, setting), name in itertools.product(_settings(trace.options, systems).items(), policies):
+            files: dict[str, bytes] = {}
+            text, rename = policies[name].text, partial(by_content, files)
+            code = code_of(text, *setting.policies)
+            digest = digest_of(setting.with_files(rename), with_policy_files(text, rename), code)
+            pairings.append((system, name, digest, (setting, text, code, files)))
+        for seed, (system, name, digest, rest), size in itertools.product(trace.sources, pairings, sizes):
+            key = digest_of(trace.sources[seed].digest, digest, size[:2], seed, code_version())
+            names = CellNames(trace=trace_name, system=system, seed=seed, policy=name, size_given=size.text)
+            cells.append(Cell(key, names, trace.sources[seed], *rest))
     return cells
 
 
-def _setting(trace: TraceEntrant, system: SystemEntrant) -> Setting:
-    """Whatever can be refused without the trace is refused here, before any cell runs."""
-    if system.given is None:
-        single_bench.check_options(trace.options.single)
-        return Setting(trace.options.single, None)
-    return Setting(*fleet_bench.choose_system(system.given, trace.options.fleet))
+def _settings(options: CellOptions, systems: dict[str | None, str | None]) -> dict[str | None, Setting]:
+    """Whatever can be refused without the trace is refused here, as is an option that no cell would heed."""
+    one_cache, fleet = options.part(AnalysisOptions), options.part(FleetCellOptions)
+    # To `analyze`, a tier is where the cache lies. To `simulate`, each is NAME=SIZE.
+    if None in systems and len(options.tier) == 1 and "=" not in options.tier[0]:
+        one_cache = one_cache.changed(tier=options.tier[0])
+    else:
+        fleet = fleet.changed(tier=options.tier or None)
+    heeded = set(RecipeScaleOptions.declared).union(*((fleet if system else one_cache).given for system in systems))
+    for name, entry in options.declared.items():
+        if name not in heeded and entry.flag in options.changed_flags():
+            need = "without" if any(systems) else "with"
+            raise MrcError(f"the option {name} is only for cells {need} a system, and this shootout has none.")
+    if None in systems:
+        AnalysisSetup(one_cache)
+    return {
+        name: Setting(fleet, choose_system(path, fleet)) if path else Setting(one_cache, None)
+        for name, path in systems.items()
+    }

@@ -13,7 +13,6 @@ from mrc.errors import MrcError
 from mrc.jit.kernels import sources_in_reach
 from mrc.policies.spec import PolicySpec
 
-_CHUNK_BYTES = 1 << 22
 #: They change no figure. Presets of recipes enter a key as the recipe itself.
 _WITHOUT_EFFECT = {"cli", "report", "presets"}
 
@@ -21,15 +20,6 @@ _WITHOUT_EFFECT = {"cli", "report", "presets"}
 def digest_of(*values: Any) -> str:
     text = json.dumps(msgspec.to_builtins(values, enc_hook=str, str_keys=True), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def stream_digest(stream: Any, copy: Any = None) -> str:
-    digest = hashlib.sha256()
-    while chunk := stream.read(_CHUNK_BYTES):
-        digest.update(chunk)
-        if copy is not None:
-            copy.write(chunk)
-    return digest.hexdigest()
 
 
 def file_digest(path: Path) -> str:
@@ -44,7 +34,7 @@ def file_digest(path: Path) -> str:
 @lru_cache(maxsize=1 << 16)
 def _digest_as_of(path: Path, *_stamp: int) -> str:
     with path.open("rb") as stream:
-        return stream_digest(stream)
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @cache

@@ -1,55 +1,60 @@
-"""Cells with a system: a replay of the fleet, with the cell's size and policy in its top tier."""
+"""Cells with a system: a replay by `simulate`, with the cell's size and policy in the top tier."""
+
+import copy
 
 from msgspec.structs import replace
 
-from mrc.analysis.simulation.describe import run_warnings
-from mrc.batch.cache_cells import with_seed
-from mrc.batch.options import FleetCellOptions
+from mrc.analysis.simulation.describe import describe_run
 from mrc.catalog.system import System
-from mrc.fleet.costs import Ledger
-from mrc.fleet.latency import check_budgets, describe_budgets, describe_latency
+from mrc.fleet.latency import check_budgets, describe_latency
 from mrc.fleet.layout import Layout
-from mrc.fleet.rows import TierRow
 from mrc.fleet.setup import FleetSetup
 from mrc.fleet.simulation import SimulationRun, can_be_timed
-from mrc.fleet.traffic import describe_tiers, miss_bytes_per_token
+from mrc.options.serving import ArrivalOptions, FleetOptions
 from mrc.policies.spec import OPT, PolicySpec
 from mrc.policies.workload import PrefixWorkload
-from mrc.pricing.latency import effective_latency
 from mrc.pricing.node import Node
-from mrc.replay.runner import Cell, Runner
-from mrc.results import Row, ratio
+from mrc.replay.runner import Cell
+from mrc.results import Result, Row, ratio
 from mrc.trace import Trace
 
+_AS_SIMULATED = (
+    *("miss_bytes_per_token", "effective_latency_ns", "overloaded", "budgets_met"),
+    *("usd", "usd_per_mtok", "usd_per_output_mtok", "usd_per_month", "elastic_usd", "elastic_usd_per_mtok"),
+)
 
-def choose_system(given: str, options: FleetCellOptions) -> tuple[FleetCellOptions, System]:
+
+class FleetCellOptions(ArrivalOptions, FleetOptions):
+    pass
+
+
+def choose_system(name_or_path: str, options: FleetCellOptions) -> System:
     """The system as the options change it. It stands for itself, whichever file it came from."""
-    chosen = FleetSetup(options.changed(system=given))
-    Node.choose(chosen.catalog, chosen.system)
-    return options, chosen.system
+    setup = FleetSetup(options.changed(system=name_or_path))
+    Node.choose(setup.catalog, setup.system)
+    return setup.system
 
 
-class FleetBench:
+class FleetCells:
     def __init__(self, trace: Trace, options: FleetCellOptions, system: System | None) -> None:
         self._simulator, self._load = FleetSetup(options, system).prepare(trace), options.load_factor
         self._is_timed = can_be_timed(self._simulator.workload) and not options.untimed
+        check_budgets(self._simulator.setup.system, timed=self._is_timed)
 
     def measure(self, policy: str, size: str, seed: int) -> Row:
         simulator, setup = self._simulator, self._simulator.setup
-        top, *others = setup.system.tiers
-        top = replace(top, capacity=size, policy="lru" if policy == OPT else policy)
-        system, runner = setup.system.changed(tiers=(top, *others)), with_seed(simulator.runner, seed)
-        layout = simulator.lay_out(system, runner)
-        check_budgets(system, timed=self._is_timed)
-        warnings = [*simulator.warnings, *layout.warnings]
+        top = replace(setup.system.tiers[0], capacity=size, policy="lru" if policy == OPT else policy)
+        # The copy shares the reuse distances, which no seed changes.
+        runner = copy.copy(simulator.runner)
+        runner.seed = seed
+        layout = simulator.lay_out(setup.system.changed(tiers=(top, *setup.system.tiers[1:])), runner)
         if policy == OPT:
-            row = _bound(runner, layout)
+            row, warnings = _bound(layout), [*simulator.warnings, *layout.warnings]
         else:
             run = SimulationRun(layout, timed=self._is_timed, load=self._load)
-            tiers = describe_tiers(run)
-            row = _row(run, tiers)
-            warnings = run_warnings(run, tiers, [], simulator.warnings)
-        rules = setup.rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": system.ttl_s}
+            result = describe_run(simulator, run, tipping=False, queueing=False, warnings=simulator.warnings)
+            row, warnings = _row(run, result), result.warnings
+        rules = setup.rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": setup.system.ttl_s}
         assumptions = layout.describe() | {"load_factor": self._load}
         assumptions |= simulator.loop.describe() if simulator.loop else {}
         return {"row": row, "rules": rules, "assumptions": assumptions, "warnings": warnings, "no_cache_usd": None}
@@ -58,41 +63,23 @@ class FleetBench:
 def _counts(layout: Layout, hits: int, total: int) -> Row:
     capacity = layout.tiers[0].capacity
     assert capacity is not None
-    return capacity.with_hits(hits, total) | {"nodes": layout.params.nodes}
+    return capacity.with_hits(hits, total) | {"nodes": layout.nodes}
 
 
-def _bound(runner: Runner, layout: Layout) -> Row:
+def _bound(layout: Layout) -> Row:
     """One cache as large as all the top tiers, their pinned parts included, can do whatever they can."""
-    top, workload = layout.tiers[0], runner.workload
+    top, workload, scored = layout.tiers[0], layout.runner.workload, layout.runner.workload.scored_rows
     capacity = min(2**61, top.instances * sum(layout.params.tiers[number].capacity for number in top.parts))
-    scored = workload.scored_rows
-    hits = runner.run(Cell(PolicySpec.parse(OPT), capacity, layout.params.in_bytes)).hits[scored]
+    hits = layout.runner.run(Cell(PolicySpec.parse(OPT), capacity, layout.params.in_bytes)).hits[scored]
     total = workload.steps.input_tokens[scored].sum() if isinstance(workload, PrefixWorkload) else len(hits)
     return _counts(layout, int(hits.sum()), int(total))
 
 
-def _row(run: SimulationRun, tiers: list[TierRow]) -> Row:
-    layout, top, money = run.layout, tiers[0], Ledger(run).totals()
-    shares = [ratio(tier["hits"], run.hits) or 0.0 for tier in tiers]
-    latency_ns = effective_latency([tier.hardware for tier in layout.tiers], shares)["effective_latency_ns"]
-    prefetched_bytes = sum(tier["prefetch_read_bytes"] for tier in tiers) if run.has_bytes else None
-    return (
-        _counts(layout, top["hits"], run.total)
-        | {
-            "miss_bytes_per_token": miss_bytes_per_token(run),
-            "read_bytes": top["read_bytes"],
-            "written_bytes": top["written_bytes"],
-            "system_hits": run.hits,
-            "system_hit_ratio": ratio(run.hits, run.total),
-        }
-        | {f"tier_{tier['name']}_hit_ratio": tier["hit_ratio"] for tier in tiers}
-        | {
-            "effective_latency_ns": latency_ns if run.hits else None,
-            "prefetched_bytes": prefetched_bytes,
-            "prefetch_unused_share": ratio(top["prefetched_unused"], top["prefetched"]),
-            "overloaded": run.is_overloaded,
-            "budgets_met": all(row["met"] for row in describe_budgets(run)),
-        }
-        | describe_latency(run)
-        | money
-    )
+def _row(run: SimulationRun, result: Result) -> Row:
+    tiers, top = result["tiers"], result["tiers"][0]
+    row = _counts(run.layout, top["hits"], run.total) | {field: top[field] for field in ("read_bytes", "written_bytes")}
+    row |= {"system_hits": run.hits, "system_hit_ratio": ratio(run.hits, run.total)}
+    row |= {f"tier_{tier['name']}_hit_ratio": tier["hit_ratio"] for tier in tiers}
+    row["prefetched_bytes"] = sum(tier["prefetch_read_bytes"] for tier in tiers) if run.has_bytes else None
+    row["prefetch_unused_share"] = ratio(top["prefetched_unused"], top["prefetched"])
+    return row | describe_latency(run) | {field: result[field] for field in _AS_SIMULATED}

@@ -1,129 +1,113 @@
 """`mrc shootout`: every policy at every size on every trace and system, unattended."""
 
 import io
-import re
-from collections import defaultdict
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import closing
 
-from mrc.batch.cells import Cell, make_cells
-from mrc.batch.cluster import Cluster
+from mrc.analysis.setup import with_baselines
+from mrc.batch.cells import make_cells
 from mrc.batch.digests import code_version, digest_of
-from mrc.batch.dispatch import Dispatch, Harvest, Progress
-from mrc.batch.guarded import GuardedThreads
-from mrc.batch.inputs import TraceEntrant, enter_policies, enter_systems, enter_traces
+from mrc.batch.dispatch import Dispatch
+from mrc.batch.inputs import TraceInput, find_policies, find_systems, find_traces
 from mrc.batch.regression import RESULTS, Baseline
+from mrc.batch.result import CellNames, Failure, ShootoutResult, trace_on_system
 from mrc.batch.spec import read_spec
 from mrc.batch.standings import find_standings
 from mrc.batch.storage import StoragePath
 from mrc.batch.store import Store
 from mrc.batch.table import as_frame, make_rows
-from mrc.batch.threads import Threads
 from mrc.batch.traces import Files
 from mrc.errors import MrcError
 from mrc.files import check_output
 from mrc.options.commands import ShootoutOptions
-from mrc.results import Result, Row
+from mrc.results import Row
+from mrc.warnings import ResultWarning
 
 REPORT = "report.html"
 
 
-def run_shootout(options: ShootoutOptions) -> Result:
+def run_shootout(options: ShootoutOptions) -> ShootoutResult:
     spec, folder = read_spec(options), StoragePath.at(options.out)
-    figure_folder = None if options.figures is None else StoragePath.at(options.figures)
     baseline = None if options.against is None else Baseline(options.against)
-    policies, systems = enter_policies(spec.policies), enter_systems(spec.systems)
-    entrants = enter_traces(spec, systems)
-    cells = make_cells(entrants, systems, policies, spec.sizes)
+    policies, systems, traces = find_policies(spec), find_systems(spec), find_traces(spec)
+    baselines = {policy.text: policy for policy in with_baselines(list(policies.values()))[len(policies) :]}
+    cells = make_cells(traces, systems, policies | baselines, dict.fromkeys(spec.options.sizes))
     if baseline:
-        asked = {own.name for own in policies if own.is_asked}
-        baseline.check_overlap([cell.names for cell in cells if cell.names["policy"] in asked])
-    _make_folders(folder, figure_folder, entrants)
+        baseline.check_overlap([cell.names for cell in cells if cell.names["policy"] in policies])
+    _make_folders(folder, options.figures, traces.values())
 
-    harvest = _run_missing(cells, folder, options.scheduler, options.threads, options.progress)
-    if not harvest.records and not any(failure.traceback for failure in harvest.failures.values()):
-        raise MrcError(f"no cell could run. {cells[0]}: {harvest.failures[cells[0].key].cause}")
-    rows = make_rows(cells, harvest.records, policies)
-    table = as_frame(rows)
-    document: Row = {
-        "summary": spec.summary,
-        "out": folder.shown,
-        "code_version": code_version(),
-        "cells": _counts(harvest),
-        "failures": [_failure(cell, harvest) for cell in cells if cell.key in harvest.failures],
-        "warnings": _warnings(cells, harvest),
-    }
-    document |= baseline.compare(rows, options.tolerance) if baseline else {"against": None, "regressions": []}
-    document["passed"] = not (document["failures"] or document["regressions"])
-    document |= find_standings(table) | {"settings": _settings(cells, harvest), "curves": table.to_dicts()}
+    with closing(Store(folder)) as store:
+        (job := Dispatch(cells, store, options)).run_missing()
+    failures = [
+        Failure(**cell.names, cause=failed.cause, traceback=failed.traceback)
+        for cell in cells
+        if (failed := job.failures.get(cell.key))
+    ]
+    if not job.records and not any(failure["traceback"] for failure in failures):
+        raise MrcError(f"no cell could run. {cells[0]}: {failures[0]['cause']}")
+    table = as_frame(rows := make_rows(cells, job.records, policies))
+    against, regressions = baseline.compare(rows, options.tolerance) if baseline else (None, [])
+    standings, by_size, means = find_standings(table)
+    finished = [(cell.names, job.records[cell.key]) for cell in cells if cell.key in job.records]
 
     table.write_parquet(content := io.BytesIO())
     # The next job in this folder replaces results.parquet, and leaves this copy.
-    own_name = digest_of([(cell.key, cell.names) for cell in cells], [own.is_asked for own in policies])[:12]
-    for place in (own_table := folder / "tables" / f"{own_name}.parquet", folder / RESULTS):
-        place.write(content.getvalue())
-    return Result(**document | {"table": own_table.shown})
+    copy = folder / "tables" / f"{digest_of([(cell.key, cell.names) for cell in cells], list(policies))[:12]}.parquet"
+    for path in (copy, folder / RESULTS):
+        path.write(content.getvalue())
+    return ShootoutResult(
+        summary=spec.summary,
+        out=folder.shown,
+        code_version=code_version(),
+        cells=job.counts,
+        failures=failures,
+        warnings=_warnings(finished),
+        against=against,
+        regressions=regressions,
+        passed=not (failures or regressions),
+        standings=standings,
+        by_size=by_size,
+        means=means,
+        settings=_settings(finished),
+        curves=table.to_dicts(),
+        table=copy.shown,
+    )
 
 
-def _make_folders(folder: StoragePath, figure_folder: StoragePath | None, entrants: list[TraceEntrant]) -> None:
-    sources = [next(iter(own.sources.values())) for own in entrants]
+def _make_folders(folder: StoragePath, figures: str | None, traces: Iterable[TraceInput]) -> None:
+    sources = [next(iter(trace.sources.values())) for trace in traces]
     inputs = [path.resolve() for source in sources if isinstance(source, Files) for path in source.local_paths]
-    for place in filter(None, (folder, figure_folder)):
-        inside = [path for path in inputs if place.local and place.local.resolve().is_relative_to(path)]
-        if inside:
-            raise MrcError(f"{place.shown} lies in the trace {inside[0]}, and would be read as part of it next time.")
-        place.make_folder()
+    for output in [folder] if figures is None else [folder, StoragePath.at(figures)]:
+        if inside := [path for path in inputs if output.local and output.local.resolve().is_relative_to(path)]:
+            raise MrcError(f"{output.shown} lies in the trace {inside[0]}, and would be read as part of it next time.")
+        output.make_folder()
     (folder / "tables").make_folder()
     for name in (RESULTS, REPORT):
         if path := (folder / name).local:
             check_output(path, inputs)
 
 
-def _run_missing(
-    cells: list[Cell], folder: StoragePath, scheduler: Any, threads: int | None, progress: Progress | None
-) -> Harvest:
-    with Store(folder) as store:
-        dispatch = Dispatch(cells, store, progress)
-        if not (missing := dispatch.find_missing()):
-            return dispatch.harvest
-        local = GuardedThreads if any(cell.policy_digest for cell in missing) else Threads
-        pool = local(threads) if scheduler is None else Cluster(scheduler, dispatch.tell)
-        with pool:
-            dispatch.run(missing, pool)
-        return dispatch.harvest
+def _warnings(finished: list[tuple[CellNames, Row]]) -> list[ResultWarning]:
+    """Each once, as its first cell words it, with the traces that it concerns."""
+    found: dict[tuple[str, int], list[tuple[str, str]]] = defaultdict(list)
+    for names, record in finished:
+        # A cell may have a code twice, as for two of its tiers.
+        seen: Counter[str] = Counter()
+        for code, text in record["warnings"]:
+            found[code, seen[code]].append((trace_on_system(names), text))
+            seen[code] += 1
+    warnings = []
+    for (code, _), pairs in found.items():
+        traces, (first, *others) = (dict.fromkeys(column) for column in zip(*pairs, strict=True))
+        note = " (These figures are of one cell; others differ.)" if others else ""
+        warnings.append(ResultWarning(code, f"{', '.join(traces)}: {first}{note}"))
+    return warnings
 
 
-def _counts(harvest: Harvest) -> Row:
-    finished, failed = len(harvest.records), len(harvest.failures)
-    counts = {"total": finished + failed, "ran": harvest.ran, "reused": finished - harvest.ran, "failed": failed}
-    return counts | {"trace_loads": harvest.trace_loads}
-
-
-def _failure(cell: Cell, harvest: Harvest) -> Row:
-    finished = harvest.failures[cell.key]
-    return cell.names | {"cause": finished.cause, "traceback": finished.traceback}
-
-
-def _warnings(cells: list[Cell], harvest: Harvest) -> list[str]:
-    """Each kind once, as its first cell words it, with the traces that it concerns."""
-    texts: dict[str, dict[str, None]] = defaultdict(dict)
-    places: dict[str, dict[str, None]] = defaultdict(dict)
-    for cell in cells:
-        for text in harvest.records.get(cell.key, {}).get("warnings", ()):
-            kind = re.sub(r"\d[\d.,]*( ?\w+)?", "", text)
-            texts[kind][text] = None
-            places[kind][" on ".join(filter(None, (cell.names["trace"], cell.names["system"])))] = None
-    return [
-        f"{', '.join(places[kind])}: {first}{' (These figures are of one cell; others differ.)' * bool(others)}"
-        for kind, (first, *others) in texts.items()
-    ]
-
-
-def _settings(cells: list[Cell], harvest: Harvest) -> list[Row]:
-    found: dict[tuple[str, str | None], Row] = {}
-    for cell in cells:
-        if record := harvest.records.get(cell.key):
-            names = {"trace": cell.names["trace"], "system": cell.names["system"]}
-            found.setdefault(
-                tuple(names.values()), names | {field: record[field] for field in ("rules", "assumptions")}
-            )
+def _settings(finished: list[tuple[CellNames, Row]]) -> list[Row]:
+    found: dict[str, Row] = {}
+    for names, record in finished:
+        settings = {field: record[field] for field in ("rules", "assumptions")}
+        found.setdefault(trace_on_system(names), {"trace": names["trace"], "system": names["system"]} | settings)
     return list(found.values())

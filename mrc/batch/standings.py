@@ -15,8 +15,8 @@ _MEASURES = (
 _GAINS = ("rank", "miss_reduction", "gap_to_opt", "usd_saved", "usd_saved_over_lru")
 
 
-def find_standings(table: pl.DataFrame) -> dict[str, list[Row]]:
-    """Every trace, system and size weighs the same. Offline policies are shown and not ranked."""
+def find_standings(table: pl.DataFrame) -> tuple[list[Row], list[Row], list[Row]]:
+    """By policy, by size and by cell. Every trace, system and size weighs the same. Offline policies get no rank."""
     online_misses = pl.when(~pl.col("is_offline")).then("miss_ratio")
     ranked = table.drop_nulls("miss_ratio").with_columns(
         rank=online_misses.rank("average").over([*_CONTEST, "seed"]),
@@ -38,11 +38,9 @@ def find_standings(table: pl.DataFrame) -> dict[str, list[Row]]:
         .join(worst, "policy", "left", maintain_order="left")
         .sort("rank", -pl.col("miss_reduction"), nulls_last=True, maintain_order=True)
     )
-    smallest_first = ranked.sort(
-        pl.coalesce("capacity_bytes", "capacity").mean().over("size_given"), maintain_order=True
-    )
-    by_size = _over_seeds(smallest_first, ["size_given", "policy"], list(_GAINS))
-    return {"standings": overall.to_dicts(), "by_size": by_size.to_dicts(), "means": means.to_dicts()}
+    mean_size = pl.coalesce("capacity_bytes", "capacity").mean().over("size_given")
+    by_size = _over_seeds(ranked.sort(mean_size, maintain_order=True), ["size_given", "policy"], list(_GAINS))
+    return overall.to_dicts(), by_size.to_dicts(), means.to_dicts()
 
 
 def _over_seeds(ranked: pl.DataFrame, by: list[str], measures: list[str]) -> pl.DataFrame:

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from mrc.batch.digests import digest_of
 from mrc.batch.storage import StoragePath
@@ -19,14 +19,11 @@ class Store:
         self._folder = out / "cells"
         self._folder.make_folder()
         self._claims: int | None = None
-
-    def __enter__(self) -> Self:
         if self._folder.local and sys.platform != "win32":
             with self._folder.faults("write"):
                 self._claims = os.open(self._folder.local / "claims", os.O_RDWR | os.O_CREAT, 0o666)
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._claims is not None:
             os.close(self._claims)
 
@@ -47,23 +44,15 @@ class Store:
         (self._folder / f"{key}.json").write(json.dumps({"check": digest_of(key, plain), "record": plain}).encode())
         return plain
 
-    def claim(self, key: str) -> bool:
+    def claim(self, key: str, *, release: bool = False) -> bool:
         """False if another job is running this cell. The system frees a job's claims when it dies.
 
         Claims only spare work. Where there are no locks, both jobs run the cell and save the same result.
         """
-        return self._lock(key, is_taken=True)
-
-    def release(self, key: str) -> None:
-        self._lock(key, is_taken=False)
-
-    def _lock(self, key: str, *, is_taken: bool) -> bool:
         if self._claims is None:
             return True
         try:
-            fcntl.lockf(
-                self._claims, fcntl.LOCK_EX | fcntl.LOCK_NB if is_taken else fcntl.LOCK_UN, 1, int(key[:12], 16)
-            )
+            fcntl.lockf(self._claims, fcntl.LOCK_UN if release else fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key[:12], 16))
         except OSError as error:
             return not isinstance(error, BlockingIOError | PermissionError)
         return True

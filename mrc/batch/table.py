@@ -1,19 +1,19 @@
 """The cells' records as one tidy table, with each row measured against its baselines."""
 
+import json
 from collections import defaultdict
+from pathlib import Path
 
 import polars as pl
 
 from mrc.analysis.comparison import against_baselines
 from mrc.batch.cells import Cell
 from mrc.batch.digests import code_version
-from mrc.batch.inputs import PolicyEntrant
-from mrc.policies.spec import OPT
+from mrc.batch.result import NAMES, cell_id
+from mrc.policies.spec import OPT, PolicySpec
 from mrc.replay.capacities import Capacity, told_apart
 from mrc.results import Row, ratio
 
-#: Together they name a cell.
-NAMES = ["trace", "system", "seed", "policy", "size_given"]
 _TEXTS = ("trace", "system", "policy", "parameters", "size_given", "size", "capacity_unit", "code_version")
 _COUNTS = ("seed", "capacity", "capacity_bytes", "hits", "total")
 _FIGURES = ["hit_ratio", "miss_ratio", "miss_bytes_per_token", "usd_per_mtok", "usd", "gap_closed", "usd_saved"]
@@ -27,25 +27,30 @@ _ALWAYS = (
 )
 
 
-def make_rows(cells: list[Cell], records: dict[str, Row], policies: list[PolicyEntrant]) -> list[Row]:
-    """The finished cells of the policies that were asked for, in the order of the spec."""
-    entrants = {own.name: own for own in policies}
-    lru = next(own.name for own in policies if own.choice.is_plain_lru)
-    found = {tuple(cell.names[key] for key in NAMES): records[cell.key] for cell in cells if cell.key in records}
+def make_rows(cells: list[Cell], records: dict[str, Row], policies: dict[str, PolicySpec]) -> list[Row]:
+    """The finished cells of `policies`, in the order of the spec. Other cells are baselines."""
+    lru = next((name for name, policy in policies.items() if policy.is_plain_lru), "lru")
+    found = {cell_id(cell.names): records[cell.key] for cell in cells if cell.key in records}
     rows = []
     for names, record in found.items():
         trace, system, seed, policy, size = names
-        if (own := entrants[policy]).is_asked:
+        if policy in policies:
             baselines = [found.get((trace, system, seed, name, size), {}).get("row") for name in (lru, OPT)]
             rows.append(
                 dict(zip(NAMES, names, strict=True))
-                | {"parameters": own.parameters, "is_offline": own.choice.is_offline}
+                | {"parameters": _parameters(policies[policy]), "is_offline": policies[policy].is_offline}
                 | {field: value for field, value in record["row"].items() if field != "policy"}
                 | _gains(record, *baselines)
                 | {"run_s": record["run_s"], "code_version": code_version()}
             )
     _tell_sizes_apart(rows)
     return rows
+
+
+def _parameters(policy: PolicySpec) -> str:
+    """As JSON. Those of a part carry its name."""
+    prefixed = [(f"{Path(layer.name).stem}." if at else "", layer.parameters) for at, layer in enumerate(policy.layers)]
+    return json.dumps({prefix + key: values[key] for prefix, values in prefixed for key in values}, default=str)
 
 
 def as_frame(rows: list[Row]) -> pl.DataFrame:
@@ -59,14 +64,11 @@ def _gains(record: Row, lru: Row | None, opt: Row | None) -> Row:
     row = record["row"]
     if row["hits"] is None or lru is None:
         return {}
-    no_cache = {"usd": record["no_cache_usd"]}
-    if no_cache["usd"] is not None:
-        gains = against_baselines(row, lru, opt, no_cache)
-    else:
-        gains = against_baselines(row | {"usd": None}, lru, opt, no_cache)
-        if row.get("elastic_usd") is not None:
-            # Whole nodes cost the same under every policy, so what a policy saves shows in the elastic cost.
-            gains["usd_saved_over_lru"] = lru["elastic_usd"] - row["elastic_usd"]
+    no_cache_usd = record["no_cache_usd"]
+    gains = against_baselines(row | {"usd": None} if no_cache_usd is None else row, lru, opt, {"usd": no_cache_usd})
+    if row.get("elastic_usd") is not None and no_cache_usd is None:
+        # Whole nodes cost the same under every policy, so what a policy saves shows in the elastic cost.
+        gains["usd_saved_over_lru"] = lru["elastic_usd"] - row["elastic_usd"]
     return gains | {
         "miss_reduction": ratio(row["hits"] - lru["hits"], lru["total"] - lru["hits"]),
         "gap_to_opt": opt and ratio(opt["hits"] - row["hits"], row["total"]),
@@ -78,7 +80,7 @@ def _tell_sizes_apart(rows: list[Row]) -> None:
     groups = defaultdict(list)
     for row in rows:
         groups[row["trace"], row["system"], row["seed"]].append(row)
-    for own in groups.values():
-        sizes = [Capacity(row["capacity"], row["capacity_unit"], row["size"], row["capacity_bytes"]) for row in own]
-        for row, size in zip(own, told_apart(sizes), strict=True):
+    for group in groups.values():
+        sizes = [Capacity(row["capacity"], row["capacity_unit"], row["size"], row["capacity_bytes"]) for row in group]
+        for row, size in zip(group, told_apart(sizes), strict=True):
             row["size"] = size.label

@@ -1,14 +1,16 @@
 """A trace as a cell names it: small enough to send, with a digest of its content and a way to load it."""
 
 import hashlib
+import shutil
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 
-from mrc.batch.digests import digest_of, file_digest, stream_digest
+from mrc.batch.digests import digest_of, file_digest
 from mrc.batch.storage import StoragePath, is_url, without_secrets
 from mrc.errors import MrcError
 from mrc.generators.keys import Document
@@ -29,13 +31,7 @@ class Files:
     reading: ReadOptions
     content: str
 
-    @classmethod
-    def of(cls, inputs: list[str], reading: ReadOptions) -> "Files":
-        """Paths become absolute, since a worker has its own current folder."""
-        content = digest_of([part for item in inputs for part in _contents(item)])
-        return cls(tuple(item if is_url(item) else str(Path(item).absolute()) for item in inputs), reading, content)
-
-    @property
+    @cached_property
     def digest(self) -> str:
         tokenizer = Path(self.reading.tokenizer or "")
         vocabulary = sorted(tokenizer.glob("*token*")) if tokenizer.name else []
@@ -67,7 +63,7 @@ class Generated:
     recipe: Document
     reading: ReadOptions
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return digest_of(self.recipe, self.reading)
 
@@ -85,13 +81,6 @@ class Held:
     #: None on its way to a worker, to which the rows are sent once and not with every cell.
     trace: Trace | None = field(repr=False)
 
-    @classmethod
-    def of(cls, inputs: list[Any], reading: ReadOptions) -> "Held":
-        trace, sink = load(inputs, reading), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, trace.table.schema) as writer:
-            writer.write_table(trace.table.combine_chunks())
-        return cls(digest_of(hashlib.sha256(sink.getvalue()).hexdigest(), trace.provenance), trace)
-
     def load(self) -> Trace:
         assert self.trace is not None
         return self.trace
@@ -101,27 +90,28 @@ Source = Files | Generated | Held
 
 
 def source_of(inputs: list[Any], reading: ReadOptions) -> Files | Held:
-    is_lasting = all(is_path(item) and item != STDIN for item in inputs) and all(
-        path.is_file() for item in inputs if not is_url(item) for path in expand(item)
-    )
-    return Files.of([str(item) for item in inputs], reading) if is_lasting else Held.of(inputs, reading)
-
-
-def load_as(source: Source, name: str) -> Trace:
-    return replace(source.load(), origin=name)
+    is_named = all(is_path(item) and item != STDIN for item in inputs)
+    if is_named and all(path.is_file() for item in inputs if not is_url(item) for path in expand(item)):
+        content = digest_of([part for item in inputs for part in _contents(str(item))])
+        # A worker has its own current folder.
+        return Files(tuple(item if is_url(item) else str(Path(item).absolute()) for item in inputs), reading, content)
+    trace, sink = load(inputs, reading), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, trace.table.schema) as writer:
+        writer.write_table(trace.table.combine_chunks())
+    return Held(digest_of(hashlib.sha256(sink.getvalue()).hexdigest(), trace.provenance), trace)
 
 
 def _contents(item: str, copy_to: Path | None = None) -> list[tuple[str, str]]:
     """The ending and the digest of each file. Endings count, because they tell binary formats apart."""
     if not is_url(item):
         return [(path.suffix, file_digest(path)) for path in input_paths(item)]
-    place = StoragePath.at(item)
-    files = {PurePosixPath(place.path).name: place}
-    if place.is_folder:
-        names = [name for name in place.names_below() if not is_clutter(PurePosixPath(name))]
-        files = {name: place / name for name in sorted(names, key=reading_order)}
-    if not files or not (place.is_folder or place.is_file):
-        raise MrcError(f"{place.shown}: {'no such file or folder' if files else 'the folder holds no logs'}.")
+    url = StoragePath.at(item)
+    files = {PurePosixPath(url.path).name: url}
+    if url.is_folder:
+        names = [name for name in url.names_below() if not is_clutter(PurePosixPath(name))]
+        files = {name: url / name for name in sorted(names, key=reading_order)}
+    if not files or not (url.is_folder or url.is_file):
+        raise MrcError(f"{url.shown}: {'no such file or folder' if files else 'the folder holds no logs'}.")
     return [(Path(name).suffix, _fetch(file, copy_to and copy_to / name, name)) for name, file in files.items()]
 
 
@@ -130,7 +120,8 @@ def _fetch(file: StoragePath, copy: Path | None, name: str) -> str:
         raise MrcError(f"{file.shown}: the name leads out of its folder.")
     with file.reading() as stream:
         if copy is None:
-            return stream_digest(stream)
+            return hashlib.file_digest(stream, "sha256").hexdigest()
         copy.parent.mkdir(parents=True, exist_ok=True)
         with copy.open("wb") as written:
-            return stream_digest(stream, written)
+            shutil.copyfileobj(stream, written)
+    return file_digest(copy)

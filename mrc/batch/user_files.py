@@ -7,18 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from mrc.catalog.system import System
 from mrc.files import atomic_output
 from mrc.jit.folder import kernel_folder
-from mrc.options.serving import WorkloadOptions
 
 #: From what may be the path of a file to what stands for it. It leaves a name from the catalog as it is.
 Rename = Callable[[str], str]
-Priced = TypeVar("Priced", bound=WorkloadOptions)
 _POLICY_FILE = re.compile(r"(?:^|(?<=\+))[^=]*?\.py(?=$|[:+])")
 
 
@@ -26,16 +23,10 @@ def with_policy_files(policy: str, rename: Rename) -> str:
     return _POLICY_FILE.sub(lambda match: rename(match[0]), policy)
 
 
-def with_option_files(options: Priced, rename: Rename) -> Priced:
-    return options.changed(
-        model=options.model and rename(options.model), catalog=options.catalog and rename(options.catalog)
-    )
-
-
 def with_system_files(system: System, rename: Rename) -> System:
-    levels = [replace(own, policy=own.policy and with_policy_files(own.policy, rename)) for own in system.tiers]
+    tiers = [replace(tier, policy=tier.policy and with_policy_files(tier.policy, rename)) for tier in system.tiers]
     model = system.model and rename(system.model)
-    return system.changed(model=model, policy=with_policy_files(system.policy, rename), tiers=tuple(levels))
+    return system.changed(model=model, policy=with_policy_files(system.policy, rename), tiers=tuple(tiers))
 
 
 def file_named(name: str) -> Path | None:

@@ -1,13 +1,13 @@
 """All the options of each command."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from mrc.errors import MrcError
 from mrc.options.analysis import THREADS, AnalysisOptions, CacheOptions
-from mrc.options.counting import MOST_TOKENS, ForwardPassOptions
+from mrc.options.counting import MOST_TOKENS, SEED, ForwardPassOptions
 from mrc.options.generating import ANY_SEED, FACTOR, RecipeOptions, RecipeScaleOptions
-from mrc.options.kinds import OBJECT, SWITCH, as_given, duration, listed, repeated, share, text, whole
+from mrc.options.kinds import OBJECT, SIZES, SWITCH, Kind, as_given, duration, listed, repeated, share, text, whole
 from mrc.options.reading import ReadingOptions
 from mrc.options.serving import (
     DEFAULT_GPU,
@@ -20,9 +20,8 @@ from mrc.options.serving import (
     WriteOption,
 )
 from mrc.options.structs import ListOption, Option, Options, option
-from mrc.units import parse_share, split_quantity
+from mrc.units import Size, as_list, parse_share, split_quantity
 
-DEFAULT_SHOOTOUT_POLICIES, DEFAULT_SHOOTOUT_SIZES = "lru,fifo,sieve,s3fifo,arc,opt", "1%,3%,10%,30%"
 _INPUTS = "Logs or traces in any supported format, read as one. From Python, also an Arrow table or a Polars frame."
 
 
@@ -154,7 +153,46 @@ class CellOptions(CacheOptions, WriteOption, ArrivalOptions, ServiceOptions, Rec
     tier: ListOption[str] = option(repeated("NAME[=SIZE]"), "Where one cache lies, or a system's tier.", default=())
 
 
-class ShootoutOptions(CellOptions):
+def _entries(value: Any, name: str) -> tuple[Any, ...]:
+    is_one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+    if not (entries := (value,) if is_one else tuple(value)):
+        raise MrcError(f"{name} is an empty list. Give at least one.")
+    return entries
+
+
+def _seeds(value: Any, name: str) -> tuple[int, ...]:
+    """A single number is how many, counted from 0."""
+    if isinstance(value, str | int) and len(as_list(value)) == 1:
+        return tuple(range(whole(1, 10_000).read(value, f"{name}, as a count of seeds,")))
+    return tuple(dict.fromkeys(SEED.read(str(seed), f"each of {name}") for seed in _entries(as_list(value), name)))
+
+
+class SweepOptions(Options):
+    """The lists that a shootout crosses with its traces. They are also the top keys of a spec file."""
+
+    section = "Shootout"
+
+    policies: ListOption[Any] = option(
+        Kind(_entries, "NAMES", repeats=True),
+        "Names, files or grids such as 's3fifo:small={0.1,0.2}'.",
+        alias="policy",
+        default=(),
+        default_text="lru,fifo,sieve,s3fifo,arc,opt",
+    )
+    sizes: ListOption[Size] = option(SIZES, "Such as 6553,1TiB,10%.", default=(), default_text="1%,3%,10%,30%")
+    systems: ListOption[Any] = option(
+        Kind(_entries, "NAMES", repeats=True),
+        "Systems to replay through, or none for one cache.",
+        alias="system",
+        default=(),
+        default_text="none",
+    )
+    seeds: ListOption[int] = option(
+        Kind(_seeds, "N|LIST"), "How many seeds, or which, for recipes and policies.", default=()
+    )
+
+
+class ShootoutOptions(SweepOptions, CellOptions):
     section = "Shootout"
 
     traces: Option[Any] = option(
@@ -164,17 +202,6 @@ class ShootoutOptions(CellOptions):
         is_argument=True,
     )
     out: Option[str] = option(text("DIR"), "A folder or URL for the results.", other_flags=("-o",), kw_only=False)
-    policy: Option[Any] = option(
-        as_given("NAMES", repeats=True),
-        "Names, files or grids such as 's3fifo:small={0.1,0.2}'.",
-        default=None,
-        default_text=DEFAULT_SHOOTOUT_POLICIES,
-    )
-    sizes: Option[Any] = option(
-        listed("SIZES"), "Such as 6553,1TiB,10%.", default=None, default_text=DEFAULT_SHOOTOUT_SIZES
-    )
-    system: Option[Any] = option(as_given("NAMES", repeats=True), "Systems to replay through, or none.", default=None)
-    seeds: Option[Any] = option(as_given("N|LIST"), "How many seeds, or which, for recipes and policies.", default=None)
     scheduler: Option[Any] = option(
         as_given("ADDRESS"),
         "Run on this Dask cluster. From Python, also a cluster or a client.",
@@ -195,6 +222,8 @@ class ShootoutOptions(CellOptions):
         super().check()
         if self.threads and self.scheduler is not None:
             raise MrcError("--threads is for local runs: a cluster's workers have their own.")
+        if self.seeds and "seed" in self.given:
+            raise MrcError("give seed or seeds, not both.")
 
 
 class CheckPolicyOptions(Options):

@@ -83,17 +83,17 @@ class Runner:
 
     def prepare(self, cells: list[Cell], threads: int) -> int:
         """Refuse what cannot run, and build what threads would each build. Returns how many fit in memory at once."""
-        smallest = {cell.policy.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values()
-        setups = [(cell.policy, self.setup(cell)) for cell in smallest if not self._is_one_pass(cell)]
+        setups = self._smallest_setups(cells)
         threads = threads_that_fit(setups, threads, has_ttl=self.ttl_us is not None)
-        for policy, setup in setups:
-            policy.create(setup)
+        for _policy, setup in setups:
             _ = setup.workload.facts
         return threads
 
     def run_all(self, cells: list[Cell], threads: int | None = None) -> Iterator[Outcome]:
         """The outcomes in order. Every refusal comes before any replay."""
         threads = self.prepare(cells, threads or usable_cores())
+        for policy, setup in self._smallest_setups(cells):
+            policy.create(setup)
         if self.debug:
             yield from map(self.run, cells)
             return
@@ -102,6 +102,10 @@ class Runner:
             yield from pool.map(self.run, cells)
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _smallest_setups(self, cells: list[Cell]) -> list[tuple[PolicySpec, Setup]]:
+        smallest = {cell.policy.text: cell for cell in sorted(cells, key=lambda cell: -cell.capacity)}.values()
+        return [(cell.policy, self.setup(cell)) for cell in smallest if not self._is_one_pass(cell)]
 
     def _is_one_pass(self, cell: Cell) -> bool:
         policy = cell.policy

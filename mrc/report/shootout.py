@@ -2,15 +2,15 @@
 
 from collections import Counter
 
-from mrc.batch.cells import describe_cell
+from mrc.batch.result import ShootoutResult, describe_cell
 from mrc.report.page import Column, Page, Table, counted, distinct, labelled, listed, percent
-from mrc.results import Result, Row
+from mrc.results import Row
 
 #: Longer tables are cut. The page's CSV link and results.parquet hold every row.
 _ROWS_ON_A_TERMINAL = 25
 
 
-def describe(result: Result, most_rows: int = _ROWS_ON_A_TERMINAL) -> Page:
+def describe(result: ShootoutResult, most_rows: int = _ROWS_ON_A_TERMINAL) -> Page:
     tables = [_regression_table(result), _failure_table(result), _standings_table(result), _rank_table(result)]
     return Page(
         title="Policy shootout",
@@ -20,10 +20,6 @@ def describe(result: Result, most_rows: int = _ROWS_ON_A_TERMINAL) -> Page:
         basis=_basis(result),
         headlines=_headlines(result),
     )
-
-
-def trace_on_system(row: Row) -> str:
-    return " on ".join(filter(None, (row["trace"], row["system"])))
 
 
 def signed(share: float) -> str:
@@ -37,16 +33,16 @@ def cut(table: Table, most_rows: int) -> Table:
     return table._replace(title=title, cells=table.cells[:most_rows])
 
 
-def _subject(result: Result) -> str:
-    rows, cells = result["curves"], result["cells"]
+def _subject(result: ShootoutResult) -> str:
+    rows, cells = result["curves"], result.cells
     axes = [("trace", "trace", ""), ("policy", "policy", "policies"), ("size_given", "size", "")]
     axes += [(field, field, "") for field in ("system", "seed") if len(distinct(rows, field)) > 1]
     shape = " x ".join(counted(len(distinct(rows, field)), *words) for field, *words in axes)
     done = f"{cells['ran']:,} cells run, {cells['reused']:,} reused, {cells['failed']:,} failed"
-    return f"{result['summary'].rstrip('.') + '. ' if result['summary'] else ''}{shape}: {done}."
+    return f"{result.summary.rstrip('.') + '. ' if result.summary else ''}{shape}: {done}."
 
 
-def online_standings(result: Result) -> list[Row]:
+def online_standings(result: ShootoutResult) -> list[Row]:
     return [row for row in result["standings"] if row["rank"] is not None]
 
 
@@ -62,11 +58,11 @@ def _worst_cell(row: Row) -> str:
     return f"{row['worst_size_given']} of {row['worst_trace']}{system}"
 
 
-def _answers(result: Result) -> list[str]:
+def _answers(result: ShootoutResult) -> list[str]:
     found, ranked = [], online_standings(result)
-    if failed := result["cells"]["failed"]:
+    if failed := result.cells["failed"]:
         found.append(f"{counted(failed, 'cell')} failed, and the figures below are of the rest.")
-    if against := result["against"]:
+    if against := result.against:
         worse = len({describe_cell(row) for row in result["regressions"]})
         found.append(f"Against {against['table']}, {worse:,} of {counted(against['compared'], 'cell')} got worse.")
         if against["only_old"]:
@@ -89,7 +85,7 @@ def _answers(result: Result) -> list[str]:
     return found
 
 
-def _headlines(result: Result) -> list[tuple[str, str]]:
+def _headlines(result: ShootoutResult) -> list[tuple[str, str]]:
     if len(ranked := online_standings(result)) < 2:
         return []
     columns: list[Column] = [("First by mean rank", "policy"), ("Its miss reduction", "miss_reduction", signed)]
@@ -101,7 +97,7 @@ def points(share: float) -> str:
     return f"{100 * share:.1f} pt"
 
 
-def _basis(result: Result) -> str:
+def _basis(result: ShootoutResult) -> str:
     notes = [
         "Miss reduction is the share of LRU's misses avoided, and the gap to opt is in points of miss ratio. Means "
         "weigh every trace, system and size alike. Dollars are modelled, per replay of a trace."
@@ -113,7 +109,7 @@ def _basis(result: Result) -> str:
     return " ".join(notes)
 
 
-def _standings_table(result: Result) -> Table:
+def _standings_table(result: ShootoutResult) -> Table:
     rows = result["standings"]
     shown = [row | {"reduction": with_margin(row, "miss_reduction")} for row in rows]
     shown = [row | {"worst_at": _worst_cell(row)} if row["worst_miss_reduction"] else row for row in shown]
@@ -130,7 +126,7 @@ def _standings_table(result: Result) -> Table:
     return Table.of("Standings", shown, columns)._replace(data=rows)
 
 
-def _rank_table(result: Result) -> Table:
+def _rank_table(result: ShootoutResult) -> Table:
     rows, ranked = result["by_size"], online_standings(result)
     ranks = {(row["policy"], row["size_given"]): row["rank"] for row in rows}
     sizes = [str(size) for size in distinct(rows, "size_given")]
@@ -139,7 +135,7 @@ def _rank_table(result: Result) -> Table:
     return Table.of("Mean rank by size", shown, columns)._replace(data=rows)
 
 
-def _failure_table(result: Result) -> Table:
+def _failure_table(result: ShootoutResult) -> Table:
     """One line for each cause."""
     rows = result["failures"]
     first = {row["cause"]: describe_cell(row) for row in reversed(rows)}
@@ -149,7 +145,7 @@ def _failure_table(result: Result) -> Table:
     return Table.of("Failed cells", shown, columns, text_columns=3)._replace(data=rows)
 
 
-def _regression_table(result: Result) -> Table:
+def _regression_table(result: ShootoutResult) -> Table:
     rows = result["regressions"]
     shown = [row | {"cell": describe_cell(row)} for row in rows]
     columns: list[Column] = ["cell", "measure", ("Before", "old", "{:.6g}".format), ("Now", "new", "{:.6g}".format)]

@@ -10,10 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from mrc.batch.result import ShootoutResult, trace_on_system
 from mrc.report.figures import INK, MUTED, PALETTE, series_styles, size_axis
 from mrc.report.page import Format, distinct, spoken
-from mrc.report.shootout import online_standings, trace_on_system
-from mrc.results import Result, Row
+from mrc.report.shootout import online_standings
+from mrc.results import Row
 from mrc.units import format_bytes, format_duration
 
 #: Beside LRU and opt. More lines than this cannot be told apart.
@@ -37,7 +38,7 @@ class Chart(NamedTuple):
     draw: Callable[[Axes, list[Row]], None]
 
 
-def overviews(result: Result) -> Iterator[Chart]:
+def overviews(result: ShootoutResult) -> Iterator[Chart]:
     styles, note = _styles(result)
     ranked = online_standings(result)
     rows = [row for row in result["by_size"] if row["policy"] in styles and row["miss_reduction"] is not None]
@@ -55,7 +56,7 @@ def overviews(result: Result) -> Iterator[Chart]:
         yield Chart("worst-case", "Mean and worst case", caption, rows, _worst_cases)
 
 
-def panels(result: Result) -> Iterator[Chart]:
+def panels(result: ShootoutResult) -> Iterator[Chart]:
     """For each trace and system."""
     styles, note = _styles(result)
     groups: dict[str, list[Row]] = {}
@@ -75,7 +76,7 @@ def panels(result: Result) -> Iterator[Chart]:
                 )
 
 
-def _styles(result: Result) -> tuple[Styles, str]:
+def _styles(result: ShootoutResult) -> tuple[Styles, str]:
     """The policies that get a line, each with a dash and a marker of its own for grey print, and a note on them."""
     names = [row["policy"] for row in result["standings"]]
     others = [name for name in names if name not in ("lru", "opt")]

@@ -2,12 +2,12 @@
 
 import itertools
 
+from mrc.batch.result import ShootoutResult, trace_on_system
 from mrc.report.figures import Figures
 from mrc.report.html import SETTINGS, render
 from mrc.report.page import Column, Table, distinct, flatten
-from mrc.report.shootout import cut, describe, points, trace_on_system, with_margin
+from mrc.report.shootout import cut, describe, points, with_margin
 from mrc.report.shootout_figures import overviews, panels
-from mrc.results import Result
 from mrc.units import format_number
 
 _MOST_ROWS, _MOST_PANELS = 300, 12
@@ -26,18 +26,18 @@ _DETAILS: list[Column] = [
 ]
 
 
-def as_html(result: Result, command: str) -> bytes:
+def as_html(result: ShootoutResult, command: str) -> bytes:
     page, figures = describe(result, _MOST_ROWS), Figures()
     page.tables.extend(cut(_detail_table(result, has_system=has_system), _MOST_ROWS) for has_system in (False, True))
     for chart in [*overviews(result), *itertools.islice(panels(result), _MOST_PANELS)]:
         with figures.add(chart.title, chart.caption) as axes:
             chart.draw(axes, chart.rows)
     settings = {title: _settings(result, field) for field, title in SETTINGS.items()}
-    settings["Assumptions"].append(("code version", result["code_version"]))
+    settings["Assumptions"].append(("code version", result.code_version))
     return render(result, page, figures, command, settings)
 
 
-def _detail_table(result: Result, *, has_system: bool) -> Table:
+def _detail_table(result: ShootoutResult, *, has_system: bool) -> Table:
     rows = [row for row in result["means"] if bool(row["system"]) == has_system]
     sizes = distinct(rows, "size_given")
     order = {name: at for at, name in enumerate(dict.fromkeys(map(trace_on_system, rows)))}
@@ -51,7 +51,7 @@ def _detail_table(result: Result, *, has_system: bool) -> Table:
     return Table.of(title, shown, columns, text_columns=3 + has_system)._replace(data=rows)
 
 
-def _settings(result: Result, field: str) -> list[tuple[str, str]]:
+def _settings(result: ShootoutResult, field: str) -> list[tuple[str, str]]:
     """A value that differs between traces or systems is given for each."""
     holders: dict[str, dict[str, list[str]]] = {}
     for row in result["settings"]:

@@ -10,10 +10,10 @@ import matplotlib
 from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.figure import Figure as Canvas
 
+from mrc.batch.result import ShootoutResult
 from mrc.report.figures import BASE_STYLE
 from mrc.report.html import as_csv
 from mrc.report.shootout_figures import Chart, overviews, panels
-from mrc.results import Result
 
 #: A column of the ACM and USENIX templates.
 COLUMN_INCHES = 3.33
@@ -36,7 +36,7 @@ _STYLE: Any = BASE_STYLE | {
 _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-def for_print(result: Result) -> Iterator[tuple[str, bytes]]:
+def for_print(result: ShootoutResult) -> Iterator[tuple[str, bytes]]:
     """File names and their content."""
     uses: Counter[str] = Counter()
     for chart in [*overviews(result), *panels(result)]:

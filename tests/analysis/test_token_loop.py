@@ -8,9 +8,8 @@ import pytest
 
 import mrc
 from mrc import MrcError
-from mrc.batch.cache_cells import SingleBench
-from mrc.batch.fleet_cells import FleetBench, choose_system
-from mrc.batch.options import FleetCellOptions
+from mrc.batch.cache_cells import CacheCells
+from mrc.batch.fleet_cells import FleetCellOptions, FleetCells, choose_system
 from mrc.catalog import Catalog
 from mrc.ingest import load
 from mrc.jit import uncompiled
@@ -245,12 +244,13 @@ def test_a_shootout_gives_the_rows_of_analyze_and_simulate(toy):
     options = {"phase": "decode", "context_tokens": 100} | toy
     row = analyze(sizes=12, **options)["curves"][0]
     with uncompiled():
-        bench, system = (
-            SingleBench(TRACE, AnalysisOptions(**options)),
-            choose_system("hbm-only", FleetCellOptions(**options)),
+        fleet_options = FleetCellOptions(**options)
+        runners = (
+            CacheCells(TRACE, AnalysisOptions(**options)),
+            FleetCells(TRACE, fleet_options, choose_system("hbm-only", fleet_options)),
         )
-        single, fleet = (own.measure("lru", "12", 0)["row"] for own in (bench, FleetBench(TRACE, *system)))
-        bounds = [own.measure("opt", "12", 0)["row"] for own in (bench, FleetBench(TRACE, *system))]
+        single, fleet = (runner.measure("lru", "12", 0)["row"] for runner in runners)
+        bounds = [runner.measure("opt", "12", 0)["row"] for runner in runners]
     for field in ("hits", "total", "miss_bytes_per_token", "usd_per_mtok"):
         assert single[field] == row[field] == pytest.approx(fleet[field], rel=1e-3)
     assert bounds[0]["hit_ratio"] == bounds[1]["hit_ratio"]

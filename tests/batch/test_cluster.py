@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 import mrc
-from mrc.batch.threads import Threads
+from mrc.batch.local import Threads
 from tests.batch.scenes import keys, start, wait_for, written
 
 distributed = pytest.importorskip("distributed", reason="needs the dask extra")
@@ -45,7 +45,7 @@ def cluster(tmp_path, gate, monkeypatch):
 
 def test_a_cluster_gives_the_local_table_also_when_a_worker_is_killed(cluster, logs, out, mine, gate, monkeypatch):
     address, workers = cluster
-    monkeypatch.setattr("mrc.batch.run.GuardedThreads", Threads)
+    monkeypatch.setattr("mrc.batch.dispatch.GuardedThreads", Threads)
     # Named from this folder, the policy is no file that a worker could open.
     monkeypatch.chdir(mine.parent)
     traces = {"path": logs[0], "url": logs[1].as_uri(), "table": keys(2)}

@@ -7,15 +7,16 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import polars as pl
 import pyarrow.fs as pafs
 import pytest
 
 import mrc
+from mrc.batch.local import Threads
 from mrc.batch.storage import StoragePath
 from mrc.batch.store import Store
-from mrc.batch.threads import Threads
 from tests.batch.scenes import POLICY, keys, start, wait_for, written
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and locks")
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 @pytest.fixture
 def unguarded(monkeypatch):
     """Runs a user's policy in this process, which saves starting another."""
-    monkeypatch.setattr("mrc.batch.run.GuardedThreads", Threads)
+    monkeypatch.setattr("mrc.batch.dispatch.GuardedThreads", Threads)
 
 
 def test_only_what_changed_runs_again(logs, out, tmp_path, monkeypatch):
@@ -69,13 +70,14 @@ def test_a_trace_that_changes_under_a_job_is_not_saved_as_the_old_one(logs, out)
     assert "b.csv changed after the shootout began" in failure["cause"]
 
 
-def test_an_interrupted_run_does_only_what_is_missing(logs, out):
+def test_an_interrupted_run_does_only_what_is_missing(run, logs, out, monkeypatch):
     def interrupt(done, *_):
         if done == 3:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        mrc.shootout(logs, out, policy="lru", sizes="10,20", progress=interrupt)
+    monkeypatch.setattr(sys.modules["mrc.cli.shootout"], "_log", interrupt)
+    stopped = run("shootout", *logs, "--policy", "lru", "--sizes", "10,20", "--out", out, status=130)
+    assert "Finished cells are saved" in stopped.stderr
     assert mrc.shootout(logs, out, policy="lru", sizes="10,20")["cells"]["ran"] == 1
 
 
@@ -94,6 +96,29 @@ def test_a_killed_run_resumes_and_equals_an_unbroken_one(run, logs, out, mine, g
     assert (cells["reused"], cells["ran"]) == (3, 13)
     run(*command, unbroken := out.with_name("unbroken"))
     assert written(out).equals(written(unbroken))
+
+
+def test_sigterm_ends_a_job_whose_policy_hangs_and_leaves_nothing_behind(logs, out, mine, gate, monkeypatch):
+    (scratch := out.with_name("scratch")).mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    command = "shootout", logs[0], "--policy", f"{mine}:stop_at=10", "--sizes", "10,20", "--threads", 2, "--out", out
+    with start("mrc", *command, stderr=subprocess.PIPE, text=True) as job:
+        # All the other cells finish around the one that hangs.
+        assert any(line.startswith("[5/6]") for line in job.stderr)
+        job.terminate()
+        log = job.stderr.read()
+    assert (job.returncode, "Traceback" in log) == (128 + signal.SIGTERM, False)
+    assert (len(list(out.glob("cells/*.json"))), list(out.rglob("*.tmp")), list(scratch.iterdir())) == (5, [], [])
+
+
+def test_a_script_without_a_main_guard_runs_a_users_policy_on_a_table(out, mine, tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text(
+        "import mrc, pyarrow\n"
+        "mrc.shootout(pyarrow.table({'key': [1, 2, 1]}), 'out', policy='mine.py', sizes=[1, 2], threads=2)"
+    )
+    monkeypatch.chdir(tmp_path)
+    assert start("job").wait() == 0
+    assert written(out)["hits"].to_list() == [0, 1]
 
 
 def test_a_full_disk_loses_no_saved_cell_and_no_earlier_table(run, logs, out, monkeypatch):
@@ -168,9 +193,9 @@ def test_jobs_with_different_cells_each_keep_their_table(logs, out):
 
 
 def test_cells_are_saved_on_a_file_system_that_is_not_local(tmp_path):
-    place = StoragePath(pafs.SubTreeFileSystem(str(tmp_path), pafs.LocalFileSystem()), "bucket", "store://bucket")
-    with Store(place) as store:
+    bucket = StoragePath(pafs.SubTreeFileSystem(str(tmp_path), pafs.LocalFileSystem()), "bucket", "store://bucket")
+    with closing(Store(bucket)) as store:
         assert (store.claim("ab"), store.find("ab")) == (True, None)
         assert store.save("ab", {"hits": 1}) == store.find("ab") == {"hits": 1}
-    (place / "report.html").write(b"page")
-    assert sorted(place.names_below()) == ["cells/ab.json", "report.html"]
+    (bucket / "report.html").write(b"page")
+    assert sorted(bucket.names_below()) == ["cells/ab.json", "report.html"]

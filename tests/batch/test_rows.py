@@ -126,3 +126,9 @@ def test_against_exits_1_on_a_regression_beyond_the_tolerance(run, logs, out, tm
     run(*command, old, "--tolerance", "2%")
     assert "no cell of this shootout" in run(*command, old, "--seed", 1, status=2).stderr
     assert "not a shootout's table" in run(*command, SAMPLE, status=2).stderr
+
+
+def test_a_warning_is_given_once_with_its_code_and_its_traces(out):
+    result = mrc.shootout({"a": SAMPLE, "b": SAMPLE}, out, policy="lru", sizes="1,2", system="hbm-only")
+    (warning,) = [warning for warning in result.warnings if warning.code == "requests-exceed-hbm"]
+    assert warning.startswith("a on hbm-only, b on hbm-only: ")

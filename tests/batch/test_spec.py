@@ -7,10 +7,10 @@ import pytest
 
 import mrc
 from mrc.batch.grids import expand_policies
-from mrc.batch.inputs import enter_policies
+from mrc.batch.inputs import find_policies
+from mrc.batch.local import Threads
 from mrc.batch.spec import read_spec
 from mrc.batch.storage import without_secrets
-from mrc.batch.threads import Threads
 from mrc.options.commands import ShootoutOptions
 from tests.batch.scenes import written
 from tests.conftest import ROOT
@@ -50,14 +50,16 @@ def test_paths_are_relative_to_the_spec_and_flags_win(run, logs, out, tmp_path):
     ("text", "message"),
     [
         ("polices = []", "Did you mean 'policies'"),
-        ("policies = []", "list of policies is empty"),
+        ("policies = []", "policies is an empty list"),
         ("policies = [3]", "a policy is a name"),
         ('policies = ["s3fifo:small={0.1"]', "do not pair"),
         ('policies = [{ name = "s3fifo", smal = [0.1] }]', "Did you mean 'small'"),
         ('policies = ["absent.py"]', "cannot read the policy"),
         ("sizes = [0.5]", "is not a size"),
         ("seeds = 0", "count of seeds"),
-        ("seeds = [-1]", "whole numbers"),
+        ("seeds = [-1]", "must be a whole number"),
+        ("seeds = 2\n[options]\nseed = 1", "seed or seeds, not both"),
+        ("traces = []", "list of traces is empty"),
         ('systems = ["dram-ofload"]', "Did you mean 'dram-offload'"),
         ("version = 2", "Upgrade mrc"),
         ("[options]\nsizes = [1]", "Move it above"),
@@ -99,13 +101,13 @@ def test_keys_in_a_url_stay_out_of_reports():
 def test_the_examples_run(name, rows, out):
     """With policies that other tests compile, unless all are to be."""
     spec = ROOT / f"reports/{name}-shootout.toml"
-    listed = enter_policies(read_spec(ShootoutOptions(spec, out)).policies)
+    listed = find_policies(read_spec(ShootoutOptions(spec, out)))
     result = mrc.shootout(spec, out, policy=None if COMPILES_ALL else "lru,opt", seeds=1)
     assert (len(result["curves"]), result["passed"]) == (rows * (len(listed) if COMPILES_ALL else 2), True)
 
 
 def test_rows_carry_their_parameters(logs, out, mine, monkeypatch):
-    monkeypatch.setattr("mrc.batch.run.GuardedThreads", Threads)
+    monkeypatch.setattr("mrc.batch.dispatch.GuardedThreads", Threads)
     mrc.shootout(logs[0], out, policy={"name": str(mine), "stop_at": [1, 2]}, sizes=10)
     assert [json.loads(text) for text in written(out)["parameters"]] == [{"stop_at": 1}, {"stop_at": 2}]
 

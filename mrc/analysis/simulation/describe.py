@@ -35,8 +35,14 @@ def assumptions_of(layout: Layout, **others: object) -> Row:
 
 
 def describe_run(
-    simulator: Simulator, run: SimulationRun, *, tipping: bool, warnings: Iterable[ResultWarning] = ()
+    simulator: Simulator,
+    run: SimulationRun,
+    *,
+    tipping: bool,
+    queueing: bool = True,
+    warnings: Iterable[ResultWarning] = (),
 ) -> SimulationResult:
+    """`tipping` and `queueing` ask for the figures that take further replays."""
     layout, ledger, prompts = run.layout, Ledger(run), run.outcome.prompts
     tiers, links, budgets = describe_tiers(run), describe_links(run), describe_budgets(run)
     shares = [ratio(hits, run.hits) or 0.0 for hits in run.tier_hits]
@@ -60,7 +66,7 @@ def describe_run(
         duration_s=run.duration_s,
         overloaded=run.is_overloaded,
         tipping_load=what_if.tipping_load(run, ledger) if tipping else None,
-        misses_added_by_queueing=what_if.misses_added_by_queueing(run),
+        misses_added_by_queueing=what_if.misses_added_by_queueing(run) if queueing else None,
         effective_latency_ns=latency["effective_latency_ns"] if run.hits else None,
         loaded_latency_ns=latency["loaded_latency_ns"] if run.hits else None,
         latency_parts=latency["latency_parts"] if run.hits else [],
