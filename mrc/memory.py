@@ -66,11 +66,11 @@ def _cgroup_rooms(root: Path) -> Iterator[int]:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
         return
-    for _, controllers, own in memberships:
+    for _, controllers, path in memberships:
         if controllers and "memory" not in controllers.split(","):
             continue
         mount, limit, use, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = PurePosixPath(own.lstrip("/"))
+        group = PurePosixPath(path.lstrip("/"))
         for enclosing in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / mount / enclosing
             # A container sees only some of these folders, and "max" is no limit.

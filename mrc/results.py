@@ -37,7 +37,7 @@ class Result:
         self._fields, self._document = fields, dict(fields)
         if "warnings" in fields:
             warnings: list[ResultWarning] = fields["warnings"]
-            codes = [getattr(warning, "code", "unclassified") for warning in warnings]
+            codes = [warning.code for warning in warnings]
             self._document |= {"warnings": list(map(str, warnings)), "warning_codes": codes}
 
     def __getitem__(self, field: str) -> Any:

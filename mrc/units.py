@@ -1,6 +1,5 @@
 """Sizes, durations and shares as people type and read them."""
 
-import math
 import re
 from collections.abc import Iterable
 from fractions import Fraction
@@ -92,12 +91,6 @@ def parse_share(text: str | float, what: str) -> float:
     if unit not in ("", "%") or share > 1:
         raise MrcError(f"{what} {text!r} is not a share from 0 to 1, or from 0% to 100%.")
     return float(share)
-
-
-def require_positive(value: float, what: str) -> float:
-    if not (math.isfinite(value) and value > 0):
-        raise MrcError(f"{what} must be above zero, not {value}.")
-    return value
 
 
 def as_list(value: str | int | Iterable[Item]) -> list[str | int | Item]:

@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from measuring import MRC, measure, print_machine, print_table
 
 ACCESSES, KEYS, REPEATS = 10_000_000, 1_000_000, 3
@@ -36,8 +38,7 @@ def write_traces(folder):
     rng = np.random.default_rng(0)
     popularity = np.cumsum(1 / np.arange(1, KEYS + 1))
     keys = rng.permutation(KEYS)[np.searchsorted(popularity, rng.random(ACCESSES) * popularity[-1])]
-    np.save(folder / "keys.npy", keys)
-    measure([*MRC, "convert", folder / "keys.npy", "-o", folder / "trace.parquet"])
+    pq.write_table(pa.table({"key": keys}), folder / "trace.parquet")
     records = np.zeros(ACCESSES, [("time", "<u4"), ("id", "<u8"), ("size", "<u4"), ("next", "<i8")])
     records["id"], records["size"], records["next"] = keys + 1, 1, 2**63 - 1
     order = np.argsort(keys, kind="stable")

@@ -48,6 +48,9 @@ def main(arguments):
         # Every process would compile its imports again. The bytecode goes to .venv, so the sources still stay clean.
         os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ENVIRONMENT / "bytecode"))
     command = [str(PYTHON), "-m", *arguments]
+    if arguments[0] == "lint-imports":
+        # It is a script, with no module of that name.
+        command = [str(PYTHON.with_name(arguments[0])), *arguments[1:]]
     # Where it can, the command takes this process's place, so that signals reach it alone.
     return subprocess.call(command) if os.name == "nt" else os.execv(PYTHON, command)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mrc.analysis import summary
 from mrc.analysis.costs import Hardware, ObjectPricing, PrefixPricing, Pricing
-from mrc.analysis.token_loop.costs import LoopPricing
+from mrc.analysis.token_loop_costs import LoopPricing
 from mrc.catalog import Catalog
 from mrc.fleet.token_loop import require_one_node
 from mrc.ingest import load

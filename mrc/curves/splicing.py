@@ -47,9 +47,6 @@ def splice_prefixes(paths: Paths, models: Array, shared_tokens: Array, is_chosen
     return _splice(offsets, numbers, tokens, models.astype(np.int64), shared_tokens, is_chosen.copy())
 
 
-graft = splice_prefixes
-
-
 @kernel
 def _splice(
     offsets: Array, chains: Array, tokens: Array, models: Array, shared_tokens: Array, is_rebuilt: Array

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrc.curves.splicing import common_prefixes, graft
+from mrc.curves.splicing import common_prefixes, splice_prefixes
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload
 from mrc.trace import PrefixTrace, path_column
@@ -52,7 +52,7 @@ def find_break(workload: PrefixWorkload, seen_before: Array, *, volatile: bool) 
         repeats = np.isin(old_versions[rows], new_versions[rows]).mean() >= _REPEATING_SHARE
         is_brief = np.ptp(np.percentile(rows, [10, 90])) <= _BRIEF_SHARE * len(trace)
         if repeats if volatile else is_brief and not repeats:
-            mended = path_column(*graft(paths, models, np.where(is_here, deserved, shared), is_here))
+            mended = path_column(*splice_prefixes(paths, models, np.where(is_here, deserved, shared), is_here))
             fixed = replace(trace, table=with_column(trace.table, "path", mended))
             depth, fan_out = int(np.median(shared[rows])), len(np.unique(new_versions[rows]))
             return Break(depth, len(rows), fan_out, int(rows[0]), fixed)

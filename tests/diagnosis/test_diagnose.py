@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import mrc
-from mrc.curves.splicing import common_prefixes, graft
+from mrc.curves.splicing import common_prefixes, splice_prefixes
 from mrc.jit import uncompiled
 from tests.naive import steps as naive
 from tests.traffic import by_name, requests
@@ -221,7 +221,7 @@ def test_objects_are_diagnosed_too():
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_comparing_and_grafting_paths_equal_their_twins(seed):
+def test_comparing_and_splicing_paths_equal_their_twins(seed):
     def spelled(paths):
         offsets, chains, tokens = paths
         return [
@@ -249,5 +249,5 @@ def test_comparing_and_grafting_paths_equal_their_twins(seed):
             head = expected[model][: min(wanted[row], len(text))]
             text = head + [("new", row, n) for n in range(len(text) - len(head))]
         expected.append(text)
-    found = spelled(graft(paths, models, wanted, is_chosen))
+    found = spelled(splice_prefixes(paths, models, wanted, is_chosen))
     assert [[common(a, b) for b in found] for a in found] == [[common(a, b) for b in expected] for a in expected]

@@ -1,1 +1,1 @@
-"""What `analyze` and `simulate` add for traces of expert weights and decode-time KV."""
+"""What `analyze` adds for traces of expert weights and decode-time KV."""
