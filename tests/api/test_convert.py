@@ -167,3 +167,9 @@ def test_bad_usage_writes_nothing(convert, tmp_path, records, options, message):
 def test_an_output_name_that_promises_another_kind_of_file(convert, name):
     with pytest.raises(MrcError, match="Parquet"):
         convert(chats(2), name)
+
+
+def test_the_model_of_expert_routing_is_refused_with_the_catalogs_nearest(tmp_path):
+    np.save(tmp_path / "routing.npy", np.tile(np.arange(8), (3, 16, 1)))
+    with pytest.raises(mrc.MrcError, match="Did you mean 'olmoe-1b-7b'"):
+        mrc.convert(tmp_path / "routing.npy", tmp_path / "t.parquet", model="olmoe-1b-7")

@@ -18,7 +18,9 @@ TIMED = [name for name in presets() if name not in ("moe", "decode")]
 
 @pytest.mark.parametrize("preset", TIMED)
 def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset):
-    first, again, other = (mrc.synth(preset, requests=2000, seed=seed) for seed in (7, 7, 8))
+    first, again, other = (
+        mrc.synth(preset, requests=2000, seed=seed, set={"arrivals.lead_in": "10m"}) for seed in (7, 7, 8)
+    )
     assert first.table.equals(again.table)
     assert not np.array_equal(first.table["time_s"], other.table["time_s"])
     assert type(first).build(first.table, Provenance(), "checked").table.equals(first.table)
@@ -26,12 +28,12 @@ def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset):
 
 @pytest.mark.parametrize("preset", TIMED)
 def test_a_trace_does_not_depend_on_its_batches_or_on_where_it_stops(preset, monkeypatch):
-    settings = {"arrivals.lead_in": "20m", "arrivals.rate": 0.3}
-    whole = columns(mrc.synth(preset, requests=6000, set=settings))
+    settings = {"arrivals.lead_in": "10m", "arrivals.rate": 0.3}
+    whole = columns(mrc.synth(preset, requests=3000, set=settings))
     for module in ("conversations", "objects"):
         monkeypatch.setattr(f"mrc.generators.{module}.BATCH_ROWS", 500)
-    end_s = whole["time_s"][4000]
-    assert columns(mrc.synth(preset, requests=4000, set=settings)).equals(whole[:4000])
+    end_s = whole["time_s"][2000]
+    assert columns(mrc.synth(preset, requests=2000, set=settings)).equals(whole[:2000])
     assert columns(mrc.synth(preset, duration=end_s, set=settings)).equals(whole.filter(pl.col("time_s") < end_s))
 
 

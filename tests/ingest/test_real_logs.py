@@ -35,6 +35,9 @@ def test_weka_has_its_known_ceiling(shared):
     assert (len(trace), trace.hash_block_tokens) == (49_334, 64)
     assert (sum(column(trace, "input_tokens")), sum(reused(trace))) == (6_037_445_403, 5_814_827_904)
     assert warned(trace, "--concurrency")
+    result = mrc.analyze(trace, policy="lru", sizes="100%")
+    assert result.summary["ceiling_hits"] == result["curves"][0]["hits"] == 5_814_827_904
+    assert any("6 models" in warning for warning in result.warnings)
 
 
 def test_bailian_ids_are_chained(shared, tmp_path):

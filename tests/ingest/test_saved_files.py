@@ -131,7 +131,12 @@ def test_time_units(write):
     assert warned(read(write("time,key\n1500,a\n")), "--time-unit")
 
 
-def test_day_and_month_are_never_guessed(write):
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr("mrc.ingest.files.text.HEAD_BYTES", 4096)
+
+
+def test_day_and_month_are_never_guessed(write, small_batches):
     text = "time,key\n01/02/2026 00:00,a\n02/02/2026 00:00,a\n"
     with pytest.raises(MrcError, match=r"line 2: .*01/02/2026.*--date-order"):
         read(write(text))
@@ -139,7 +144,7 @@ def test_day_and_month_are_never_guessed(write):
         first, second = column(read(write(text), date_order=order), "time_s")
         assert second - first == days * 86400
     # The one date that decides comes batches later.
-    times = column(read(write(text + "03/02/2026 00:00,a\n" * 120_000 + "13/02/2026 00:00,a\n")), "time_s")
+    times = column(read(write(text + "03/02/2026 00:00,a\n" * 500 + "13/02/2026 00:00,a\n")), "time_s")
     assert times[-1] - times[0] == 12 * 86400
 
 
@@ -194,9 +199,9 @@ def test_a_broken_record_stops_the_run_or_is_counted(write, broken, cause):
         ('5,"a,1', "a quote is opened and never closed"),
     ],
 )
-def test_a_broken_row_is_named_by_its_line_in_a_later_batch(write, row, cause):
-    path = write("time,key,size\n\n" + "1,some-long-key-0123456789,1\n" * 40_000 + f"{row}\n6,b,1\n")
-    with pytest.raises(MrcError, match=f"line 40003: .*{cause}"):
+def test_a_broken_row_is_named_by_its_line_in_a_later_batch(write, small_batches, row, cause):
+    path = write("time,key,size\n\n" + "1,some-long-key-0123456789,1\n" * 400 + f"{row}\n6,b,1\n")
+    with pytest.raises(MrcError, match=f"line 403: .*{cause}"):
         read(path)
 
 

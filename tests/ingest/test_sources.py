@@ -199,7 +199,7 @@ def test_skip_bad_keeps_what_came_before_the_damage(write):
 def test_limits_on_unpacked_size_nesting_and_line_length(write, monkeypatch):
     monkeypatch.setattr("mrc.ingest.files.sources.UNPACKED_FREE_BYTES", 1 << 20)
     monkeypatch.setattr("mrc.ingest.files.sources.RECORD_BYTES", 1 << 20)
-    swollen = write(zstd.compress(EARLY.encode() + b"\n" * (8 << 20)))
+    swollen = write(zstd.compress(EARLY.encode() + (b" " * 4095 + b"\n") * 2048))
     with pytest.raises(MrcError, match="--max-unpacked"):
         read(swollen)
     assert len(read(swollen, max_unpacked="9MiB")) == 2

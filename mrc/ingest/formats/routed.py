@@ -37,20 +37,12 @@ def npy_array(data: bytes) -> Array:
 class RoutingReader(Reader):
     def __init__(self, job: ReadJob) -> None:
         super().__init__(job)
-        self.model = job.options.routed_model
+        self.model = model = job.options.routed_model
+        self.most_id: int = model.experts.count - 1 if model and model.experts else DENSE_ID - 1
+        self.most_layer: int = model.layers - 1 if model else MOST_LAYERS - 1
+        whose = f"{model.name} has the experts" if model else "ids go from"
+        self.id_range = f"{whose} 0 to {self.most_id:,}"
         self.first_shape: tuple[int, ...] | None = None
-
-    @property
-    def most_id(self) -> int:
-        return self.model.experts.count - 1 if self.model and self.model.experts else DENSE_ID - 1
-
-    @property
-    def most_layer(self) -> int:
-        return self.model.layers - 1 if self.model else MOST_LAYERS - 1
-
-    def id_range(self) -> str:
-        whose = f"{self.model.name} has the experts" if self.model else "ids go from"
-        return f"{whose} 0 to {self.most_id:,}"
 
     def read(self, content: Content) -> None:
         if self.model and not self.model.experts:
@@ -76,7 +68,7 @@ class RoutingReader(Reader):
             token, layer, slot = np.argwhere(is_bad)[0].tolist()
             raise BadRecordError(
                 f"the expert id {choices[token, layer, slot]} of token {token}, layer {layer} is out of range: "
-                f"{self.id_range()}"
+                f"{self.id_range}"
             )
         return choices
 

@@ -18,9 +18,7 @@ _PHASES = {"prefill": 0, "prompt": 0, "0": 0, "decode": 1, "1": 1}
 
 
 class TopKRows(RoutingReader):
-    @staticmethod
-    def matches(content: Content) -> bool:
-        return content.sample.has_column(_IDS)
+    marks = (_IDS,)
 
     def read(self, content: Content) -> None:
         super().read(content)
@@ -85,7 +83,7 @@ class TopKRows(RoutingReader):
         batch.require(np.array([value is None for value in values], bool), _IDS)
         batch.reject_values((lengths == 0) | has(np.floor(ids) != ids), _IDS, "is not a list of whole numbers")
         is_outside = has((ids < 0) | (ids > self.most_id))
-        batch.reject_values(is_outside, _IDS, f"has an expert id out of range: {self.id_range()}")
+        batch.reject_values(is_outside, _IDS, f"has an expert id out of range: {self.id_range}")
         if batch.ok.any():
             self.first_shape = self.first_shape or (int(lengths[batch.ok][0]),)
             (top_k,) = self.first_shape

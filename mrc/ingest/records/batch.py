@@ -172,6 +172,13 @@ class RecordBatch:
         """Each row's code, and the text that each code stands for. A missing or empty value stands for None."""
         if not self.has(field):
             return np.zeros(len(self), np.int64), [None]
+        if isinstance(self.rows, list):
+            values = self.values(field)
+            if not set(map(type, values)) <= {str, int, type(None)}:
+                values = list(map(as_label, values))
+            codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
+            rows = np.fromiter(map(codes.__getitem__, values), np.int64, len(values))
+            return rows, [_clean_label(as_label(value)) for value in codes]
         coded = self.texts(field).fill_null("").dictionary_encode()
         return coded.indices.to_numpy(), list(map(_clean_label, coded.dictionary.to_pylist()))
 

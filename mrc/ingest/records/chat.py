@@ -83,7 +83,8 @@ def read_messages(items: Any, role: str = "user") -> list[Message]:
         for message in _read_item(item, role):
             last = messages[-1] if messages else None
             if last and last.role == message.role == "assistant" and (is_part or not last.text):
-                messages[-1] = _joined(last, message)
+                joined = last.text + message.text, last.reasoning + message.reasoning
+                messages[-1] = Message(last.role, *joined, last.tool_calls + message.tool_calls)
             else:
                 messages.append(message)
     return messages
@@ -92,11 +93,6 @@ def read_messages(items: Any, role: str = "user") -> list[Message]:
 def read_reply(items: Any) -> Message | None:
     replies = [message for message in read_messages(items, "assistant") if message.role == "assistant"]
     return replies[0] if replies and replies[0].body() else None
-
-
-def _joined(first: Message, second: Message) -> Message:
-    calls = first.tool_calls + second.tool_calls
-    return Message(first.role, first.text + second.text, first.reasoning + second.reasoning, calls)
 
 
 def _read_item(item: dict[str, Any] | str, role: str) -> Iterator[Message]:

@@ -177,10 +177,9 @@ def _object(text: bytes) -> Record:
     try:
         return decode_top_level(text)
     except msgspec.DecodeError:
-        record = loads(text)
-    if not isinstance(record, dict):
-        raise BadRecordError(f"{shown(text)} is not a JSON object")
-    return record
+        if isinstance(record := loads(text), dict):
+            return record
+    raise BadRecordError(f"{shown(text)} is not a JSON object")
 
 
 def _opened(record: Record) -> list[Record]:

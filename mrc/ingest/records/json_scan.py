@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from mrc.trace.columns import places_within
+
 _QUOTE, _NEWLINE, _COMMA, _SPACE, _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b'"\n, {}[]'
 
 
@@ -18,7 +20,9 @@ class RecordScanner:
 
     def scan(self, block: bytes) -> list[Any]:
         """(offset, line) of each start and each end of a record in the next block, in turn."""
-        unescaped = (self._open_escape + block).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        unescaped = self._open_escape + block
+        if b"\\" in unescaped:
+            unescaped = unescaped.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         data = np.frombuffer(unescaped, np.uint8, offset=len(self._open_escape))
         quotes, braces = (
             np.flatnonzero(data == _QUOTE),
@@ -29,9 +33,10 @@ class RecordScanner:
         depths = np.cumsum(np.append(self._depth, np.where(opens, 1, -1)))
         edges = (braces + ~opens)[depths[1:] == opens]
         # Between records, only commas and the brackets of arrays may stand, and those open and close in turn.
-        is_gap = np.arange(len(edges) + 1) % 2 == (self._depth > 0)
-        is_between = np.repeat(is_gap, np.diff(edges, prepend=0, append=len(data)))
-        marks = np.flatnonzero(is_between & (data > _SPACE) & (data != _COMMA))
+        bounds, first = np.concatenate([[0], edges, [len(data)]]), int(self._depth > 0)
+        gap, place = places_within(np.diff(bounds)[first::2])
+        between = bounds[first::2][gap] + place
+        marks = between[(data[between] > _SPACE) & (data[between] != _COMMA)]
         strays = marks[data[marks] != np.where((np.arange(len(marks)) + self.in_array) % 2, _CLOSE_ARRAY, _OPEN_ARRAY)]
         self.stray = int(strays[0]) if len(strays) else None
         end = strays.min(initial=len(data))

@@ -67,10 +67,6 @@ class PrefixTree:
         """The symbols from the root to the end of each node."""
         return self._nodes[: self._node_count, _DEPTH].copy()
 
-    def top_down(self) -> Array:
-        """The nodes, each after its parent."""
-        return np.argsort(self.depths, kind="stable")
-
     def weighted_depths(self, weigh: Callable[[Array], Array]) -> Array:
         """Depths in which symbols count as much as `weigh` says."""
         before = np.append(0, np.cumsum(weigh(self._symbols[: self._symbol_count])))
@@ -87,8 +83,8 @@ class PrefixTree:
 
         A chain runs on into the child that most requests pass through, so a path has at most log2(requests) + 1 chains.
         """
-        parents = self.parents
-        heads = _chain_heads(parents, self.top_down(), np.bincount(ends, minlength=len(parents)))
+        parents, top_down = self.parents, np.argsort(self.depths, kind="stable")
+        heads = _chain_heads(parents, top_down, np.bincount(ends, minlength=len(parents)))
         rows, nodes = np.arange(len(ends)), ends
         entries: list[Any] = [(rows[:0],) * 3]
         while (is_open := parents[nodes] >= 0).any():
