@@ -38,7 +38,7 @@ class CostResult(Result):
     prefill_usd_per_mtok: float | None
     decode_usd_per_mtok: float | None
     effective_latency_ns: float | None
-    loaded_latency_ns: float | None
+    loaded_latency_ns: dict[str, float] | None
     latency_parts: Table[Row]
     calibration: Table[Row]
     tiers: Table[Row]

@@ -77,7 +77,7 @@ class CellRunner:
         start_s = time.perf_counter()
         record: Row = cells.measure(cell.policy, cell.names["size_given"], cell.names["seed"])
         record["run_s"] = time.perf_counter() - start_s
-        record["warnings"] = [(getattr(warning, "code", ""), str(warning)) for warning in record["warnings"]]
+        record["warnings"] = [(warning.code, str(warning)) for warning in record["warnings"]]
         if files := self._left_on_disk(cell.setting):
             files.check_unchanged({})
         return record

@@ -46,8 +46,8 @@ def _of_table(table: Mapping[str, Any]) -> list[list[str]]:
     if not isinstance(name := table.get("name"), str):
         raise MrcError('a policy table needs a name, as in { name = "s3fifo", small = [0.1, 0.2] }.')
     grid = _of_text(name.strip())
-    for key, given in table.items():
-        values = list(given) if isinstance(given, list | tuple | range) else [given]
+    for key, entry in table.items():
+        values = list(entry) if isinstance(entry, list | tuple | range) else [entry]
         if not values:
             raise MrcError(f"the policy {name}: the list for {key} is empty.")
         if key != "name":

@@ -22,6 +22,7 @@ from mrc.errors import MrcError
 from mrc.files import check_output
 from mrc.options.commands import ShootoutOptions
 from mrc.results import Row
+from mrc.trace.caveats import UNCLASSIFIED
 from mrc.warnings import ResultWarning
 
 REPORT = "report.html"
@@ -90,12 +91,12 @@ def _make_folders(folder: StoragePath, figures: str | None, traces: Iterable[Tra
 
 def _warnings(finished: list[tuple[CellNames, Row]]) -> list[ResultWarning]:
     """Each once, as its first cell words it, with the traces that it concerns."""
-    found: dict[tuple[str, int], list[tuple[str, str]]] = defaultdict(list)
+    found: dict[tuple[str, int | str], list[tuple[str, str]]] = defaultdict(list)
     for names, record in finished:
         # A cell may have a code twice, as for two of its tiers.
         seen: Counter[str] = Counter()
         for code, text in record["warnings"]:
-            found[code, seen[code]].append((trace_on_system(names), text))
+            found[code, text if code == UNCLASSIFIED else seen[code]].append((trace_on_system(names), text))
             seen[code] += 1
     warnings = []
     for (code, _), pairs in found.items():

@@ -15,8 +15,8 @@ from mrc.errors import MrcError
 from mrc.files import PathLike, atomic_output
 
 
-def is_url(given: object) -> bool:
-    return isinstance(given, str) and bool(re.match(r"[a-zA-Z][\w+.-]+://", given))
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and bool(re.match(r"[a-zA-Z][\w+.-]+://", location))
 
 
 def without_secrets(text: str) -> str:
@@ -32,16 +32,17 @@ class StoragePath:
     shown: str
 
     @classmethod
-    def at(cls, given: PathLike) -> "StoragePath":
-        if not str(given):
+    def at(cls, location: PathLike) -> "StoragePath":
+        if not str(location):
             raise MrcError("a path is empty.")
-        if not is_url(given):
-            return cls(pafs.LocalFileSystem(), Path(given).expanduser().absolute().as_posix(), str(given))
-        shown = without_secrets(str(given))
+        if not is_url(location):
+            return cls(pafs.LocalFileSystem(), Path(location).expanduser().absolute().as_posix(), str(location))
+        shown = without_secrets(str(location))
         try:
-            system, path = pafs.FileSystem.from_uri(given)
+            system, path = pafs.FileSystem.from_uri(location)
         except (pa.ArrowException, OSError, ValueError, ImportError) as error:
-            raise MrcError(f"{shown}: Arrow cannot open this URL: {str(error).replace(str(given), shown)}") from error
+            reason = str(error).replace(str(location), shown)
+            raise MrcError(f"{shown}: Arrow cannot open this URL: {reason}") from error
         return cls(system, path, shown)
 
     def __truediv__(self, name: str) -> "StoragePath":

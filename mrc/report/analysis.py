@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from mrc.analysis.result import AnalysisResult, Summary
 from mrc.report import token_loop
 from mrc.report.page import Column, Page, Table, counted, distinct, listed, percent, spoken, usd
-from mrc.results import Result, Row
+from mrc.results import Row
 from mrc.units import format_bytes, format_duration, parse_duration_s
 
 _GROUPS_SHOWN = 12
@@ -18,15 +19,15 @@ _UNLESS_ZERO: list[Column] = [
 ]
 
 
-def describe(result: Result) -> Page:
+def describe(result: AnalysisResult) -> Page:
     first = [row for row in result["curves"] if row["policy"] == result["curves"][0]["policy"]]
     return Page(
         title="Cache analysis",
-        subject=describe_subject(result["trace"], result["rules"]),
+        subject=describe_subject(result.trace, result.rules),
         answers=_answers(result),
         tables=[_winner_table(result), _curve_table(result), *token_loop.tables(result), *_group_tables(result)],
-        basis=" ".join([_basis(result["assumptions"]), *_glossary(result["curves"])]),
-        headlines=_headlines(result["summary"]),
+        basis=" ".join([_basis(result.assumptions), *_glossary(result["curves"])]),
+        headlines=_headlines(result.summary),
         bars=[(row["size"], row["miss_ratio"]) for row in first if row["miss_ratio"] is not None],
         bars_title=f"Miss ratio under {first[0]['policy']}",
     )
@@ -74,26 +75,26 @@ def describe_node(assumptions: dict[str, Any]) -> str:
     return f"{name} {precision} on {gpus} a GPU-hour"
 
 
-def _answers(result: Result) -> list[str]:
-    summary, unit = result["summary"], result["rules"]["counts"]
+def _answers(result: AnalysisResult) -> list[str]:
+    summary, unit = result.summary, result.rules["counts"]
     if summary["ceiling_hit_ratio"] is None:
         return ["No hit rate can be known from this trace."]
-    under_ttl = " under this TTL" if result["rules"]["ttl_s"] else ""
+    under_ttl = " under this TTL" if result.rules["ttl_s"] else ""
     answers = [f"Ceiling: an unbounded cache hits {percent(summary['ceiling_hit_ratio'])} of {unit}{under_ttl}."]
     if reaching := summary["sizes_reaching"]:
         steps = [f"{size['share']:.0%} at {'' if size['exact'] else 'about '}{size['size']}" for size in reaching]
         answers.append(f"Of that ceiling, LRU reaches {listed(steps)}.")
     answers += token_loop.answers(result)
-    if (best := summary["cheapest"]) and not token_loop.has_tokens(result["trace"]):
-        answers.append(_cheapest(best, summary["no_cache"], result["assumptions"]["tier"]))
+    if (best := summary["cheapest"]) and not token_loop.has_tokens(result.trace):
+        answers.append(_cheapest(best, summary["no_cache"], result.assumptions["tier"]))
     if winners := result["winners"]:
         changes = [f"{row['to']} from {row['up_to']}" for row in result["winner_changes"]]
         if changes:
             answers.append(f"Most hits: {winners[0]['policy']} at {winners[0]['size']}, then {listed(changes)}.")
         elif len({row["policy"] for row in winners}) == 1:
             answers.append(f"Most hits: no online policy shown beats {winners[0]['policy']} at any of these sizes.")
-    over_time = result["over_time"]
-    if over_time["ttl_for_95_s"] is not None and not result["rules"].get("step_times"):
+    over_time = result.over_time
+    if over_time["ttl_for_95_s"] is not None and not result.rules.get("step_times"):
         ttl_95, ttl_99 = (format_ttl(over_time[f"ttl_for_{share}_s"]) for share in (95, 99))
         answers.append(f"A TTL of {ttl_95} keeps 95% of the possible hits, and one of {ttl_99} keeps 99%.")
     if len(over_time["window_totals"]) > 1:
@@ -119,7 +120,7 @@ def _cheapest(best: Row, no_cache: Row, tier: str) -> str:
     return f"Cheapest size shown: {cache}, against {usd(no_cache[field])} with no cache."
 
 
-def _headlines(summary: dict[str, Any]) -> list[tuple[str, str]]:
+def _headlines(summary: Summary) -> list[tuple[str, str]]:
     if summary["ceiling_hit_ratio"] is None:
         return []
     found = [("Hit ratio at best", percent(summary["ceiling_hit_ratio"]))]
@@ -165,13 +166,13 @@ def _compares_policies(rows: list[Row]) -> bool:
     return any(row["policy"] not in ("lru", "opt") and row["gap_closed"] is not None for row in rows)
 
 
-def _curve_table(result: Result) -> Table:
+def _curve_table(result: AnalysisResult) -> Table:
     rows, saved = result["curves"], ("Saved", "usd_saved")
     columns: list[Column] = ["policy", "size", "hit_ratio", ("Error", "hit_ratio_error", _error_points)]
-    if result["trace"]["kind"] == "prefix":
+    if result.trace["kind"] == "prefix":
         columns.insert(2, ("Blocks", "capacity"))
         columns += [("Missed/output token", "miss_bytes_per_token"), "usd_per_mtok", saved]
-    elif token_loop.has_tokens(result["trace"]):
+    elif token_loop.has_tokens(result.trace):
         columns += token_loop.PER_TOKEN_COLUMNS
     else:
         columns += [("Bytes missed", "miss_bytes"), "miss_time_s", ("Cost", "usd"), saved]
@@ -187,19 +188,19 @@ def _error_points(share: float) -> str:
     return f"{100 * share:.2f} pt"
 
 
-def _winner_table(result: Result) -> Table:
+def _winner_table(result: AnalysisResult) -> Table:
     columns: list[Column] = ["size", ("Winner", "policy"), "hit_ratio"]
     columns += [("Gap to opt closed", "gap_closed"), ("Saved over lru", "usd_saved_over_lru")]
     return Table.of("The best online policy at each size", result["winners"], columns, text_columns=2)
 
 
-def focus_size(result: Result) -> str:
+def focus_size(result: AnalysisResult) -> str:
     """The size at which details are shown: the cheapest, or else the middle one."""
     sizes = distinct(result["curves"], "size")
-    return str(best["size"] if (best := result["summary"]["cheapest"]) else sizes[len(sizes) // 2])
+    return str(best["size"] if (best := result.summary["cheapest"]) else sizes[len(sizes) // 2])
 
 
-def _group_tables(result: Result) -> list[Table]:
+def _group_tables(result: AnalysisResult) -> list[Table]:
     size, tables = focus_size(result), []
     for by in distinct(result["groups"], "by"):
         rows = [row for row in result["groups"] if row["by"] == by]
@@ -212,6 +213,6 @@ def _group_tables(result: Result) -> list[Table]:
             for name, total in list(totals.items())[:_GROUPS_SHOWN]
         ]
         busiest = f", the busiest {_GROUPS_SHOWN}" if len(totals) > _GROUPS_SHOWN else ""
-        headings = [by.capitalize(), result["rules"]["counts"].capitalize(), *policies]
+        headings = [by.capitalize(), result.rules["counts"].capitalize(), *policies]
         tables.append(Table(f"Hit ratio by {by} at {size}{busiest}", headings, cells, rows))
     return tables

@@ -6,28 +6,29 @@ from typing import Any
 import seaborn as sns
 from matplotlib.axes import Axes
 
+from mrc.analysis.result import AnalysisResult
 from mrc.report import figures as plot
 from mrc.report.analysis import describe, focus_size, format_ttl
 from mrc.report.figures import DOTTED, MAIN, Figures
 from mrc.report.html import render
 from mrc.report.page import Column, Table, distinct, format_of, percent, spoken, usd
-from mrc.results import Result, Row
+from mrc.results import Row
 from mrc.units import format_duration
 
 _SURFACE_COLUMNS = 9
 
 
-def as_html(result: Result, command: str) -> bytes:
+def as_html(result: AnalysisResult, command: str) -> bytes:
     page, figures = describe(result), Figures()
     page.tables.extend(_over_time_tables(result))
-    if result["summary"]["ceiling_hit_ratio"] is not None:
+    if result.summary["ceiling_hit_ratio"] is not None:
         for draw in (_curve, _dollars, _reuse_times, ttl_surface, _windows, _working_sets):
             draw(figures, result)
     return render(result, page, figures, command)
 
 
-def _over_time_tables(result: Result) -> list[Table]:
-    over_time = result["over_time"]
+def _over_time_tables(result: AnalysisResult) -> list[Table]:
+    over_time = result.over_time
     ttls: list[Column] = ["size", ("95%", "ttl_for_95_s", format_ttl), ("99%", "ttl_for_99_s", format_ttl)]
     spread = [(name.capitalize(), name, percent) for name in ("lowest", "highest", "deviation")]
     size, has_windows = focus_size(result), len(over_time["window_totals"]) > 1
@@ -38,13 +39,13 @@ def _over_time_tables(result: Result) -> list[Table]:
     ]
 
 
-def _series(result: Result) -> dict[str, list[Row]]:
+def _series(result: AnalysisResult) -> dict[str, list[Row]]:
     """The rows of each policy that share the first row's unit, and so an axis."""
     rows = [row for row in result["curves"] if row["capacity_unit"] == result["curves"][0]["capacity_unit"]]
     return {name: [row for row in rows if row["policy"] == name] for name in distinct(rows, "policy")}
 
 
-def _against_size(axes: Axes, result: Result, field: str, dense_lru: list[Row]) -> None:
+def _against_size(axes: Axes, result: AnalysisResult, field: str, dense_lru: list[Row]) -> None:
     series, first = _series(result), result["curves"][0]
     size = "capacity" if first["capacity_bytes"] is None else "capacity_bytes"
     for name, style in plot.series_styles(series).items():
@@ -63,22 +64,23 @@ def _slant_labels(axes: Axes) -> None:
         label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
 
 
-def _curve(figures: Figures, result: Result) -> None:
+def _curve(figures: Figures, result: AnalysisResult) -> None:
     caption = (
-        f"The share of {result['rules']['counts']} that miss. Where a line flattens, more cache buys little. No policy "
+        f"The share of {result.rules['counts']} that miss. Where a line flattens, more cache buys little. No policy "
         "can go below opt without prefetching, and no size below the dotted line."
     )
     with figures.add("Miss ratio against cache size", caption) as axes:
+        floor = 1 - result["summary"]["ceiling_hit_ratio"]
         dense = [row | {"miss_ratio": 1 - row["hit_ratio"]} for row in result["lru_curve"]]
         _against_size(axes, result, "miss_ratio", dense)
-        axes.axhline(1 - result["summary"]["ceiling_hit_ratio"], **DOTTED, label="unbounded")
+        axes.axhline(floor, **DOTTED, label="unbounded")
         plot.percent_axis(axes, "Miss ratio")
         # Nothing lies below the floor unless it prefetches, and the policies need the room.
-        lowest = min(1 - result["summary"]["ceiling_hit_ratio"], *(row["miss_ratio"] for row in result["curves"]))
+        lowest = min(floor, *(row["miss_ratio"] for row in result["curves"]))
         axes.set_ylim(bottom=max(0, math.floor(10 * lowest - 0.2) / 10))
 
 
-def _dollars(figures: Figures, result: Result) -> None:
+def _dollars(figures: Figures, result: AnalysisResult) -> None:
     no_cache = result["summary"]["no_cache"]
     field = "usd" if no_cache["usd_per_mtok"] is None else "usd_per_mtok"
     if no_cache[field] is None:
@@ -98,8 +100,8 @@ def _dollars(figures: Figures, result: Result) -> None:
         axes.set(ylabel="Cost of the trace" if field == "usd" else "Cost per million tokens")
 
 
-def _reuse_times(figures: Figures, result: Result) -> None:
-    if rows := result["over_time"]["reuse_times"]:
+def _reuse_times(figures: Figures, result: AnalysisResult) -> None:
+    if rows := result.over_time["reuse_times"]:
         caption = "How long data lay unused before each possible hit. A TTL forfeits the bars to its right."
         with figures.add("Reuse times", caption) as axes:
             ages = [row["age"].removeprefix("under ") for row in rows]
@@ -109,7 +111,7 @@ def _reuse_times(figures: Figures, result: Result) -> None:
             plot.percent_axis(axes, "Share of possible hits")
 
 
-def ttl_surface(figures: Figures, result: Result | Row) -> None:
+def ttl_surface(figures: Figures, result: AnalysisResult | Row) -> None:
     if cells := result["over_time"]["ttl_surface"]:
         sizes = distinct(cells, "size")[-_SURFACE_COLUMNS:]
         ttls_s = distinct(cells, "ttl_s")[::-1]
@@ -125,8 +127,8 @@ def ttl_surface(figures: Figures, result: Result | Row) -> None:
             axes.tick_params("y", labelrotation=0)
 
 
-def _windows(figures: Figures, result: Result) -> None:
-    over_time, size = result["over_time"], focus_size(result)
+def _windows(figures: Figures, result: AnalysisResult) -> None:
+    over_time, size = result.over_time, focus_size(result)
     unbounded, starts_s = over_time["unbounded"], over_time["window_starts_s"]
     if unbounded is None or len(unbounded["hit_ratios"]) < 2:
         return
@@ -148,9 +150,9 @@ def _windows(figures: Figures, result: Result) -> None:
         plot.percent_axis(axes, "Hit ratio")
 
 
-def _working_sets(figures: Figures, result: Result) -> None:
+def _working_sets(figures: Figures, result: AnalysisResult) -> None:
     def draw(name: str, field: str, label: str, caption: str) -> None:
-        if len(rows := [row for row in result["over_time"][f"working_set_by_{name}"] if row["working_set"]]) > 1:
+        if len(rows := [row for row in result.over_time[f"working_set_by_{name}"] if row["working_set"]]) > 1:
             in_bytes, show = rows[0]["working_set_bytes"] is not None, format_of(field)
             with figures.add(f"Working set against {name} length", caption) as axes:
                 plot.line(axes, rows, field, "working_set_bytes" if in_bytes else "working_set", marker="o", **MAIN)

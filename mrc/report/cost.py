@@ -1,14 +1,13 @@
 """What `mrc cost` says."""
 
-from typing import Any
-
+from mrc.analysis.calculator import CostResult
 from mrc.report.analysis import describe_node
 from mrc.report.page import Column, Page, Table, percent, spoken, usd
 from mrc.results import Row
 from mrc.units import format_bytes, format_duration
 
 
-def describe(result: Any) -> Page:
+def describe(result: CostResult) -> Page:
     state = f"KV: {result.kv_bytes_per_token:,} bytes a token"
     if result.fixed_bytes_per_sequence:
         state += f", plus {format_bytes(result.fixed_bytes_per_sequence)} a sequence"
@@ -30,7 +29,7 @@ def describe(result: Any) -> Page:
             f"{usd(result.decode_usd_per_mtok)}.",
         ],
         tables=[_latency_table(result), *_fit_tables(result["calibration"]), keeping],
-        basis=f"Times and costs are modelled: {describe_node(result['assumptions'])}.",
+        basis=f"Times and costs are modelled: {describe_node(result.assumptions)}.",
     )
 
 
@@ -38,8 +37,8 @@ def _nanoseconds(time_ns: float) -> str:
     return f"{time_ns:,.1f}".removesuffix(".0") + " ns"
 
 
-def _latency(result: Any) -> list[str]:
-    if result.effective_latency_ns is None:
+def _latency(result: CostResult) -> list[str]:
+    if result.effective_latency_ns is None or result.loaded_latency_ns is None:
         return []
     low_ns, high_ns = result.loaded_latency_ns.values()
     is_slower = high_ns > result.effective_latency_ns
@@ -47,7 +46,7 @@ def _latency(result: Any) -> list[str]:
     return [f"Effective latency: {_nanoseconds(result.effective_latency_ns)}{loaded}."]
 
 
-def _latency_table(result: Any) -> Table:
+def _latency_table(result: CostResult) -> Table:
     columns: list[Column] = [("Tier", "name"), "share"]
     columns += [("One access", "latency_ns", _nanoseconds), ("Part", "part_ns", _nanoseconds)]
     return Table.of("Effective latency by tier", result["latency_parts"], columns)

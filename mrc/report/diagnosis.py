@@ -1,27 +1,28 @@
 """What the report of `mrc diagnose` says."""
 
+from mrc.diagnosis.result import DiagnosisResult
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.page import Column, Note, Page, Section, Table, count, percent, spoken, usd
-from mrc.results import Result, Row
+from mrc.results import Row
 from mrc.units import format_number
 
 _PAYS = {
     "policy": "a better policy can pay, and a better layout cannot",
     "layout": "keeping and fetching neighbours together can pay, and a better policy cannot",
-    "hybrid": "both a better policy and keeping neighbours together can pay, as in the hybrid policy",
+    "hybrid": "both a better policy and keeping neighbours together can pay, as in extent-lru",
     "neither": "neither a better policy nor a better layout has much to gain",
 }
 
 
-def describe(result: Result) -> Page:
-    unit = result["rules"]["counts"].split()[-1]
+def describe(result: DiagnosisResult) -> Page:
+    unit = result.rules["counts"].split()[-1]
     rows = [row | {"verdict": _verdict(row)} for row in result["checked"]]
     columns: list[Column] = [("Cause", "kind"), "verdict", (f"{unit.capitalize()} lost", "tokens_lost", spoken)]
-    node, locality = describe_node(result["assumptions"]), Section("Locality", _locality(result["locality"]))
+    node, locality = describe_node(result.assumptions), Section("Locality", _locality(result.locality))
     return Page(
         title="Why the cache misses",
-        subject=describe_subject(result["trace"], result["rules"]),
-        answers=[*_lead(result, unit), *_observed(result["observed"])],
+        subject=describe_subject(result.trace, result.rules),
+        answers=[*_lead(result, unit), *_observed(result.observed)],
         tables=[Table.of("Every cause", rows, columns, text_columns=2)],
         basis=(
             f"Each cause is measured by a replay without it and those before it. Dollars are modelled GPU time: {node}."
@@ -53,13 +54,13 @@ def _verdict(row: Row) -> str:
     return "found" if row["raised"] else {None: "does not apply", 0: "not seen"}.get(row["tokens_lost"], "too small")
 
 
-def _lead(result: Result, unit: str) -> list[str]:
-    if result["hit_ratio"] is None:
+def _lead(result: DiagnosisResult, unit: str) -> list[str]:
+    if result.hit_ratio is None:
         return ["The log has no usable prompts, so it cannot show why tokens miss. Log prompts or block hashes."]
     inputs = "prompts" if unit == "tokens" else "keys"
     state = (
-        f"The system hits {percent(result['hit_ratio'])} of {result['rules']['counts']}; with these "
-        f"{inputs}, an unbounded cache would hit {percent(result['ceiling_hit_ratio'])}."
+        f"The system hits {percent(result.hit_ratio)} of {result.rules['counts']}; with these "
+        f"{inputs}, an unbounded cache would hit {percent(result.ceiling_hit_ratio)}."
     )
     if not (findings := result["findings"]):
         return ["Nothing stands out: no cause of avoidable misses is large.", state]
@@ -81,8 +82,8 @@ def _observed(observed: Row | None) -> list[str]:
     return [" ".join(found)]
 
 
-def _headlines(result: Result) -> list[tuple[str, str]]:
-    shares = {"Hit ratio": result["hit_ratio"], "Reported by the engine": (result["observed"] or {}).get("hit_ratio")}
+def _headlines(result: DiagnosisResult) -> list[tuple[str, str]]:
+    shares = {"Hit ratio": result.hit_ratio, "Reported by the engine": (result.observed or {}).get("hit_ratio")}
     found = [(label, percent(share)) for label, share in shares.items() if share is not None]
     if findings := [row for row in result["findings"] if not row["is_upper_bound"]]:
         found.append(("Lost to the findings", percent(sum(row["share"] or 0 for row in findings))))

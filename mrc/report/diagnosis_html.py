@@ -1,14 +1,15 @@
 """The HTML report of `mrc diagnose`."""
 
+from mrc.diagnosis.result import DiagnosisResult
 from mrc.report.diagnosis import describe
 from mrc.report.figures import Figures, bars
 from mrc.report.html import render
 from mrc.report.page import percent
-from mrc.results import Result, Row
+from mrc.results import Row
 
 
-def as_html(result: Result, command: str) -> bytes:
-    findings_figure(figures := Figures(), result["findings"], result["rules"]["counts"])
+def as_html(result: DiagnosisResult, command: str) -> bytes:
+    findings_figure(figures := Figures(), result["findings"], result.rules["counts"])
     return render(result, describe(result), figures, command)
 
 

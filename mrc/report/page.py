@@ -89,7 +89,9 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.1%}"
 
 
-def usd(amount: float) -> str:
+def usd(amount: float | None) -> str:
+    if amount is None:
+        return UNKNOWN
     size = abs(amount)
     digits = f"{size:,.0f}" if size >= 1000 else f"{size:,.2f}" if size >= 1 or size == 0 else f"{size:#.3g}"
     return f"{'-' if amount < 0 else ''}${digits}"

@@ -1,10 +1,13 @@
 """What the report of `mrc plan` says."""
 
 import shlex
+from collections.abc import Mapping
+from typing import Any
 
+from mrc.planning.result import FleetRow, PlannedFleet, PlanResult
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.page import Column, Note, Page, Section, Table, counted, labelled, listed, percent, usd
-from mrc.results import Result, Row
+from mrc.results import Row
 from mrc.units import format_duration, format_number
 
 _USUAL = {"policy": "lru", "write": "write-through"}
@@ -12,12 +15,12 @@ _FLEET: list[Column] = ["nodes", "hit_ratio", ("p99", "ttft_p99_s"), "usd_per_mt
 _FLEET += [("Meets", "meets_target")]
 
 
-def describe(result: Result) -> Page:
-    command = shlex.join(["mrc", "simulate", "TRACE", *result["best"]["simulate_args"]])
-    reproduce, node = Note("To see this fleet in detail", commands=[command]), describe_node(result["assumptions"])
+def describe(result: PlanResult) -> Page:
+    command = shlex.join(["mrc", "simulate", "TRACE", *result.best["simulate_args"]])
+    reproduce, node = Note("To see this fleet in detail", commands=[command]), describe_node(result.assumptions)
     return Page(
         title="Capacity plan",
-        subject=describe_subject(result["trace"], result["rules"]),
+        subject=describe_subject(result.trace, result.rules),
         answers=[text for say in (_recommendation, _saving, _confidence, _opportunity) for text in say(result)],
         tables=[table(result) for table in (_comparison, _frontier, _next_tib, _stress, _prices, _other_gpus)],
         basis=f"Times and costs are modelled, with whole nodes paid for, busy or idle: {node}.",
@@ -26,8 +29,8 @@ def describe(result: Result) -> Page:
     )
 
 
-def _storage_of(fleet: Row) -> str:
-    def named(tier: Row) -> str:
+def _storage_of(fleet: FleetRow) -> str:
+    def named(tier: Mapping[str, Any]) -> str:
         unusual = [tier[field] for field, usual in _USUAL.items() if tier[field] not in (None, usual)]
         unusual += [f"TTL {format_duration(tier['ttl_s'])}"] if tier["ttl_s"] else []
         each = " each" if tier["instances"] > 1 else ""
@@ -36,17 +39,17 @@ def _storage_of(fleet: Row) -> str:
     return listed([named(tier) for tier in fleet["tiers"] if tier["name"] != "hbm"] or ["HBM only"])
 
 
-def _fleet_of(fleet: Row) -> str:
+def _fleet_of(fleet: FleetRow) -> str:
     nodes = fleet["nodes"]
     routed = f", {fleet['router']} routing" if nodes > 1 else ""
     return f"{counted(nodes, 'node')} of {fleet['gpus']} x {fleet['gpu']}, {_storage_of(fleet)}{routed}"
 
 
-def _recommendation(result: Result) -> list[str]:
-    best, target = result["best"], result["target"]
+def _recommendation(result: PlanResult) -> list[str]:
+    best, target = result.best, result.target
     p99 = format_duration(best["ttft_p99_s"])
     figures = f"{usd(best['usd_per_mtok'])} per million tokens, with the first token in {p99} at p99"
-    if not result["meets_target"]:
+    if not result.meets_target:
         target_s = target["ttft_p99_s"]
         goal = "keeps up within its limits" if target_s is None else f"meets a p99 of {format_duration(target_s)}"
         return [f"No fleet {goal}. The nearest is {_fleet_of(best)}: {figures}.", result["binds"]["message"]]
@@ -63,10 +66,10 @@ def _recommendation(result: Result) -> list[str]:
     return found
 
 
-def _saving(result: Result) -> list[str]:
+def _saving(result: PlanResult) -> list[str]:
     if not (saving := result["saving"]):
         return []
-    monthly, baseline = saving["usd_per_month"], _fleet_of(result["baseline"])
+    monthly, baseline = saving["usd_per_month"], _fleet_of(result.baseline)
     if abs(saving["share"]) < 1e-9:
         text = f"That costs the same as the baseline of {baseline}."
     else:
@@ -80,7 +83,7 @@ def _saving(result: Result) -> list[str]:
         text = f"That {change} ({percent(abs(saving['share']))}) against {baseline}{split}."
     if (share := saving["share_over_hbm_kv_router"] or 0) > 0:
         text += f" Against the cheapest HBM-only fleet with a KV router it saves {percent(share)}."
-    if result["hbm_kv_router"] is None:
+    if result.hbm_kv_router is None:
         text += " No HBM-only fleet with a KV router was found that meets the target."
     if saving["purchase_usd"]:
         months = saving["payback_months"]
@@ -89,18 +92,18 @@ def _saving(result: Result) -> list[str]:
     return [text]
 
 
-def _confidence(result: Result) -> list[str]:
-    if not (drawn := result["resampled"]):
+def _confidence(result: PlanResult) -> list[str]:
+    if not (drawn := result.resampled):
         return []
     p99_s, cost = drawn["ttft_p99_s"], drawn["usd_per_mtok"]
     text = (
         f"Over {drawn['samples']} resamplings of the conversations, p99 ranges from {format_duration(p99_s['low'])} to "
         f"{format_duration(p99_s['high'])} and the cost from {usd(cost['low'])} to {usd(cost['high'])}"
     )
-    return [text + ("." if result["target"]["is_knee"] else f"; {drawn['meeting_target']} of them meet the target.")]
+    return [text + ("." if result.target["is_knee"] else f"; {drawn['meeting_target']} of them meet the target.")]
 
 
-def _opportunity(result: Result) -> list[str]:
+def _opportunity(result: PlanResult) -> list[str]:
     found, best = [], result["best"]
     if (chance := result["opportunity"]) and chance["meets_target"] and chance["hit_ratio"] > best["hit_ratio"] + 0.005:
         frees_a_node = chance["nodes"] < best["nodes"]
@@ -116,48 +119,48 @@ def _opportunity(result: Result) -> list[str]:
     return found
 
 
-def _headlines(result: Result) -> list[tuple[str, str]]:
+def _headlines(result: PlanResult) -> list[tuple[str, str]]:
     columns = ("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_month"), ("First token, p99", "ttft_p99_s")
-    baseline = dict(labelled(result["baseline"], columns))
-    found = [(f"{label}\nbaseline: {baseline[label]}", value) for label, value in labelled(result["best"], columns)]
-    return found + ([("Saving on the baseline", percent(result["saving"]["share"]))] if result["saving"] else [])
+    baseline = dict(labelled(result.baseline, columns))
+    found = [(f"{label}\nbaseline: {baseline[label]}", value) for label, value in labelled(result.best, columns)]
+    return found + ([("Saving on the baseline", percent(result.saving["share"]))] if result.saving else [])
 
 
 def _settings(row: Row) -> Note:
     return Note(row["engine"], [f"It does not offer {listed(row['lacks'])}."] if row["lacks"] else [], row["commands"])
 
 
-def _scalars(row: Row) -> Row:
+def _scalars(row: Mapping[str, Any]) -> Row:
     """What a CSV file can hold."""
     return {field: value for field, value in row.items() if not isinstance(value, list | dict)}
 
 
-def _flat(fleet: Row) -> Row:
+def _flat(fleet: PlannedFleet) -> Row:
     return _scalars(fleet) | {"storage": _storage_of(fleet), "simulate_args": shlex.join(fleet["simulate_args"])}
 
 
-def _comparison(result: Result) -> Table:
+def _comparison(result: PlanResult) -> Table:
     names = {"best": "Plan", "baseline": "Baseline", "hbm_kv_router": "KV router alone"}
     rows = [{"fleet": label} | _flat(result[name]) for name, label in names.items() if result[name]]
     return Table.of("The plan and its rivals", rows, ["fleet", "storage", "router", *_FLEET], text_columns=3)
 
 
-def _frontier(result: Result) -> Table:
+def _frontier(result: PlanResult) -> Table:
     rows = list(map(_flat, result["frontier"]))
     return Table.of("The frontier of cost against p99", rows, ["storage", "gpu", *_FLEET], text_columns=2)
 
 
-def _next_tib(result: Result) -> Table:
+def _next_tib(result: PlanResult) -> Table:
     columns: list[Column] = ["tier", ("More hits", "hit_ratio_gain"), ("GPU time saved a month", "worth_usd_per_month")]
     columns += [("Break-even $/GB-month", "break_even_usd_per_gb_month"), ("Price", "usd_per_gb_month")]
     return Table.of("What the next TiB is worth", result["next_tib"], columns)
 
 
-def _stress(result: Result) -> Table:
+def _stress(result: PlanResult) -> Table:
     return Table.of("Under growth and faults", result["stress"], ["case", *_FLEET])
 
 
-def _prices(result: Result) -> Table:
+def _prices(result: PlanResult) -> Table:
     rows = [
         _scalars(row) | {"then": _fleet_of(row["best_then"]) if row["regret"] else "the same"}
         for row in result["prices"]
@@ -166,6 +169,6 @@ def _prices(result: Result) -> Table:
     return Table.of("At other prices", rows, [*columns, ("Above the best", "regret", percent)], text_columns=2)
 
 
-def _other_gpus(result: Result) -> Table:
+def _other_gpus(result: PlanResult) -> Table:
     rows = [_scalars(row) | {"storage": _storage_of(row["plan"])} for row in result["other_gpus"]]
     return Table.of("On other GPUs", rows, ["gpu", "storage", *_FLEET], text_columns=2)

@@ -1,5 +1,6 @@
 """The HTML report of `mrc plan`."""
 
+from mrc.planning.result import PlanReport
 from mrc.report import figures as plot
 from mrc.report.analysis_html import ttl_surface
 from mrc.report.diagnosis import findings_section
@@ -10,30 +11,29 @@ from mrc.report.page import usd
 from mrc.report.plan import describe
 from mrc.report.simulation import link_table, part_name, tier_table
 from mrc.report.simulation_html import curve_with_tiers, over_time, paths
-from mrc.results import Result
 from mrc.units import format_duration
 
 #: Fleets slower than this multiple of the plan's p99 would flatten the rest.
 _SLOWEST_SHOWN = 5
 
 
-def as_html(result: Result, command: str) -> bytes:
-    page, figures, simulation = describe(result), Figures(), result["simulation"]
+def as_html(result: PlanReport, command: str) -> bytes:
+    page, figures, simulation = describe(result), Figures(), result.simulation
     page.tables.extend([tier_table(simulation), link_table(simulation)])
     page.sections.insert(0, findings_section("Why the baseline misses", result["findings"]))
-    curve_with_tiers(figures, result["explorer"], simulation["tiers"])
+    curve_with_tiers(figures, result.explorer, simulation["tiers"])
     _costs(figures, result)
     _frontier(figures, result)
-    ttl_surface(figures, result["analysis"])
+    ttl_surface(figures, result.analysis)
     paths(figures, simulation)
     over_time(figures, simulation)
     findings_figure(figures, result["findings"], "input tokens")
     return render(result, page, figures, command)
 
 
-def _costs(figures: Figures, result: Result) -> None:
+def _costs(figures: Figures, result: PlanReport) -> None:
     fleets = {"plan": result["best"], "baseline": result["baseline"]}
-    parts = [part for part in result["best"]["cost_parts"] if any(row["cost_parts"][part] for row in fleets.values())]
+    parts = [part for part in result.best["cost_parts"] if any(row["cost_parts"][part] for row in fleets.values())]
     monthly = {
         name: [row["cost_parts"][part] * row["usd_per_month"] / row["usd"] for part in parts]
         for name, row in fleets.items()
@@ -43,20 +43,18 @@ def _costs(figures: Figures, result: Result) -> None:
         plot.bars(axes, list(map(part_name, parts)), monthly, usd, "Cost per month")
 
 
-def _frontier(figures: Figures, result: Result) -> None:
-    best, target_s = result["best"], result["target"]["ttft_p99_s"]
+def _frontier(figures: Figures, result: PlanReport) -> None:
+    best, target_s = result.best, result.target["ttft_p99_s"]
     slowest_s = _SLOWEST_SHOWN * max(best["ttft_p99_s"], target_s or 0)
     rows = [row for row in result["frontier"] if row["ttft_p99_s"] <= slowest_s]
     caption = "The quickest fleet found at each cost. The plan is the leftmost at or below the target."
     with figures.add("Latency against cost", caption) as axes:
         plot.line(axes, rows, "usd_per_mtok", "ttft_p99_s", "frontier", color=MUTED, marker="o", drawstyle="steps-post")
-        for label, fleet, marker, colour in (
-            ("baseline", result["baseline"], "s", INK),
-            ("plan", best, "D", PALETTE[0]),
-        ):
+        marks = ("baseline", result["baseline"], "s", INK), ("plan", result["best"], "D", PALETTE[0])
+        for label, fleet, marker, colour in marks:
             if fleet["ttft_p99_s"] <= slowest_s:
                 axes.plot(fleet["usd_per_mtok"], fleet["ttft_p99_s"], marker, color=colour, markersize=9, label=label)
-        if target_s is not None and not result["target"]["is_knee"]:
+        if target_s is not None and not result.target["is_knee"]:
             axes.axhline(target_s, color=INK, linestyle=":", label="target")
         plot.format_ticks(axes.xaxis, usd)
         axes.locator_params("x", nbins=6)

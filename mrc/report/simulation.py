@@ -1,5 +1,6 @@
 """What the report of `mrc simulate` says."""
 
+from mrc.analysis.simulation.result import SimulationResult
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.page import (
     UNKNOWN,
@@ -15,7 +16,7 @@ from mrc.report.page import (
     spoken,
     usd,
 )
-from mrc.results import Result, Row
+from mrc.results import Row
 from mrc.units import format_duration, format_number
 
 _AXES = {"what": "absent", "path": "path", "why": "cause"}
@@ -24,13 +25,13 @@ _HEADLINES: list[Column] = ["hit_ratio", ("First token, p99", "ttft_p99_s"), ("S
 _HEADLINES += [("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_month")]
 
 
-def describe(result: Result) -> Page:
+def describe(result: SimulationResult) -> Page:
     tables = [tier_table(result), link_table(result), _miss_table(result), _cost_table(result)]
     tables += [_account_table(result), _class_table(result), _budget_table(result["budgets"]), _observed_table(result)]
-    node = describe_node(result["assumptions"])
+    node = describe_node(result.assumptions)
     return Page(
         title="Fleet simulation",
-        subject=describe_subject(result["trace"], result["rules"]),
+        subject=describe_subject(result.trace, result.rules),
         answers=[text for say in (_hits, _latency, _load, _money, _work, _budgets, _observed) for text in say(result)],
         tables=tables,
         basis=f"Times and costs are modelled: {_describe_fleet(result)}; each node runs {node}.",
@@ -38,24 +39,24 @@ def describe(result: Result) -> Page:
     )
 
 
-def _describe_fleet(result: Result) -> str:
-    nodes, tiers = result["nodes"], [" ".join(filter(None, (tier["size"], tier["name"]))) for tier in result["tiers"]]
-    routed = f" behind a {result['assumptions']['router']} router" if nodes > 1 else ""
+def _describe_fleet(result: SimulationResult) -> str:
+    nodes, tiers = result.nodes, [" ".join(filter(None, (tier["size"], tier["name"]))) for tier in result["tiers"]]
+    routed = f" behind a {result.assumptions['router']} router" if nodes > 1 else ""
     return f"{counted(nodes, 'node')}{routed}, with {listed(tiers)}"
 
 
-def _hits(result: Result) -> list[str]:
-    if result["hit_ratio"] is None:
+def _hits(result: SimulationResult) -> list[str]:
+    if result.hit_ratio is None:
         return []
     parts = [f"{percent(tier['hit_ratio'])} in {tier['name']}" for tier in result["tiers"]]
     split = f": {listed(parts)}" if len(parts) > 1 else ""
-    text = f"Hits: {percent(result['hit_ratio'])} of {result['rules']['counts']}{split}."
-    if len(parts) > 1 and result["effective_latency_ns"] is not None:
-        text += f" The effective latency of a hit is {format_duration(result['effective_latency_ns'] / 1e9)}."
+    text = f"Hits: {percent(result.hit_ratio)} of {result.rules['counts']}{split}."
+    if len(parts) > 1 and result.effective_latency_ns is not None:
+        text += f" The effective latency of a hit is {format_duration(result.effective_latency_ns / 1e9)}."
     return [text]
 
 
-def _latency(result: Result) -> list[str]:
+def _latency(result: SimulationResult) -> list[str]:
     names = {"ttft": "First token", "token": "Each further token", "step": "A step"}
     found = [
         f"{label}: p50 {format_duration(result[f'{name}_p50_s'])}, p99 {format_duration(result[f'{name}_p99_s'])}."
@@ -65,30 +66,30 @@ def _latency(result: Result) -> list[str]:
     return [" ".join(found)] if found else []
 
 
-def _load(result: Result) -> list[str]:
-    found = ["Overloaded."] * result["overloaded"]
-    if result["tipping_load"] is not None:
-        found.append(f"It tips over at about {result['tipping_load']:.2g} times the trace's rate.")
-    if (added := result["misses_added_by_queueing"]) and added["recomputed"] > 0:
+def _load(result: SimulationResult) -> list[str]:
+    found = ["Overloaded."] * result.overloaded
+    if result.tipping_load is not None:
+        found.append(f"It tips over at about {result.tipping_load:.2g} times the trace's rate.")
+    if (added := result.misses_added_by_queueing) and added["recomputed"] > 0:
         found.append(f"Queueing and running requests added {spoken(added['recomputed'])} recomputed tokens.")
     return [" ".join(found)] if found else []
 
 
-def _money(result: Result) -> list[str]:
-    if result["usd_per_mtok"] is None:
-        return [] if result["usd"] is None else [f"Cost: {usd(result['usd'])} for the trace."]
-    per_output = result["usd_per_output_mtok"]
+def _money(result: SimulationResult) -> list[str]:
+    if result.usd_per_mtok is None:
+        return [] if result.usd is None else [f"Cost: {usd(result.usd)} for the trace."]
+    per_output = result.usd_per_output_mtok
     output = "" if per_output is None else f" ({usd(per_output)} per million output)"
     return [
-        f"Cost: {usd(result['usd_per_mtok'])} per million tokens{output}, or {usd(result['usd_per_month'])} a month. "
-        f"Paying only for the work done, {usd(result['elastic_usd_per_mtok'])}."
+        f"Cost: {usd(result.usd_per_mtok)} per million tokens{output}, or {usd(result.usd_per_month)} a month. "
+        f"Paying only for the work done, {usd(result.elastic_usd_per_mtok)}."
     ]
 
 
-def _work(result: Result) -> list[str]:
+def _work(result: SimulationResult) -> list[str]:
     work = result["throughput"]
-    if result["trace"]["kind"] == "object" and work.get("decode_tokens_per_s") and result["miss_bytes_per_token"]:
-        moved = f"{gigabytes(result['miss_bytes_per_token'])} GB"
+    if result.trace["kind"] == "object" and work.get("decode_tokens_per_s") and result.miss_bytes_per_token:
+        moved = f"{gigabytes(result.miss_bytes_per_token)} GB"
         return [f"Decode: {format_number(work['decode_tokens_per_s'])} tokens/s, with {moved} fetched for each."]
     if work.get("prefill_tokens_per_s") is None:
         return []
@@ -100,13 +101,13 @@ def _work(result: Result) -> list[str]:
     ]
 
 
-def _budgets(result: Result) -> list[str]:
+def _budgets(result: SimulationResult) -> list[str]:
     broken = [f"{_class_name(row)} {_measure(row)}" for row in result["budgets"] if not row["met"]]
     return [f"Broken budgets: {listed(broken)}." if broken else "Every budget is met."] if result["budgets"] else []
 
 
-def _observed(result: Result) -> list[str]:
-    if not (observed := result["observed"]):
+def _observed(result: SimulationResult) -> list[str]:
+    if not (observed := result.observed):
         return []
     side = "below" if observed["gap"] < 0 else "above"
     text = f"Production hits {percent(observed['hit_ratio'])}, {abs(observed['gap']) * 100:.1f} points {side} this."
@@ -120,7 +121,7 @@ def _observed(result: Result) -> list[str]:
     return [text]
 
 
-def tier_table(result: Result | Row) -> Table:
+def tier_table(result: SimulationResult | Row) -> Table:
     parts = {part["name"]: part["part_ns"] / 1e9 for part in result["latency_parts"]}
     columns: list[Column] = [("Tier", "name"), "size", ("Hits", "hit_ratio"), ("Matched", "mean_matched_tokens")]
     columns += ["read_bytes", "written_bytes", ("Evictions", "evictions", spoken), "latency_part_s"]
@@ -128,14 +129,14 @@ def tier_table(result: Result | Row) -> Table:
     return Table.of("Tiers", [tier | {"latency_part_s": parts.get(tier["name"])} for tier in result["tiers"]], columns)
 
 
-def link_table(result: Result | Row) -> Table:
+def link_table(result: SimulationResult | Row) -> Table:
     columns: list[Column] = [("Link", "name"), "read_bytes", "written_bytes"]
     columns += [("Per output token", "bytes_per_output_token"), "mean_use", "peak_use"]
     columns += [("Joules", "joules", format_number)]
     return Table.of("Links", result["links"], columns)
 
 
-def _miss_table(result: Result) -> Table:
+def _miss_table(result: SimulationResult) -> Table:
     misses = result["misses"]
     weight = "bytes" if misses["bytes"] else "count"
     rows = [
@@ -144,7 +145,7 @@ def _miss_table(result: Result) -> Table:
         for row in misses[axis]
         if row[weight]
     ]
-    unit = result["rules"]["counts"].split()[-1].capitalize()
+    unit = result.rules["counts"].split()[-1].capitalize()
     columns: list[Column] = [("By", "axis"), ("Kind", "name"), (unit, "count", spoken), "bytes", "share"]
     return Table.of(f"Misses of {result['tiers'][0]['name']}", rows, columns, text_columns=2)
 
@@ -153,7 +154,7 @@ def part_name(part: str) -> str:
     return part.replace("gpu_", "GPU ")
 
 
-def _cost_table(result: Result) -> Table:
+def _cost_table(result: SimulationResult) -> Table:
     columns: list[Column] = [
         ("Part", "part", part_name),
         ("Provisioned", "provisioned_usd"),
@@ -162,7 +163,7 @@ def _cost_table(result: Result) -> Table:
     return Table.of("Cost of the trace", [row for row in result["cost_parts"] if row["provisioned_usd"]], columns)
 
 
-def _account_table(result: Result) -> Table:
+def _account_table(result: SimulationResult) -> Table:
     def time_counted(row: Row) -> str:
         extras = ("idle", "warmup", "failed_retries", "wasted_speculation")
         return ", ".join(["work", *(name.split("_")[-1] for name in extras if row[name])])
@@ -173,7 +174,7 @@ def _account_table(result: Result) -> Table:
     return Table.of("Accounting rules", rows, columns, text_columns=3)
 
 
-def _class_table(result: Result) -> Table:
+def _class_table(result: SimulationResult) -> Table:
     rows = sorted(result["classes"], key=lambda row: -row["total"]) if len(result["classes"]) > 1 else []
     columns: list[Column] = [("Class", "name"), "steps", "hit_ratio", ("p50", "p50_s"), ("p99", "p99_s")]
     return Table.of("Classes", rows[:_CLASSES_SHOWN], columns)
@@ -199,6 +200,6 @@ def _budget_table(rows: list[Row]) -> Table:
     return Table("Budgets", ["Class", "Measure", "Limit", "Value", "Verdict"], cells, rows, text_columns=2)
 
 
-def _observed_table(result: Result) -> Table:
+def _observed_table(result: SimulationResult) -> Table:
     columns: list[Column] = [("If", "message"), "hit_ratio", ("Of the gap", "share_of_gap")]
     return Table.of("Likely causes of the gap to production", (result["observed"] or {}).get("causes", []), columns)

@@ -5,17 +5,18 @@ from contextlib import contextmanager
 
 from matplotlib.axes import Axes
 
+from mrc.analysis.simulation.result import SimulationResult
 from mrc.report import figures as plot
 from mrc.report.figures import DASHED, DOTTED, INK, MAIN, Figures
 from mrc.report.html import render
 from mrc.report.page import count, spoken, usd
 from mrc.report.simulation import describe, part_name
-from mrc.results import Result, Row
+from mrc.results import Row
 from mrc.units import format_bytes, format_duration
 
 
-def as_html(result: Result, command: str) -> bytes:
-    curve_with_tiers(figures := Figures(), result.to_dict().get("explorer"), result["tiers"])
+def as_html(result: SimulationResult, command: str) -> bytes:
+    curve_with_tiers(figures := Figures(), result.explorer, result["tiers"])
     for draw in (_cost_parts, paths, _causes, over_time, _backlog, _by_hit_ratio, _by_context):
         draw(figures, result)
     return render(result, describe(result), figures, command)
@@ -42,15 +43,15 @@ def curve_with_tiers(figures: Figures, explorer: Row | None, tiers: list[Row]) -
         plot.percent_axis(axes, "Hit ratio")
 
 
-def _cost_parts(figures: Figures, result: Result) -> None:
-    if rows := [row for row in result["cost_parts"] if row["provisioned_usd"] and result["usd_per_month"]]:
+def _cost_parts(figures: Figures, result: SimulationResult) -> None:
+    if rows := [row for row in result["cost_parts"] if row["provisioned_usd"] and result.usd_per_month]:
         caption = "Whole nodes are paid for, busy or idle. So a cache pays only if it lets a node go or meets a target."
         with figures.add("Where the money goes", caption) as axes:
-            monthly = [row["provisioned_usd"] * result["usd_per_month"] / result["usd"] for row in rows]
+            monthly = [row["provisioned_usd"] * result.usd_per_month / result.usd for row in rows]
             plot.bars(axes, [part_name(row["part"]) for row in rows], {"": monthly}, usd, "Cost per month")
 
 
-def paths(figures: Figures, result: Result | Row) -> None:
+def paths(figures: Figures, result: SimulationResult | Row) -> None:
     if result["misses"]["bytes"]:
         recomputed = next(row["bytes"] for row in result["misses"]["path"] if row["name"] == "recompute")
         top = result["tiers"][0]
@@ -62,12 +63,12 @@ def paths(figures: Figures, result: Result | Row) -> None:
             plot.bars(axes, [*(link["name"] for link in links), "computed"], series, format_bytes, "Bytes in the trace")
 
 
-def _causes(figures: Figures, result: Result) -> None:
-    if result["misses"]["count"]:
-        rows = result["misses"]["why"]
+def _causes(figures: Figures, result: SimulationResult) -> None:
+    if result.misses["count"]:
+        rows = result.misses["why"]
         caption = "No cache can save cold misses. Room saves capacity misses, and a better router those of routing."
         with figures.add(f"Why {result['tiers'][0]['name']} missed", caption) as axes:
-            label = f"Missed {result['rules']['counts']}"
+            label = f"Missed {result.rules['counts']}"
             plot.bars(axes, [row["name"] for row in rows], {"": [row["count"] for row in rows]}, spoken, label)
 
 
@@ -78,7 +79,7 @@ def _against_time(figures: Figures, what: str, caption: str) -> Iterator[Axes]:
         plot.time_axis(axes)
 
 
-def over_time(figures: Figures, result: Result | Row) -> None:
+def over_time(figures: Figures, result: SimulationResult | Row) -> None:
     if len(rows := result["over_time"]) < 2:
         return
     caption = "If it still climbs at the end, the trace is too short to fill the caches. Dips are bursts of new data."
@@ -96,7 +97,7 @@ def over_time(figures: Figures, result: Result | Row) -> None:
             plot.label_axis(axes, name, format_duration)
 
 
-def _backlog(figures: Figures, result: Result) -> None:
+def _backlog(figures: Figures, result: SimulationResult) -> None:
     if len(rows := result["over_time"]) > 1 and any(row["queue_depth"] for row in rows):
         caption = "The mean number waiting in the whole fleet. It should keep falling back."
         with _against_time(figures, "Queue depth", caption) as axes:
@@ -109,7 +110,7 @@ def _backlog(figures: Figures, result: Result) -> None:
             plot.label_axis(axes, f"Fetches per {format_duration(rows[1]['start_s'] - rows[0]['start_s'])}", count)
 
 
-def _by_hit_ratio(figures: Figures, result: Result) -> None:
+def _by_hit_ratio(figures: Figures, result: SimulationResult) -> None:
     if not (rows := result["by_hit_ratio"]) or not rows[0]["output_tokens_per_node_s"]:
         return
     top = result["tiers"][0]
@@ -130,7 +131,7 @@ def _by_hit_ratio(figures: Figures, result: Result) -> None:
         plot.percent_axis(axes, "Share of GPU time")
 
 
-def _by_context(figures: Figures, result: Result) -> None:
+def _by_context(figures: Figures, result: SimulationResult) -> None:
     if rows := result["by_context"]:
         caption = "For the trace's mean reply. Where prefill is most of the work, the cache decides the cost."
         with figures.add("Prefill's share of the work", caption) as axes:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from mrc.analysis.result import AnalysisResult
 from mrc.report.page import Column, Table, gigabytes, percent
-from mrc.results import Result, Row
+from mrc.results import Row
 from mrc.units import format_bytes, format_number
 
 PER_TOKEN_COLUMNS: list[Column] = [("GB/token", "miss_bytes_per_token", gigabytes)]
@@ -18,13 +19,13 @@ def has_tokens(trace: dict[str, Any]) -> bool:
     return bool(trace["kind"] == "object" and trace["output_tokens"] is not None)
 
 
-def answers(result: Result) -> list[str]:
+def answers(result: AnalysisResult) -> list[str]:
     found = []
-    if (token_bytes := result["trace"].get("bytes_per_pass")) and "lru" in {row["policy"] for row in result["curves"]}:
-        what = "token" if result["trace"]["decode_batch"] == 1 else f"batch of {result['trace']['decode_batch']}"
+    if (token_bytes := result.trace.get("bytes_per_pass")) and "lru" in {row["policy"] for row in result["curves"]}:
+        what = "token" if result.trace["decode_batch"] == 1 else f"batch of {result.trace['decode_batch']}"
         found.append(f"One {what} touches {format_bytes(token_bytes)}. Below that, LRU's hits fall off a cliff.")
-    if offload := result.to_dict().get("offload"):
-        found += [_budget(offload, result["assumptions"]), *_fastest(offload), *_target(offload)]
+    if offload := result.offload:
+        found += [_budget(offload, result.assumptions), *_fastest(offload), *_target(offload)]
     return found
 
 
@@ -82,8 +83,8 @@ def _target(offload: Row) -> list[str]:
     return [f"{wanted} over the link needs {cache}, which takes {memory} GB of GPU memory in all."]
 
 
-def tables(result: Result) -> list[Table]:
-    offload, batching, found = result.to_dict().get("offload"), result.to_dict().get("batching"), []
+def tables(result: AnalysisResult) -> list[Table]:
+    offload, batching, found = result.offload, result["batching"], []
     if offload and offload["ways"]:
         rows = [row | {"kept": _way(row), "rest": _misses(row)} for row in offload["ways"]]
         columns: list[Column] = [("On the GPU", "kept"), ("The rest is", "rest"), "hit_ratio"]
