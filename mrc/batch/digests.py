@@ -10,7 +10,7 @@ import msgspec
 
 import mrc
 from mrc.errors import MrcError
-from mrc.jit.kernels import sources_in_reach
+from mrc.jit.reach import sources_in_reach
 from mrc.policies.spec import PolicySpec
 
 #: They change no figure. Presets of recipes enter a key as the recipe itself.

@@ -95,12 +95,12 @@ def _hold(
         free += item_or(held, step, 0)
         for entry in range(start, end):
             free += needs.count(entry) if held is None else 0
-            need, length = as_int(needed_by[entry]), as_int(item_or(lengths, entry, 1))
-            if need >= 0:
-                free -= length
-                needs.add(need)
-                if held is not None:
-                    held[need] += length
+            need = as_int(needed_by[np.uint64(entry)])
+            length = as_int(item_or(lengths, entry, 1)) * (need >= 0)
+            free -= length
+            needs.add(max(need, 0), need >= 0)
+            if held is not None:
+                held[need] += length
         while free < 0:
             last = needs.highest()
             dropped = min(as_int(item_or(held, last, 1)), -free)

@@ -20,7 +20,6 @@ from numba.extending import register_jitable
 from mrc.jit.folder import load, save, turn_to_compile
 from mrc.jit.inlining import INLINED, InplaceCompiler
 from mrc.jit.reach import kernel_key
-from mrc.jit.reach import sources_in_reach as sources_in_reach
 from mrc.jit.structs import image_of, is_struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])

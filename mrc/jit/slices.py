@@ -32,15 +32,20 @@ class Stopped(BaseException):
 
 
 class StoppablePool(ThreadPoolExecutor):
-    """Threads whose loops stop at `shutdown(cancel_futures=True)`, as do those of the pools that they make."""
+    """Threads whose loops stop at `shutdown(cancel_futures=True)`, as do those of the pools that they make.
+
+    Work runs in its caller's context, and so uncompiled if the caller is.
+    """
 
     def __init__(self, threads: int) -> None:
         self._stop = threading.Event()
-        super().__init__(threads, initializer=_stop_signals.set, initargs=((*_stop_signals.get(), self._stop),))
+        super().__init__(threads)
 
     def submit(self, work: Callable[..., Value], /, *args: Any, **keywords: Any) -> Future[Value]:
+        context = copy_context()
+        context.run(_stop_signals.set, (*_stop_signals.get(), self._stop))
         # Python joins a pool's threads at exit, so they must not be the ones that wait for the compiler.
-        return super().submit(interruptible, partial(work, *args, **keywords))
+        return super().submit(context.run, interruptible, partial(work, *args, **keywords))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if cancel_futures:
