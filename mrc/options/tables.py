@@ -34,7 +34,7 @@ def with_known_keys(table: Any, known: Collection[str], where: str) -> dict[str,
 
 
 def field_names(kind: type[msgspec.Struct]) -> list[str]:
-    return [field.encode_name for field in msgspec.structs.fields(kind)]
+    return list(keys_of(kind))
 
 
 def spelled_out(table: Any, known: list[str], where: str) -> dict[str, Any]:

@@ -49,7 +49,8 @@ class Search:
         self.simulator, self.setup, self.bounds = simulator, simulator.setup, Bounds(simulator.runner)
         self._on_replay, self._exhaustive, self.was_cut_short = on_replay, exhaustive, False
         self.layout = lru_cache(_LAYOUTS_KEPT)(self._layout)
-        self.arguments = cache(self._arguments)
+        self.arguments, options, catalog = cache(self._arguments), self.setup.options, self.setup.catalog
+        self._with_tiers = cache(lambda flags: load_system(options.changed(tier=flags), catalog))
         self.node_counts, self.storages = cache(self._node_counts), cache(self._useful_storages)
         #: By their arguments, since spaces overlap.
         self._evaluations: dict[tuple[str, ...], Evaluation] = {}
@@ -61,8 +62,8 @@ class Search:
         return tuple(FleetOptions(**{**changes, **self.setup.options.given, **changes}).to_arguments())
 
     def _layout(self, candidate: Candidate) -> Layout:
-        options = self.setup.options.changed(**candidate.changes())
-        return self.simulator.lay_out(load_system(options, self.setup.catalog))
+        changes = candidate.changes()
+        return self.simulator.lay_out(self._with_tiers(changes.pop("tier", ())).changed(**changes))
 
     def run(self, system: System, simulator: Simulator | None = None) -> SimulationRun:
         """Of a fleet outside the search."""

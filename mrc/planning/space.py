@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -111,7 +112,7 @@ class Candidate(NamedTuple):
                 flags.append(",".join([f"{name}={sizes[name]}" if name in sizes else name, *words]))
         present = {tier.name for tier in self.space.base.tiers}
         flags += [f"{name}=0" for name, size in sizes.items() if size == NONE and name in present]
-        changed = {"nodes": self.nodes, "gpu": self.gpu, "router": self.router, "tier": flags}
+        changed = {"nodes": self.nodes, "gpu": self.gpu, "router": self.router, "tier": tuple(flags)}
         return {name: value for name, value in changed.items() if value}
 
 
@@ -164,6 +165,7 @@ def _tier_grids(flags: Iterable[str], catalog: Catalog) -> dict[str, tuple[str, 
     return grids
 
 
+@cache
 def size_bytes(size: str) -> int:
     return 0 if size == NONE else parse_bytes(size, "the size")
 
