@@ -111,11 +111,11 @@ def _geometry(config: _Config) -> dict[str, Any]:
 
 
 def _full_layer_kv_scale(config: _Config, kinds: list[str], kv_heads: int, head_dim: int) -> float:
-    by_layer = {int(layer): own for layer, own in config.first("per_layer_config", default={}).items()}
-    own = _Config(config | by_layer.get(kinds.index("full"), {}) if "full" in kinds else config)
-    own_heads = own.first("num_global_key_value_heads", "num_key_value_heads", default=kv_heads)
-    own_dim = own.first("global_head_dim", "head_dim", default=head_dim)
-    return float(own_heads * own_dim / (kv_heads * head_dim)) if "window" in kinds and kv_heads else 1.0
+    by_layer = {int(layer): keys for layer, keys in config.first("per_layer_config", default={}).items()}
+    full = _Config(config | by_layer.get(kinds.index("full"), {}) if "full" in kinds else config)
+    full_heads = full.first("num_global_key_value_heads", "num_key_value_heads", default=kv_heads)
+    full_dim = full.first("global_head_dim", "head_dim", default=head_dim)
+    return float(full_heads * full_dim / (kv_heads * head_dim)) if "window" in kinds and kv_heads else 1.0
 
 
 def _ffn_width(config: _Config, hidden: int) -> int:

@@ -61,7 +61,7 @@ class Moe(ModelWorkload, frozen=True, kw_only=True, tag="moe"):
         if prompt:
             choices = np.concatenate([router.choose(part) for part in token_batches(0, prompt, draws)])
             prefills = [Routing.of_array(choices[:, sequence], prompt) for sequence in range(batch)]
-            yield self._table(Routing.in_turn(prefills), 0)
+            yield self._table(Routing.concatenated(prefills), 0)
             first_step = batch * choices.shape[2]
         for numbers in token_batches(prompt, prompt + tokens, draws):
             choices = router.choose(numbers)

@@ -42,7 +42,7 @@ class Routing:
         )
 
     @classmethod
-    def in_turn(cls, parts: list["Routing"]) -> "Routing":
+    def concatenated(cls, parts: list["Routing"]) -> "Routing":
         """The sequences one after another."""
         first_passes = np.cumsum([0, *(int(part.passes.max(initial=-1)) + 1 for part in parts)])
         first_tokens = np.cumsum([0, *(len(part.passes) for part in parts)])

@@ -49,7 +49,7 @@ SEQUENCES = [
     np.argsort(np.random.default_rng(seed).random((PROMPT + DECODED, LAYERS, EXPERTS)))[..., :TOP_K] for seed in (0, 1)
 ]
 TRACE = ObjectTrace.build(
-    Routing.in_turn([Routing.of_array(own, PROMPT) for own in SEQUENCES]).table(), Provenance(), "routing"
+    Routing.concatenated([Routing.of_array(own, PROMPT) for own in SEQUENCES]).table(), Provenance(), "routing"
 )
 
 

@@ -203,6 +203,11 @@ def test_a_log_without_prompts_still_gives_its_hit_rate_load_and_cost(run, tmp_p
     assert "The engine reported hitting 25.0%" in run("diagnose", tmp_path / "usage.csv").stdout
 
 
+def test_a_budget_for_a_tier_that_is_not_there_is_refused():
+    with pytest.raises(mrc.MrcError, match="Did you mean 'dram'"):
+        mrc.diagnose(requests([0], [[(0, 64)]]), tier="dram=1TiB", budget="drm=1%")
+
+
 def test_locality_tells_a_policy_from_a_layout():
     with uncompiled():
         scattered = mrc.diagnose(pa.table({"key": np.random.default_rng(0).zipf(1.1, 600) % 1000 * 1009})).locality
@@ -221,7 +226,7 @@ def test_objects_are_diagnosed_too():
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_comparing_and_splicing_paths_equal_their_twins(seed):
+def test_comparing_and_splicing_paths_equal_the_naive_ones(seed):
     def spelled(paths):
         offsets, chains, tokens = paths
         return [

@@ -1,4 +1,4 @@
-"""The fleet's loops against their twins, the one-pass curves and the single cache."""
+"""The fleet's loops against naive ones, the one-pass curves and the single cache."""
 
 import random
 from collections import Counter
@@ -53,10 +53,10 @@ def unlogged(case):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_tiers_on_nodes_equal_their_twin(seed):
+def test_tiers_on_nodes_equal_the_naive_ones(seed):
     rng, case = random.Random(seed), unlogged(Case.random(SHAPES[seed % 2], seed, scale=2))
     nodes, ttls_us = rng.choice([1, 2, 3]), [None, None, 4_000_000, 20_000_000] if seed % 3 else [None]
-    twins = [
+    naive_tiers = [
         naive.Tier(
             rng.choice([1, 3, 8, 30]),
             rng.choice(WRITES) if at else WRITES[0],
@@ -65,17 +65,17 @@ def test_tiers_on_nodes_equal_their_twin(seed):
         )
         for at in range(rng.choice([1, 2, 3]))
     ]
-    fleet = naive.Fleet(twins, nodes)
+    fleet = naive.Fleet(naive_tiers, nodes)
     for index, step in enumerate(case.naive_steps()):
         fleet.serve(index, step)
     tiers = [
         tier(
-            twin.capacity,
-            write=WRITES.index(twin.write),
-            sharing_nodes=nodes if twin.is_shared else 1,
-            ttl_us=twin.ttl_us,
+            naive_tier.capacity,
+            write=WRITES.index(naive_tier.write),
+            sharing_nodes=nodes if naive_tier.is_shared else 1,
+            ttl_us=naive_tier.ttl_us,
         )
-        for twin in twins
+        for naive_tier in naive_tiers
     ]
     outcome = replay_fleet(case.runner(), fleet_params(tiers, nodes), timed=False)
     counted = outcome.prompts.tokens.sum(axis=0)
@@ -83,7 +83,7 @@ def test_tiers_on_nodes_equal_their_twin(seed):
         +Counter({(source, CAUSES[cause]): counted[source, cause] for source, cause in np.ndindex(counted.shape)})
         == +fleet.counts
     )
-    assert outcome.tiers["written"].tolist() == [twin.written for twin in twins]
+    assert outcome.tiers["written"].tolist() == [naive_tier.written for naive_tier in naive_tiers]
 
 
 @pytest.mark.parametrize("shape", SHAPES[:4])
@@ -101,7 +101,7 @@ def test_exclusive_lru_tiers_equal_one_cache_of_their_summed_size(shape, ttl):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_engine_equals_its_twin(seed):
+def test_the_engine_equals_the_naive_one(seed):
     rng, case = random.Random(seed), Case.random("requests", seed)
     for row in case.rows:
         row["output_tokens"] = min(row["output_tokens"], 25)

@@ -7,7 +7,9 @@ import pytest
 
 import mrc
 from mrc import MrcError
+from mrc.fleet.setup import FleetSetup
 from mrc.ingest import load
+from mrc.options.serving import FleetOptions
 from tests.conftest import ROOT
 from tests.traffic import by_name, poisson_s, requests, simulated, unshared
 
@@ -39,17 +41,17 @@ def returning(conversations=40, tokens=20_000, turns=3, pause_s=60.0, **columns)
     return requests(times_s, paths, conversation=[number for _, number in cells], **columns)
 
 
-def test_the_reference_fleets(shared, conversation):
+def test_the_reference_fleets_are_as_near_as_the_readme_says(shared, conversation):
     with (shared / "reference/fleet.csv").open() as file:
         rows = list(csv.DictReader(file))
+    options = FleetOptions(block_size=64, write="write-through")
+    simulator = FleetSetup(options).prepare(load(conversation))
     for row in rows:
-        nodes, is_routed = int(row["nodes"]), row["router"] == "KV router"
-        options = {"router": "kv-aware" if is_routed else "round-robin", "tier": STORAGE[row["storage"]]}
-        result = simulated(conversation, nodes=nodes, block_size=64, write="write-through", **options)
-        assert result.hit_ratio == pytest.approx(float(row["hit_ratio"]), abs=0.03 if is_routed else 0.01)
-        assert result.overloaded == (nodes == 2 and not options["tier"])
-        if nodes >= 3:
-            assert result.ttft_p99_s == pytest.approx(float(row["ttft_p99_s"]), rel=0.25)
+        router, tiers = "kv-aware" if row["router"] == "KV router" else "round-robin", STORAGE[row["storage"]]
+        run = simulator.run(FleetSetup(options.changed(nodes=row["nodes"], router=router, tier=tiers)).system)
+        assert run.hit_ratio == pytest.approx(float(row["hit_ratio"]), abs=0.008)
+        assert run.latency_s(99) == pytest.approx(float(row["ttft_p99_s"]), rel=0.07)
+        assert run.is_overloaded == (row["nodes"] == "2" and not tiers)
 
 
 def test_the_reference_row_with_nodes(shared, conversation):
@@ -109,11 +111,11 @@ def test_the_system_tips_over_where_its_work_fills_its_time():
     trace = unshared(poisson_s(0.5 / service_s, 8000), 8192)
     assert mrc.simulate(trace, block_size=1024).tipping_load == pytest.approx(2, rel=0.08)
     overloaded = mrc.simulate(trace, block_size=1024, load_factor=3)
-    assert overloaded.overloaded and any("overloaded" in warning for warning in overloaded.warnings)
+    assert overloaded.overloaded and "overloaded" in overloaded["warning_codes"]
     assert overloaded.tipping_load == pytest.approx(2, rel=0.08)
 
 
-def test_a_burst_misses_more_in_time_than_in_turn():
+def test_a_burst_misses_more_timed_than_untimed():
     trace = requests([0] * 12 + [60], [[(0, 2048), (1 + number, 64)] for number in range(13)])
     timed, untimed = (simulated(trace, untimed=flag, nodes=4, tier="pool=1TiB") for flag in (False, True))
     assert untimed.hits == 12 * 2048 and timed.hits == 2048
@@ -211,10 +213,10 @@ def test_routers_that_follow_state_hit_more_and_spread_the_load(chat):
 
 def test_least_loaded_passes_over_a_busy_node():
     trace = unshared(np.arange(9) * 0.5, [100_000] + [640] * 8)
-    in_turn, by_load = (
+    round_robin, by_load = (
         simulated(trace, nodes=2, router=router).ttft_p90_s for router in ("round-robin", "least-loaded")
     )
-    assert by_load < in_turn / 2
+    assert by_load < round_robin / 2
 
 
 def test_the_topology_router_weighs_the_path_to_the_state():
@@ -348,6 +350,11 @@ def test_a_broken_budget_is_shown_and_exits_1(run, tmp_path):
         ({"tier": "hbm=0"}, "above zero"),
         ({"tier": "dram=1TiB,via=pcie9"}, "no link"),
         ({"tier": "dram=1TiB,wrte=selective"}, "Did you mean 'write'"),
+        ({"tier": "dram=1TiB,nvem=4TiB"}, "Did you mean 'nvme'"),
+        ({"tier": "dram=1TiB,compression=0"}, "from 1 to 1,000"),
+        ({"router": "kv-aware:prefil_scale=2"}, "Did you mean 'prefill_scale'"),
+        ({"router": "kv-aware:load_gap=2"}, "unknown key 'load_gap'"),
+        ({"router": "cache-aware:load_gap=1e30"}, "load_gap .* from 0 to"),
         ({"tier": ["dram=all", "nvme=1TiB"]}, "only the last tier"),
         ({"write": "sideways"}, "write-back, write-through"),
         ({"router": "kv-awar"}, "Did you mean 'kv-aware'"),
@@ -384,3 +391,31 @@ def test_a_faulty_system_file_is_refused_with_the_reason(tmp_path, text, reason)
     (tmp_path / "fleet.toml").write_text(text)
     with pytest.raises(MrcError, match=reason):
         mrc.simulate(unshared([0, 1], 640), system=tmp_path / "fleet.toml")
+
+
+def test_a_flag_speaks_for_every_tier_but_one_whose_own_flag_says_otherwise(tmp_path):
+    tiers = "".join(f"[[tier]]\nname = '{name}'\ncapacity = '1TB'\nttl = '1h'\n" for name in ("dram", "nvme"))
+    (tmp_path / "fleet.toml").write_text(tiers)
+
+    def ttls_s(**options):
+        system = FleetSetup(FleetOptions(system=tmp_path / "fleet.toml", **options)).system
+        return [tier.ttl_s or system.ttl_s for tier in system.tiers]
+
+    assert ttls_s() == [None, 3600, 3600]
+    assert ttls_s(tier="nvme,ttl_s=60") == [None, 3600, 60]
+    assert ttls_s(ttl="5m", tier="nvme,ttl=1m") == [300, 300, 60]
+
+
+def test_every_number_of_the_scheduler_reaches_compiled_code_and_the_result():
+    options = {"chunk_tokens": 300, "max_batch": 7, "group_delay_s": 0.5, "retries": 2, "draft_acceptance": 0.25}
+    trace, setup = unshared([0, 1], 640), FleetSetup(FleetOptions(**options))
+    (engine,) = setup.prepare(load(trace)).run(setup.system).outcome.scheduler.engine
+    numbers = {name: value for name, value in setup.system.scheduler.to_dict().items() if name != "class_order"}
+    assert options.items() <= numbers.items() == {name: engine[name] for name in numbers}.items()
+    assert numbers.items() <= simulated(trace, **options).assumptions["scheduler"].items()
+
+
+def test_objects_that_run_back_to_back_need_no_warning_about_their_duration():
+    trace, options = pa.table({"key": [1, 2, 1], "size_bytes": [10**6] * 3}), {"tier": ["hbm=2MB", "dram=all"]}
+    assert "unknown-duration" not in simulated(trace, **options)["warning_codes"]
+    assert "unknown-duration" in simulated(trace, untimed=True, **options)["warning_codes"]

@@ -11,11 +11,11 @@ class Tier:
     is_shared: bool = False
     ttl_us: int | None = None
     #: By node, or under 0 if shared: each key's last use, from the oldest to the newest.
-    shelves: dict = field(default_factory=dict)
+    caches: dict = field(default_factory=dict)
     written: int = 0
 
-    def shelf(self, node):
-        return self.shelves.setdefault(0 if self.is_shared else node, {})
+    def cache(self, node):
+        return self.caches.setdefault(0 if self.is_shared else node, {})
 
     def is_stale(self, used_us, now_us):
         return self.ttl_us is not None and now_us - used_us >= self.ttl_us
@@ -26,17 +26,17 @@ class Fleet:
 
     def __init__(self, tiers, nodes):
         self.tiers, self.nodes = tiers, nodes
-        self.used_us, self.last_node, self.fate, self.uses, self.counts = {}, {}, {}, Counter(), Counter()
+        self.used_us, self.last_node, self.miss_cause, self.uses, self.counts = {}, {}, {}, Counter(), Counter()
 
     def locate(self, node, key):
-        return next((at for at, tier in enumerate(self.tiers) if key in tier.shelf(node)), len(self.tiers))
+        return next((at for at, tier in enumerate(self.tiers) if key in tier.cache(node)), len(self.tiers))
 
     def cause(self, node, key, source):
         other = self.last_node.get(key, node)
         elsewhere = other != node and any(
-            key in tier.shelf(other) for tier in self.tiers[:source] if not tier.is_shared
+            key in tier.cache(other) for tier in self.tiers[:source] if not tier.is_shared
         )
-        return "routing" if elsewhere else self.fate.get(key, "cold")
+        return "routing" if elsewhere else self.miss_cause.get(key, "cold")
 
     def serve(self, index, step):
         for node in range(self.nodes):
@@ -54,39 +54,39 @@ class Fleet:
         self.counts[len(self.tiers), "cold"] += step.row["input_tokens"] - covered
         keys = [use.key for use in step.uses]
         for key in keys:
-            self.used_us[key], self.last_node[key], self.fate[key] = step.time_us, node, "capacity"
+            self.used_us[key], self.last_node[key], self.miss_cause[key] = step.time_us, node, "capacity"
             self.uses[key] += 1
         self.place(node, keys, step.time_us)
 
     def place(self, node, keys, now_us):
-        left, housed = [], set()
+        left, placed = [], set()
         for position, tier in enumerate(self.tiers):
-            shelf, is_exclusive = tier.shelf(node), position == 0 or tier.write == "write-back"
-            falling = [key for key in left if key not in keys] if is_exclusive else []
+            cache, is_exclusive = tier.cache(node), position == 0 or tier.write == "write-back"
+            demoted = [key for key in left if key not in keys] if is_exclusive else []
             if is_exclusive:
-                offered = [key for key in keys if key not in housed]
+                offered = [key for key in keys if key not in placed]
             else:
-                offered = [key for key in keys if tier.write != "selective" or key in shelf or self.uses[key] > 1]
+                offered = [key for key in keys if tier.write != "selective" or key in cache or self.uses[key] > 1]
             offered = offered[: tier.capacity]
-            left = sorted((key for key in shelf if tier.is_stale(shelf[key], now_us)), key=shelf.get)
+            left = sorted((key for key in cache if tier.is_stale(cache[key], now_us)), key=cache.get)
             for key in left:
-                self.fate[key] = "expiry"
-            for key in [*left, *(housed if is_exclusive else ())]:
-                shelf.pop(key, None)
-            for key in [*falling, *reversed(offered)]:
-                if key not in shelf:
-                    victim = next((other for other in shelf if other not in offered), None)
-                    if tier.is_stale(self.used_us[key], now_us) or (len(shelf) == tier.capacity and victim is None):
+                self.miss_cause[key] = "expiry"
+            for key in [*left, *(placed if is_exclusive else ())]:
+                cache.pop(key, None)
+            for key in [*demoted, *reversed(offered)]:
+                if key not in cache:
+                    victim = next((other for other in cache if other not in offered), None)
+                    if tier.is_stale(self.used_us[key], now_us) or (len(cache) == tier.capacity and victim is None):
                         left.append(key)
                         continue
-                    if len(shelf) == tier.capacity:
-                        del shelf[victim]
+                    if len(cache) == tier.capacity:
+                        del cache[victim]
                         left.append(victim)
-                        self.fate[victim] = "capacity"
+                        self.miss_cause[victim] = "capacity"
                     tier.written += 1
-                shelf.pop(key, None)
-                shelf[key] = self.used_us[key]
-            housed |= set(keys) & set(shelf)
+                cache.pop(key, None)
+                cache[key] = self.used_us[key]
+            placed |= set(keys) & set(cache)
 
 
 def run_engine(steps, timing, capacity, block_tokens, chunk_tokens, max_batch):

@@ -171,12 +171,12 @@ def test_gpus_are_searched_when_allowed():
     assert chosen == ["a100", "h100", "b200"]
 
 
-def test_how_far_to_trust_it(agents):
+def test_the_sensitivity_checks(agents):
     plan = planned(agents, ttft_p99="3s", trust=True, policy="lru")
     stress, drawn = {row["case"]: row for row in plan["stress"]}, plan.resampled
     for factor in (2, 10):
-        own, rival = (stress[f"{factor} times the traffic: {name}"] for name in ("plan", "HBM only, KV router"))
-        assert own["meets_target"] and own["usd_per_mtok"] < rival["usd_per_mtok"]
+        grown, rival = (stress[f"{factor} times the traffic: {name}"] for name in ("plan", "HBM only, KV router"))
+        assert grown["meets_target"] and grown["usd_per_mtok"] < rival["usd_per_mtok"]
     assert not stress["One node lost"]["meets_target"]
     calm, cold = (stress[f"{case}: the next 5 min"] for case in ("No rollout", "Prompt rollout"))
     assert cold["hit_ratio"] < calm["hit_ratio"] - 0.2 and cold["ttft_p99_s"] > calm["ttft_p99_s"]
@@ -186,7 +186,8 @@ def test_how_far_to_trust_it(agents):
     assert dearer == pytest.approx(
         plan.best["usd_per_mtok"] * (1 + 0.3 * plan.best["cost_parts"]["gpu_rental"] / plan.best["usd"])
     )
-    assert plan.opportunity["policy"] == "hazard" and any("too short to value" in text for text in plan.warnings)
+    assert plan.opportunity["policy"] == "hazard" and "too-short-for-slow-tiers" in plan["warning_codes"]
+    assert "unclassified" not in plan["warning_codes"]
 
 
 def test_the_next_tib_breaks_even_where_analyze_says():
@@ -246,6 +247,11 @@ def test_settings_carry_the_plan_and_say_what_an_engine_lacks(agents):
         ({"tier": "dram=lots"}, "not a size in bytes"),
         ({"tier": "hbm=1TiB"}, "cannot buy hbm"),
         ({"price": "dram=cheap"}, "not a price"),
+        ({"price": "dram=1e30"}, "not a price"),
+        ({"price": "drm=2"}, "Did you mean 'dram'"),
+        ({"purchase": "gpus=30000"}, "Did you mean 'gpu'"),
+        ({"policy": "lru,arx", "vary": "nodes"}, "Did you mean 'arc'"),
+        ({"router": "stiky"}, "Did you mean 'sticky'"),
         ({"ttft_p99": "soon"}, "not a duration"),
         ({"gpu": "all", "gpu_price": 2}, "several GPUs"),
         ({"gpus": 1, "vary": "nodes"}, "do not fit"),
@@ -260,3 +266,9 @@ def test_a_request_that_makes_no_sense_is_refused(options, reason):
 def test_a_plan_needs_requests_in_time():
     with pytest.raises(MrcError, match="Give --rate"):
         mrc.plan(unshared([0, 0], 640))
+
+
+def test_the_keyword_system_is_ignored_as_in_the_first_release_but_says_so():
+    plain, given = (planned(unshared([0, 9], 2048), nodes=1, vary="nodes", system=name) for name in (None, "dram-nvme"))
+    assert given.best == plain.best
+    assert set(given["warning_codes"]) - set(plain["warning_codes"]) == {"system-ignored"}

@@ -34,7 +34,7 @@ class RoutedExperts(RoutingReader):
                 with batch.guard(row):
                     parts += list(self._sequences(record, batch.place(row)))
         if parts:
-            self.add(content, Routing.in_turn(parts))
+            self.add(content, Routing.concatenated(parts))
 
     def _sequences(self, record: dict[str, Any], place: str) -> Iterator[Routing]:
         """One for each choice of a response."""
