@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +22,9 @@ from mrc.trace.parquet import write_pieces
 from mrc.trace.types import TraceTotals
 from mrc.warnings import ResultWarning
 
+if TYPE_CHECKING:
+    from mrc.generators.fitting.calibrate import FitErrors
+
 _OTHER_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".yaml", ".yml", ".gz", ".zst")
 
 
@@ -34,7 +37,7 @@ class Written(Result):
     #: None if only a recipe was written.
     trace: TraceTotals | None
     #: How far a fitted recipe's trace is from the real one, before any option changed it.
-    fit: dict[str, float] | None
+    fit: "FitErrors | None"
     warnings: tuple[ResultWarning, ...]
 
 
@@ -45,7 +48,7 @@ class _Draft(NamedTuple):
     document: Document | None = None
     rows: pa.Table | None = None
     provenance: Provenance = Provenance(format="synth")
-    fit: dict[str, float] | None = None
+    fit: "FitErrors | None" = None
 
 
 def synthesize(options: SynthOptions) -> Trace | Written:

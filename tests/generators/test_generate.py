@@ -17,7 +17,8 @@ TIMED = [name for name in presets() if name not in ("moe", "decode")]
 
 
 @pytest.mark.parametrize("preset", TIMED)
-def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset):
+def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset, monkeypatch):
+    monkeypatch.setattr("mrc.generators.conversations.BATCH_ROWS", 4000)
     first, again, other = (
         mrc.synth(preset, requests=2000, seed=seed, set={"arrivals.lead_in": "10m"}) for seed in (7, 7, 8)
     )
@@ -29,6 +30,7 @@ def test_the_same_seed_gives_the_same_trace_and_another_seed_another(preset):
 @pytest.mark.parametrize("preset", TIMED)
 def test_a_trace_does_not_depend_on_its_batches_or_on_where_it_stops(preset, monkeypatch):
     settings = {"arrivals.lead_in": "10m", "arrivals.rate": 0.3}
+    monkeypatch.setattr("mrc.generators.conversations.BATCH_ROWS", 10_000)
     whole = columns(mrc.synth(preset, requests=3000, set=settings))
     for module in ("conversations", "objects"):
         monkeypatch.setattr(f"mrc.generators.{module}.BATCH_ROWS", 500)

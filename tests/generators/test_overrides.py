@@ -28,7 +28,7 @@ def test_context_multiplies_prompts_and_limit_but_not_replies():
 @pytest.mark.parametrize("preset", ["agent", "rag", "zipf"])
 def test_any_workload_can_take_bursty_arrivals(preset):
     def longest_silence_s(**options):
-        return np.diff(mrc.synth(preset, duration="1d", rate=1, **options).numbers("time_s", float)).max()
+        return np.diff(mrc.synth(preset, duration="12h", rate=0.5, **options).numbers("time_s", float)).max()
 
     assert longest_silence_s(arrivals="bursty") > 600 > longest_silence_s()
 

@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import TypedDict
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -97,6 +98,14 @@ def make_valid(workload: Document) -> Document:
     return workload
 
 
+class FitErrors(TypedDict):
+    lru_mean_points: float
+    lru_worst_points: float
+    ttl_worst_points: float
+    requests_ratio: float
+    input_tokens_ratio: float
+
+
 class Target:
     """The real trace's figures, against which recipes are tried. `share` of its conversations are in `real`."""
 
@@ -129,7 +138,7 @@ class Target:
                 figures.append(self._measure(LruStats(generated)))
         return np.asarray(np.mean(figures, axis=0) - self._figures)
 
-    def errors(self, document: Document) -> dict[str, float]:
+    def errors(self, document: Document) -> FitErrors:
         """How far the generated traces are from the real one, on seeds that played no part in the fit."""
         residuals = self.residuals(document, _FIRST_SEED + _MOST_SEEDS)
         by_size, by_ttl, totals, _ = np.split(residuals, np.cumsum([len(self._capacities), len(_TTLS_S), 2]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mrc.generators.fitting.calibrate import Target, calibrate, make_valid
+from mrc.generators.fitting.calibrate import FitErrors, Target, calibrate, make_valid
 from mrc.generators.fitting.content import lengths, sharing
 from mrc.generators.fitting.follow_ups import FollowUps, Matches, inferred_conversations, logged_conversations
 from mrc.generators.fitting.lru_stats import LruStats
@@ -28,7 +28,7 @@ _DURATIONS = ("duration", "think", "pause", "lead_in", "step", "every")
 @dataclass(frozen=True)
 class Fit:
     document: Document
-    errors: dict[str, float]
+    errors: FitErrors
 
     @property
     def misfit_points(self) -> float:

@@ -96,7 +96,8 @@ def test_lengths_alone_give_a_recipe_with_the_sharing_of_chat(tmp_path, hasty):
         {"turns": 4, "restart": 1, "common_tokens": 6400},
     ],
 )
-def test_odd_traces_get_a_recipe(keys, hasty):
+def test_odd_traces_get_a_recipe(keys, hasty, monkeypatch):
+    monkeypatch.setattr("mrc.generators.conversations.BATCH_ROWS", 2000)
     real = mrc.synth(recipe(**keys), requests=12)
     assert len(mrc.synth(like=real, requests=50)) == 50
 
