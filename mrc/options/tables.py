@@ -14,7 +14,11 @@ from mrc.units import parse_bytes, parse_duration_s, parse_share
 
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
-_EXPECTED = {inspect.BoolType: "true or false", inspect.StrType: "some text", inspect.StructType: "a table"}
+_EXPECTED: dict[type, str] = {
+    inspect.BoolType: "true or false",
+    inspect.StrType: "some text",
+    inspect.StructType: "a table",
+}
 
 
 def with_known_keys(table: Any, known: Collection[str], where: str) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class FitErrors(TypedDict):
     input_tokens_ratio: float
 
 
-class Target:
+class FitTarget:
     """The real trace's figures, against which recipes are tried. `share` of its conversations are in `real`."""
 
     def __init__(self, real: LruStats, share: float) -> None:
@@ -152,7 +152,7 @@ class Target:
         }
 
 
-def calibrate(document: Document, target: Target) -> Document:
+def calibrate(document: Document, target: FitTarget) -> Document:
     """The document, with its one workload nudged towards the target."""
     knobs = [knob for name, knob in _KNOBS if _has(document["workload"][0], name)]
 

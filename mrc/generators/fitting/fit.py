@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mrc.generators.fitting.calibrate import FitErrors, Target, calibrate, make_valid
+from mrc.generators.fitting.calibrate import FitErrors, FitTarget, calibrate, make_valid
 from mrc.generators.fitting.content import lengths, sharing
 from mrc.generators.fitting.follow_ups import FollowUps, Matches, inferred_conversations, logged_conversations
 from mrc.generators.fitting.lru_stats import LruStats
@@ -68,12 +68,12 @@ def estimate(trace: PrefixTrace, lru: LruStats, matches: Matches, conversation: 
     return document | ({"hash_block_tokens": trace.hash_block_tokens} if trace.hash_block_tokens else {})
 
 
-def _target(trace: PrefixTrace, lru: LruStats, conversation: Ints) -> Target:
+def _target(trace: PrefixTrace, lru: LruStats, conversation: Ints) -> FitTarget:
     if len(trace) <= _MOST_ROWS:
-        return Target(lru, 1)
+        return FitTarget(lru, 1)
     is_kept = Rng.seeded(0).numbered(conversation).chance("sample", _MOST_ROWS / len(trace))
     is_kept |= conversation == 0
-    return Target(LruStats(replace(trace, table=trace.table.filter(is_kept))), float(is_kept.mean()))
+    return FitTarget(LruStats(replace(trace, table=trace.table.filter(is_kept))), float(is_kept.mean()))
 
 
 def _readable(value: Any, name: str = "") -> Any:
