@@ -74,3 +74,14 @@ def test_a_cluster_gives_the_local_table_also_when_a_worker_is_killed(cluster, l
     monkeypatch.setattr("mrc.batch.cluster.code_version", lambda: "next")
     with pytest.raises(mrc.MrcError, match=r"a worker runs mrc .*, and this job next"):
         mrc.shootout(logs[0], out, policy="lru", sizes=8, scheduler=address)
+
+
+def test_a_job_says_that_it_waits_for_a_worker_and_ends_with_its_scheduler(logs, out):
+    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as idle:
+
+        def close_when_waiting(_done, _total, line):
+            if getattr(line, "code", None) == "no-workers":
+                idle.close()
+
+        with pytest.raises(mrc.MrcError, match="lost the Dask scheduler"):
+            mrc.shootout(logs, out, policy="lru", scheduler=idle.scheduler_address, progress=close_when_waiting)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.fs as pafs
 import pytest
 
@@ -112,12 +113,15 @@ def test_sigterm_ends_a_job_whose_policy_hangs_and_leaves_nothing_behind(logs, o
 
 
 def test_a_script_without_a_main_guard_runs_a_users_policy_on_a_table(out, mine, tmp_path, monkeypatch):
+    # It exits before the report, which saves loading the libraries for figures.
     (tmp_path / "job.py").write_text(
-        "import mrc, pyarrow\n"
-        "mrc.shootout(pyarrow.table({'key': [1, 2, 1]}), 'out', policy='mine.py', sizes=[1, 2], threads=2)"
+        "import sys, mrc, pyarrow\n"
+        "mrc.shootout(pyarrow.table({'key': [1, 2, 1]}), 'out', policy='mine.py', sizes=[1, 2], threads=2,\n"
+        "             progress=lambda done, total, _: done < total or sys.exit())"
     )
     monkeypatch.chdir(tmp_path)
     assert start("job").wait() == 0
+    assert mrc.shootout(pa.table({"key": [1, 2, 1]}), out, policy=mine, sizes=[1, 2])["cells"]["ran"] == 0
     assert written(out)["hits"].to_list() == [0, 1]
 
 
