@@ -121,23 +121,6 @@ NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_one_tier_equals_the_single_cache(name):
-    policy = small_choice(name)
-    with uncompiled():
-        for seed, shape in enumerate(SHAPES):
-            case = Case.random(shape, seed, warmup=10)
-            if case.suits(policy):
-                runner, capacity = case.runner(), 30 if policy.is_engine else 9
-                outcome = replay_fleet(
-                    runner, fleet_params([tier(capacity, policy)], in_bytes=case.in_bytes), timed=False
-                )
-                first = (
-                    runner.workload.first_scored if case.kind == "prefix" else runner.workload.steps.first_access(10)
-                )
-                assert hits_of(outcome)[first:].tolist() == case.replay(runner, policy, capacity).hits[first:].tolist()
-
-
-@pytest.mark.parametrize("name", NAMES)
 def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
     policy, rng = small_choice(name), random.Random(name)
     with uncompiled():

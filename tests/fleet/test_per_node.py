@@ -42,6 +42,7 @@ def assert_agree(name, seed):
 
 @pytest.mark.parametrize("name", [*NAMES, "extent-lru:fetch=true:extent=3"])
 def test_every_row_agrees(name):
+    """Each node's one tier hits as a single cache does, under every policy and for every shape of trace."""
     with uncompiled():
         assert_agree(name, 0)
 
