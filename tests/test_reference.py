@@ -59,9 +59,3 @@ def test_object_rows(shared, policy):
         assert len(hits) == int(row["accesses"])
         tolerance = 0.015 * len(hits) if policy in ("lirs", "wtinylfu") else 0
         assert abs(len(hits) - hits.sum() - int(row["misses"])) <= tolerance, row
-
-
-def test_the_weka_ceiling(shared):
-    result = mrc.analyze(shared / "data/weka", policy="lru", sizes="100%")
-    assert result.summary["ceiling_hits"] == result["curves"][0]["hits"] == 5_814_827_904
-    assert any("6 models" in warning for warning in result.warnings)

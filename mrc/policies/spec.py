@@ -14,13 +14,15 @@ from mrc.files import PathLike
 from mrc.jit.arrays import Array
 from mrc.options.tables import checked
 from mrc.policies.contract import Policy
-from mrc.policies.registry import blame, find_class
+from mrc.policies.registry import PARTS, POLICIES, blame, find_class
 from mrc.policies.setup import Setup
 from mrc.policies.workload import ObjectWorkload, Workload
 
 #: The offline bound. It is computed, not replayed, so it has no class.
 OPT = "opt"
-_LAYER = re.compile(r"((?:[^=]*?\.py(?=$|[:+]))|[^:+]+)((?::[^:+]*)*)(?:\+(?=.)|$)")
+# A file's path may hold a + or a colon, so a built-in name before a + is tried first.
+_BUILT_IN = "|".join(map(re.escape, POLICIES | PARTS))
+_LAYER = re.compile(rf"((?i:{_BUILT_IN})(?=\+)|[^=]*?\.py(?=$|[:+])|[^:+]+)((?::[^:+]*)*)(?:\+(?=.)|$)")
 
 
 class Layer(NamedTuple):

@@ -24,7 +24,7 @@ from mrc.policies.spec import PolicySpec
 from mrc.pricing.step_time import StepTime
 from mrc.replay.runner import Cell
 from tests.naive import fleet as naive
-from tests.policies.cases import BLOCK_TOKENS, SHAPES, Case, small_choice
+from tests.policies.cases import BLOCK_TOKENS, SHAPES, Case, small_policy
 
 LRU = PolicySpec.parse("lru")
 TIMING = StepTime(overhead_s=0.0101, weights_s=0.0203, token_s=0.0307, pair_s=0.00041, context_s=0.000053)
@@ -122,7 +122,7 @@ NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 
 @pytest.mark.parametrize("name", NAMES)
 def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
-    policy, rng = small_choice(name), random.Random(name)
+    policy, rng = small_policy(name), random.Random(name)
     with uncompiled():
         for seed, shape in enumerate(["requests", "requests", "groups in bytes"]):
             case = Case.random(shape, seed + len(name), warmup=1)

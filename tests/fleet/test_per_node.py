@@ -13,7 +13,7 @@ from mrc.jit import uncompiled
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
 from tests.fleet.test_loops import NAMES, fleet_params, hits_of, tier
-from tests.policies.cases import SHAPES, Case, small_choice
+from tests.policies.cases import SHAPES, Case, small_policy
 
 ROUTED = [f"{name}:hash_tokens=6" if name == "prefix-hash" else name for name in ROUTERS if name != "recorded"]
 
@@ -24,7 +24,7 @@ def split_runner(runner, case, router, nodes):
 
 
 def assert_agree(name, seed):
-    policy, rng = small_choice(name), random.Random(f"{name} {seed}")
+    policy, rng = small_policy(name), random.Random(f"{name} {seed}")
     for shape in SHAPES:
         warmup = 10 if name == "warm" else rng.choice([None, 10])
         case = Case.random(shape, rng.randrange(1000), warmup=warmup, ttl=rng.choice([None, "9s"]))

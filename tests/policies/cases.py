@@ -30,7 +30,7 @@ SMALL = {
 }
 
 
-def small_choice(*names):
+def small_policy(*names):
     return PolicySpec.parse("+".join(name + SMALL.get(name, "") for name in names))
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import mrc
 from mrc import MrcError
+from mrc.policies.spec import PolicySpec
 from tests.conftest import ROOT
 from tests.policies.cases import COMPILES_ALL
 from tests.policies.scenes import accesses, beside_lru, conversations, talk
@@ -54,6 +55,12 @@ def test_debug_runs_hooks_as_plain_python_in_the_calling_thread(written, capsys)
 def test_a_file_takes_parameters_and_parts(written):
     path = written("def create(cls, setup):", "def create(cls, setup, wait_s=1.0):\n        assert wait_s == 300")
     assert hits(f"{path}:wait_s=5m+second-sight", debug=True) == hits("lru+second-sight", debug=True)
+
+
+def test_a_file_may_follow_a_plus_or_hold_one(written, tmp_path):
+    part = written("order: Queue", "inner: object\n    order: Queue", name="part.py")
+    assert [layer.name for layer in PolicySpec.parse(f"fifo+{part}").layers] == ["fifo", part]
+    assert [layer.name for layer in PolicySpec.parse(written(name="c++.py")).layers] == [str(tmp_path / "c++.py")]
 
 
 def test_an_entry_point_is_listed_and_runs(written, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from mrc.jit import uncompiled
 from mrc.policies.registry import POLICIES, find_class
 from mrc.replay.runner import Cell
 from mrc.replay.single import Replay
-from tests.policies.cases import Case, small_choice
+from tests.policies.cases import Case, small_policy
 from tests.policies.scenes import accesses, beside_lru
 
 TRAITS = {name: find_class(name).traits for name in POLICIES}
@@ -25,7 +25,7 @@ def hits_of(table, policy, size, **options):
 
 @pytest.mark.parametrize("name", OVERRULED)
 def test_retain_evicts_nothing_young_while_something_old_can_go(name):
-    case, choice, evictions = Case.random("requests", 7), small_choice(name, "retain"), 0
+    case, choice, evictions = Case.random("requests", 7), small_policy(name, "retain"), 0
     with uncompiled():
         runner = case.runner()
         setup = runner.setup(Cell(choice, 30))
@@ -46,7 +46,7 @@ def test_retain_evicts_nothing_young_while_something_old_can_go(name):
 def test_leaf_first_strands_nothing(name):
     with uncompiled():
         for case in (Case.random("requests", 1), Case.random("short blocks", 2, ttl="9s")):
-            outcome = case.replay(case.runner(), small_choice(name, "leaf-first"), 14)
+            outcome = case.replay(case.runner(), small_policy(name, "leaf-first"), 14)
             assert outcome.evictions > 20
             assert not outcome.stranded.any()
 

@@ -19,7 +19,7 @@ from mrc.policies.spec import PolicySpec, parameter_defaults
 from mrc.replay.runner import Cell
 from mrc.replay.single import Replay
 from tests.naive.policies.registry import ENGINE_TWINS, TWINS, replay
-from tests.policies.cases import BLOCK_TOKENS, COMPILES_ALL, COST_PER_TOKEN, SHAPES, Case, small_choice
+from tests.policies.cases import BLOCK_TOKENS, COMPILES_ALL, COST_PER_TOKEN, SHAPES, Case, small_policy
 
 NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 ONLINE = [name for name in NAMES if not find_class(name).traits.offline]
@@ -95,7 +95,7 @@ def test_every_part_is_compiled_somewhere():
     "names", [(name,) for name in NAMES if COMPILES_ALL or name in POLICIES] + STACKS, ids="+".join
 )
 def test_compiled_equals_twin(names):
-    choice = small_choice(*names)
+    choice = small_policy(*names)
     cases = [case for case in cases_for(choice, range(6)) if is_compiled(names, case.shape)]
     assert cases
     for case in cases:
@@ -104,7 +104,7 @@ def test_compiled_equals_twin(names):
 
 @pytest.mark.parametrize("names", [(name,) for name in NAMES] + COMBINED, ids="+".join)
 def test_equals_twin_on_every_shape(names):
-    choice = small_choice(*names)
+    choice = small_policy(*names)
     # SGLang has no TTL, so its twin has none.
     expiring = [] if names == ("sglang",) else cases_for(choice, [11], ttl="6s")
     with uncompiled():
@@ -114,7 +114,7 @@ def test_equals_twin_on_every_shape(names):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_stays_within_capacity_and_opt(name):
-    choice = small_choice(name)
+    choice = small_policy(name)
     with uncompiled():
         for case in cases_for(choice, [13], ttl="20s"):
             runner = case.runner()
@@ -132,7 +132,7 @@ def test_stays_within_capacity_and_opt(name):
 
 @pytest.mark.parametrize("name", ONLINE)
 def test_sees_no_future_and_repeats(name):
-    choice = small_choice(name)
+    choice = small_policy(name)
     for case in cases_for(choice, [4]):
         if case.shape not in ("requests", "accesses", "groups in bytes"):
             continue
@@ -164,7 +164,7 @@ def test_an_engine_refuses_a_cache_below_the_largest_request(name):
 def test_every_part_combines_with_every_policy(name):
     with uncompiled():
         for part in PARTS:
-            choice = small_choice(name, part)
+            choice = small_policy(name, part)
             traits = choice.layers[-1].cls.traits
             is_refused = (traits.overrules and choice.is_engine) or (
                 choice.is_offline and (choice.prefetches or traits.preload)
