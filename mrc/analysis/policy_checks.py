@@ -111,9 +111,9 @@ def _problem(check: Callable[[_Case], None], case: _Case) -> str | None:
     except (_FailedError, MrcError) as error:
         return f"on {case.name}: {error}"
     except Exception as error:
-        if not case.policy.own_files:
+        if not case.policy.user_files:
             raise
-        return f"on {case.name}: {blame(error, case.policy.own_files[0])}"
+        return f"on {case.name}: {blame(error, case.policy.user_files[0])}"
     return None
 
 

@@ -13,7 +13,7 @@ def check_report(options: TraceCommand) -> None:
     if options.html is not None:
         settings = [options.given[name] for name in _NAMING_FILES if name in options.given]
         policies = parse_policies(options.given.get("policy") or "lru")
-        policy_files = [file for policy in policies for file in policy.own_files]
+        policy_files = [file for policy in policies for file in policy.user_files]
         check_output(options.html, [*input_paths(options.trace), *settings, *policy_files])
 
 

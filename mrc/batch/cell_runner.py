@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mrc.batch.cache_cells import CacheCells
-from mrc.batch.cells import Cell, Setting
+from mrc.batch.cells import Setting, ShootoutCell
 from mrc.batch.digests import digest_of, policy_digest
 from mrc.batch.fleet_cells import FleetCells
 from mrc.batch.storage import is_url
@@ -23,7 +23,7 @@ _importing = threading.Lock()
 
 
 class Task(NamedTuple):
-    cell: Cell
+    cell: ShootoutCell
     #: It counts up in the order of sending.
     number: int
     #: The digests of the traces that had cells under way when it was sent.
@@ -52,7 +52,7 @@ class CellRunner:
         self._made: dict[str, Any] = {}
         self._loaded_for: str | None = None
 
-    def run(self, cell: Cell) -> Finished:
+    def run(self, cell: ShootoutCell) -> Finished:
         record, cause, trail = None, "", None
         paths: dict[str, str] = {}
         try:
@@ -69,7 +69,7 @@ class CellRunner:
             cause = cause.replace(path, name)
         return Finished(cell.key, record, cause, trail, self._loaded_for == cell.key)
 
-    def _measure(self, cell: Cell) -> Row:
+    def _measure(self, cell: ShootoutCell) -> Row:
         with _importing:
             if policy_digest(cell.policy, *cell.setting.policies) != cell.policy_digest:
                 raise MrcError("a module that the policy draws on has been edited, or differs on a worker.")
@@ -82,7 +82,7 @@ class CellRunner:
             files.check_unchanged({})
         return record
 
-    def _set_up(self, cell: Cell) -> CacheCells | FleetCells:
+    def _set_up(self, cell: ShootoutCell) -> CacheCells | FleetCells:
         def load() -> Trace:
             self._loaded_for = cell.key
             return replace(self._source.load(), origin=cell.names["trace"])

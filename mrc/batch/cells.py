@@ -42,7 +42,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Cell:
+class ShootoutCell:
     key: str
     names: CellNames
     source: Source
@@ -56,7 +56,7 @@ class Cell:
     def __str__(self) -> str:
         return describe_cell(self.names)
 
-    def with_files(self, paths: dict[str, str]) -> "Cell":
+    def with_files(self, paths: dict[str, str]) -> "ShootoutCell":
         def rename(name: str) -> str:
             return paths.get(name, name)
 
@@ -68,7 +68,7 @@ def make_cells(
     systems: dict[str | None, str | None],
     policies: dict[str, PolicySpec],
     sizes: Collection[Size],
-) -> list[Cell]:
+) -> list[ShootoutCell]:
     """A trace's cells lie together, so that it is loaded once and can then be let go."""
     count = sum(len(trace.sources) for trace in traces.values()) * len(systems) * len(policies) * len(sizes)
     if count > _MOST_CELLS:
@@ -93,7 +93,7 @@ def make_cells(
         for seed, (system, name, digest, rest), size in itertools.product(trace.sources, pairings, sizes):
             key = digest_of(trace.sources[seed].digest, digest, size[:2], seed, code_version())
             names = CellNames(trace=trace_name, system=system, seed=seed, policy=name, size_given=size.text)
-            cells.append(Cell(key, names, trace.sources[seed], *rest))
+            cells.append(ShootoutCell(key, names, trace.sources[seed], *rest))
     return cells
 
 

@@ -7,11 +7,11 @@ from typing import Protocol
 
 from mrc import progress
 from mrc.batch.cell_runner import Finished, Task
-from mrc.batch.cells import Cell
+from mrc.batch.cells import ShootoutCell
 from mrc.batch.cluster import Cluster
 from mrc.batch.local import GuardedThreads, Threads
 from mrc.batch.result import CellCounts
-from mrc.batch.store import Store
+from mrc.batch.store import CellStore
 from mrc.errors import MrcError
 from mrc.options.commands import ShootoutOptions
 from mrc.replay.runner import usable_cores
@@ -28,7 +28,7 @@ class Pool(Protocol):
 
 
 class Dispatch:
-    def __init__(self, cells: list[Cell], store: Store, options: ShootoutOptions) -> None:
+    def __init__(self, cells: list[ShootoutCell], store: CellStore, options: ShootoutOptions) -> None:
         # Two names for one trace make cells with one key.
         self._cells, self._store, self._options = {cell.key: cell for cell in cells}, store, options
         #: Both by key.
@@ -50,11 +50,11 @@ class Dispatch:
                 with closing(pool):
                     self._run(missing, pool)
 
-    def _run(self, missing: list[Cell], pool: Pool) -> None:
+    def _run(self, missing: list[ShootoutCell], pool: Pool) -> None:
         # A cell that another job has claimed goes to the back. If it is still missing then, it is run here too:
         # waiting for a job that hangs would hang this one.
         waiting, numbers = deque((cell, False) for cell in missing), itertools.count()
-        running: dict[str, Cell] = {}
+        running: dict[str, ShootoutCell] = {}
         while waiting or running:
             room, started = pool.room(), []
             while waiting and len(running) < room:
@@ -73,7 +73,7 @@ class Dispatch:
             for finished in pool.advance([Task(cell, next(numbers), needed) for cell in started]):
                 self._finish(running.pop(finished.key), finished)
 
-    def _finish(self, cell: Cell, finished: Finished) -> None:
+    def _finish(self, cell: ShootoutCell, finished: Finished) -> None:
         self.counts["trace_loads"] += finished.has_loaded
         if finished.record is None:
             self.failures[cell.key] = finished

@@ -15,7 +15,7 @@ from mrc.batch.result import CellNames, Failure, ShootoutResult, trace_on_system
 from mrc.batch.spec import read_spec
 from mrc.batch.standings import find_standings
 from mrc.batch.storage import StoragePath
-from mrc.batch.store import Store
+from mrc.batch.store import CellStore
 from mrc.batch.table import as_frame, make_rows
 from mrc.batch.traces import Files
 from mrc.errors import MrcError
@@ -38,7 +38,7 @@ def run_shootout(options: ShootoutOptions) -> ShootoutResult:
         baseline.check_overlap([cell.names for cell in cells if cell.names["policy"] in policies])
     _make_folders(folder, options.figures, traces.values())
 
-    with closing(Store(folder)) as store:
+    with closing(CellStore(folder)) as store:
         (job := Dispatch(cells, store, options)).run_missing()
     failures = [
         Failure(**cell.names, cause=failed.cause, traceback=failed.traceback)

@@ -14,7 +14,7 @@ if sys.platform != "win32":
     import fcntl
 
 
-class Store:
+class CellStore:
     def __init__(self, out: StoragePath) -> None:
         self._folder = out / "cells"
         self._folder.make_folder()

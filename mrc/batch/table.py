@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from mrc.analysis.comparison import against_baselines
-from mrc.batch.cells import Cell
+from mrc.batch.cells import ShootoutCell
 from mrc.batch.digests import code_version
 from mrc.batch.result import NAMES, cell_id
 from mrc.policies.spec import OPT, PolicySpec
@@ -27,7 +27,7 @@ _ALWAYS = (
 )
 
 
-def make_rows(cells: list[Cell], records: dict[str, Row], policies: dict[str, PolicySpec]) -> list[Row]:
+def make_rows(cells: list[ShootoutCell], records: dict[str, Row], policies: dict[str, PolicySpec]) -> list[Row]:
     """The finished cells of `policies`, in the order of the spec. Other cells are baselines."""
     lru = next((name for name, policy in policies.items() if policy.is_plain_lru), "lru")
     found = {cell_id(cell.names): records[cell.key] for cell in cells if cell.key in records}

@@ -94,7 +94,7 @@ class PolicySpec:
         return bool(self.reach) or any(layer.cls.traits.prefetches for layer in self.layers)
 
     @property
-    def own_files(self) -> list[str]:
+    def user_files(self) -> list[str]:
         """The source files of the layers that are not built in."""
         return [inspect.getfile(cls) for _, cls, _ in self.layers if not cls.__module__.startswith("mrc.")]
 

@@ -26,14 +26,14 @@ def explained(policy: PolicySpec) -> Iterator[None]:
     except BrokenPolicyError as error:
         raise MrcError(f"the policy {policy.text!r} broke the rules: {error}.") from error
     except Exception as error:
-        if not policy.own_files or isinstance(error, MrcError):
+        if not policy.user_files or isinstance(error, MrcError):
             raise
-        for file in policy.own_files:
+        for file in policy.user_files:
             if fault := find_fault(file, str(error)):
                 raise MrcError(_at_line(file, *fault)) from error
         if isinstance(error, NumbaError) or "numba" in type(error).__module__:
-            raise MrcError(_compile_error(str(error), policy.own_files)) from error
-        raise MrcError(f"{blame(error, policy.own_files[0])}. Run it with --debug to find the line.") from error
+            raise MrcError(_compile_error(str(error), policy.user_files)) from error
+        raise MrcError(f"{blame(error, policy.user_files[0])}. Run it with --debug to find the line.") from error
 
 
 def _compile_error(report: str, files: list[str]) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from mrc.analysis.result import AnalysisResult, Summary
 from mrc.report import token_loop
-from mrc.report.page import Column, Page, Table, counted, distinct, listed, percent, spoken, usd
+from mrc.report.page import Column, Page, PageTable, counted, distinct, listed, percent, spoken, usd
 from mrc.results import Row
 from mrc.units import format_bytes, format_duration, parse_duration_s
 
@@ -166,7 +166,7 @@ def _compares_policies(rows: list[Row]) -> bool:
     return any(row["policy"] not in ("lru", "opt") and row["gap_closed"] is not None for row in rows)
 
 
-def _curve_table(result: AnalysisResult) -> Table:
+def _curve_table(result: AnalysisResult) -> PageTable:
     rows, saved = result["curves"], ("Saved", "usd_saved")
     columns: list[Column] = ["policy", "size", "hit_ratio", ("Error", "hit_ratio_error", _error_points)]
     if result.trace["kind"] == "prefix":
@@ -181,17 +181,17 @@ def _curve_table(result: AnalysisResult) -> Table:
     if _aims_at_the_tail(rows):
         columns += [("P90 missed", "missed_tokens_p90"), ("P99", "missed_tokens_p99")]
     columns += [column for column in _UNLESS_ZERO if any(row.get(column[1]) for row in rows)]
-    return Table.of("Each policy and size", rows, columns)
+    return PageTable.of("Each policy and size", rows, columns)
 
 
 def _error_points(share: float) -> str:
     return f"{100 * share:.2f} pt"
 
 
-def _winner_table(result: AnalysisResult) -> Table:
+def _winner_table(result: AnalysisResult) -> PageTable:
     columns: list[Column] = ["size", ("Winner", "policy"), "hit_ratio"]
     columns += [("Gap to opt closed", "gap_closed"), ("Saved over lru", "usd_saved_over_lru")]
-    return Table.of("The best online policy at each size", result["winners"], columns, text_columns=2)
+    return PageTable.of("The best online policy at each size", result["winners"], columns, text_columns=2)
 
 
 def focus_size(result: AnalysisResult) -> str:
@@ -200,7 +200,7 @@ def focus_size(result: AnalysisResult) -> str:
     return str(best["size"] if (best := result.summary["cheapest"]) else sizes[len(sizes) // 2])
 
 
-def _group_tables(result: AnalysisResult) -> list[Table]:
+def _group_tables(result: AnalysisResult) -> list[PageTable]:
     size, tables = focus_size(result), []
     for by in distinct(result["groups"], "by"):
         rows = [row for row in result["groups"] if row["by"] == by]
@@ -214,5 +214,5 @@ def _group_tables(result: AnalysisResult) -> list[Table]:
         ]
         busiest = f", the busiest {_GROUPS_SHOWN}" if len(totals) > _GROUPS_SHOWN else ""
         headings = [by.capitalize(), result.rules["counts"].capitalize(), *policies]
-        tables.append(Table(f"Hit ratio by {by} at {size}{busiest}", headings, cells, rows))
+        tables.append(PageTable(f"Hit ratio by {by} at {size}{busiest}", headings, cells, rows))
     return tables

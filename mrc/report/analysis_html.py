@@ -11,7 +11,7 @@ from mrc.report import figures as plot
 from mrc.report.analysis import describe, focus_size, format_ttl
 from mrc.report.figures import DOTTED, MAIN, Figures
 from mrc.report.html import render
-from mrc.report.page import Column, Table, distinct, format_of, percent, spoken, usd
+from mrc.report.page import Column, PageTable, distinct, format_of, percent, spoken, usd
 from mrc.results import Row
 from mrc.units import format_duration
 
@@ -27,15 +27,15 @@ def as_html(result: AnalysisResult, command: str) -> bytes:
     return render(result, page, figures, command)
 
 
-def _over_time_tables(result: AnalysisResult) -> list[Table]:
+def _over_time_tables(result: AnalysisResult) -> list[PageTable]:
     over_time = result.over_time
     ttls: list[Column] = ["size", ("95%", "ttl_for_95_s", format_ttl), ("99%", "ttl_for_99_s", format_ttl)]
     spread = [(name.capitalize(), name, percent) for name in ("lowest", "highest", "deviation")]
     size, has_windows = focus_size(result), len(over_time["window_totals"]) > 1
     at_size = [row for row in over_time["windows"] if row["size"] == size and has_windows]
     return [
-        Table.of(f"Hit ratio between windows at {size}", at_size, ["policy", *spread]),
-        Table.of("The shortest TTL that keeps this much of LRU's hits", over_time["ttl_by_size"], ttls),
+        PageTable.of(f"Hit ratio between windows at {size}", at_size, ["policy", *spread]),
+        PageTable.of("The shortest TTL that keeps this much of LRU's hits", over_time["ttl_by_size"], ttls),
     ]
 
 

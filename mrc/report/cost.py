@@ -2,7 +2,7 @@
 
 from mrc.analysis.calculator import CostResult
 from mrc.report.analysis import describe_node
-from mrc.report.page import Column, Page, Table, percent, spoken, usd
+from mrc.report.page import Column, Page, PageTable, percent, spoken, usd
 from mrc.results import Row
 from mrc.units import format_bytes, format_duration
 
@@ -16,7 +16,7 @@ def describe(result: CostResult) -> Page:
     columns: list[Column] = [("Tier", "name"), ("Fetch time", "fetch_s"), ("$/GB-month", "usd_per_gb_month")]
     columns += [("$/Mtok-hour", "usd_per_mtok_hour")]
     columns += [("Worth keeping for", "break_even_s", lambda time_s: format_duration(time_s) if time_s else "never")]
-    keeping = Table.of("Keeping that prompt for one more use", result["tiers"], columns)
+    keeping = PageTable.of("Keeping that prompt for one more use", result["tiers"], columns)
     return Page(
         title="Cost of a token",
         subject=f"{result.model}: {spoken(result.parameters)} parameters, {spoken(result.active_parameters)} active",
@@ -46,13 +46,13 @@ def _latency(result: CostResult) -> list[str]:
     return [f"Effective latency: {_nanoseconds(result.effective_latency_ns)}{loaded}."]
 
 
-def _latency_table(result: CostResult) -> Table:
+def _latency_table(result: CostResult) -> PageTable:
     columns: list[Column] = [("Tier", "name"), "share"]
     columns += [("One access", "latency_ns", _nanoseconds), ("Part", "part_ns", _nanoseconds)]
-    return Table.of("Effective latency by tier", result["latency_parts"], columns)
+    return PageTable.of("Effective latency by tier", result["latency_parts"], columns)
 
 
-def _fit_tables(rows: list[Row]) -> list[Table]:
+def _fit_tables(rows: list[Row]) -> list[PageTable]:
     fitted = [(name.capitalize(), f"{name}_efficiency", percent) for name in ("compute", "attention", "memory", "link")]
     errors = [
         (f"{phase.capitalize()}, {label}", f"{name}_{phase}_error", percent)
@@ -61,6 +61,6 @@ def _fit_tables(rows: list[Row]) -> list[Table]:
     ]
     columns: list[Column] = ["gpu", ("Rows", "rows", str), *fitted, ("Per layer", "layer_overhead_s")]
     return [
-        Table.of("Fitted shares of peak speed, and overhead", rows, columns),
-        Table.of("Median error", rows, ["gpu", *errors]),
+        PageTable.of("Fitted shares of peak speed, and overhead", rows, columns),
+        PageTable.of("Median error", rows, ["gpu", *errors]),
     ]

@@ -2,7 +2,7 @@
 
 from mrc.diagnosis.result import DiagnosisResult
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Note, Page, Section, Table, count, percent, spoken, usd
+from mrc.report.page import Column, Note, Page, PageTable, Section, count, percent, spoken, usd
 from mrc.results import Row
 from mrc.units import format_number
 
@@ -23,7 +23,7 @@ def describe(result: DiagnosisResult) -> Page:
         title="Why the cache misses",
         subject=describe_subject(result.trace, result.rules),
         answers=[*_lead(result, unit), *_observed(result.observed)],
-        tables=[Table.of("Every cause", rows, columns, text_columns=2)],
+        tables=[PageTable.of("Every cause", rows, columns, text_columns=2)],
         basis=(
             f"Each cause is measured by a replay without it and those before it. Dollars are modelled GPU time: {node}."
         ),

@@ -15,7 +15,7 @@ UNKNOWN = "-"
 _HEADINGS = {"gpu": "GPU", "usd_per_mtok": "$/Mtok", "usd_per_month": "$/month", "tokens_per_s": "Tokens/s"}
 
 
-class Table(NamedTuple):
+class PageTable(NamedTuple):
     title: str
     headings: list[str]
     #: Without any, the table is not shown.
@@ -26,7 +26,7 @@ class Table(NamedTuple):
     text_columns: int = 1
 
     @classmethod
-    def of(cls, title: str, rows: list[Row], columns: Iterable[Column], text_columns: int = 1) -> "Table":
+    def of(cls, title: str, rows: list[Row], columns: Iterable[Column], text_columns: int = 1) -> "PageTable":
         """A table of those columns that have a value in some row."""
         shown = [column for column in map(_in_full, columns) if any(row.get(column[1]) is not None for row in rows)]
         cells = [[UNKNOWN if row.get(key) is None else show(row[key]) for _, key, show in shown] for row in rows]
@@ -52,7 +52,7 @@ class Page:
     subject: str
     #: The answer, a sentence each.
     answers: list[str]
-    tables: list[Table]
+    tables: list[PageTable]
     #: One line on what the money figures assume.
     basis: str
     #: Label and value of the few figures that matter most.

@@ -6,7 +6,7 @@ from typing import Any
 
 from mrc.planning.result import FleetRow, PlannedFleet, PlanResult
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Note, Page, Section, Table, counted, labelled, listed, percent, usd
+from mrc.report.page import Column, Note, Page, PageTable, Section, counted, labelled, listed, percent, usd
 from mrc.results import Row
 from mrc.units import format_duration, format_number
 
@@ -139,36 +139,36 @@ def _flat(fleet: PlannedFleet) -> Row:
     return _scalars(fleet) | {"storage": _storage_of(fleet), "simulate_args": shlex.join(fleet["simulate_args"])}
 
 
-def _comparison(result: PlanResult) -> Table:
+def _comparison(result: PlanResult) -> PageTable:
     names = {"best": "Plan", "baseline": "Baseline", "hbm_kv_router": "KV router alone"}
     rows = [{"fleet": label} | _flat(result[name]) for name, label in names.items() if result[name]]
-    return Table.of("The plan and its rivals", rows, ["fleet", "storage", "router", *_FLEET], text_columns=3)
+    return PageTable.of("The plan and its rivals", rows, ["fleet", "storage", "router", *_FLEET], text_columns=3)
 
 
-def _frontier(result: PlanResult) -> Table:
+def _frontier(result: PlanResult) -> PageTable:
     rows = list(map(_flat, result["frontier"]))
-    return Table.of("The frontier of cost against p99", rows, ["storage", "gpu", *_FLEET], text_columns=2)
+    return PageTable.of("The frontier of cost against p99", rows, ["storage", "gpu", *_FLEET], text_columns=2)
 
 
-def _next_tib(result: PlanResult) -> Table:
+def _next_tib(result: PlanResult) -> PageTable:
     columns: list[Column] = ["tier", ("More hits", "hit_ratio_gain"), ("GPU time saved a month", "worth_usd_per_month")]
     columns += [("Break-even $/GB-month", "break_even_usd_per_gb_month"), ("Price", "usd_per_gb_month")]
-    return Table.of("What the next TiB is worth", result["next_tib"], columns)
+    return PageTable.of("What the next TiB is worth", result["next_tib"], columns)
 
 
-def _stress(result: PlanResult) -> Table:
-    return Table.of("Under growth and faults", result["stress"], ["case", *_FLEET])
+def _stress(result: PlanResult) -> PageTable:
+    return PageTable.of("Under growth and faults", result["stress"], ["case", *_FLEET])
 
 
-def _prices(result: PlanResult) -> Table:
+def _prices(result: PlanResult) -> PageTable:
     rows = [
         _scalars(row) | {"then": _fleet_of(row["best_then"]) if row["regret"] else "the same"}
         for row in result["prices"]
     ]
     columns: list[Column] = ["case", ("Best plan then", "then"), ("This plan, $/Mtok", "usd_per_mtok")]
-    return Table.of("At other prices", rows, [*columns, ("Above the best", "regret", percent)], text_columns=2)
+    return PageTable.of("At other prices", rows, [*columns, ("Above the best", "regret", percent)], text_columns=2)
 
 
-def _other_gpus(result: PlanResult) -> Table:
+def _other_gpus(result: PlanResult) -> PageTable:
     rows = [_scalars(row) | {"storage": _storage_of(row["plan"])} for row in result["other_gpus"]]
-    return Table.of("On other GPUs", rows, ["gpu", "storage", *_FLEET], text_columns=2)
+    return PageTable.of("On other GPUs", rows, ["gpu", "storage", *_FLEET], text_columns=2)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from mrc.batch.result import ShootoutResult, describe_cell
-from mrc.report.page import Column, Page, Table, counted, distinct, labelled, listed, percent
+from mrc.report.page import Column, Page, PageTable, counted, distinct, labelled, listed, percent
 from mrc.results import Row
 
 #: Longer tables are cut. The page's CSV link and results.parquet hold every row.
@@ -26,7 +26,7 @@ def signed(share: float) -> str:
     return f"{share:+.1%}" if round(share, 3) else "0.0%"
 
 
-def cut(table: Table, most_rows: int) -> Table:
+def cut(table: PageTable, most_rows: int) -> PageTable:
     if len(table.cells) <= most_rows:
         return table
     title = f"{table.title} (first {most_rows} of {len(table.cells):,})"
@@ -109,7 +109,7 @@ def _basis(result: ShootoutResult) -> str:
     return " ".join(notes)
 
 
-def _standings_table(result: ShootoutResult) -> Table:
+def _standings_table(result: ShootoutResult) -> PageTable:
     rows = result["standings"]
     shown = [row | {"reduction": with_margin(row, "miss_reduction")} for row in rows]
     shown = [row | {"worst_at": _worst_cell(row)} if row["worst_miss_reduction"] else row for row in shown]
@@ -123,30 +123,30 @@ def _standings_table(result: ShootoutResult) -> Table:
         ("Worst case", "worst_miss_reduction", signed),
         "worst_at",
     ]
-    return Table.of("Standings", shown, columns)._replace(data=rows)
+    return PageTable.of("Standings", shown, columns)._replace(data=rows)
 
 
-def _rank_table(result: ShootoutResult) -> Table:
+def _rank_table(result: ShootoutResult) -> PageTable:
     rows, ranked = result["by_size"], online_standings(result)
     ranks = {(row["policy"], row["size_given"]): row["rank"] for row in rows}
     sizes = [str(size) for size in distinct(rows, "size_given")]
     shown = [row | {size: ranks.get((row["policy"], size)) for size in sizes} for row in ranked if ranked[1:]]
     columns: list[Column] = ["policy", *((size, size, "{:.2f}".format) for size in sizes)]
-    return Table.of("Mean rank by size", shown, columns)._replace(data=rows)
+    return PageTable.of("Mean rank by size", shown, columns)._replace(data=rows)
 
 
-def _failure_table(result: ShootoutResult) -> Table:
+def _failure_table(result: ShootoutResult) -> PageTable:
     """One line for each cause."""
     rows = result["failures"]
     first = {row["cause"]: describe_cell(row) for row in reversed(rows)}
     counts = Counter(row["cause"] for row in rows)
     shown = [{"first": first[cause], "cells": cells, "cause": cause} for cause, cells in counts.items()]
     columns: list[Column] = ["cells", ("The first", "first"), "cause"]
-    return Table.of("Failed cells", shown, columns, text_columns=3)._replace(data=rows)
+    return PageTable.of("Failed cells", shown, columns, text_columns=3)._replace(data=rows)
 
 
-def _regression_table(result: ShootoutResult) -> Table:
+def _regression_table(result: ShootoutResult) -> PageTable:
     rows = result["regressions"]
     shown = [row | {"cell": describe_cell(row)} for row in rows]
     columns: list[Column] = ["cell", "measure", ("Before", "old", "{:.6g}".format), ("Now", "new", "{:.6g}".format)]
-    return Table.of("Regressions", shown, columns, text_columns=2)._replace(data=rows)
+    return PageTable.of("Regressions", shown, columns, text_columns=2)._replace(data=rows)

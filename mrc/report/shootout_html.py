@@ -5,7 +5,7 @@ import itertools
 from mrc.batch.result import ShootoutResult, trace_on_system
 from mrc.report.figures import Figures
 from mrc.report.html import SETTINGS, render
-from mrc.report.page import Column, Table, distinct, flatten
+from mrc.report.page import Column, PageTable, distinct, flatten
 from mrc.report.shootout import cut, describe, points, with_margin
 from mrc.report.shootout_figures import overviews, panels
 from mrc.units import format_number
@@ -37,7 +37,7 @@ def as_html(result: ShootoutResult, command: str) -> bytes:
     return render(result, page, figures, command, settings)
 
 
-def _detail_table(result: ShootoutResult, *, has_system: bool) -> Table:
+def _detail_table(result: ShootoutResult, *, has_system: bool) -> PageTable:
     rows = [row for row in result["means"] if bool(row["system"]) == has_system]
     sizes = distinct(rows, "size_given")
     order = {name: at for at, name in enumerate(dict.fromkeys(map(trace_on_system, rows)))}
@@ -48,7 +48,7 @@ def _detail_table(result: ShootoutResult, *, has_system: bool) -> Table:
     columns: list[Column] = ["trace", "system", ("Size", "size_given"), "policy"]
     columns += [column for column in _DETAILS if has_prefetch or column != "prefetched_bytes"]
     title = f"{'Systems' if has_system else 'One cache'}, by trace and size"
-    return Table.of(title, shown, columns, text_columns=3 + has_system)._replace(data=rows)
+    return PageTable.of(title, shown, columns, text_columns=3 + has_system)._replace(data=rows)
 
 
 def _settings(result: ShootoutResult, field: str) -> list[tuple[str, str]]:

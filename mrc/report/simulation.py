@@ -6,7 +6,7 @@ from mrc.report.page import (
     UNKNOWN,
     Column,
     Page,
-    Table,
+    PageTable,
     count,
     counted,
     gigabytes,
@@ -121,22 +121,24 @@ def _observed(result: SimulationResult) -> list[str]:
     return [text]
 
 
-def tier_table(result: SimulationResult | Row) -> Table:
+def tier_table(result: SimulationResult | Row) -> PageTable:
     parts = {part["name"]: part["part_ns"] / 1e9 for part in result["latency_parts"]}
     columns: list[Column] = [("Tier", "name"), "size", ("Hits", "hit_ratio"), ("Matched", "mean_matched_tokens")]
     columns += ["read_bytes", "written_bytes", ("Evictions", "evictions", spoken), "latency_part_s"]
     columns += [("Drive writes/day", "drive_writes_per_day", format_number)]
-    return Table.of("Tiers", [tier | {"latency_part_s": parts.get(tier["name"])} for tier in result["tiers"]], columns)
+    return PageTable.of(
+        "Tiers", [tier | {"latency_part_s": parts.get(tier["name"])} for tier in result["tiers"]], columns
+    )
 
 
-def link_table(result: SimulationResult | Row) -> Table:
+def link_table(result: SimulationResult | Row) -> PageTable:
     columns: list[Column] = [("Link", "name"), "read_bytes", "written_bytes"]
     columns += [("Per output token", "bytes_per_output_token"), "mean_use", "peak_use"]
     columns += [("Joules", "joules", format_number)]
-    return Table.of("Links", result["links"], columns)
+    return PageTable.of("Links", result["links"], columns)
 
 
-def _miss_table(result: SimulationResult) -> Table:
+def _miss_table(result: SimulationResult) -> PageTable:
     misses = result["misses"]
     weight = "bytes" if misses["bytes"] else "count"
     rows = [
@@ -147,23 +149,23 @@ def _miss_table(result: SimulationResult) -> Table:
     ]
     unit = result.rules["counts"].split()[-1].capitalize()
     columns: list[Column] = [("By", "axis"), ("Kind", "name"), (unit, "count", spoken), "bytes", "share"]
-    return Table.of(f"Misses of {result['tiers'][0]['name']}", rows, columns, text_columns=2)
+    return PageTable.of(f"Misses of {result['tiers'][0]['name']}", rows, columns, text_columns=2)
 
 
 def part_name(part: str) -> str:
     return part.replace("gpu_", "GPU ")
 
 
-def _cost_table(result: SimulationResult) -> Table:
+def _cost_table(result: SimulationResult) -> PageTable:
     columns: list[Column] = [
         ("Part", "part", part_name),
         ("Provisioned", "provisioned_usd"),
         ("Elastic", "elastic_usd"),
     ]
-    return Table.of("Cost of the trace", [row for row in result["cost_parts"] if row["provisioned_usd"]], columns)
+    return PageTable.of("Cost of the trace", [row for row in result["cost_parts"] if row["provisioned_usd"]], columns)
 
 
-def _account_table(result: SimulationResult) -> Table:
+def _account_table(result: SimulationResult) -> PageTable:
     def time_counted(row: Row) -> str:
         extras = ("idle", "warmup", "failed_retries", "wasted_speculation")
         return ", ".join(["work", *(name.split("_")[-1] for name in extras if row[name])])
@@ -171,13 +173,13 @@ def _account_table(result: SimulationResult) -> Table:
     rows = [row | {"counted": time_counted(row)} for row in result["accounts"] if row["usd"] is not None]
     columns: list[Column] = ["rule", ("Counts", "counted"), "billable"]
     columns += [("GPU hours", "gpu_hours", format_number), "usd_per_mtok"]
-    return Table.of("Accounting rules", rows, columns, text_columns=3)
+    return PageTable.of("Accounting rules", rows, columns, text_columns=3)
 
 
-def _class_table(result: SimulationResult) -> Table:
+def _class_table(result: SimulationResult) -> PageTable:
     rows = sorted(result["classes"], key=lambda row: -row["total"]) if len(result["classes"]) > 1 else []
     columns: list[Column] = [("Class", "name"), "steps", "hit_ratio", ("p50", "p50_s"), ("p99", "p99_s")]
-    return Table.of("Classes", rows[:_CLASSES_SHOWN], columns)
+    return PageTable.of("Classes", rows[:_CLASSES_SHOWN], columns)
 
 
 def _class_name(row: Row) -> str:
@@ -188,7 +190,7 @@ def _measure(row: Row) -> str:
     return f"from {row['measure']}" if row["unit"] == "share" else str(row["measure"])
 
 
-def _budget_table(rows: list[Row]) -> Table:
+def _budget_table(rows: list[Row]) -> PageTable:
     def show(row: Row, field: str) -> str:
         value = row[field]
         return UNKNOWN if value is None else f"{value:.2%}" if row["unit"] == "share" else format_duration(value)
@@ -197,9 +199,9 @@ def _budget_table(rows: list[Row]) -> Table:
         [_class_name(row), _measure(row), show(row, "limit"), show(row, "value"), "met" if row["met"] else "BROKEN"]
         for row in rows
     ]
-    return Table("Budgets", ["Class", "Measure", "Limit", "Value", "Verdict"], cells, rows, text_columns=2)
+    return PageTable("Budgets", ["Class", "Measure", "Limit", "Value", "Verdict"], cells, rows, text_columns=2)
 
 
-def _observed_table(result: SimulationResult) -> Table:
+def _observed_table(result: SimulationResult) -> PageTable:
     columns: list[Column] = [("If", "message"), "hit_ratio", ("Of the gap", "share_of_gap")]
-    return Table.of("Likely causes of the gap to production", (result["observed"] or {}).get("causes", []), columns)
+    return PageTable.of("Likely causes of the gap to production", (result["observed"] or {}).get("causes", []), columns)

@@ -4,10 +4,10 @@ import re
 
 from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
-from mrc.report.page import Page, Table, percent
+from mrc.report.page import Page, PageTable, percent
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _BAR_WIDTH = 40
@@ -40,8 +40,8 @@ def print_page(page: Page) -> None:
     console.print(Text(f"\n{printable(page.basis)}", "dim"), soft_wrap=True)
 
 
-def _draw(table: Table) -> RichTable:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def _draw(table: PageTable) -> Table:
+    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(table.headings):
         drawn.add_column(Text(printable(heading)), justify="left" if position < table.text_columns else "right")
     for row in table.cells:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mrc.analysis.result import AnalysisResult
-from mrc.report.page import Column, Table, gigabytes, percent
+from mrc.report.page import Column, PageTable, gigabytes, percent
 from mrc.results import Row
 from mrc.units import format_bytes, format_number
 
@@ -83,14 +83,14 @@ def _target(offload: Row) -> list[str]:
     return [f"{wanted} over the link needs {cache}, which takes {memory} GB of GPU memory in all."]
 
 
-def tables(result: AnalysisResult) -> list[Table]:
+def tables(result: AnalysisResult) -> list[PageTable]:
     offload, batching, found = result.offload, result["batching"], []
     if offload and offload["ways"]:
         rows = [row | {"kept": _way(row), "rest": _misses(row)} for row in offload["ways"]]
         columns: list[Column] = [("On the GPU", "kept"), ("The rest is", "rest"), "hit_ratio"]
         columns += [("GB/token", "link_bytes_per_token", gigabytes), "tokens_per_s", ("$/Mtok", "usd_per_output_mtok")]
         title = f"Ways to decode in {format_bytes(offload['expert_budget_bytes'])}"
-        found.append(Table.of(f"{title}, with a CPU that reads {offload['cpu_gb_s']:g} GB/s", rows, columns, 2))
+        found.append(PageTable.of(f"{title}, with a CPU that reads {offload['cpu_gb_s']:g} GB/s", rows, columns, 2))
     if batching:
         columns = [
             "batch",
@@ -100,5 +100,5 @@ def tables(result: AnalysisResult) -> list[Table]:
             ("Grouped", "grouped_bytes_per_token", gigabytes),
         ]
         cache = f"{format_bytes(batching[0]['capacity_bytes'])} under {batching[0]['policy']}"
-        found.append(Table.of(f"GB/token by batch size and grouping by expert ({cache})", batching, columns))
+        found.append(PageTable.of(f"GB/token by batch size and grouping by expert ({cache})", batching, columns))
     return found

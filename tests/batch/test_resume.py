@@ -17,7 +17,7 @@ import pytest
 import mrc
 from mrc.batch.local import Threads
 from mrc.batch.storage import StoragePath
-from mrc.batch.store import Store
+from mrc.batch.store import CellStore
 from tests.batch.scenes import POLICY, keys, start, wait_for, written
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and locks")
@@ -198,7 +198,7 @@ def test_jobs_with_different_cells_each_keep_their_table(logs, out):
 
 def test_cells_are_saved_on_a_file_system_that_is_not_local(tmp_path):
     bucket = StoragePath(pafs.SubTreeFileSystem(str(tmp_path), pafs.LocalFileSystem()), "bucket", "store://bucket")
-    with closing(Store(bucket)) as store:
+    with closing(CellStore(bucket)) as store:
         assert (store.claim("ab"), store.find("ab")) == (True, None)
         assert store.save("ab", {"hits": 1}) == store.find("ab") == {"hits": 1}
     (bucket / "report.html").write(b"page")

@@ -32,8 +32,8 @@ ROUTERS = {
     "least-loaded": "The node with the fewest requests in flight.",
     "sticky": "The node of the conversation's first request, which went to the least loaded.",
     "prefix-hash": "A hash of the first `hash_tokens` of the prompt.",
-    "kv-aware": "Dynamo's rule: the fewest blocks to prefill, after credit for cached ones, plus blocks in decode.",
-    "cache-aware": "SGLang's rule: the longest match in its own history, unless that is short or load is uneven.",
+    "kv-aware": "The fewest blocks to prefill, after credit for cached ones, plus blocks in decode.",
+    "cache-aware": "The longest match in its own history, unless that is short or load is uneven.",
     "topology-aware": "The soonest first token, from the queue and the speed and backlog of the path to each block.",
     "recorded": "The node in the trace's `node` column.",
 }
@@ -72,7 +72,7 @@ class TierParams:
     is_complete: bool = False
     #: It never evicts, so a step need not be cut to fit it.
     is_pinned: bool = False
-    #: What Dynamo's router credits for a block here.
+    #: What `kv-aware` credits for a block here.
     router_credit: float = 0.0
     selective_uses: int = 2
 
