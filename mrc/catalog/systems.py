@@ -1,6 +1,7 @@
 """Reading a system from a preset or a file, and changing it by flags."""
 
 import copy
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -187,7 +188,8 @@ def _budget_flag(text: str) -> Table:
 
 
 def _budget(table: Table, where: str) -> Budget:
-    tiers = [key for key in table if key != "class" and key.removesuffix("_s") not in ("p50", "p99")]
+    """Any key but the class and percentiles, such as p99, is a tier."""
+    tiers = [key for key in table if not re.fullmatch(r"class|p\d+(_s)?", key)]
     shares = {key.lower(): parse_share(table[key], f"{where}: {key}") for key in tiers}
     return checked({key: table[key] for key in table if key not in tiers} | {"shares": shares}, Budget, where)
 

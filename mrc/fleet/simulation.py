@@ -77,7 +77,7 @@ class SimulationRun:
             placement = layout.placement
         last_us = len(layout.workload.steps) * UNTIMED_STEP_US if time_us is None else int(time_us[-1])
         _require_in_range(last_us / 1e6 / load, "Raise --load-factor")
-        self.outcome = outcome = replay_fleet(layout.runner, params, timed=timed, speed=load, placement=placement)
+        self.outcome = outcome = replay_fleet(layout.runner, params, timed=timed, load=load, placement=placement)
         _require_in_range(_last_end_s(outcome), "Check the speeds of links and GPUs, the timeout and the backoff")
         self.workload = outcome.workload
         self.scored, self.scored_rows = self.workload.scored_steps, self.workload.scored_rows

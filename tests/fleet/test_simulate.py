@@ -364,6 +364,7 @@ def test_a_broken_budget_is_shown_and_exits_1(run, tmp_path):
         ({"nodes": 0}, "nodes"),
         ({"policy": "opt"}, "opt is a bound"),
         ({"policy": "vllm", "tier": "hbm=2"}, "holds the largest request"),
+        ({"budget": "p98=1s"}, "Did you mean 'p99_s'"),
         ({"budget": "nvme=1%"}, "unknown tier in a budget"),
         ({"budget": "p99=1s", "untimed": True}, "cannot be judged"),
         ({"system": "cxl"}, "unknown system"),

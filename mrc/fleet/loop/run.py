@@ -56,16 +56,16 @@ class FleetOutcome:
 
 
 def replay_fleet(
-    runner: Runner, params: FleetParams, *, timed: bool, speed: float = 1.0, placement: Array | None = None
+    runner: Runner, params: FleetParams, *, timed: bool, load: float = 1.0, placement: Array | None = None
 ) -> FleetOutcome:
-    """`speed` shortens every gap between arrivals. A `placement` of each step takes the place of the router."""
+    """`load` shortens every gap between arrivals. A `placement` of each step takes the place of the router."""
     is_foreseen = params.router.name == "recorded"
     if placement is None and not timed and params.nodes > 1 and any(map(_needs_placement, params.tiers)):
         # Such a policy cannot run until the steps are placed, so the router looks into LRU caches.
         with_lru = tuple(replace(tier, policy=LRU) if _needs_placement(tier) else tier for tier in params.tiers)
         lru_runner = runner.for_part(runner.workload_for(_cells(params)))
         placement, is_foreseen = replay_fleet(lru_runner, replace(params, tiers=with_lru), timed=False).nodes, True
-    built = _Builder(runner, params, timed, speed, placement if is_foreseen else None)
+    built = _Builder(runner, params, timed, load, placement if is_foreseen else None)
     workload, steps, tiers, first_step = built.workload, built.steps, built.hierarchy, built.first_step
     router = Router.of(params, workload, placement, built.block_s)
     prompts = accesses = scheduler = None
@@ -107,11 +107,11 @@ def _cells(params: FleetParams) -> list[Cell]:
 
 
 class _Builder:
-    def __init__(self, runner: Runner, params: FleetParams, timed: bool, speed: float, placement: Array | None) -> None:
+    def __init__(self, runner: Runner, params: FleetParams, timed: bool, load: float, placement: Array | None) -> None:
         self._params, self._placement = params, placement
         self.workload = workload = runner.workload_for(_cells(params))
         time_us = np.arange(len(workload.steps)) * UNTIMED_STEP_US if workload.time_us is None else workload.time_us
-        self.steps = steps = Steps.of(workload, np.rint(time_us / speed).astype(np.int64))
+        self.steps = steps = Steps.of(workload, np.rint(time_us / load).astype(np.int64))
         self.block_s = float(params.timing.time_s(tokens=Setup(workload, 1).block_tokens))
         key_count = workload.steps.key_count
 
