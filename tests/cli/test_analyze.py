@@ -129,11 +129,11 @@ def test_bad_input_exits_2_with_the_cause_and_changes_no_file(run, folder, argum
 
 def test_a_write_that_fails_half_way_leaves_the_old_report(run, folder, monkeypatch):
     def fill_the_disk(path, *_, **__):
-        path.write_bytes(b"<html")
+        write_bytes(path, b"<html")
         raise OSError(28, "No space left on device")
 
-    before = folder()
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    before, write_bytes = folder(), Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     assert "old.html: cannot write: No space" in run("analyze", "keys.txt", "--html", "old.html", status=2).stderr
     assert folder() == before
 

@@ -16,6 +16,7 @@ from mrc.catalog.system import System
 from mrc.cli import COMMANDS
 from mrc.cli.commands import command as cli_command
 from mrc.options import kinds
+from mrc.options.commands import PlanOptions
 from mrc.options.structs import ListOption, Option, Options, option
 
 
@@ -90,6 +91,11 @@ def test_a_part_has_only_what_was_given_and_a_struct_does_not_change():
         options.burst = 2
 
 
+def test_a_mapping_gives_pairs_only_to_an_option_that_takes_pairs():
+    options = PlanOptions("t", policy={"lru": 1, "arc": 2}, price={"dram": 2.5})
+    assert (options.policy, options.price) == (("lru", "arc"), ("dram=2.5",))
+
+
 def declared():
     structs = [System, *(command.struct for command in COMMANDS)]
     return {entry: struct for struct in structs for entry in struct.declared.values()}
@@ -102,7 +108,7 @@ def is_numeric(entry):
 
 @pytest.mark.parametrize("entry", list(filter(is_numeric, declared())), ids=lambda entry: entry.keyword)
 def test_every_number_has_a_range(entry):
-    for value in (-1, 1e30, 10**30, "1e30", math.nan, math.inf, "many", [1]):
+    for value in (-1, 1e30, 10**30, "1e30", math.nan, math.inf, "many", [-1]):
         with pytest.raises(mrc.MrcError):
             entry.kind.read(value, entry.flag)
     try:
