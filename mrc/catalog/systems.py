@@ -204,8 +204,6 @@ def _check_stack(system: System, catalog: Catalog, where: str) -> None:
             problem = "is a complete backing store, which only the last tier behind the GPU's memory can be"
         elif hardware.is_in_gpu and not all(above.hardware.is_in_gpu for above in system.tiers[:position]):
             problem = "is in the GPU, so it must come before the tiers outside it"
-        elif not any(other.hardware.is_in_gpu for other in system.tiers):
-            problem = 'is outside the GPU, and so are all others. The first needs rides_on = "memory"'
         elif hardware.is_in_gpu and hardware.scope != "node":
             problem = "is in the GPU, so nodes cannot share it"
         elif hardware.borrows and (tier.capacity is not None or tier.backing):

@@ -195,7 +195,9 @@ class Layout:
 
     def _find_spill(self, batch: int) -> Spill | None:
         node, configs = self.node, self.system.tiers
-        hbm = next(config for config in reversed(configs) if config.hardware.is_in_gpu)
+        hbm = next((config for config in reversed(configs) if config.hardware.is_in_gpu), None)
+        if hbm is None:
+            raise MrcError('every tier of the system is outside the GPU. The first needs rides_on = "memory".')
         pinned_bytes = self._size_bytes(hbm, hbm.pinned) * bool(hbm.capacity)
         kv_bytes = (self._size_bytes(hbm, hbm.capacity) or self._hbm_bytes()) + pinned_bytes
         if node.free_memory_bytes > 0:

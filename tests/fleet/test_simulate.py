@@ -347,7 +347,7 @@ def test_a_broken_budget_is_shown_and_exits_1(run, tmp_path):
         ({"tier": "drum=1TiB"}, "Did you mean 'dram'"),
         ({"tier": "dram"}, "needs a size"),
         ({"tier": "dram=lots"}, "dram: 'lots' is not a size"),
-        ({"tier": "hbm=1GB,rides_on=host_link"}, "outside the GPU, and so are all others"),
+        ({"tier": "hbm=1GB,rides_on=host_link"}, "every tier of the system is outside the GPU"),
         ({"tier": "hbm=0"}, "above zero"),
         ({"tier": "dram=1TiB,via=pcie9"}, "no link"),
         ({"tier": "dram=1TiB,wrte=selective"}, "Did you mean 'write'"),

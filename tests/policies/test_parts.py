@@ -98,7 +98,7 @@ def test_a_warm_start_loads_what_the_warm_up_used_most():
         ("lru+arc", "only parts can follow"),
         ("opt+retain", "opt is a bound"),
         ("s3fifo:smal=0.2", "Did you mean 'small'"),
-        ("s3fifo:small=2", "s3fifo, small: .* <= 1"),
+        ("s3fifo:small=2", "s3fifo: small = 2 .* from 0 to 1"),
         ("s3fifo:small", "write small=VALUE"),
     ],
 )
