@@ -14,6 +14,19 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PIP = "pip", "--disable-pip-version-check"
+
+
+def fails(*command):
+    return subprocess.call([PYTHON, "-m", *command], stdout=sys.stderr) != 0
+
+
+def installs_with_uv(project):
+    """uv takes a quarter of pip's time, but ignores pip's settings. So it leaves a chosen index to pip."""
+    settings = subprocess.run([PYTHON, "-m", *PIP, "config", "list"], capture_output=True, text=True).stdout
+    if ".index-url=" in settings or ".no-index=" in settings or fails(*PIP, "install", "--quiet", "uv"):
+        return False
+    return not fails("uv", "pip", "install", "--python", PYTHON, *project)
 
 
 def install(extra):
@@ -25,15 +38,15 @@ def install(extra):
     stamps = stamp, ENVIRONMENT / "installed[dev]"
     if has_python and any(done.exists() and done.read_text() == wanted for done in stamps):
         return
-    print(f"Installing mrc in {ENVIRONMENT}. This takes a minute, once.", file=sys.stderr)
+    print(f"Installing mrc in {ENVIRONMENT}. This takes up to a minute, once.", file=sys.stderr)
     if not has_python or not any(ENVIRONMENT.glob("installed*")):
         try:
             venv.create(ENVIRONMENT, clear=not has_python, with_pip=True, symlinks=os.name != "nt")
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"Cannot make {ENVIRONMENT}: {error}\nOn Debian and Ubuntu, this needs the python3-venv package.")
-    # Byte-compiling every file would take half of the time, and Python does it on import for the few that are used.
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
-    if subprocess.call([*pip, "--editable", f"{ROOT}{extra}"], stdout=sys.stderr):
+    project = ["--quiet", "--editable", f"{ROOT}{extra}"]
+    # Byte-compiling every file would take half of pip's time, and Python does it on import for the few that are used.
+    if not installs_with_uv(project) and fails(*PIP, "install", "--no-compile", *project):
         sys.exit("The installation failed; pip's messages are above.")
     stamp.write_text(wanted)
 

@@ -1,34 +1,16 @@
-"""How code that creates no arrays is compiled: with only the work that it needs. This rests on Numba's internals."""
+"""How helpers and methods are compiled: only as far as a kernel needs to inline them."""
 
-import inspect
 from typing import Any
 
 from llvmlite import binding
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
-from numba.core.typed_passes import IRLegalization, NopythonRewrites
-from numba.core.untyped_passes import InlineClosureLikes
 
 _ENVIRONMENT = "NumbaEnv"
-#: They release references, fuse array expressions and inline nested functions.
-_NEEDLESS_PASSES = IRLegalization, NopythonRewrites, InlineClosureLikes
-
-_inlined: dict[tuple[Any, ...], Any] = {}
-
-
-class InplaceCompiler(Compiler):  # type: ignore[misc]
-    def define_pipelines(self) -> Any:
-        [pipeline] = super().define_pipelines()
-        function = self.state.func_id.func
-        # A user's code may use any of Numba's features.
-        if function.__module__.startswith("mrc.") and not any(map(inspect.iscode, function.__code__.co_consts)):
-            pipeline.passes = [entry for entry in pipeline.passes if entry[0] not in _NEEDLESS_PASSES]
-            pipeline.finalize()
-        return [pipeline]
 
 
 class _InlinedLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """Numba would optimise each helper with all that it calls and turn it into machine code, which nothing runs."""
+    """Numba would optimise each helper and turn it into machine code, which nothing runs: a sixth of a compile."""
 
     _final_module: Any
 
@@ -46,14 +28,9 @@ class _InlinedLibrary(JITCodeLibrary):  # type: ignore[misc]
         self._final_module = code
 
 
-class _InlinedCompiler(InplaceCompiler):
-    def compile_extra(self, function: Any) -> Any:
-        """Numba would compile a helper again for each caller with other options, such as a kernel and a helper."""
-        key = function, self.state.args, self.state.flags.boundscheck
-        if key not in _inlined:
-            self.state.library = _InlinedLibrary(self.state.targetctx.codegen(), "inlined")
-            _inlined[key] = super().compile_extra(function)
-        return _inlined[key]._replace(metadata={})
+class _InlinedCompiler(Compiler):  # type: ignore[misc]
+    def __init__(self, typing_context: Any, target_context: Any, library: Any, *others: Any) -> None:
+        super().__init__(typing_context, target_context, _InlinedLibrary(target_context.codegen(), "inlined"), *others)
 
 
 #: Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more

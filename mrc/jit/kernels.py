@@ -18,7 +18,7 @@ from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from mrc.jit.folder import load, save, turn_to_compile
-from mrc.jit.inlining import INLINED, InplaceCompiler
+from mrc.jit.inlining import INLINED
 from mrc.jit.reach import kernel_key
 from mrc.jit.structs import image_of, is_struct
 
@@ -83,8 +83,6 @@ def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, f
     """Numba's result of compiling `function` for one signature, from the disk if it is there."""
     options: dict[str, Any] = {"_nrt": allocates, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     options["no_cpython_wrapper"] = not from_python
-    if not allocates:
-        options["pipeline_class"] = InplaceCompiler
     with global_compiler_lock:
         key = kernel_key(function, signature, options)
         if key is None:

@@ -24,6 +24,8 @@ class Kind(NamedTuple):
     limits: str = ""
     #: Whether the flag may be given several times.
     repeats: bool = False
+    #: Its items are not KEY=VALUE pairs, so a mapping gives its keys, as any iterable would.
+    is_plain_list: bool = False
 
 
 def _converted(annotation: Any, metavar: str, expected: str, limits: str = "") -> Kind:
@@ -101,12 +103,12 @@ def as_given(metavar: str, *, repeats: bool = False) -> Kind:
 
 def repeated(metavar: str) -> Kind:
     """Texts, each of which may hold commas. A mapping stands for KEY=VALUE texts."""
-    return Kind(lambda value, _: texts_of(value), metavar, repeats=True)
+    return Kind(lambda value, _: texts_of(value), metavar, repeats=True, is_plain_list=metavar == "NAMES")
 
 
 def listed(metavar: str = "NAMES") -> Kind:
     """Texts between commas. A path object is never split."""
-    return Kind(lambda value, _: _split(value), metavar, repeats=True)
+    return Kind(lambda value, _: _split(value), metavar, repeats=True, is_plain_list="=" not in metavar)
 
 
 def texts_of(value: Any) -> tuple[str, ...]:
@@ -137,6 +139,6 @@ def _sizes(value: Any, name: str) -> tuple[Any, ...]:
 
 SWITCH = _converted(bool, "", "true or false")
 BYTES = Kind(parse_bytes, "SIZE")
-SIZES = Kind(_sizes, "SIZES", repeats=True)
+SIZES = Kind(_sizes, "SIZES", repeats=True, is_plain_list=True)
 #: For Python callers alone. It has no flag and no key.
 OBJECT = as_given("")

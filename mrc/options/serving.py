@@ -89,7 +89,10 @@ class SchedulerOptions(Options):
     chunk_tokens: Option[int] = option(whole(1, 2**31), "Prompt tokens per iteration.", default=8192)
     max_batch: Option[int] = option(COUNT, "Running requests per node.", default=256)
     group_delay_s: Option[float] = option(
-        DELAY, "Serve cached prefixes first, until a request has waited T.", alias="group_delay", default=0.0
+        DELAY,
+        "Of the 64 oldest requests, serve cached prefixes first, until one has waited T.",
+        alias="group_delay",
+        default=0.0,
     )
     class_order: ListOption[str] = option(listed(), "Serve these classes first, in this order.", default=())
     prefetch_lead_s: Option[float] = option(

@@ -39,11 +39,6 @@ class Option(Generic[Value]):
         self.group, self.field, self.keyword = group, field, self.alias or field
         self.flag = f"--{self.keyword.replace('_', '-')}"
 
-    @property
-    def is_plain_list(self) -> bool:
-        """Whether its items are names, not pairs. A mapping then gives its keys, as any iterable would."""
-        return self.kind.repeats and not self.is_argument and not {"=", ":"} & set(self.kind.metavar)
-
     def describe(self) -> str:
         is_plain = self.kind is SWITCH or self.default in (None, REQUIRED, (), "")
         default = self.default_text or ("" if is_plain else ",".join(texts_of(self.default)).removesuffix(".0"))
@@ -101,7 +96,7 @@ class Options:
         for name, value in [*zip(positional, arguments, strict=False), *keywords.items()]:
             if (entry := self._by_any_name.get(name)) is None:
                 raise UnknownOptionError(str(unknown_name("option", name, declared)))
-            given[entry.keyword] = _lasting(value, entry)
+            given[entry.keyword] = _lasting(value, entry.kind)
         given = {keyword: value for keyword, value in given.items() if value is not None}
         for keyword, entry in declared.items():
             if keyword not in given and entry.default is REQUIRED:
@@ -165,8 +160,8 @@ class Options:
         return arguments + flags
 
 
-def _lasting(value: Any, entry: Option[Any]) -> Any:
+def _lasting(value: Any, kind: Kind) -> Any:
     """A value that can be read again, and a NumPy scalar as Python's own."""
-    if isinstance(value, Iterator) or (isinstance(value, Mapping) and entry.is_plain_list):
+    if isinstance(value, Iterator) or (isinstance(value, Mapping) and kind.is_plain_list):
         return tuple(value)
     return value.item() if type(value).__module__ == "numpy" and not value.shape else value

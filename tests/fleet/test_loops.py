@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -47,9 +48,7 @@ def hits_of(outcome):
 
 def unlogged(case):
     """Without conversations no miss is put down to invalidation."""
-    for row in case.rows:
-        row["conversation"] = None
-    return case
+    return replace(case, rows=[row | {"conversation": None} for row in case.rows])
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -103,8 +102,7 @@ def test_exclusive_lru_tiers_equal_one_cache_of_their_summed_size(shape, ttl):
 @pytest.mark.parametrize("seed", range(30))
 def test_the_engine_equals_the_naive_one(seed):
     rng, case = random.Random(seed), Case.random("requests", seed)
-    for row in case.rows:
-        row["output_tokens"] = min(row["output_tokens"], 25)
+    case = replace(case, rows=[row | {"output_tokens": min(row["output_tokens"], 25)} for row in case.rows])
     capacity, chunk_tokens, max_batch = rng.choice([45, 70, 200]), rng.choice([3, 16, 500]), rng.choice([1, 3, 64])
     expected = naive.run_engine(case.naive_steps(), TIMING, capacity, BLOCK_TOKENS, chunk_tokens, max_batch)
     outcome = replay_fleet(

@@ -8,7 +8,7 @@ import sys
 from numba.core import event
 
 import mrc
-from mrc.jit import helper, inplace_kernel
+from mrc.jit import inplace_kernel
 from tests.conftest import ROOT
 
 COUNTING = """
@@ -80,24 +80,6 @@ def test_kernels_run_where_no_cache_folder_can_be_made(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MRC_CACHE_DIR", str(tmp_path / "file/cache"))
     assert [answer_and_compiles(), answer_and_compiles()] == [(42, True), (42, True)]
-
-
-@helper
-def triple(value):
-    return 3 * value
-
-
-@helper
-def ninefold(value):
-    return triple(triple(value))
-
-
-def test_a_helper_is_compiled_once_for_kernels_and_helpers_alike(tmp_path, monkeypatch):
-    monkeypatch.setenv("MRC_CACHE_DIR", str(tmp_path))
-    with event.install_recorder("numba:run_pass") as passes:
-        assert inplace_kernel(lambda value: triple(value) + ninefold(value))(1) == 12
-    started = [happened.data["name"] for _, happened in passes.buffer if happened.is_start]
-    assert started.count("native_lowering [triple]") == 1
 
 
 def test_a_second_process_compiles_nothing_and_loads_only_the_policies_asked_for():

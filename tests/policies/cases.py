@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
@@ -34,13 +35,16 @@ def small_policy(*names):
     return PolicySpec.parse("+".join(name + SMALL.get(name, "") for name in names))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Case:
+    """Tests share these, and must not change their rows."""
+
     shape: str
     rows: list
     rules: Rules
 
     @classmethod
+    @cache
     def random(cls, shape, seed, scale=1, **rules):
         if shape in SHAPES[:2]:
             rules |= {"block_size": BLOCK_TOKENS, "partial_block": shape == "short blocks"}
@@ -70,9 +74,12 @@ class Case:
             middle += 1
         return replace(self, rows=self.rows[:middle])
 
+    @cached_property
+    def trace(self):
+        return naive.prefix_trace(self.rows) if self.kind == "prefix" else naive.object_trace(self.rows)
+
     def runner(self, seed=0):
-        trace = naive.prefix_trace(self.rows) if self.kind == "prefix" else naive.object_trace(self.rows)
-        return Runner(self.rules.prepare(trace, COST_PER_TOKEN)[0], self.rules.ttl_us, seed)
+        return Runner(self.rules.prepare(self.trace, COST_PER_TOKEN)[0], self.rules.ttl_us, seed)
 
     def naive_steps(self, engine=False):
         if self.kind == "prefix":

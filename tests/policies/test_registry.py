@@ -123,7 +123,8 @@ def test_stays_within_capacity_and_opt(name):
                 run = Replay(setup, choice.create(setup), runner.ttl_us)
                 cache = run.store.cache
                 for _ in run.steps():
-                    assert sum(map(cache.size, np.flatnonzero(cache.presence))) == cache.used() <= capacity
+                    held = np.flatnonzero(cache.presence).tolist()
+                    assert sum(map(cache.size, held)) == cache.used() <= capacity
                 if not choice.prefetches and not case.rules.partial_block:
                     scored = slice(runner.workload.first_scored_row, None)
                     bound = runner.run(Cell(PolicySpec.parse("opt"), capacity, case.in_bytes))

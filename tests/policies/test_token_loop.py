@@ -2,6 +2,7 @@
 
 import csv
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,7 +81,7 @@ def test_equals_its_twin_and_sees_no_future(make, policy):
 @pytest.mark.parametrize("policy", ["least-stale", "lfru", "ema", "hot-experts"])
 def test_there_is_no_cliff_below_what_one_token_touches(policy):
     case = loop_case([[[{"key": layer}] for layer in range(8)]] * 20, "groups")
-    case.rows.insert(0, case.rows[0] | {"key": 99})
+    case = replace(case, rows=[case.rows[0] | {"key": 99}, *case.rows])
     assert not run(case, "lru", 6).hits.any()
     assert run(case, policy, 6).hits.mean() > 0.3
 

@@ -30,7 +30,7 @@ COLD, CAPACITY, EXPIRY, INVALIDATION, ROUTING = range(5)
 ROUTERS = {
     "round-robin": "Each node in turn.",
     "least-loaded": "The node with the fewest requests in flight.",
-    "sticky": "The node of the conversation's first request, which went to the least loaded.",
+    "sticky": "The node of the conversation's first request, which went to the least loaded. Objects go by tenant.",
     "prefix-hash": "A hash of the first `hash_tokens` of the prompt.",
     "kv-aware": "The fewest blocks to prefill, after credit for cached ones, plus blocks in decode.",
     "cache-aware": "The longest match in its own history, unless that is short or load is uneven.",
