@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from measuring import MRC, measure, print_machine, print_table
 
 ACCESSES, KEYS, REPEATS = 10_000_000, 1_000_000, 3
-SIZES, PEER_SIZES = range(100_000, 111_000, 1000), range(100_000, 111_000, 5000)
+SIZES, PEER_SIZES = range(100_000, 110_001, 500), range(100_000, 110_001, 5000)
 PEER_NAMES = {
     **{name: name.upper() for name in ("lru", "fifo", "lfu", "slru", "arc", "lirs", "s3fifo", "gdsf")},
     **{name: name.capitalize() for name in ("clock", "sieve", "random", "belady")},

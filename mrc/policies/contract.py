@@ -13,7 +13,7 @@ and, where it needs them, those of `_Optional`. One that keeps its keys in a fie
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol, TypeVar, overload
+from typing import Annotated, Any, Protocol, TypeVar, get_args, overload
 
 from msgspec import Meta
 
@@ -21,6 +21,7 @@ from mrc.errors import MrcError
 from mrc.jit import struct
 from mrc.jit.arrays import Array
 from mrc.policies.cache import NONE, Cache
+from mrc.policies.structures.array_queue import ArrayQueue
 from mrc.policies.structures.heap import Heap
 from mrc.policies.structures.queues import Queue, Queues
 
@@ -71,9 +72,9 @@ class _Optional:
 
 
 class _OnEntries:
-    """The hooks that a policy leaves to its `entries`: a Queue, Queues or a Heap."""
+    """The hooks that a policy leaves to its `entries`."""
 
-    entries: Queue | Queues | Heap
+    entries: Queue | Queues | Heap | ArrayQueue
 
     def evict(self, cache: Cache, key: int) -> int:
         return self.entries.pop(cache)
@@ -155,7 +156,7 @@ def policy(cls: Any = None, /, **traits: Any) -> Any:
     defaults = dict(vars(_Optional))
     if "inner" in cls._fields:
         defaults |= vars(_Forwarded)
-    elif cls.__annotations__.get("entries") in (Queue, Queues, Heap):
+    elif cls.__annotations__.get("entries") in get_args(_OnEntries.__annotations__["entries"]):
         defaults |= vars(_OnEntries)
     for name, default in defaults.items():
         if inspect.isfunction(default) and name not in vars(cls):

@@ -112,8 +112,9 @@ def preload(store: Store, step: int, row: int, now_us: int, keys: Array, sizes: 
 @inplace_kernel
 def _serve(stream: Stream, store: Store, time_us: Array, served: Array, part: Slice) -> None:
     cache = store.cache
-    for index in range(max(part.start, 0), part.stop):
-        step = served[index] if len(served) else index
+    for index in range(part.start, part.stop):
+        # The mask tells the compiler that no index below is negative, and so must wrap around.
+        step = (served[index] if len(served) else index) & (2**62 - 1)
         cache.state[STEP] = step
         cache.state[ROW] = stream.first_row(step)
         cache.state[NOW_US] = time_us[step] if len(time_us) else step * UNTIMED_STEP_US

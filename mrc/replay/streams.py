@@ -34,7 +34,7 @@ class AccessStream(NamedTuple):
         start, end = bounds(self.offsets, step)
         length = needed = 0
         for row in range(start, end):
-            coming = as_int(self.keys[min(row + _ROWS_AHEAD, len(self.keys) - 1)])
+            coming = as_int(self.keys[np.uint64(min(row + _ROWS_AHEAD, len(self.keys) - 1))])
             load_early(cache.presence, coming)
             policy.expect(cache, coming)
             key = as_int(self.keys[row])

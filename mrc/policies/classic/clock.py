@@ -4,7 +4,8 @@ import numpy as np
 
 from mrc.jit.arrays import Array
 from mrc.jit.bits import load_early
-from mrc.policies import NONE, Cache, Queue, Setup, policy
+from mrc.policies import NONE, Cache, Setup, policy
+from mrc.policies.structures.array_queue import ArrayQueue
 
 
 @policy
@@ -15,15 +16,14 @@ class Clock(NamedTuple):
     passed over with its bit unchanged.
     """
 
-    entries: Queue
+    entries: ArrayQueue
     was_used: Array
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
-        return cls(setup.queue(), setup.per_key(np.bool_))
+        return cls(ArrayQueue.empty(setup.key_count), setup.per_key(np.bool_))
 
     def expect(self, cache: Cache, key: int) -> None:
-        self.entries.expect(key)
         load_early(self.was_used, key)
 
     def hit(self, cache: Cache, key: int) -> None:
@@ -31,6 +31,7 @@ class Clock(NamedTuple):
 
     def evict(self, cache: Cache, key: int) -> int:
         while True:
+            load_early(self.was_used, self.entries.upcoming())
             oldest = self.entries.pop(cache)
             if oldest == NONE or not self.was_used[oldest]:
                 return oldest

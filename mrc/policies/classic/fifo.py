@@ -1,6 +1,7 @@
 from typing import NamedTuple, Self
 
-from mrc.policies import Cache, Queue, Setup, policy
+from mrc.policies import Cache, Setup, policy
+from mrc.policies.structures.array_queue import ArrayQueue
 
 
 @policy
@@ -10,11 +11,11 @@ class Fifo(NamedTuple):
     A pinned entry is passed over and keeps its place. There are no ties.
     """
 
-    entries: Queue
+    entries: ArrayQueue
 
     @classmethod
     def create(cls, setup: Setup) -> Self:
-        return cls(setup.queue())
+        return cls(ArrayQueue.empty(setup.key_count))
 
     def insert(self, cache: Cache, key: int) -> None:
         self.entries.push(key)
