@@ -6,7 +6,7 @@ import numpy as np
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array
-from mrc.jit.bits import as_int, highest_bit
+from mrc.jit.bits import as_int, highest_bit, popcount
 
 _LEVELS = 4
 
@@ -35,6 +35,13 @@ class BitSet(NamedTuple):
     def count(self, member: int) -> int:
         """1 for a member, else 0."""
         return as_int(self.words[np.uint64(member >> 6)] >> np.uint64(member & 63) & np.uint64(1))
+
+    def count_between(self, start: int, stop: int) -> int:
+        """The members from `start` up to `stop`."""
+        total = popcount(self.words[stop >> 6] & (np.uint64(1) << np.uint64(stop & 63)) - np.uint64(1))
+        for index in range(start >> 6, stop >> 6):
+            total += popcount(self.words[index])
+        return total - popcount(self.words[start >> 6] & (np.uint64(1) << np.uint64(start & 63)) - np.uint64(1))
 
     def flags(self, size: int) -> Array:
         """Which numbers below `size` are members, outside compiled code."""

@@ -6,18 +6,28 @@ worth nothing until then, since that use brings it back for free.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from mrc.curves.bitset import BitSet
 from mrc.curves.runs import Runs
-from mrc.jit import inplace_kernel
+from mrc.jit import helper, inplace_kernel
 from mrc.jit.arrays import Array, bounds, item_or
 from mrc.jit.bits import as_int
 from mrc.jit.slices import Slice, run_in_slices
 from mrc.trace.accesses import ObjectSteps
 
 _LABEL = "Finding the optimum"
+# The cells of a loop's state.
+_FREE, _DROPS, _MET_UP_TO = range(3)
+
+
+class _Solution(NamedTuple):
+    capacity_objects: int
+    met: BitSet
+    #: A row for each need that was dropped, in order: the first access after that step, and the need.
+    drops: Array
 
 
 class RunOptimum:
@@ -27,11 +37,9 @@ class RunOptimum:
         self._offsets, self._runs = scored_runs.by_previous_step(request_count)
 
     def hit_blocks(self, capacity_blocks: int) -> Array:
-        held, room = np.zeros(len(self._offsets) - 1, np.int32), np.array([capacity_blocks], np.int64)
-        needs = BitSet.of_size(len(held))
-        run_in_slices(
-            _LABEL, partial(_hold, self._offsets, self._runs.step, self._runs.length, held, room, needs), len(held)
-        )
+        held, state = np.zeros(len(self._offsets) - 1, np.int32), np.array([capacity_blocks, 0, 0])
+        runs = self._offsets, self._runs.step, self._runs.length
+        run_in_slices(_LABEL, partial(_hold, *runs, held, state, BitSet.of_size(len(held)), None), len(held))
         return held
 
 
@@ -41,12 +49,24 @@ class ObjectOptimum:
     def __init__(self, steps: ObjectSteps, is_scored: Array) -> None:
         self._steps, self._is_scored = steps, is_scored
         self._needed_by = np.where(is_scored[steps.following], steps.following, np.int32(-1))
+        self._latest: _Solution | None = None
 
     def hits_in_objects(self, capacity_objects: int) -> Array:
-        """Which accesses hit."""
-        steps, room = self._steps, np.array([capacity_objects], np.int64)
-        needs = BitSet.of_size(len(steps.keys))
-        run_in_slices(_LABEL, partial(_hold, steps.offsets, self._needed_by, None, None, room, needs), len(steps))
+        """Which accesses hit.
+
+        A larger optimum holds all that a smaller one does (Mattson et al., 1970), and with its further room the best
+        of what that one drops. So after a smaller size, only those drops are replayed.
+        """
+        steps, smaller, needs = self._steps, self._latest, BitSet.of_size(len(self._steps.keys))
+        if smaller is None or smaller.capacity_objects > capacity_objects:
+            state, drops = np.array([capacity_objects, 0, 0]), np.empty((len(steps.keys), 2), np.int32)
+            loop = partial(_hold, steps.offsets, self._needed_by, None, None, state, needs, drops)
+            run_in_slices(_LABEL, loop, len(steps))
+        else:
+            state, drops = np.array([capacity_objects - smaller.capacity_objects, 0, 0]), np.empty_like(smaller.drops)
+            run_in_slices(_LABEL, partial(_hold_dropped, smaller.drops, state, needs, drops), len(drops))
+            needs.words[:] |= smaller.met.words
+        self._latest = _Solution(capacity_objects, needs, drops[: state[_DROPS]])
         return needs.flags(len(steps.keys))
 
     def hits_in_bytes(self, capacity_bytes: int) -> Array:
@@ -83,12 +103,13 @@ def _hold(
     needed_by: Array,
     lengths: Array | None,
     held: Array | None,
-    room: Array,
+    state: Array,
     needs: BitSet,
+    drops: Array | None,
     part: Slice,
 ) -> None:
     """Leave in `needs` those that the cache meets. They are requests, with their blocks in `held`, or else accesses."""
-    free = room[0]
+    free = state[_FREE]
     for step in range(part.start, part.stop):
         start, end = bounds(offsets, step)
         # Met needs stay in the set. They are lower than any open one, so they never come to the top.
@@ -109,6 +130,31 @@ def _hold(
                 held[last] -= dropped
             if item_or(held, last, 0) == 0:
                 needs.discard(last)
+            if drops is not None:
+                _record(drops, state, end, last)
         if part.ends_at(step + 1):
             break
-    room[0] = free
+    state[_FREE] = free
+
+
+@inplace_kernel
+def _hold_dropped(offered: Array, state: Array, needs: BitSet, drops: Array, part: Slice) -> None:
+    """As `_hold`, for the needs that a smaller cache drops."""
+    for index in range(part.start, part.stop):
+        end = as_int(offered[index, 0])
+        state[_FREE] += needs.count_between(as_int(state[_MET_UP_TO]), end) - 1
+        state[_MET_UP_TO] = end
+        needs.add(as_int(offered[index, 1]))
+        if state[_FREE] < 0:
+            last = needs.highest()
+            needs.discard(last)
+            state[_FREE] += 1
+            _record(drops, state, end, last)
+        if part.ends_at(index + 1):
+            return
+
+
+@helper
+def _record(drops: Array, state: Array, end: int, need: int) -> None:
+    drops[state[_DROPS], 0], drops[state[_DROPS], 1] = end, need
+    state[_DROPS] += 1

@@ -89,7 +89,8 @@ def test_opt_equals_its_rule(shape, rules):
     for seed in range(3):
         case = Case.random(shape, seed, **rules)
         runner, steps = case.runner(), case.naive_steps()
-        for capacity in [1, 2, 7, 30]:
+        # A larger size builds on the one before, and a smaller one starts anew.
+        for capacity in [1, 2, 7, 7, 30, 3, 12]:
             expected = naive.optimum(steps, capacity, runner.workload.first_scored, runner.ttl_us)
             assert runner.run(Cell(OPT, capacity)).hits.tolist() == per_row(case, expected)
 
