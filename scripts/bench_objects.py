@@ -7,7 +7,6 @@ costs the difference in CPU time over the added sizes. In mrc that includes the 
 """
 
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -80,7 +79,6 @@ def main(policies):
         ["mrc / libCacheSim", "Times faster", "One more size, CPU s", "First size, CPU s", "Peak MiB", "Miss ratio"],
         [[policy, f"{speedup:.1f}", *cells] for policy, (speedup, cells) in compared.items()],
     )
-    print(f"Geometric mean: {statistics.geometric_mean(speedup for speedup, _ in compared.values()):.1f} times")
 
 
 if __name__ == "__main__":
