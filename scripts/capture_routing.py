@@ -66,7 +66,7 @@ def main() -> None:
     for ids in sequences:
         network(ids, use_cache=False)
         parts.append(recorder.take(arguments.prompt_tokens))
-    table = Routing.in_turn(parts).table(size_bytes=np.full(MOST_LAYERS, model.expert_bytes))
+    table = Routing.concatenated(parts).table(size_bytes=np.full(MOST_LAYERS, model.expert_bytes))
     capturing.write(table.append_column("model", same_label(model.short_name, len(table))), arguments.output)
 
 

@@ -69,7 +69,7 @@ def test_fewer_sizes_are_replayed_at_once_where_memory_is_short(monkeypatch):
     # Two links, presence and pins make 11 bytes a block.
     for limit, threads in (("100MB", 8), ("3.5MB", 3), ("1.2MB", 1)):
         monkeypatch.setenv(LIMIT_VARIABLE, limit)
-        assert threads_that_fit([(PolicySpec.parse("fifo"), Setup(workload, 10))], 8, has_ttl=False) == threads
+        assert threads_that_fit([(PolicySpec.parse("lru"), Setup(workload, 10))], 8, has_ttl=False) == threads
 
 
 def test_a_sample_too_large_to_replay_is_refused_with_a_rate_of_the_whole_trace(monkeypatch):
