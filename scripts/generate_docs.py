@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import inspect
 
 import mrc
+from mrc.catalog.engine import Engine
 from mrc.catalog.entry import Entry
 from mrc.catalog.hardware import Gpu, Link, Tier
 from mrc.catalog.layers import Indexer, Latent, LayerGroup
@@ -61,6 +62,7 @@ RECIPE_TABLES = {
 CATALOG_TABLES = {
     "Every entry": {Entry: ""},
     "GPUs": {Gpu: ""},
+    "Engines": {Engine: ""},
     "Tiers": {Link: "", Tier: ""},
     "Models": {Model: "", Latent: "latent.", Experts: "experts.", Recurrent: "recurrent.", PartBits: "part_bits."},
     "Groups of layers": {LayerGroup: "groups.", Indexer: "groups.indexer."},

@@ -73,7 +73,7 @@ def calculate(options: CostOptions) -> CostResult:
     return CostResult(
         model=model.name,
         kv_bytes_per_token=model.kv_bytes_per_token,
-        kv_copies=model.kv_copies(node.gpu_count),
+        kv_copies=model.kv_copies(node.rank_gpus),
         resident_kv_bytes_per_token=node.resident_kv_bytes_per_token,
         kv_bytes_per_token_all_layers=model.kv_bytes_per_token_all_layers,
         fixed_bytes_per_sequence=model.fixed_bytes_per_sequence,

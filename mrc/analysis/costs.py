@@ -103,16 +103,16 @@ class PrefixTariff:
         if self._model_count > 1:
             text = f"The trace names {self._model_count} models. All are sized and priced as {node.model.name}."
             found.append(ResultWarning("several-models", text))
-        groups = self._hardware.cache_groups, node.model.cache_groups_on(node.gpu_count)
+        groups = self._hardware.cache_groups, node.model.cache_groups_on(node.rank_gpus)
         counted_tokens, real_tokens = (vllm_block_tokens(held, DEFAULT_BLOCK_TOKENS) for held in groups)
         if node.offloads_one_copy and counted_tokens != real_tokens:
             text = (
-                f"This counts one copy of the KV, as one GPU holds it. {node.gpu_count} GPUs hold more, and vLLM's "
+                f"This counts one copy of the KV, as one GPU holds it. {node.rank_gpus} GPUs hold more, and vLLM's "
                 f"block is then {real_tokens:,} tokens, not {counted_tokens:,}. Give --engine vllm for that."
             )
             found.append(ResultWarning("one-copy-of-kv", text))
         for tier in filter(None, (self._hardware.tier, self._hardware.backing)):
-            if read_time_s(tier, Traffic(node.kv_bytes_per_token(tier))) > self._work.timing.time_s(tokens=1):
+            if read_time_s(tier, Traffic(node.kv_bytes_per_token(tier))) > self._work.timing.marginal_s(1, 0, 0):
                 text = f"Reading a token from {tier.name} is slower than computing one early in a prompt."
                 found.append(ResultWarning("tier-slower-than-prefill", text))
         return found

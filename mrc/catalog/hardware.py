@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from mrc.catalog.entry import Entry, NotNegative, Positive, Share, doc
+from mrc.catalog.entry import Entry, NotNegative, Positive, Share, Whole, doc
 
 Efficiency = Annotated[float, Meta(ge=1e-18, le=2)]
 Range = tuple[NotNegative, NotNegative]
@@ -17,9 +17,12 @@ class Gpu(Entry, frozen=True, kw_only=True):
     memory_gb_s: Annotated[Positive, doc("The peak bandwidth of its HBM.")]
     bf16_tflops: Annotated[Positive, doc("Its dense peak in bf16.")]
     fp8_tflops: Annotated[Positive | None, doc("Its dense peak in fp8, for weights of 8 bits or fewer.")] = None
+    fp4_tflops: Annotated[Positive | None, doc("Its dense peak in fp4, for weights of under 5 bits.")] = None
     watts: Annotated[Positive, doc("Its rated power.")]
     host_link_gb_s: Annotated[Positive, doc("The bandwidth to host memory, one way.")]
     peer_link_gb_s: Annotated[Positive, doc("The bandwidth to other GPUs, one way.")]
+    peer_gpus: Annotated[Whole, doc("The GPUs that this link joins: those of a server, or of an NVL72 rack.")] = 8
+    fabric_gb_s: Annotated[Positive, doc("Its share of the network to other servers, one way.")] = 50
     usd_per_hour: Annotated[NotNegative, doc("Its rent.")]
     platform: Annotated[Literal["cuda", "rocm"], doc("What engines run on there.")] = "cuda"
     # Calibration fits the rest.
@@ -32,6 +35,20 @@ class Gpu(Entry, frozen=True, kw_only=True):
     @property
     def memory_bytes(self) -> int:
         return max(1, round(self.memory_gb * 1e9))
+
+    def peak_tflops(self, weight_bits: float) -> float:
+        """The bits may include scales."""
+        peaks = self.fp4_tflops if weight_bits < 5 else None, self.fp8_tflops if weight_bits < 9 else None
+        return next(filter(None, peaks), self.bf16_tflops)
+
+    @property
+    def has_nvlink(self) -> bool:
+        return self.peer_link_gb_s > self.host_link_gb_s
+
+    @property
+    def takes_large_batches(self) -> bool:
+        """By vLLM's rule for its default limits."""
+        return self.memory_bytes >= 70 * 2**30 and "a100" not in self.name
 
 
 class Link(Entry, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec import convert
 from msgspec.structs import asdict
 
+from mrc.catalog.engine import Engine
 from mrc.catalog.entry import Entry
 from mrc.catalog.hardware import Gpu, Tier
 from mrc.catalog.huggingface.hub import HUB_NAME, NotOnHandError, read_by_name
@@ -26,10 +27,12 @@ class Catalog:
     """The built-in entries. Tables in the TOML file `overrides` change single keys of them, or add new ones."""
 
     def __init__(self, overrides: PathLike | None = None) -> None:
-        tables = with_known_keys(read_toml(overrides) if overrides else {}, ["models", "gpus", "tiers"], str(overrides))
+        sections = ["models", "gpus", "tiers", "engines"]
+        tables = with_known_keys(read_toml(overrides) if overrides else {}, sections, str(overrides))
         self.models = _section("models", Model, tables, overrides)
         self.gpus = _section("gpus", Gpu, tables, overrides)
         self.tiers = _section("tiers", Tier, tables, overrides)
+        self.engines = _section("engines", Engine, tables, overrides)
         # A plan asks for its model hundreds of times, and a config takes a tenth of a second to read.
         self._found: dict[str, Model] = {}
 
@@ -76,6 +79,11 @@ def built_in(name: str) -> dict[str, Any]:
     return tomllib.loads(files("mrc.catalog").joinpath(f"{name}.toml").read_text("utf-8"))
 
 
+@cache
+def built_in_engines() -> tuple[Engine, ...]:
+    return tuple(_section("engines", Engine, {}, None).values())
+
+
 def changed_entry(before: Found | None, changes: dict[str, Any], kind: type[Found], origin: str, where: str) -> Found:
     """`changes` holds the name. The source says which keys came from `origin`."""
     keys = ", ".join(key for key in changes if key != "name")
@@ -96,6 +104,9 @@ def _section(section: str, kind: type[Found], overrides: dict[str, Any], path: P
         raise MrcError(f"{path}: write each entry as a table, [{section}.NAME].")
     for name, table in tables.items():
         name, where = name.lower(), f"{path}, [{section}.{name}]"
+        if kind is Engine and name not in entries:
+            # An engine also has rules for its memory, which are code.
+            raise MrcError(f"{where}: {unknown_name('engine', name, entries)}")
         changes = spelled_out(table, field_names(kind), where) | {"name": name}
         if kind is Model and "groups" in changes:
             changes = SHORT_KEYS | changes

@@ -78,11 +78,12 @@ class Layout:
         router, self.nodes, self.placement = choose_router(system.router, system.nodes, workload)
         self.warnings: list[ResultWarning] = []
         #: `work` is of a prefix trace.
-        self.work, timing, self._block_bytes = None, StepTime.modelled(node, 1), 0
+        self.work, timing, self._block_bytes = None, StepTime.modelled(node), 0
         if isinstance(workload, PrefixWorkload):
             inputs, outputs = workload.steps.input_tokens, workload.trace.numbers("output_tokens", int)
             self.work = GpuWork.of_requests(node, inputs[workload.scored_steps], outputs[workload.scored_steps])
-            timing, self._block_bytes = self.work.timing, workload.steps.block_tokens * node.model.kv_bytes_per_token
+            timing = StepTime.modelled(node, draft_tokens=system.scheduler.draft_tokens)
+            self._block_bytes = workload.steps.block_tokens * node.model.kv_bytes_per_token
             self.warnings += node.room_warnings()
         self.scale = self._scale(1)
         self._in_bytes = isinstance(workload, ObjectWorkload) and workload.steps.sizes_bytes is not None

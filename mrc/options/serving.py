@@ -35,10 +35,22 @@ class ModelOptions(Options):
     )
     gpus: Option[int | None] = option(
         COUNT,
-        "GPUs per node, in tensor parallel.",
+        "GPUs per node: one replica, which may span servers.",
         other_flags=("--tp",),
         default=None,
         default_text=f"{DEFAULT_GPU_COUNT}, or 1 for experts",
+    )
+    attention_dp: Option[int | None] = option(
+        COUNT,
+        "Split a node into N attention ranks, each with its own KV.",
+        default=None,
+        default_text="1: all in tensor parallel",
+    )
+    expert_parallel: Option[int | None] = option(
+        COUNT,
+        "Deal the experts out to N groups of a node's GPUs.",
+        default=None,
+        default_text="1: every GPU has a slice of each",
     )
     kv_dtype: Option[str | None] = option(
         one_of(KV_BITS), "The precision of the KV.", default=None, default_text="the model's"
@@ -49,7 +61,7 @@ class ModelOptions(Options):
     gpu_price: Option[float | None] = option(number(1e-6, 10**6, "USD"), "Dollars per GPU-hour.", default=None)
     engine: Option[str | None] = option(
         one_of(ENGINES),
-        "Whose rules set the room for KV in HBM, and its copies in other tiers.",
+        "Whose speed, scheduler, room for KV in HBM and copies in other tiers apply.",
         default=None,
         default_text=f"{DEFAULT_ENGINE}; one copy for analyze",
     )
@@ -60,7 +72,7 @@ class ModelOptions(Options):
         default_text="90%, or SGLang's own",
     )
     kv_tokens: Option[int | None] = option(
-        logged_whole(1, 10**12), "One node's KV capacity as its engine logs it.", default=None, default_text="estimated"
+        logged_whole(1, 10**12), "One rank's KV capacity as its engine logs it.", default=None, default_text="estimated"
     )
 
 

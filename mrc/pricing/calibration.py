@@ -37,11 +37,11 @@ class Measurement(NamedTuple):
 
 def predict(gpu: Gpu, rows: list[Measurement]) -> NDArray[np.float64]:
     """Each row's prefill and decode time."""
-    shapes = {(row.model, row.gpus, row.batch) for row in rows}
-    timings = {(model, gpus, batch): StepTime.modelled(Node(model, gpu, gpus), batch) for model, gpus, batch in shapes}
+    shapes = {(row.model, row.gpus) for row in rows}
+    timings = {(model, gpus): StepTime.modelled(Node(model, gpu, gpus)) for model, gpus in shapes}
     predicted = []
     for row in rows:
-        timing = timings[row.model, row.gpus, row.batch]
+        timing = timings[row.model, row.gpus]
         decode_s = timing.decode_s(row.prompt_tokens + row.output_tokens / 2, row.batch)
         if row.is_served:
             prefill_s = timing.prefill_s(row.prompt_tokens)

@@ -1,14 +1,16 @@
 """One serving node: a model on some GPUs, with the prices and speeds that follow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from mrc.catalog import Catalog, Gpu, Link, Model, Tier
+from mrc.catalog import Catalog, Engine, Gpu, Link, Model, Tier
 from mrc.catalog.cache_groups import CacheGroup
+from mrc.catalog.lookup import built_in_engines
+from mrc.errors import MrcError
 from mrc.options.serving import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_GPU_COUNT, DEFAULT_MODEL, KV_BITS, NodeOptions
 from mrc.pricing.room import USUAL_SHARE, Room, estimate_room, kept_latent_copies
 from mrc.units import format_bytes
@@ -24,14 +26,28 @@ HOURS_PER_MONTH = 730
 class Node:
     model: Model
     gpu: Gpu
-    #: They serve one copy of the model in tensor parallel.
+    #: They serve one replica of the model, and may span servers.
     gpu_count: int
     engine: str = DEFAULT_ENGINE
     memory_share: float | None = None
-    #: From the engine's log. It takes the place of the estimate.
+    #: Of one attention rank, from the engine's log. It takes the place of the estimate.
     kv_tokens: int | None = None
     #: Tiers outside the GPUs hold one copy, whatever the engine would store.
     offloads_one_copy: bool = False
+    #: Groups of GPUs that each run attention on their own requests, in tensor parallel.
+    attention_ranks: int = 1
+    #: Groups of GPUs that each hold some of the routed experts.
+    expert_groups: int = 1
+    engines: tuple[Engine, ...] = field(default_factory=built_in_engines, repr=False)
+
+    def __post_init__(self) -> None:
+        for flag, groups in ("--attention-dp", self.attention_ranks), ("--expert-parallel", self.expert_groups):
+            if self.gpu_count % groups:
+                raise MrcError(f"{flag} {groups} must divide --gpus, which counts all {self.gpu_count} GPUs of a node.")
+        experts = self.model.experts.count if self.model.experts else 0
+        if self.expert_groups > max(1, experts):
+            has = f"has only {experts} experts a layer" if experts else "has no experts"
+            raise MrcError(f"--expert-parallel {self.expert_groups} does not apply: {self.model.name} {has}.")
 
     @classmethod
     def choose(cls, catalog: Catalog, options: NodeOptions) -> "Node":
@@ -43,18 +59,41 @@ class Node:
         if options.gpu_price is not None:
             gpu = replace(gpu, usd_per_hour=options.gpu_price, source=f"price: given; else {gpu.source}")
         gpus, engine = options.gpus or DEFAULT_GPU_COUNT, options.engine or DEFAULT_ENGINE
-        return cls(model, gpu, gpus, engine, options.memory_share, options.kv_tokens)
+        return cls(
+            model,
+            gpu,
+            gpus,
+            engine,
+            options.memory_share,
+            options.kv_tokens,
+            attention_ranks=options.attention_dp or 1,
+            expert_groups=options.expert_parallel or 1,
+            engines=tuple(catalog.engines.values()),
+        )
+
+    @property
+    def rank_gpus(self) -> int:
+        return self.gpu_count // self.attention_ranks
+
+    @property
+    def engine_details(self) -> Engine:
+        return next(entry for entry in self.engines if entry.name == self.engine)
+
+    @property
+    def default_max_batch(self) -> int:
+        """The running requests of one rank."""
+        engine = self.engine_details
+        return engine.max_batch if self.gpu.takes_large_batches else engine.small_gpu_max_batch or engine.max_batch
 
     @property
     def peak_flops_per_s(self) -> float:
         """For products with the weights."""
-        tflops = self.gpu.fp8_tflops if self.model.weight_bits <= 8 else None
-        return self.gpu_count * 1e12 * (tflops or self.gpu.bf16_tflops)
+        return self.gpu_count * 1e12 * self.gpu.peak_tflops(self.model.weight_bits)
 
     @property
     def resident_kv_bytes_per_token(self) -> int:
         """In GPU memory, with the copies that tensor parallelism makes."""
-        return round(self.model.kv_bytes_per_token * self.model.kv_copies(self.gpu_count))
+        return round(self.model.kv_bytes_per_token * self.model.kv_copies(self.rank_gpus))
 
     @property
     def usable_memory_bytes(self) -> int:
@@ -63,12 +102,14 @@ class Node:
 
     @cached_property
     def room(self) -> Room:
-        return estimate_room(self.model, self.gpu, self.gpu_count, self.engine, self.memory_share)
+        return estimate_room(self.model, self.gpu, self.gpu_count, self.engine, self.memory_share, self.attention_ranks)
 
     @property
     def free_memory_bytes(self) -> int:
-        """What the engine leaves for KV. Negative if the weights do not fit."""
-        return self.kv_tokens * self.resident_kv_bytes_per_token if self.kv_tokens else self.room.kv_bytes
+        """What the engine leaves for KV, over all ranks. Negative if the weights do not fit."""
+        if self.kv_tokens:
+            return self.attention_ranks * self.kv_tokens * self.resident_kv_bytes_per_token
+        return self.room.kv_bytes
 
     @property
     def hbm_kv_tokens(self) -> int:
@@ -85,12 +126,12 @@ class Node:
             return None
         if self.offloads_one_copy:
             return 1
-        return kept_latent_copies(self.model, self.gpu, self.gpu_count, self.engine, tier)
+        return kept_latent_copies(self.model, self.gpu, self.rank_gpus, self.engine, tier)
 
     def cache_groups(self, tier: Tier) -> tuple[CacheGroup, ...]:
         """With the copies that `tier` holds."""
         if (copies := self.kept_copies(tier)) is None:
-            return self.model.cache_groups_on(self.gpu_count)
+            return self.model.cache_groups_on(self.rank_gpus)
         return tuple(group._replace(layer_bytes=copies * group.layer_bytes) for group in self.model.cache_groups)
 
     def attach(self, tier: Tier) -> Tier:
@@ -114,10 +155,13 @@ class Node:
             "kv_bytes_per_token": model.kv_bytes_per_token,
             "gpu": self.gpu.name,
             "gpus": self.gpu_count,
+            "attention_dp": self.attention_ranks,
+            "expert_parallel": self.expert_groups,
             "engine": self.engine,
             "hbm_kv_tokens": self.hbm_kv_tokens,
             "kv_tokens_given": self.kv_tokens is not None,
             "gpu_details": msgspec.to_builtins(self.gpu),
+            "engine_details": msgspec.to_builtins(self.engine_details),
         }
 
     def room_warnings(self) -> list[ResultWarning]:
@@ -133,7 +177,7 @@ class Node:
 
     def warnings(self) -> list[ResultWarning]:
         text = (
-            f"The weights of {self.model.name} ({format_bytes(self.model.weight_bytes)}) do not fit on "
+            f"The weights of {self.model.name} ({format_bytes(self.room.weight_bytes)}) do not fit on "
             f"{self.gpu_count} x {self.gpu.name}, so the GPU costs are those of a node that cannot exist. Raise --gpus."
         )
         return self.room_warnings() + [ResultWarning("weights-do-not-fit", text)] * (self.free_memory_bytes <= 0)

@@ -36,9 +36,10 @@ class Room(NamedTuple):
     kv_bytes: int
 
 
-def estimate_room(model: Model, gpu: Gpu, gpus: int, engine: str, share: float | None = None) -> Room:
+def estimate_room(model: Model, gpu: Gpu, gpus: int, engine: str, share: float | None = None, ranks: int = 1) -> Room:
     """Under the engine's default batch limits. A `share` that is given is never raised."""
-    memory, weights = gpus * gpu.memory_bytes, model.weight_bytes
+    # Each attention rank has all the weights but the routed experts.
+    memory, weights = gpus * gpu.memory_bytes, model.weight_bytes + (ranks - 1) * model.dense_bytes
     runtime = gpus * _runtime_bytes(gpu, gpus)
     activations = 0 if engine == "sglang" else gpus * _default_batch(gpu) * model.vocabulary * _BYTES_PER_LOGIT
     taken = weights + activations + runtime
@@ -61,13 +62,12 @@ def estimate_room(model: Model, gpu: Gpu, gpus: int, engine: str, share: float |
 
 
 def _runtime_bytes(gpu: Gpu, gpus: int) -> int:
-    has_nvlink = gpu.peer_link_gb_s > gpu.host_link_gb_s
-    return _DRIVER_BYTES + round(has_nvlink * _NVLINK_BYTES * math.log2(min(gpus, _HOST_GPUS)))
+    return _DRIVER_BYTES + round(gpu.has_nvlink * _NVLINK_BYTES * math.log2(min(gpus, _HOST_GPUS)))
 
 
 def _default_batch(gpu: Gpu) -> int:
     """vLLM's max_num_seqs."""
-    return 1024 if gpu.memory_bytes >= 70 * _GIB and "a100" not in gpu.name else 256
+    return 1024 if gpu.takes_large_batches else 256
 
 
 def _sglang_share(model: Model, gpu: Gpu, gpus: int) -> float:

@@ -22,13 +22,13 @@ _FP8_SHARE = 0.75
 
 
 class StepTime(NamedTuple):
-    """The coefficients of one node's iteration, in seconds."""
+    """The coefficients of one iteration of an attention rank, in seconds."""
 
     #: Per iteration, whatever it holds.
     overhead_s: float = 0.0
-    #: To read the weights once.
+    #: To read the weights once, routed experts aside.
     weights_s: float = 0.0
-    #: Per token computed: matrix products and all-reduces.
+    #: Per token computed: products with those weights, and communication.
     token_s: float = 0.0
     #: Per pair of a prompt token and one before it.
     pair_s: float = 0.0
@@ -40,88 +40,147 @@ class StepTime(NamedTuple):
     #: As `context_s`, in those layers, and the most that it is per sequence.
     limited_context_s: float = 0.0
     limited_sequence_s: float = 0.0
-    #: Per sequence, to read and write its recurrent state.
-    recurrent_s: float = 0.0
+    #: Per sequence: to schedule and sample it, and to read and write its recurrent state.
+    sequence_s: float = 0.0
+    #: The part of `token_s` that does not overlap with reading the weights.
+    exposed_token_s: float = 0.0
+    #: To read every routed expert once, and the share of those still unread that one more token leaves so.
+    experts_s: float = 0.0
+    unpicked_share: float = 0.0
+    #: Per token of the whole node, for its products with routed experts.
+    expert_token_s: float = 0.0
+    #: The least that an iteration with a prompt chunk takes, since the CPU launches its kernels one by one.
+    launch_s: float = 0.0
+    #: The draft model's passes in an iteration, and the tokens that they propose for each sequence.
+    draft_s: float = 0.0
+    draft_tokens: float = 0.0
+    #: Outside the iterations: per request, and per token of its prompt.
+    request_overhead_s: float = 0.0
+    tokenize_s: float = 0.0
+    #: The attention ranks of the node.
+    ranks: float = 1.0
 
     @classmethod
-    def modelled(cls, node: Node, batch: int) -> Self:
-        model, gpu, count = node.model, node.gpu, node.gpu_count
+    def modelled(cls, node: Node, *, draft_tokens: int = 0) -> Self:
+        model, gpu, count, engine = node.model, node.gpu, node.rank_gpus, node.engine_details
         flops_per_s = node.peak_flops_per_s * gpu.compute_efficiency
-        flops_per_s *= _FP8_SHARE if node.peak_flops_per_s > count * 1e12 * gpu.bf16_tflops else 1
+        flops_per_s *= _FP8_SHARE if node.peak_flops_per_s > node.gpu_count * 1e12 * gpu.bf16_tflops else 1
         # Each layer has two all-reduces, and a ring sends each value 2 * (n - 1) / n times.
         exchanged_bytes = model.layers * 2 * model.hidden * _ACTIVATION_BYTES * 2 * (count - 1) / count
+        exchange_s = exchanged_bytes / (gpu.peer_link_gb_s * GB * gpu.link_efficiency)
         attention_flops_per_s = count * 1e12 * gpu.bf16_tflops * gpu.attention_efficiency
-        reads, bytes_per_s = model.attention_reads(count), _hbm_bytes_per_s(node)
+        ranks, experts = node.attention_ranks, model.experts
+        reads, bytes_per_s = model.attention_reads(count), _hbm_bytes_per_s(node) / ranks
         limited = [read for read in reads if read.is_limited]
+        expert_flops = 2 * experts.layers * experts.top_k * model.expert_parameters if experts else 0
+        overhead_s = model.layers * (
+            gpu.layer_overhead_s * engine.overhead_scale + 2 * engine.collective_s * np.log2(count)
+        )
+        overhead_s += experts.layers * engine.expert_overhead_s if experts else 0
         return cls(
-            overhead_s=model.layers * gpu.layer_overhead_s,
-            weights_s=model.touched_bytes(batch) / bytes_per_s,
-            token_s=model.weight_flops_per_token / flops_per_s
-            + exchanged_bytes / (gpu.peer_link_gb_s * GB * gpu.link_efficiency),
+            overhead_s=float(overhead_s),
+            weights_s=model.touched_bytes(0) / bytes_per_s,
+            token_s=(model.weight_flops_per_token - expert_flops) * ranks / flops_per_s + exchange_s,
             pair_s=model.flops_per_token_pair / attention_flops_per_s,
             context_s=sum(read.bytes for read in reads if not read.is_limited) / bytes_per_s,
             limited_pair_s=sum(read.flops for read in limited) / attention_flops_per_s,
             limited_token_s=sum(read.flops * read.most_tokens for read in limited) / attention_flops_per_s,
             limited_context_s=sum(read.bytes for read in limited) / bytes_per_s,
             limited_sequence_s=sum(read.bytes * read.most_tokens for read in limited) / bytes_per_s,
-            recurrent_s=2 * model.recurrent_bytes_per_sequence / bytes_per_s,
+            sequence_s=engine.sequence_s + 2 * model.recurrent_bytes_per_sequence / bytes_per_s,
+            exposed_token_s=exchange_s,
+            experts_s=(model.weight_bytes - model.dense_bytes) / bytes_per_s / ranks,
+            unpicked_share=max(0.0, 1 - experts.top_k / experts.count) if experts else 0.0,
+            expert_token_s=expert_flops * engine.expert_compute_scale / flops_per_s,
+            launch_s=model.layers * engine.launch_s,
+            draft_s=float(draft_tokens * overhead_s / model.layers),
+            draft_tokens=float(draft_tokens),
+            request_overhead_s=float(engine.request_s),
+            tokenize_s=float(engine.tokenize_s),
+            ranks=float(ranks),
         )
 
     @classmethod
-    def of_layers(cls, node: Node, batch: int, layers: int, model_share: float | None) -> Self:
+    def of_layers(cls, node: Node, layers: int, model_share: float | None) -> Self:
         """Of some layers alone. Where the model is unknown, so is its share, and only their overhead is left."""
         if model_share is None:
-            return cls(overhead_s=layers * node.gpu.layer_overhead_s)
-        return cls(*(time_s * model_share for time_s in cls.modelled(node, batch)))
+            return cls(overhead_s=layers * node.gpu.layer_overhead_s * node.engine_details.overhead_scale)
+        whole = cls.modelled(node)
+        return whole._replace(
+            **{key: value * model_share for key, value in whole._asdict().items() if key[-2:] == "_s"}
+        )
 
-    def time_s(
+    def rank_s(
         self,
-        iterations: Amount = 0,
-        weight_reads: Amount = 0,
-        sequences: Amount = 0,
-        tokens: Amount = 0,
-        pairs: Amount = 0,
-        context_tokens: Amount = 0,
+        decoding: Amount,
+        prefilling: Amount,
+        prompt_tokens: Amount,
+        pairs: Amount,
+        context_tokens: Amount,
+        node_decoding: Amount,
+        node_prompt_tokens: Amount,
     ) -> Amount:
-        """The formula, for what one iteration holds or for the sums over like ones."""
-        products_s = np.maximum(weight_reads * self.weights_s, tokens * self.token_s)
-        attention_s = pairs * self.pair_s + context_tokens * self.context_s
-        # Exact where all contexts are within the limit, or all beyond it.
-        attention_s = attention_s + np.minimum(pairs * self.limited_pair_s, tokens * self.limited_token_s)
-        reads_s = np.minimum(context_tokens * self.limited_context_s, sequences * self.limited_sequence_s)
-        return iterations * self.overhead_s + products_s + attention_s + reads_s + sequences * self.recurrent_s
+        """One iteration as one rank sees it. The last two are sums over the node's ranks, which share the experts."""
+        tokens = prompt_tokens + decoding * (1.0 + self.draft_tokens)
+        node_tokens = node_prompt_tokens + node_decoding * (1.0 + self.draft_tokens)
+        dense_s = np.maximum(self.weights_s + tokens * self.exposed_token_s, tokens * self.token_s)
+        read_s = self.experts_s * (1.0 - self.unpicked_share**node_tokens)
+        experts_s = np.maximum(read_s, node_tokens * self.expert_token_s)
+        gpu_s = self.overhead_s + dense_s + experts_s + self.attention_s(prompt_tokens, pairs, decoding, context_tokens)
+        gpu_s = gpu_s + (decoding + prefilling) * self.sequence_s + (decoding > 0.0) * self.draft_s
+        return np.maximum(gpu_s, (prompt_tokens > 0.0) * self.launch_s)
 
-    def iteration_s(self, sequences: Amount, tokens: Amount, pairs: Amount, context_tokens: Amount) -> Amount:
-        return self.time_s(1.0, 1.0, sequences, tokens, pairs, context_tokens)
+    def attention_s(self, prompt_tokens: Amount, pairs: Amount, decoding: Amount, context_tokens: Amount) -> Amount:
+        # Exact where all contexts are within the limit, or all beyond it.
+        limited_s = np.minimum(pairs * self.limited_pair_s, prompt_tokens * self.limited_token_s)
+        limited_s = limited_s + np.minimum(context_tokens * self.limited_context_s, decoding * self.limited_sequence_s)
+        return pairs * self.pair_s + context_tokens * self.context_s + limited_s
 
     def marginal_s(self, tokens: Amount, pairs: Amount, context_tokens: Amount) -> Amount:
-        """What some work adds to iterations that are full without it."""
-        return self.time_s(0.0, 0.0, 0.0, tokens, pairs, context_tokens)
+        """The node time that some work adds to iterations that are full without it, on every rank."""
+        own_s = tokens * self.token_s + self.attention_s(tokens, pairs, 0.0, context_tokens)
+        return own_s / self.ranks + tokens * self.expert_token_s
+
+    def request_s(self, prompt_tokens: Amount) -> Amount:
+        """What a request spends outside the engine's iterations."""
+        return self.request_overhead_s + prompt_tokens * self.tokenize_s
+
+    def time_s(self, iterations: Amount = 0, weight_reads: Amount = 0, tokens: Amount = 0, pairs: Amount = 0) -> Amount:
+        """A lower bound for some iterations that compute these tokens."""
+        return iterations * self.overhead_s + np.maximum(
+            weight_reads * self.weights_s, self.marginal_s(tokens, pairs, 0.0)
+        )
 
     def prefill_s(self, prompt_tokens: Amount, batch: int = 1) -> Amount:
-        """One iteration that computes a batch of whole prompts."""
-        return self.iteration_s(batch, batch * prompt_tokens, batch * attention_pairs(0, prompt_tokens), 0)
+        """One iteration in which one rank computes a batch of whole prompts."""
+        tokens = batch * prompt_tokens
+        return self.rank_s(0, batch, tokens, batch * attention_pairs(0, prompt_tokens), 0, 0, tokens)
 
-    def decode_s(self, context_tokens: Amount, batch: int) -> Amount:
-        """One iteration that gives each sequence of a batch a token."""
-        return self.iteration_s(batch, batch, 0, batch * context_tokens)
+    def decode_s(self, context_tokens: Amount, batch: Amount) -> Amount:
+        """One iteration of a node's `batch` sequences, spread over its ranks."""
+        own = np.maximum(batch / self.ranks, np.minimum(batch, 1))
+        return self.rank_s(own, 0, 0, 0, own * context_tokens, batch, 0)
 
     @property
     def cost_per_depth(self) -> float:
         """The share by which each token before it makes a prompt token slower."""
-        return float(self.time_s(pairs=1) / self.time_s(tokens=1))
+        return float(self.marginal_s(0, 1, 0) / self.marginal_s(1, 0, 0))
 
     def with_streamed_weights(self, streamed_s: float) -> Self:
         """The weights outside HBM take `streamed_s` to arrive, while the others are read."""
-        return self._replace(weights_s=max(self.weights_s, streamed_s))
+        return self._with_one_read(streamed_s) if streamed_s > self.weights_s + self.experts_s else self
 
-    def with_weights_in_bytes(self, node: Node) -> Self:
-        """For a trace that says which weights are read: `weight_reads` counts their bytes."""
-        return self._replace(weights_s=1 / _hbm_bytes_per_s(node))
+    def with_weights_read(self, node: Node, read_bytes: Amount) -> Self:
+        """For a trace that says which weights each iteration reads."""
+        return self._with_one_read(read_bytes / _hbm_bytes_per_s(node))
+
+    def _with_one_read(self, weights_s: Amount) -> Self:
+        token_s = self.token_s + self.expert_token_s * self.ranks
+        return self._replace(weights_s=weights_s, token_s=token_s, experts_s=0.0, expert_token_s=0.0)
 
     def with_context_in_bytes(self, node: Node) -> Self:
         """For a trace that says which KV is read: `context_tokens` counts its bytes."""
-        return self._replace(context_s=1 / _hbm_bytes_per_s(node), limited_context_s=0.0)
+        return self._replace(context_s=self.ranks / _hbm_bytes_per_s(node), limited_context_s=0.0)
 
 
 def attention_pairs(cached_tokens: Amount, tokens: Amount) -> Amount:
@@ -156,13 +215,14 @@ class GpuWork:
         if decode_batch is None:
             sequence_bytes = context_tokens / max(output_tokens, 1) * node.resident_kv_bytes_per_token
             fitting = node.free_memory_bytes // max(sequence_bytes + node.model.fixed_bytes_per_sequence, 1)
-            decode_batch = int(np.clip(fitting, 1, DEFAULT_DECODE_BATCH)) if fitting >= 0 else DEFAULT_DECODE_BATCH
-        return cls(StepTime.modelled(node, decode_batch), decode_batch, np.zeros(0), output_tokens, context_tokens)
+            most = DEFAULT_DECODE_BATCH * node.attention_ranks
+            decode_batch = int(np.clip(fitting, 1, most)) if fitting >= 0 else most
+        return cls(StepTime.modelled(node), decode_batch, np.zeros(0), output_tokens, context_tokens)
 
     @property
     def decode_s(self) -> float:
-        tokens, iterations = self.output_tokens, self.output_tokens / self.decode_batch
-        return float(self.timing.time_s(iterations, iterations, tokens, tokens, 0, self.context_tokens))
+        iteration_s = self.timing.decode_s(self.context_tokens / (self.output_tokens or 1), self.decode_batch)
+        return float(iteration_s * self.output_tokens / self.decode_batch)
 
     def prefill_s(self, cached_tokens: Amount, input_tokens: Amount = None) -> float:
         """The time to compute what follows `cached_tokens` in each request, or else in prompts of `input_tokens`."""

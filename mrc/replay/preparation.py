@@ -33,8 +33,8 @@ def prepare_workload(
         return workload, [*warnings, *loop.warnings], loop
     if rules.stream_dense or rules.context_tokens:
         raise MrcError(f"--stream-dense and --context-tokens are for expert routing, and {trace.origin} is not that.")
-    timing = StepTime.modelled(node, batch=1)
-    groups = cache_groups or node.model.cache_groups_on(node.gpu_count)
+    timing = StepTime.modelled(node)
+    groups = cache_groups or node.model.cache_groups_on(node.rank_gpus)
     return *rules.prepare(trace, timing.cost_per_depth, cache_groups=groups, engine=node.engine), None
 
 

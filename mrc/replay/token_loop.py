@@ -16,7 +16,7 @@ from mrc.options.counting import DEFAULT_CONTEXT_TOKENS
 from mrc.options.serving import NodeOptions
 from mrc.policies.workload import ObjectWorkload
 from mrc.pricing.node import Node
-from mrc.pricing.step_time import StepTime, attention_pairs
+from mrc.pricing.step_time import StepTime
 from mrc.replay.scoring import Rules
 from mrc.trace import ObjectTrace
 from mrc.trace.columns import same_label, starts_run
@@ -103,14 +103,15 @@ class TokenLoop:
         assert passes is not None
         tokens, of_step = passes.tokens.astype(np.float64), workload.steps.per_step(passes.of_row)
         read_bytes = np.bincount(passes.of_row, workload.trace.numbers("size_bytes", np.float64)).astype(float)
-        timing = StepTime.of_layers(node, workload.decode_batch, int(self.layers.max()) + 1, share)
+        timing = StepTime.of_layers(node, int(self.layers.max()) + 1, share)
         if self.holds_weights:
-            timing, weights = timing.with_weights_in_bytes(node), read_bytes + self.resident_bytes
+            timing = timing.with_weights_read(node, read_bytes + self.resident_bytes)
             context = tokens * self.context_tokens
         else:
-            timing, weights, context = timing.with_context_in_bytes(node), np.ones(len(tokens)), read_bytes
-        sequences, pairs = np.where(passes.is_decode, tokens, 1), attention_pairs(0, tokens) * ~passes.is_decode
-        pass_s = timing.time_s(1, weights, sequences, tokens, pairs, context * passes.is_decode)
+            timing, context = timing.with_context_in_bytes(node), read_bytes
+        pass_s = np.where(
+            passes.is_decode, timing.decode_s(context / np.maximum(tokens, 1), tokens), timing.prefill_s(tokens)
+        )
         return np.asarray((pass_s / np.bincount(of_step))[of_step])
 
     def describe(self) -> dict[str, Any]:

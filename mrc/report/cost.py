@@ -48,6 +48,7 @@ def _room_table(result: CostResult) -> PageTable:
         "GPU memory": room["memory_bytes"],
         f"Left out by a memory share of {room['memory_share']:g}": -room["reserved_bytes"],
         **{f"Weights: {part.replace('_', ' ')}": -size for part, size in result.weight_parts.items()},
+        "Weights repeated in each attention rank": result.weight_bytes - room["weight_bytes"],
         "Activations": -room["activation_bytes"],
         "Driver and communication": -room["runtime_bytes"],
         f"For KV, at {result.resident_kv_bytes_per_token:,} bytes a token": room["kv_bytes"],

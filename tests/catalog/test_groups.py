@@ -68,7 +68,7 @@ def test_groups_that_make_no_sense_are_refused(stated, text, cause):
 
 @pytest.fixture
 def timing(stated):
-    return lambda *pairs: StepTime.modelled(Node(stated(OURS + groups(*pairs)), Catalog().gpu("h100"), 1), 1)
+    return lambda *pairs: StepTime.modelled(Node(stated(OURS + groups(*pairs)), Catalog().gpu("h100"), 1))
 
 
 def test_a_window_costs_what_full_attention_does_until_it_is_full(timing):
@@ -89,4 +89,5 @@ def test_beyond_its_top_k_sparse_attention_grows_only_by_its_indexer(timing):
 
 def test_each_sequence_reads_and_writes_its_recurrent_state(timing):
     hybrid = timing((3, RECURRENT), (1, FULL))
-    assert hybrid.time_s(sequences=2) == pytest.approx(hybrid.time_s(context_tokens=2 * 2 * 3 * 5000 / 1024))
+    added_s = hybrid.sequence_s - timing((4, FULL)).sequence_s
+    assert added_s == pytest.approx(hybrid.marginal_s(0, 0, 2 * 3 * 5000 / 1024))

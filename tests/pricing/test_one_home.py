@@ -38,10 +38,9 @@ def name_read(node):
 
 
 def test_only_the_step_time_reads_its_coefficients():
-    names = re.compile("|".join(StepTime._fields))
-    readers = {
-        name for name, node in nodes_outside(names, "pricing/step_time.py") if name_read(node) in StepTime._fields
-    }
+    fields = [field for field in StepTime._fields if field.endswith("_s")]
+    names = re.compile("|".join(fields))
+    readers = {name for name, node in nodes_outside(names, "pricing/step_time.py") if name_read(node) in fields}
     assert readers == set()
 
 
@@ -102,10 +101,10 @@ def test_the_sliders_keep_a_new_term_apart_from_the_prices_that_they_move(monkey
     assert used.usd_at(2, 0) == pytest.approx(2 * 8 * 2.95 + 4)
 
 
-def test_the_formula_takes_arrays_and_sums_alike():
+def test_the_formula_takes_arrays():
     timing = StepTime(overhead_s=1.0, weights_s=20.0, token_s=3.0, pair_s=0.5, context_s=0.25)
-    assert timing.iteration_s(1, np.array([2, 10]), 4, 8).tolist() == [1 + 20 + 2 + 2, 1 + 30 + 2 + 2]
-    assert timing.time_s(5, 5, 5, 5 * 2, 5 * 4, 5 * 8) == 5 * timing.iteration_s(1, 2, 4, 8)
+    tokens = np.array([1, 9])
+    assert timing.rank_s(1, 1, tokens, 4, 8, 1, tokens).tolist() == [1 + 20 + 2 + 2, 1 + 30 + 2 + 2]
 
 
 def test_the_calculator_shares_the_formula_without_importing_numba():

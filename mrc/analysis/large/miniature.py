@@ -55,7 +55,7 @@ class Miniature:
         trace = timeline.stand_in.trace
         workload: Workload
         if isinstance(trace, PrefixTrace):
-            trace, timing = replace(trace, table=table), StepTime.modelled(job.hardware.node, batch=1)
+            trace, timing = replace(trace, table=table), StepTime.modelled(job.hardware.node)
             blocks = cut_into_blocks(trace, block_tokens(timeline), partial_block=timeline.rules.partial_block)
             workload = PrefixWorkload(trace, blocks, cost_per_depth=timing.cost_per_depth * blocks.block_tokens)
         else:

@@ -112,7 +112,7 @@ class _Builder:
         self.workload = workload = runner.workload_for(_cells(params))
         time_us = np.arange(len(workload.steps)) * UNTIMED_STEP_US if workload.time_us is None else workload.time_us
         self.steps = steps = Steps.of(workload, np.rint(time_us / load).astype(np.int64))
-        self.block_s = float(params.timing.time_s(tokens=Setup(workload, 1).block_tokens))
+        self.block_s = float(params.timing.marginal_s(Setup(workload, 1).block_tokens, 0, 0))
         key_count = workload.steps.key_count
 
         self._cache_counts = [-(-params.nodes // tier.sharing_nodes) * bool(tier.policy) for tier in params.tiers]

@@ -159,8 +159,8 @@ class Scheduler(NamedTuple):
         if chunk_tokens + decoding == 0:
             replica["planned_iterations"] = 0
             return joins_s
-        tokens = float(chunk_tokens + decoding * (1 + engine["draft_tokens"]))
-        iteration_s = self.timing.iteration_s(float(prefilling + decoding), tokens, pairs, context)
+        tokens, sequences = float(chunk_tokens), float(decoding)
+        iteration_s = self.timing.rank_s(sequences, float(prefilling), tokens, pairs, context, sequences, tokens)
         replica["iteration_s"] = max(iteration_s, fetched_s - now_s)
         replica["stretch_stall_s"] = replica["iteration_s"] - iteration_s
         replica["growth_s"] = self.timing.marginal_s(0.0, 0.0, decoding * engine["tokens_per_iteration"])
