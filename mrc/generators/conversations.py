@@ -18,7 +18,7 @@ from mrc.generators.documents import Documents, Index
 from mrc.generators.events import Event, IndexSwitch
 from mrc.generators.history import APPEND, OPEN, REGENERATE, History, HistoryRules, Turns, grow
 from mrc.generators.keys import Exponent, Share, Text, Tokens
-from mrc.generators.requests import Columns, GeneratedRequests, cut, entries_of, length
+from mrc.generators.requests import Columns, GeneratedRequests, cut, entries_of, following_columns, length
 from mrc.generators.rng import GOLDEN_RATIO, Flags, Floats, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
 from mrc.options.tables import impossible
@@ -137,7 +137,11 @@ class Population:
         head = self.head(prompt[turns.dialogue], turns.rng[queried], time_s[queried])
         parents = _GrownTurns(turns.dialogue, elapsed_s, turns.rng, head, self._grow(turns, head))
         parts, paths = [parents], entries_of(parents.columns())
+        follows = np.where(turns.turn > 0, np.arange(len(time_s)) - 1, -1)
         if workload.subagents and forks:
+            forked_at, calls = forks
+            before = len(time_s) + np.arange(len(calls.turn)) - 1
+            follows = np.append(follows, np.where(calls.turn > 0, before, forked_at[calls.dialogue]))
             children = self._grow_subagents(parents, *forks, workload.subagents)
             parts.append(children)
             rows, chains, tokens = entries_of(children.columns())
@@ -158,6 +162,7 @@ class Population:
             paths=paths,
             system_tokens=np.concatenate([length(part.head[:2]) for part in parts]),
             request=np.concatenate([part.rng.states for part in parts]).view(np.int64),
+            following=following_columns(conversation, time_s, follows),
         )
 
     def tenants(self, conversations: Rng) -> tuple[Ints, Ints]:

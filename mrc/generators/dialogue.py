@@ -22,7 +22,7 @@ class Dialogue(RecipeTable, frozen=True, kw_only=True):
     first_tokens: Annotated[NonzeroLength | None, Meta(description="first message's length; otherwise as any")] = None
     message_tokens: Annotated[NonzeroLength, Meta(description="message or tool result length")]
     reply_tokens: Annotated[Length, Meta(description="reply length")]
-    think_s: Annotated[Gap, Meta(description="request to request, reply time included")] = Gap("30s")
+    think_s: Annotated[Gap, Meta(description="wait after a reply; in `time_s` replies take no time")] = Gap("30s")
     pause_share: Annotated[Share, Meta(description="share taking `pause`, not `think`")] = 0.0
     pause_s: Annotated[Gap, Meta(description="a long gap")] = Gap("1h")
     edit: Annotated[Share, Meta(description="share replacing the last message")] = 0.0

@@ -1,13 +1,15 @@
 """Generated requests as arrays, before they become an Arrow table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 
 from mrc.generators.rng import Floats, Ints
+from mrc.trace.columns import places_within
 from mrc.trace.entries import Entries
+from mrc.trace.schema import LATEST_TIME_S
 
 #: A (chains, tokens) pair for each place in some paths.
 Columns = list[tuple[Ints, Ints]]
@@ -30,6 +32,19 @@ def entries_of(columns: Columns) -> Entries:
     return Entries(used // len(columns), chains[used], tokens[used])
 
 
+def following_columns(conversation: Ints, time_s: Floats, follows: Ints) -> dict[str, pa.Array]:
+    """`follows` has rows, or -1. Replies take no time on a recipe's clock, so the whole gap is spent thinking."""
+    turn_id = np.empty(len(follows), np.int32)
+    turn_id[np.argsort(conversation, kind="stable")] = places_within(np.bincount(conversation))[1]
+    # Turns that never come have no finite time.
+    finite_s = np.nan_to_num(time_s)
+    return {
+        "think_s": pa.array((finite_s - finite_s[follows]).clip(0, LATEST_TIME_S).round(6), mask=follows < 0),
+        "turn_id": pa.array(turn_id),
+        "parent_turn_id": pa.array(turn_id[follows], mask=follows < 0),
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class GeneratedRequests:
     time_s: Floats
@@ -44,6 +59,8 @@ class GeneratedRequests:
     system_tokens: Ints
     #: A number that no other request has.
     request: Ints
+    #: The columns that tie each turn to the reply before it, where the turns are generated too.
+    following: dict[str, pa.Array] = field(default_factory=dict)
 
     def table(self) -> pa.Table:
         return pa.table(
@@ -57,5 +74,6 @@ class GeneratedRequests:
                 "class": self.request_class,
                 "path": self.paths.column(len(self.time_s)),
                 "system_tokens": self.system_tokens,
+                **self.following,
             }
         )

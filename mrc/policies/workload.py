@@ -11,6 +11,7 @@ from mrc import memory
 from mrc.catalog.cache_groups import CacheGroup, needs_checkpoints
 from mrc.curves.checkpoint_placing import place_checkpoints
 from mrc.curves.checkpoints import Checkpoints, CheckpointSize, Needs
+from mrc.curves.following import Following, extended_requests, find_following
 from mrc.curves.lineage import Lineage, trace_lineage
 from mrc.curves.runs import Runs, find_runs
 from mrc.errors import MrcError
@@ -20,6 +21,7 @@ from mrc.trace import ObjectTrace, PrefixTrace
 from mrc.trace.accesses import ObjectSteps
 from mrc.trace.blocks import BlockSteps, cut_into_blocks
 from mrc.trace.passes import Passes, find_passes, is_token_loop
+from mrc.trace.transform import group_codes
 from mrc.trace.types import dense_ids
 
 _ZERO = np.zeros(1, np.int32)
@@ -86,8 +88,7 @@ class PrefixWorkload:
         """With the checkpoints that a model of these groups needs."""
         if not needs_checkpoints(groups):
             return self
-        blocks, hashed_tokens = self.blocks, self.trace.sharing_step_tokens()
-        end_blocks = blocks.input_tokens // hashed_tokens * hashed_tokens // blocks.block_tokens
+        blocks, end_blocks = self.blocks, self._prompt_end_blocks
         checkpoints = place_checkpoints(blocks, self.runs, end_blocks, CheckpointSize.of(groups, blocks.block_tokens))
         return replace(self, steps=checkpoints.steps, cache_groups=groups, checkpoints=checkpoints)
 
@@ -125,6 +126,36 @@ class PrefixWorkload:
         return trace_lineage(
             self.runs, self.blocks.stored_blocks, np.where(is_logged, dense_ids(logged)[0], np.int32(-1))
         )
+
+    @cached_property
+    def clients_of(self) -> Array:
+        """Per request, its logged conversation, numbered by first appearance. A request in none is one by itself."""
+        if not self.trace.has("conversation"):
+            return np.arange(len(self.trace), dtype=np.int32)
+        return dense_ids(group_codes(self.trace, "conversation"))[0]
+
+    @property
+    def follows(self) -> Array:
+        """Per request, the earlier one whose reply it follows, or -1."""
+        return self._following.follows
+
+    @property
+    def think_s(self) -> Array:
+        """Per request, its wait after the reply that it follows. NaN where the trace gives none."""
+        return self._following.think_s if self.trace.has("think_s") else np.full(len(self.trace), np.nan)
+
+    @cached_property
+    def _following(self) -> Following:
+        return find_following(self.trace, self.clients_of, self._extended_requests, lambda: self.lineage.previous)
+
+    def _extended_requests(self) -> Array:
+        return extended_requests(self.runs, self._prompt_end_blocks, self.clients_of)
+
+    @property
+    def _prompt_end_blocks(self) -> Array:
+        """On a hashed log, a prompt ends at its last whole hash."""
+        blocks, hashed_tokens = self.blocks, self.trace.sharing_step_tokens()
+        return np.asarray(blocks.input_tokens // hashed_tokens * hashed_tokens // blocks.block_tokens)
 
     @cached_property
     def for_engines(self) -> Self:

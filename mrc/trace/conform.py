@@ -74,7 +74,7 @@ def _checked(column: pa.ChunkedArray, field: pa.Field, origin: str, first_row: i
         refuse(pc.greater(column, MOST_TOKENS), f"is above {MOST_TOKENS:,}")
     if field.name in ("time_s", "cost"):
         refuse(pc.invert(pc.is_finite(column)), "is not a finite number")
-    if field.name == "time_s":
+    if field.name in ("time_s", "think_s"):
         refuse(pc.greater(pc.abs(column), LATEST_TIME_S), "is too large to be in seconds")
     if field.type == PATH:
         entries = pc.list_flatten(column)

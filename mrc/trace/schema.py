@@ -30,6 +30,12 @@ PREFIX_SCHEMA = pa.schema(
         ("cacheable", pa.bool_()),
         ("cached_tokens", pa.int64()),
         ("ttft_s", pa.float64()),
+        ("tpot_s", pa.float64()),
+        ("e2e_s", pa.float64()),
+        ("think_s", pa.float64()),
+        # Both are local to a conversation.
+        ("turn_id", pa.int32()),
+        ("parent_turn_id", pa.int32()),
     ]
 )
 
@@ -64,6 +70,7 @@ NEVER_NEGATIVE = (
     "output_tokens",
     "hash_block_tokens",
     "cached_tokens",
+    "think_s",
     "size_bytes",
     "cost",
     "step_tokens",

@@ -50,9 +50,11 @@ class LiteLlm(OpenAi):
         # The payload's own counts include cached tokens for every provider.
         counts = named_fields(input_tokens=record.get("prompt_tokens"), output_tokens=record.get("completion_tokens"))
         tenants = (record.get("team_id"), *map(metadata.get, _TENANT_NAMES), record.get("end_user"))
-        labels = named_fields(
-            tenant=next(filter(None, tenants), None), node=record.get("api_base"), ttft_s=_ttft_s(record)
-        )
+        labels = named_fields(tenant=next(filter(None, tenants), None), node=record.get("api_base"))
+        # Without streaming, the completion starts when it ends, which says nothing of the first token.
+        is_streamed = record.get("completionStartTime") != record.get("endTime")
+        ttft_s = _seconds_until(record, "completionStartTime") if is_streamed else None
+        labels |= named_fields(ttft_s=ttft_s, e2e_s=_seconds_until(record, "endTime"))
         unwrapped = record | {"messages": None, "request": request, "usage": {"prompt_tokens": 0}}
         for call in super().calls(unwrapped, line, place):
             call.fields |= usage_fields(usage) | counts | labels
@@ -70,11 +72,9 @@ class LiteLlm(OpenAi):
             raise incomplete_prompts(place, "LiteLLM cut a long message short", _REMEDY, has_counts=True)
 
 
-def _ttft_s(record: Record) -> float | None:
-    """Without streaming, the completion starts when it ends, which says nothing of the first token."""
-    start, first, end = map(record.get, ("startTime", "completionStartTime", "endTime"))
+def _seconds_until(record: Record, moment: str) -> float | None:
     try:
-        return None if first == end else round(_seconds(first) - _seconds(start), 4)
+        return round(_seconds(record.get(moment)) - _seconds(record["startTime"]), 4)
     except (TypeError, ValueError):
         return None
 

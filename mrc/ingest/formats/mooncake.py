@@ -31,6 +31,7 @@ class Mooncake(Reader):
                 f"{sample.place(0)}: input_length is missing. Name the column of prompt lengths with "
                 "--column input_tokens=NAME, or give the tokens per hash with --source-block-size."
             )
+        content.name_columns(think_ms="delay")
         prompts, scope = self.job.hashed, self.job.id_scope(content)
         for index, batch in enumerate(with_times(content.batches(), self.time_unit)):
             rows, ids = prompts.add(batch, type(self).__name__, scope=scope, usual_block_tokens=self.usual_block_tokens)

@@ -47,6 +47,7 @@ _SOURCES = {
         "gen_ai.usage.cached_tokens",
     ),
     "ttft_s": ("gen_ai.latency.time_to_first_token", "gen_ai.response.time_to_first_chunk"),
+    "e2e_s": ("gen_ai.latency.e2e",),
     "model": ("gen_ai.request.model", "gen_ai.response.model"),
     "conversation": ("gen_ai.conversation.id", "session.id"),
     "tenant": ("tenant.id", "user.id", "enduser.id"),

@@ -1,9 +1,9 @@
 """WEKA's kv-cache-tester traces: one JSON document per conversation, with times from its own start."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from mrc.ingest.job import Reader
 from mrc.ingest.records.batch import RecordBatch, as_label
@@ -22,6 +22,8 @@ class _WekaEntry(msgspec.Struct):
     input_tokens: Any = msgspec.field(default=None, name="in")
     out: Any = None
     ttft: Any = None
+    api_time: float | None = None
+    think_time: Any = None
     hash_ids: msgspec.Raw = msgspec.Raw(b"null")
     requests: "list[_WekaEntry]" = []
 
@@ -43,30 +45,46 @@ class Weka(Reader):
             for row, (entries, block_size, id_scope) in enumerate(zip(*columns, strict=True)):
                 self._conversations += 1
                 common = {"conversation": self._conversations, "block_size": block_size} | stated[row]
-                requests = []
+                requests: list[Record] = []
                 with documents.guard(row):
-                    decoded = decode_as(_decode_entries, entries, "in requests")
-                    requests = [common | request for request in _requests(decoded, 0)]
+                    _add_thread(requests, decode_as(_decode_entries, entries, "in requests"), 0, None)
+                parents = np.array([request.pop("parent_turn_id") for request in requests], np.float64)
+                requests = [common | request for request in requests]
                 is_local = self.job.id_scope(content, is_local=as_label(id_scope) != "global") is not None
                 scope, lines = self._conversations if is_local else None, [documents.lines[row]] * len(requests)
                 for batch in with_times([RecordBatch(content.file, lines, requests)], "s"):
-                    self.job.hashed.add(batch, "weka", scope=scope, usual_block_tokens=64)
+                    rows, _ = self.job.hashed.add(batch, "weka", scope=scope, usual_block_tokens=64)
+                    self.job.requests["turn_id"][rows] = np.flatnonzero(batch.ok)
+                    self.job.requests["parent_turn_id"][rows] = parents[batch.ok]
 
     def finish(self) -> None:
         if self._conversations > 1:
             self.report.warn(NO_COMMON_CLOCK.code, NO_COMMON_CLOCK)
 
 
-def _requests(entries: list[_WekaEntry], start_s: float) -> Iterator[Record]:
+def _add_thread(requests: list[Record], entries: list[_WekaEntry], start_s: float, parent: int | None) -> None:
+    """Append the calls of the main agent, or of a sub-agent that request `parent` started."""
+    is_first, has_ended = True, False
     for entry in entries:
+        time_s = start_s + entry.t
         if entry.type == "subagent":
-            yield from _requests(entry.requests, start_s + entry.t)
-        else:
-            yield {
-                "time_s": start_s + entry.t,
+            _add_thread(requests, entry.requests, time_s, parent)
+            continue
+        think_s = None if parent is None else entry.think_time
+        # The log's think time runs from the last reply of this thread that has an `api_time`.
+        if parent is not None and think_s is not None and (is_first or (has_ended and not requests[parent]["e2e_s"])):
+            think_s = max(0.0, time_s - requests[parent]["time_s"] - (requests[parent]["e2e_s"] or 0))
+        requests.append(
+            {
+                "time_s": time_s,
                 "model": entry.model,
                 "input_tokens": entry.input_tokens,
                 "output_tokens": entry.out,
                 "ttft_s": entry.ttft,
+                "e2e_s": entry.api_time,
+                "think_s": think_s,
+                "parent_turn_id": parent,
                 "hash_ids": entry.hash_ids,
             }
+        )
+        parent, is_first, has_ended = len(requests) - 1, False, has_ended or bool(entry.api_time)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable
+from itertools import product
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ AnyStore = TypeVar("AnyStore", bound="PromptStore")
 
 _is_priority = re.compile(r"-?[0-9]{1,9}").fullmatch
 _TOKEN_FIELDS = ("input_tokens", "output_tokens", "cached_tokens")
+_DURATIONS = ("ttft", "tpot", "e2e", "think")
 _LABEL_FIELDS = ("tenant", "model", "class", "node", "status")
 
 
@@ -126,9 +128,11 @@ class RequestLog:
         }
         if batch.seconds is not None:
             columns["time_s"] = batch.seconds
-        for field, per_s in (("ttft_ms", 1000), ("ttft_s", 1)):
-            if batch.has(field):
-                columns["ttft_s"] = batch.numbers(field) / per_s
+        for name, (unit, per_s) in product(_DURATIONS, (("ms", 1000), ("s", 1))):
+            if batch.has(field := f"{name}_{unit}"):
+                columns[f"{name}_s"] = seconds = batch.numbers(field) / per_s
+                if name == "think":
+                    batch.reject_values(seconds < 0, field, "is negative")
         if batch.has("cacheable"):
             columns["cacheable"] = batch.flags("cacheable")
         if batch.has("priority"):
