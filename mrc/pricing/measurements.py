@@ -3,13 +3,14 @@
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from mrc.catalog import Catalog, Gpu, Model
+from mrc.catalog import Catalog, Engine, Gpu, Model
 from mrc.errors import MrcError
 from mrc.files import PathLike, atomic_output
 from mrc.ingest.timings import TIMES, Row, read_timings
@@ -113,12 +114,12 @@ def calibrate(by_gpu: dict[Gpu, list[Measurement]], origin: str) -> tuple[list[G
     return fitted, described
 
 
-def write_catalog(gpus: list[Gpu], output: PathLike, inputs: list[PathLike]) -> None:
+def write_catalog(entries: Sequence[Gpu | Engine], output: PathLike, inputs: list[PathLike]) -> None:
     import tomlkit
 
-    tables = {
-        gpu.name: {key: value for key, value in msgspec.to_builtins(gpu).items() if value is not None and key != "name"}
-        for gpu in gpus
-    }
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+    for entry in entries:
+        keys = {key: value for key, value in msgspec.to_builtins(entry).items() if value is not None and key != "name"}
+        sections["gpus" if isinstance(entry, Gpu) else "engines"][entry.name] = keys
     with atomic_output(output, inputs) as scratch:
-        scratch.write_text(tomlkit.dumps({"gpus": tables}), "utf-8")
+        scratch.write_text(tomlkit.dumps(dict(sections)), "utf-8")

@@ -63,12 +63,12 @@ class StepTime(NamedTuple):
     @classmethod
     def modelled(cls, node: Node, *, draft_tokens: int = 0) -> Self:
         model, gpu, count, engine = node.model, node.gpu, node.rank_gpus, node.engine_details
-        flops_per_s = node.peak_flops_per_s * gpu.compute_efficiency
+        flops_per_s = node.peak_flops_per_s * gpu.compute_efficiency / engine.compute_scale
         flops_per_s *= _FP8_SHARE if node.peak_flops_per_s > node.gpu_count * 1e12 * gpu.bf16_tflops else 1
         # Each layer has two all-reduces, and a ring sends each value 2 * (n - 1) / n times.
         exchanged_bytes = model.layers * 2 * model.hidden * _ACTIVATION_BYTES * 2 * (count - 1) / count
         exchange_s = exchanged_bytes / (gpu.peer_link_gb_s * GB * gpu.link_efficiency)
-        attention_flops_per_s = count * 1e12 * gpu.bf16_tflops * gpu.attention_efficiency
+        attention_flops_per_s = count * 1e12 * gpu.bf16_tflops * gpu.attention_efficiency / engine.compute_scale
         ranks, experts = node.attention_ranks, model.experts
         reads, bytes_per_s = model.attention_reads(count), _hbm_bytes_per_s(node) / ranks
         limited = [read for read in reads if read.is_limited]
@@ -189,7 +189,7 @@ def attention_pairs(cached_tokens: Amount, tokens: Amount) -> Amount:
 
 
 def _hbm_bytes_per_s(node: Node) -> float:
-    return node.gpu_count * node.gpu.memory_gb_s * GB * node.gpu.memory_efficiency
+    return node.gpu_count * node.gpu.memory_gb_s * GB * node.gpu.memory_efficiency / node.engine_details.memory_scale
 
 
 @dataclass(frozen=True)
