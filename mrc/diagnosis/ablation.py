@@ -52,7 +52,7 @@ class Ablation:
         simulator = simulator if trace is None else simulator.with_trace(trace, warmup=simulator.workload.first_scored)
         before, after = self.run, replay(simulator, system)
         lost = cache_hits(after) - cache_hits(before)
-        saved_s = Ledger(before).time.waiting_s - Ledger(after).time.waiting_s
+        saved_s = Ledger(before).work.waiting_s - Ledger(after).work.waiting_s
         if before.outcome.prompts is not None:
             saved_s += self.saved_s(before.cached_tokens, after.cached_tokens)
         self.note(kind, lost, saved_s, advice, **evidence)

@@ -10,7 +10,7 @@ from mrc.fleet.rows import CostPart
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import link_traffic, tier_traffic
 from mrc.jit.arrays import Array
-from mrc.policies.workload import ObjectWorkload, PrefixWorkload
+from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.bill import ELASTIC, PROVISIONED, RULES, Bill, LinkUsage, NodeTime
 from mrc.pricing.step_time import attention_pairs
 from mrc.pricing.tiers import read_time_s
@@ -20,38 +20,26 @@ from mrc.results import Row, ratio
 class Ledger:
     def __init__(self, run: SimulationRun) -> None:
         self._run, self._layout = run, run.layout
-        self._input_tokens = self._cached = np.zeros(0, np.int64)
-        if run.outcome.prompts is not None:
-            self._input_tokens = run.request_tokens.sum(axis=(1, 2), dtype=np.int64)
-            self._cached = run.cached_tokens
-        elif isinstance(run.workload, ObjectWorkload) and run.workload.passes:
-            self._input_tokens = run.workload.step_tokens[0][run.scored]
-            self._cached = np.zeros_like(self._input_tokens)
+        self._input_tokens, self._cached, _ = run.served
         self._output_tokens = int(run.output_tokens.sum())
 
     @cached_property
-    def wasted_draft_tokens(self) -> int:
-        options, decoded = self._layout.system.scheduler, np.maximum(self._run.output_tokens - 1, 0)
-        return int((np.ceil(decoded / options.tokens_per_iteration) * (1 + options.draft_tokens) - decoded).sum())
+    def work(self) -> NodeTime:
+        """At the usual batch, and as if no fetch overlapped with anything."""
+        run, scheduler = self._run, self._run.outcome.scheduler
+        lower_tiers = list(enumerate(self._layout.tiers))[1:]
+        reads_s = (read_time_s(tier.hardware, tier_traffic(run, at, with_weights=False)) for at, tier in lower_tiers)
+        return run.work_time._replace(
+            waiting_s=sum(reads_s) + run.host_read_s,
+            failed_retries_s=0.0 if scheduler is None else float(scheduler.requests["wasted_s"][run.scored].sum()),
+        )
 
     @cached_property
     def time(self) -> NodeTime:
-        run, layout, options = self._run, self._layout, self._layout.system.scheduler
-        lower_tiers = list(enumerate(layout.tiers))[1:]
-        reads_s = (read_time_s(tier.hardware, tier_traffic(run, at, with_weights=False)) for at, tier in lower_tiers)
-        prefill_s, decode_s = 0.0, options.step_compute_s * len(run.step_classes)
-        if work := layout.work:
-            prefill_s = work.prefill_s(self._cached, self._input_tokens)
-            served_share = ratio(self._output_tokens, work.output_tokens) or 0
-            decode_s = work.decode_s * served_share / options.tokens_per_iteration
-        scheduler = run.outcome.scheduler
+        """A real run can beat `work`, and is then not charged more than its nodes spent."""
+        run, layout = self._run, self._layout
         before_s = float(run.outcome.arrivals_s[run.workload.first_scored]) * (run.workload.time_us is not None)
-        return NodeTime(
-            prefill_s=prefill_s,
-            decode_s=decode_s,
-            waiting_s=sum(reads_s) + run.host_read_s,
-            failed_retries_s=0.0 if scheduler is None else float(scheduler.requests["wasted_s"][run.scored].sum()),
-            wasted_speculation_s=float(layout.params.timing.time_s(tokens=self.wasted_draft_tokens)),
+        return (self.work if run.spent_s is None else self.work.within(run.spent_s))._replace(
             provisioned_s=run.duration_s and run.duration_s * layout.nodes,
             warmup_s=layout.nodes * (before_s + layout.system.startup_s),
         )
@@ -122,7 +110,7 @@ class Ledger:
             "prefill_tokens_per_s": ratio(int((self._input_tokens - self._cached).sum()), duration_s),
             "effective_output_tokens": effective,
             "effective_output_tokens_per_s": ratio(effective, duration_s),
-            "wasted_draft_tokens": self.wasted_draft_tokens,
+            "wasted_draft_tokens": run.served.wasted_draft_tokens(self._layout),
             "compute_utilisation": self._share_of_peak(self._cached, np.ones(steps, bool)),
             "effective_compute_utilisation": self._share_of_peak(np.maximum(seen, self._cached), self._is_on_time),
             "stalled_share": ratio(run.stalled_s, self.time.provisioned_s),

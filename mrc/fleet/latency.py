@@ -11,6 +11,8 @@ from mrc.fleet.simulation import SimulationRun, percentile
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload
 from mrc.results import ratio
+from mrc.units import format_duration
+from mrc.warnings import ResultWarning
 
 _WINDOWS, _STEPS_PER_WINDOW = 48, 20
 
@@ -25,6 +27,26 @@ def describe_latency(run: SimulationRun) -> dict[str, float | None]:
         requests = run.outcome.scheduler.requests[run.scored][has_reply]
         times_s["token"] = (requests["finished_s"] - requests["first_token_s"]) / (run.output_tokens[has_reply] - 1)
     return {f"{name}_p{percent}_s": percentile(times_s[name], percent) for name in times_s for percent in (50, 90, 99)}
+
+
+def service_warnings(run: SimulationRun) -> list[ResultWarning]:
+    """What must be known to trust a replay's latencies and cost."""
+    times, found = run.times, {}
+    if run.is_overloaded:
+        waits = "" if times is None else f" The longest wait is {format_duration(times.wait_s.max())}."
+        found["overloaded"] = (
+            "The system is overloaded: work comes faster than it is done, so queues or batches grow for as long as the "
+            f"trace lasts. It is billed until the backlog is gone.{waits}"
+        )
+    if times is not None and run.outcome.prompts is not None and not times.is_steady:
+        found["no-steady-state"] = (
+            f"The trace is too short to reach a steady state: its requests are sent within "
+            f"{format_duration(float(np.ptp(times.arrival_s)))}, and each runs for {format_duration(times.running_s)}. "
+            "Longer traffic would have larger batches, and less of its bill would go to finishing the last replies."
+        )
+    if failed := run.failed_requests:
+        found["timed-out"] = f"{failed:,} requests timed out for good. Percentiles count each until it was given up."
+    return [ResultWarning(code, text) for code, text in found.items()]
 
 
 def _describe_group(run: SimulationRun, steps: Array, by_tier: Array) -> GroupRow:

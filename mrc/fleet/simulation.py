@@ -1,26 +1,25 @@
 """One replay of one system, and the figures that every command reads from it."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from mrc.errors import MrcError
 from mrc.fleet.layout import Layout
+from mrc.fleet.loop.links import READ, WRITE
 from mrc.fleet.loop.params import CAUSES, LATEST_S, FleetParams
 from mrc.fleet.loop.run import FleetOutcome, replay_fleet
 from mrc.fleet.loop.scheduler import DONE, FAILED
+from mrc.fleet.overload import Times, is_overloaded
+from mrc.fleet.work import Served
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload, Workload
+from mrc.pricing.bill import ELASTIC, NodeTime
 from mrc.pricing.node import GB
 from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.replay.scoring import scored_duration_s
 from mrc.replay.single import UNTIMED_STEP_US
 from mrc.results import ratio
-
-#: A system is overloaded if, in some quarter of the trace, most steps wait longer than both of these.
-OVERLOAD_WAIT_S, OVERLOAD_SERVICE_TIMES = 10.0, 20
-_OVERLOAD_FAILED_SHARE = 0.01
 
 
 def can_be_timed(workload: Workload) -> bool:
@@ -43,19 +42,6 @@ def _last_end_s(outcome: FleetOutcome) -> float:
     # A request whose fetch would take for ever is left unfinished.
     requests = outcome.scheduler.requests[outcome.workload.scored_steps]
     return float(np.where(np.isin(requests["state"], (DONE, FAILED)), requests["finished_s"], np.inf).max())
-
-
-class Times(NamedTuple):
-    """Per scored step. A request that failed counts with the time at which it was given up."""
-
-    arrival_s: Array
-    #: Until its node took it up.
-    wait_s: Array
-    #: Until its first token, or the end of a step of objects.
-    latency_s: Array
-    service_s: Array
-    end_s: Array
-    has_failed: Array
 
 
 class SimulationRun:
@@ -89,14 +75,15 @@ class SimulationRun:
             requests = outcome.scheduler.requests[self.scored]
             has_failed, end_s = requests["state"] == FAILED, requests["finished_s"]
             start_s, first_s = (np.where(has_failed, end_s, requests[at]) for at in ("admitted_s", "first_token_s"))
-            service_s = requests["prefill_s"] + self.layout.params.timing.time_s(iterations=1)
+            service_s = requests["prefill_s"] + self.layout.params.timing.decode_s(0, 1)
         elif outcome.accesses is not None and self.is_timed:
             start_s, end_s = outcome.accesses.starts_s[self.scored], outcome.accesses.ends_s[self.scored]
             arrival_s = arrival_s if outcome.accesses.has_times else start_s
             first_s, service_s, has_failed = end_s, end_s - start_s, np.zeros(len(end_s), bool)
         else:
             return None
-        return Times(arrival_s, start_s - arrival_s, first_s - arrival_s, service_s, end_s, has_failed)
+        is_open = np.ones(len(end_s), bool)
+        return Times(arrival_s, start_s - arrival_s, first_s - arrival_s, service_s, end_s, has_failed, is_open)
 
     @property
     def failed_requests(self) -> int:
@@ -105,25 +92,85 @@ class SimulationRun:
     @property
     def stalled_s(self) -> float | None:
         """How long engines had work but waited for a fetch, summed over the nodes."""
-        return None if self.outcome.scheduler is None else float(self.outcome.scheduler.nodes["stalled_s"].sum())
+        return None if self.outcome.scheduler is None else self._paid_s(self.outcome.scheduler.nodes["stalled_s"])
+
+    @property
+    def spent_s(self) -> float | None:
+        """How long the nodes worked or waited for a fetch, summed. Untimed, as long as they were paid for."""
+        if (scheduler := self.outcome.scheduler) is not None:
+            return self._paid_s(scheduler.nodes["busy_s"] + scheduler.nodes["stalled_s"])
+        if self.times is not None:
+            return self.host_read_s + float(self.times.service_s.sum())
+        return self.duration_s and self.duration_s * self.layout.nodes
+
+    def _paid_s(self, by_node_s: Array) -> float:
+        """A request of the warm-up may outlast the scored ones."""
+        return float(np.minimum(by_node_s, self.duration_s or 0).sum())
 
     @cached_property
     def is_overloaded(self) -> bool:
-        if (times := self.times) is None:
+        if self.times is not None:
+            return is_overloaded(self.times, self.load, self._needed_s)
+        if self.layout.work is None or scored_duration_s(self.workload) is None:
             return False
-        limit_s = max(OVERLOAD_WAIT_S, OVERLOAD_SERVICE_TIMES * times.service_s.mean())
-        quarters = np.array_split(times.wait_s, min(4, len(times.wait_s)))
-        return bool(max(map(np.median, quarters)) > limit_s or times.has_failed.mean() > _OVERLOAD_FAILED_SHARE)
+        arrival_s = self.outcome.arrivals_s[self.scored]
+        none, service_s = np.zeros(len(arrival_s)), np.full(1, self.work_time.prefill_s / len(arrival_s))
+        at_once = Times(arrival_s, none, none, service_s, arrival_s, none > 0, none == 0)
+        return is_overloaded(at_once, self.load, self._needed_s)
+
+    def _needed_s(self, chosen: Array) -> float:
+        """Steps of objects are not batched, so their backlog is all in the queue."""
+        return self.served.where(chosen).least_node_s(self.layout) / self.layout.nodes if self.layout.work else 0.0
 
     @cached_property
     def duration_s(self) -> float | None:
-        """How long the fleet is paid for: as long as the traffic lasts, or until it is done if it cannot keep up."""
+        """How long the fleet is paid for: from the first scored send until nodes and links have done all the work."""
+        logged_s, times = scored_duration_s(self.workload), self.times
+        has_phase = isinstance(self.workload, ObjectWorkload) and self.workload.is_in_phase is not None
         if self.workload.has_modelled_times:
-            return self._busy_s()
-        logged_s = scored_duration_s(self.workload)
-        if self.times is not None and (logged_s is None or self.is_overloaded):
-            return float(self.times.end_s.max() - self.times.arrival_s.min()) or None
-        return None if logged_s is None else logged_s / self.load
+            done_s = self._busy_s()
+        elif times is not None and not (has_phase and logged_s):
+            done_s = float(times.end_s.max() - times.arrival_s.min())
+        elif logged_s is None:
+            return None
+        else:
+            work_s = self.work_time.counted_s(ELASTIC) if times is None else float(times.service_s.sum())
+            done_s = max(logged_s / self.load, (work_s or 0) / self.layout.nodes)
+        return max([done_s, *map(self.link_busy_s, range(len(self.layout.links)))]) or None
+
+    def link_busy_s(self, link: int) -> float:
+        """Of its busiest lane, with that lane's part of the streamed weights."""
+        reads, writes = (self.outcome.links.lanes_of(link, direction)["busy_s"] for direction in (READ, WRITE))
+        spill, streamed_s = self.layout.spill, 0.0
+        if spill and link in self.layout.tiers[spill.tier].params.route:
+            streamed_s = self.streamed_weight_bytes / self.layout.params.links[link].read_bytes_per_s / len(reads)
+        return float(max(reads.max() + streamed_s, writes.max()))
+
+    @property
+    def streamed_weight_bytes(self) -> int:
+        """Weights read from behind HBM. Untimed, iterations are taken to be full."""
+        layout, scheduler = self.layout, self.outcome.scheduler
+        if layout.spill is None or layout.work is None:
+            return 0
+        if scheduler is not None:
+            return round(float(scheduler.nodes["iterations"].sum()) * layout.spill.iteration_bytes)
+        chunks = (self.total - self.hits) / layout.params.scheduling.chunk_tokens
+        return round((chunks + int(self.output_tokens.sum()) / layout.work.decode_batch) * layout.spill.iteration_bytes)
+
+    @cached_property
+    def served(self) -> Served:
+        if self.outcome.prompts is not None:
+            return Served(self._part_tokens.sum(axis=(1, 2), dtype=np.int64), self.cached_tokens, self.output_tokens)
+        assert isinstance(self.workload, ObjectWorkload)
+        inputs = self.workload.step_tokens[0][self.scored] if self.workload.passes else np.zeros(0, np.int64)
+        return Served(inputs, np.zeros_like(inputs), self.output_tokens)
+
+    @cached_property
+    def work_time(self) -> NodeTime:
+        """The computing that was asked for, at the usual batch."""
+        if self.layout.work:
+            return self.served.elastic_time(self.layout)
+        return NodeTime(decode_s=self.layout.system.scheduler.step_compute_s * len(self.step_classes))
 
     @cached_property
     def host_read_s(self) -> float:
@@ -146,17 +193,20 @@ class SimulationRun:
     @cached_property
     def request_tokens(self) -> Array:
         """By scored request, tier and cause. A request that failed has none."""
-        assert self.outcome.prompts is not None
         starts = [0, *(tier.parts.stop for tier in self.layout.tiers)]
-        tokens = np.add.reduceat(self.outcome.prompts.tokens[self.scored], starts, axis=1)
-        if self.times is not None:
-            tokens[self.times.has_failed] = 0
-        return np.asarray(tokens)
+        return np.asarray(np.add.reduceat(self._part_tokens, starts, axis=1))
+
+    @cached_property
+    def _part_tokens(self) -> Array:
+        """By the tiers of the replay, which under other `params` are not those of the layout."""
+        assert self.outcome.prompts is not None
+        tokens = self.outcome.prompts.tokens[self.scored]
+        return np.asarray(tokens if self.times is None else tokens * ~self.times.has_failed[:, None, None])
 
     @cached_property
     def cached_tokens(self) -> Array:
         """By scored request, those that some tier served."""
-        return np.asarray(self.request_tokens[:, :-1].sum(axis=(1, 2), dtype=np.int64))
+        return np.asarray(self._part_tokens[:, :-1].sum(axis=(1, 2), dtype=np.int64))
 
     @cached_property
     def classes(self) -> tuple[Array, list[str | None]]:

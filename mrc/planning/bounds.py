@@ -23,6 +23,7 @@ class Bounds:
         self.ceiling = runner.reuse().seen_before[workload.scored_steps]
         self.cold_tokens = workload.steps.input_tokens[workload.scored_steps] - self.ceiling
         self.blocks = int(workload.steps.stored_blocks.sum())
+        self._least_durations_s: dict[object, float] = {}
 
     def least_nodes(self, layout: Layout) -> int:
         """Fewer could not do even the prefill that an unbounded cache leaves."""
@@ -32,15 +33,27 @@ class Bounds:
     def idle_ttft_s(self, layout: Layout) -> np.ndarray:
         """Each request's time to its first token on an idle node that has all that was ever computed."""
         tokens = self.cold_tokens.astype(float)
-        pairs = attention_pairs(self.ceiling, tokens)
-        # A bound, so reading the weights is left out.
-        return np.asarray(layout.params.timing.time_s(iterations=1, weight_reads=0, tokens=tokens, pairs=pairs))
+        pairs, timing = attention_pairs(self.ceiling, tokens), layout.params.timing
+        return np.asarray(timing.rank_s(0, 1, tokens, pairs, 0, 0, tokens))
+
+    def least_duration_s(self, layout: Layout) -> float:
+        """Until the last reply would end if each request had a node to itself."""
+        timing, options, scored = layout.params.timing, layout.system.scheduler, self.workload.scored_steps
+        if (timing, options) not in self._least_durations_s:
+            assert self.workload.time_us is not None
+            replies = (self.workload.trace.numbers("output_tokens", np.int64)[scored] - 1).clip(0)
+            token_s = timing.decode_s(self.workload.steps.input_tokens[scored], 1) / options.tokens_per_iteration
+            # A request that times out may end at any time.
+            alone_s = 0 if options.timeout_s else self.idle_ttft_s(layout) + replies * token_s
+            sent_s = self.workload.time_us[scored] / 1e6
+            self._least_durations_s[timing, options] = float((sent_s + alone_s).max() - sent_s[0])
+        return self._least_durations_s[timing, options]
 
     def least_usd(self, layout: Layout, *factors: float) -> float:
         """The GPUs and the rent, which wear and fees can only raise. `factors` scale the prices of the two."""
-        time = NodeTime(provisioned_s=self.duration_s * layout.nodes)
-        tiers = list(layout.rented_tiers().values())
-        bill = Bill(layout.node, time, tiers, (), self.duration_s, rule=PROVISIONED, ownership=layout.system.ownership)
+        duration_s, tiers = self.least_duration_s(layout), list(layout.rented_tiers().values())
+        time = NodeTime(provisioned_s=duration_s * layout.nodes)
+        bill = Bill(layout.node, time, tiers, (), duration_s, rule=PROVISIONED, ownership=layout.system.ownership)
         return bill.usd_at(*factors)
 
     @cached_property

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from mrc.fleet.costs import Ledger
-from mrc.fleet.latency import describe_budgets
+from mrc.fleet.latency import describe_budgets, service_warnings
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import describe_tiers, wears_out
 from mrc.jit.arrays import Array
 from mrc.planning.result import FleetRow
 from mrc.planning.space import Candidate
 from mrc.pricing.bill import Bill
+from mrc.replay.scoring import scored_duration_s
+from mrc.results import ratio
+from mrc.warnings import ResultWarning
 
 _HOUR_S = 3600
 
@@ -27,6 +30,7 @@ class Evaluation:
     is_overloaded: bool
     #: The budgets and ratings that it breaks, in words.
     broken: list[str]
+    warnings: list[ResultWarning]
 
     def meets(self, target_s: float) -> bool:
         return self.p99_s <= target_s and not (self.is_overloaded or self.broken)
@@ -58,13 +62,17 @@ def busiest_hour(run: SimulationRun) -> Array | None:
 
 
 def evaluate(run: SimulationRun) -> Evaluation:
-    bill, hour, layout, tiers = Ledger(run).bill, busiest_hour(run), run.layout, describe_tiers(run)
+    ledger, hour, layout, tiers = Ledger(run), busiest_hour(run), run.layout, describe_tiers(run)
+    bill = ledger.bill
     p99_s, hour_p99_s = run.latency_s(99) or 0.0, None if hour is None else run.latency_s(99, hour)
     budgets = [(row, "") for row in describe_budgets(run)]
     budgets += [] if hour is None else [(row, " in the busiest hour") for row in describe_budgets(run, hour)]
     broken = [f"the {row['measure']} budget of {row['class']}{when}" for row, when in budgets if not row["met"]]
-    worn = (tier.name for tier, row in zip(layout.tiers, tiers, strict=True) if wears_out(tier.hardware, row))
-    broken += [f"the endurance of {name}" for name in worn]
+    # Traffic that goes on leaves the drives no rest while the last replies end.
+    pace = ratio(run.duration_s, scored_duration_s(run.workload)) or 1
+    for tier, row in zip(layout.tiers, tiers, strict=True):
+        if wears_out(tier.hardware, row | {"drive_writes_per_day": (row["drive_writes_per_day"] or 0) * pace}):
+            broken.append(f"the endurance of {tier.name}")
     figures = FleetRow(
         nodes=layout.nodes,
         gpu=layout.node.gpu.name,
@@ -81,6 +89,6 @@ def evaluate(run: SimulationRun) -> Evaluation:
         usd_per_output_mtok=bill.usd_per_output_mtok,
         usd_per_month=bill.usd_per_month,
         cost_parts=bill.parts,
-        work_node_s=bill.time.useful_s,
+        work_node_s=ledger.work.useful_s,
     )
-    return Evaluation(figures, bill, max(p99_s, hour_p99_s or 0), run.is_overloaded, broken)
+    return Evaluation(figures, bill, max(p99_s, hour_p99_s or 0), run.is_overloaded, broken, service_warnings(run))

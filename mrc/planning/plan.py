@@ -156,7 +156,13 @@ class Planner:
             opportunity=checks.opportunity() if is_checked else None,
             other_gpus=checks.other_gpus() if is_checked else [],
             # Last, since the checks too may cut the search short.
-            warnings=[*self._trace_warnings(), *layout.warnings, *checks.length_warning(), *self._search_warnings()],
+            warnings=[
+                *self._trace_warnings(),
+                *layout.warnings,
+                *best.warnings,
+                *checks.length_warning(),
+                *self._search_warnings(),
+            ],
         )
 
     def _row(self, plan: Plan) -> PlannedFleet:

@@ -26,6 +26,8 @@ RULES = {
 #: The parts that follow the price of a GPU, and those that follow the prices of tiers.
 _GPU_PARTS, _TIER_PARTS = ("gpu_rental", "gpu_depreciation", "power"), ("memory", "storage", "wear")
 _HOURS_PER_YEAR = 8760
+# More than a sum of floats can gain, so that its parts never add up to over the whole.
+_ROUNDING = 1e-12
 
 #: Dollars by what they pay for. None where that is unknown.
 Parts = dict[str, float | None]
@@ -46,6 +48,14 @@ class NodeTime(NamedTuple):
     @property
     def useful_s(self) -> float:
         return self.prefill_s + self.decode_s + self.waiting_s
+
+    def within(self, spent_s: float) -> "NodeTime":
+        """The same work in no more time. Fetches overlap with computing first, and then batches are larger."""
+        parts, room_s = {}, spent_s * (1 - _ROUNDING)
+        for name in ("prefill_s", "failed_retries_s", "wasted_speculation_s", "decode_s", "waiting_s"):
+            parts[name] = min(getattr(self, name), room_s)
+            room_s -= parts[name]
+        return self._replace(**parts)
 
     def counted_s(self, rule: Accounting) -> float | None:
         losses = (self.failed_retries_s, rule.failed_retries), (self.wasted_speculation_s, rule.wasted_speculation)

@@ -51,7 +51,7 @@ def test_presets_that_pin_weights_take_a_trace_without_any(preset):
 @pytest.mark.parametrize("load_factor", [0.001, 10_000])
 def test_a_year_of_traffic_runs_at_either_end_of_the_load_factor(load_factor):
     result, usual = (simulated(turns(YEAR_S / 11), load_factor=load) for load in (load_factor, 1))
-    assert result.duration_s == pytest.approx(YEAR_S / load_factor)
+    assert result.duration_s == pytest.approx(YEAR_S / load_factor, abs=1)
     assert (result.hits, result.ttft_p99_s) == (usual.hits, pytest.approx(usual.ttft_p99_s, rel=1e-3))
 
 

@@ -265,21 +265,21 @@ def test_speculation_speeds_decode_and_wastes_tokens():
 def test_dollars_by_part_are_those_of_a_hand_calculation(tmp_path):
     trace = unshared(np.linspace(0, 3600, 100), 64_000, output_tokens=100)
     result = simulated(trace, nodes=2, tier=["dram=1000GB", "nvme=1000GB", "object=all"], write="write-through")
-    written_bytes = 6.4e6 * TOKEN_BYTES
+    written_bytes, hours = 6.4e6 * TOKEN_BYTES, 1 + (result.ttft_p50_s + 99 * result.token_p50_s) / 3600
     assert by_name(result["cost_parts"], "provisioned_usd", "part") == pytest.approx(
         {
-            "gpu_rental": 16 * 2.95,
+            "gpu_rental": 16 * 2.95 * hours,
             "power": 0,
-            "memory": 2000 * 1.46 / 730,
-            "storage": (2000 * 0.08 + written_bytes / 1e9 * 0.023) / 730,
-            "wear": written_bytes / 1e9 * 0.08 * 24 / 730 - 2000 * 0.08 / 730,
+            "memory": 2000 * 1.46 / 730 * hours,
+            "storage": (2000 * 0.08 + written_bytes / 1e9 * 0.023) / 730 * hours,
+            "wear": written_bytes / 1e9 * 0.08 * 24 / 730 - 2000 * 0.08 / 730 * hours,
             "network": 100_000 * 0.005 / 1000,
         },
         rel=1e-4,
     )
     assert result.usd_per_mtok == pytest.approx(result.usd / 6.41)
     nvme = result["tiers"][2]
-    assert nvme["drive_writes_per_day"] == pytest.approx(written_bytes / 2e12 * 24, rel=1e-4)
+    assert nvme["drive_writes_per_day"] == pytest.approx(written_bytes / 2e12 * 24 / hours, rel=1e-4)
     assert nvme["lifetime_years"] == pytest.approx(5 / nvme["drive_writes_per_day"])
     assert by_name(result["links"], "joules")["nvme"] == pytest.approx(written_bytes * 8 * 225e-12)
 
@@ -287,8 +287,10 @@ def test_dollars_by_part_are_those_of_a_hand_calculation(tmp_path):
         "startup = '30m'\n[ownership]\nusd_per_gpu = 35040\n[accounting.mine]\nwarmup = true\nbillable = 'output'"
     )
     owned = simulated(trace, system=tmp_path / "own.toml")
-    assert owned.usd == pytest.approx(8 * (1 + 0.7 * 1.2 * 0.1))
-    assert by_name(owned["accounts"], "usd_per_mtok", "rule")["mine"] == pytest.approx(1.5 * owned.usd / 0.01)
+    assert owned.usd == pytest.approx(8 * (1 + 0.7 * 1.2 * 0.1) * hours)
+    assert by_name(owned["accounts"], "usd_per_mtok", "rule")["mine"] == pytest.approx(
+        (1 + 0.5 / hours) * owned.usd / 0.01
+    )
 
 
 def test_weights_that_overflow_are_streamed_and_count_as_weight_misses():

@@ -9,14 +9,15 @@ from mrc.analysis.simulation import what_if
 from mrc.analysis.simulation.result import SimulationResult
 from mrc.catalog import Catalog
 from mrc.fleet.costs import Ledger
-from mrc.fleet.latency import describe_budgets, describe_classes, describe_latency, describe_windows
+from mrc.fleet.latency import describe_budgets, describe_classes, describe_latency, describe_windows, service_warnings
 from mrc.fleet.layout import Layout
 from mrc.fleet.loop.hierarchy import WRITE_BACKLOG_LIMIT_S
-from mrc.fleet.rows import LinkRow, TierRow
+from mrc.fleet.rows import TierRow
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import describe_links, describe_misses, describe_tiers, miss_bytes_per_token, wears_out
 from mrc.pricing.latency import effective_latency
+from mrc.replay.scoring import scored_duration_s
 from mrc.results import Row, ratio
 from mrc.units import format_duration
 from mrc.version import __version__
@@ -52,7 +53,7 @@ def describe_run(
         trace=summary.describe_trace(layout.workload, layout.scale),
         rules=simulator.setup.rules.describe(run.workload) | {"timed": run.is_timed, "ttl_s": layout.system.ttl_s},
         assumptions=assumptions_of(layout, load_factor=run.load) | token_loop,
-        warnings=run_warnings(run, tiers, links, warnings),
+        warnings=run_warnings(run, tiers, warnings),
         nodes=layout.nodes,
         hits=run.hits,
         total=run.total,
@@ -87,25 +88,15 @@ def describe_run(
     )
 
 
-def run_warnings(
-    run: SimulationRun, tiers: list[TierRow], links: list[LinkRow], earlier: Iterable[ResultWarning]
-) -> list[ResultWarning]:
+def run_warnings(run: SimulationRun, tiers: list[TierRow], earlier: Iterable[ResultWarning]) -> list[ResultWarning]:
     """Behind the `earlier` ones of the trace. Steps that run back to back give a duration to a trace without any."""
     kept = (warning for warning in earlier if not (run.duration_s and warning.code == "unknown-duration"))
-    return [*kept, *run.layout.warnings, *(ResultWarning(code, text) for code, text in _concerns(run, tiers, links))]
+    concerns = (ResultWarning(code, text) for code, text in _concerns(run, tiers))
+    return [*kept, *run.layout.warnings, *service_warnings(run), *concerns]
 
 
-def _concerns(run: SimulationRun, tiers: list[TierRow], links: list[LinkRow]) -> Iterator[tuple[str, str]]:
-    times, scheduler, workload = run.times, run.outcome.scheduler, run.layout.workload
-    if times is not None and run.is_overloaded:
-        text = (
-            f"The system is overloaded: work comes faster than it is done, and waits up to "
-            f"{format_duration(times.wait_s.max())}. Its latencies depend on the trace's length, and it is billed "
-            "until the backlog is gone."
-        )
-        yield "overloaded", text
-    if failed := run.failed_requests:
-        yield "timed-out", f"{failed:,} requests timed out for good. Percentiles count each until it was given up."
+def _concerns(run: SimulationRun, tiers: list[TierRow]) -> Iterator[tuple[str, str]]:
+    scheduler, workload = run.outcome.scheduler, run.layout.workload
     if scheduler is not None:
         room_blocks = scheduler.engine[0]["capacity_blocks"]
         if oversized := int((scheduler.requests["held_blocks"] > room_blocks).sum()):
@@ -138,6 +129,6 @@ def _concerns(run: SimulationRun, tiers: list[TierRow], links: list[LinkRow]) ->
         if skipped := row["steps_not_written"]:
             reason = f"its writes were over {WRITE_BACKLOG_LIMIT_S:g} s behind"
             yield "writes-skipped", f"{tier.name} took nothing from {skipped:,} steps, as {reason}."
-    for link in links:
-        if (use := link["mean_use"] or 0) > 1:
-            yield "link-saturated", f"The link of {link['name']} is asked for {use:.0%} of what it can carry."
+    for number, link in enumerate(run.layout.links):
+        if run.link_busy_s(number) == run.duration_s and scored_duration_s(workload):
+            yield "link-saturated", f"The link of {link.name} cannot keep up, and the fleet is billed until it is done."

@@ -38,7 +38,7 @@ def tipping_load(run: SimulationRun, ledger: Ledger) -> float | None:
     if not span_s:
         return None
     link_uses = (link_use(run, link)[0] or 0 for link in range(len(run.layout.links)))
-    use = max(ledger.time.useful_s / ledger.time.provisioned_s, *link_uses) * (run.duration_s or 0) / span_s
+    use = max(ledger.work.useful_s / ledger.time.provisioned_s, *link_uses) * (run.duration_s or 0) / span_s
     low, high = (0.0, run.load) if run.is_overloaded else (run.load, math.inf)
     load, stride = run.load / max(use, 1 / _LOAD_RANGE[1]), _TIPPING_TOLERANCE * 0.99
     with task("Searching for the load that saturates"):
@@ -76,7 +76,7 @@ def by_hit_ratio(run: SimulationRun, ledger: Ledger) -> list[HitRatioRow]:
     for hit_ratio in np.linspace(0, 1, 21).tolist():
         miss_ratio = 1 - hit_ratio
         refill_s = float(work.prefill_s(inputs * (1 - miss_ratio * shares[-1])) + inputs.sum() * miss_ratio * fetch_s)
-        busy_s = refill_s + ledger.time.decode_s
+        busy_s = refill_s + ledger.work.decode_s
         speed, stalled_share = ratio(int(run.output_tokens.sum()), busy_s), ratio(refill_s, busy_s)
         rows.append(HitRatioRow(hit_ratio=hit_ratio, output_tokens_per_node_s=speed, stalled_share=stalled_share))
     return rows
