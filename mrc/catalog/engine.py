@@ -10,6 +10,7 @@ class Engine(Entry, frozen=True, kw_only=True):
     reply_reserve: Annotated[Share, doc("The share of the replies still to come that admission leaves room for.")]
     max_batch: Annotated[Whole, doc("Its default limit on the running requests of a rank.")]
     small_gpu_max_batch: Annotated[Whole | None, doc("That limit on an A100 or under 70 GiB, if it differs.")] = None
+    decode_reuses_prefix: Annotated[bool, doc("A decode node pulls from a prefill node only the KV that it lacks.")]
     # Calibration fits the rest.
     overhead_scale: Annotated[NotNegative, doc("Multiplies the GPU's `layer_overhead_s`.")]
     memory_scale: Annotated[Positive, doc("Multiplies the time of reading weights and KV.")]
