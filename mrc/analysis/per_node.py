@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from mrc.fleet.loop.build import steps_by_node
 from mrc.fleet.loop.params import LOOKING_INSIDE, FleetParams, LinkParams, TierParams
-from mrc.fleet.loop.run import LRU, replay_fleet, steps_by_node
+from mrc.fleet.loop.run import LRU, replay_fleet
 from mrc.fleet.routing import choose_router
 from mrc.jit import uncompiled
 from mrc.jit.arrays import Array
@@ -81,7 +82,7 @@ class SplitRunner(Runner):
             )
             runner = self.for_part(self.workload_for([cell]) if policy is LRU else self.workload)
             with uncompiled() if self.debug else nullcontext():
-                placement = replay_fleet(runner, fleet, timed=False).nodes
+                placement = replay_fleet(runner, fleet, timed=False).ranks
         by_node = steps_by_node(placement, self.nodes)
         return [by_node[node] for node in np.unique(placement[self.workload.first_scored :])]
 

@@ -69,7 +69,7 @@ def _counts(layout: Layout, hits: int, total: int) -> Row:
 def _bound(layout: Layout) -> Row:
     """One cache as large as all the top tiers, their pinned parts included, can do whatever they can."""
     top, workload, scored = layout.tiers[0], layout.runner.workload, layout.runner.workload.scored_rows
-    capacity = min(2**61, top.instances * sum(layout.params.tiers[number].capacity for number in top.parts))
+    capacity = min(2**61, top.caches * sum(layout.params.tiers[number].capacity for number in top.parts))
     hits = layout.runner.run(Cell(PolicySpec.parse(OPT), capacity, layout.params.in_bytes)).hits[scored]
     total = workload.steps.input_tokens[scored].sum() if isinstance(workload, PrefixWorkload) else len(hits)
     return _counts(layout, int(hits.sum()), int(total))

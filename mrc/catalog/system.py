@@ -16,6 +16,7 @@ EVERYTHING = "all"
 RECOMPUTE = "recompute"
 
 Size = str | Annotated[int, Meta(ge=0, le=2**61)]
+Rules = Literal["vllm", "sglang", "trtllm", "lmcache", "plain"]
 Billable = Literal["all", "uncached", "output", "on-time"]
 
 
@@ -30,6 +31,7 @@ class TierConfig(Strict, frozen=True, kw_only=True):
     pinned_classes: Annotated[tuple[str, ...], doc("The classes that fill the pinned room.")] = ("weight",)
     policy: Annotated[str | None, doc("Its eviction policy.")] = None
     write: Annotated[Write | None, doc("How it is filled.")] = None
+    rules: Annotated[Rules | None, doc("Whose rules it follows, if not those of a given `engine`.")] = None
     selective_uses: Annotated[int, Meta(ge=1, le=255), doc("A selective write takes an entry at this use.")] = 2
     ttl_s: Annotated[Positive | None, doc("Drop an entry this long after its last use.")] = None
     compression: Annotated[float, Meta(ge=1, le=1000), doc("Entries are stored and moved this much smaller.")] = 1

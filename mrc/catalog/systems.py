@@ -19,6 +19,7 @@ from mrc.options.serving import (
     DEFAULT_GPU_COUNT,
     DEFAULT_MODEL,
     FleetOptions,
+    PrefillOptions,
     SchedulerOptions,
     SystemSettings,
 )
@@ -28,7 +29,17 @@ from mrc.units import parse_share, split_quantity
 Table = dict[str, Any]
 _PARTS = ("tier", "link", "scheduler", "budget", "accounting", "ownership")
 _LISTS = ("via", "pinned_classes")
-_ROOM_KEYS = ("model", "gpu", "gpus", "kv_dtype", "weight_bits", "engine", "memory_share")
+_ROOM_KEYS = (
+    "model",
+    "gpu",
+    "gpus",
+    "attention_dp",
+    "expert_parallel",
+    "kv_dtype",
+    "weight_bits",
+    "engine",
+    "memory_share",
+)
 _CONFIG_KEYS = [key for key in field_names(TierConfig) if key != "hardware"]
 _TIER_KEYS = [*_CONFIG_KEYS, "like", *field_names(Tier)]
 
@@ -68,6 +79,8 @@ def load_system(options: FleetOptions, catalog: Catalog) -> System:
         ownership=checked(table["ownership"], Ownership, f"{where}, [ownership]") if "ownership" in table else None,
     )
     _check_stack(system, catalog, where)
+    if not system.prefill_nodes and (stray := system.part(PrefillOptions).changed(prefill_nodes=None).changed_flags()):
+        raise MrcError(f"{stray[0]} describes the nodes that only prefill, so it needs --prefill-nodes.")
     if "kv_tokens" in flags and any(tier.name == "hbm" and tier.capacity is not None for tier in system.tiers):
         raise MrcError("--kv-tokens and --tier hbm=SIZE both size the KV in HBM. Give one.")
     return system
@@ -114,6 +127,7 @@ def _check_logged_room(settings: Table, flags: Mapping[str, Any], where: str) ->
     if "kv_tokens" not in settings or "kv_tokens" in flags:
         return
     stored = SystemSettings(model=DEFAULT_MODEL, gpu=DEFAULT_GPU, gpus=DEFAULT_GPU_COUNT, engine=DEFAULT_ENGINE)
+    stored = stored.changed(attention_dp=1, expert_parallel=1)
     stored = stored.changed(**{key: settings[key] for key in _ROOM_KEYS if key in settings})
     changed = stored.changed(**{key: flags[key] for key in _ROOM_KEYS if key in flags})
     for key in _ROOM_KEYS:

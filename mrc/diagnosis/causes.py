@@ -192,7 +192,7 @@ def _miss_bursts(ablation: Ablation) -> None:
         return
     ablation.measured["miss-bursts"] = 0
     before = ablation.first if ablation.first.is_timed else SimulationRun(layout, timed=True)
-    for number, link in enumerate(params.links):
+    for number, link in enumerate(params.links[: len(layout.links)]):
         (mean, peak), name = link_use(before, number), layout.links[number].name
         if mean is None or peak is None or peak < _SATURATED or mean > _LOOKS_FINE:
             continue

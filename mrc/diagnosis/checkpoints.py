@@ -3,8 +3,8 @@
 from mrc.diagnosis.ablation import Ablation
 from mrc.diagnosis.result import Evidence, Interval
 from mrc.errors import MrcError
+from mrc.fleet.loop.build import steps_by_node
 from mrc.fleet.loop.params import CHECKPOINT
-from mrc.fleet.loop.run import steps_by_node
 from mrc.fleet.simulation import SimulationRun
 from mrc.policies.engines.vllm_hybrid.layout import plan_layout
 from mrc.policies.spec import PolicySpec
@@ -42,7 +42,11 @@ def find_missing_checkpoints(ablation: Ablation) -> None:
 
 def _try_intervals(run: SimulationRun) -> list[Interval]:
     """By vLLM's own rules, with each node's requests in one pool of all its bytes. Empty if that cannot run."""
-    layout, workload, by_node = run.layout, run.layout.workload, steps_by_node(run.outcome.nodes, run.layout.nodes)
+    layout, workload, by_node = (
+        run.layout,
+        run.layout.workload,
+        steps_by_node(run.outcome.ranks, run.layout.params.ranks),
+    )
     assert isinstance(workload, PrefixWorkload)
     capacity = _UNBOUNDED_BLOCKS if layout.has_backing_store else layout.total_capacity // layout.nodes
     tried: list[Interval] = []

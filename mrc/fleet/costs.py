@@ -26,12 +26,12 @@ class Ledger:
     @cached_property
     def work(self) -> NodeTime:
         """At the usual batch, and as if no fetch overlapped with anything."""
-        run, scheduler = self._run, self._run.outcome.scheduler
+        run, requests = self._run, self._run.outcome.requests
         lower_tiers = list(enumerate(self._layout.tiers))[1:]
         reads_s = (read_time_s(tier.hardware, tier_traffic(run, at, with_weights=False)) for at, tier in lower_tiers)
         return run.work_time._replace(
             waiting_s=sum(reads_s) + run.host_read_s,
-            failed_retries_s=0.0 if scheduler is None else float(scheduler.requests["wasted_s"][run.scored].sum()),
+            failed_retries_s=0.0 if requests is None else float(requests["wasted_s"][run.scored].sum()),
         )
 
     @cached_property
@@ -48,8 +48,8 @@ class Ledger:
     def bill(self) -> Bill:
         run, layout = self._run, self._layout
         links = [
-            LinkUsage(link, link_traffic(run, number), -(-layout.nodes // params.sharing_nodes))
-            for number, (link, params) in enumerate(zip(layout.links, layout.params.links, strict=True))
+            LinkUsage(link, link_traffic(run, number), count)
+            for number, (link, count) in enumerate(zip(layout.links, layout.link_counts, strict=True))
         ]
         rented = layout.rented_tiers()
         tiers = [usage._replace(traffic=tier_traffic(run, position)) for position, usage in rented.items()]
@@ -95,7 +95,7 @@ class Ledger:
         return rows
 
     def throughput(self) -> dict[str, float | None]:
-        run, duration_s, scheduler = self._run, self._run.duration_s, self._run.outcome.scheduler
+        run, duration_s, requests = self._run, self._run.duration_s, self._run.outcome.requests
         steps, failed = len(run.step_classes), run.failed_requests
         found: dict[str, float | None] = {"completed_requests": steps - failed, "failed_requests": failed}
         found["requests_per_s"] = ratio(steps - failed, duration_s)
@@ -106,7 +106,7 @@ class Ledger:
         effective = int((run.output_tokens * self._is_on_time).sum())
         seen = np.minimum(run.layout.runner.reuse().seen_before[run.scored], self._input_tokens)
         return found | {
-            "retries": 0 if scheduler is None else int((scheduler.requests["attempts"][run.scored] - 1).sum()),
+            "retries": 0 if requests is None else int((requests["attempts"][run.scored] - 1).sum()),
             "prefill_tokens_per_s": ratio(int((self._input_tokens - self._cached).sum()), duration_s),
             "effective_output_tokens": effective,
             "effective_output_tokens_per_s": ratio(effective, duration_s),

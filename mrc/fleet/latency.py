@@ -22,9 +22,9 @@ def describe_latency(run: SimulationRun) -> dict[str, float | None]:
     times_s = dict.fromkeys(("ttft", "token", "step"), np.zeros(0))
     if run.times is not None:
         times_s["step" if run.outcome.prompts is None else "ttft"] = run.times.latency_s
-    if run.outcome.scheduler is not None:
+    if run.outcome.requests is not None:
         has_reply = run.output_tokens > 1
-        requests = run.outcome.scheduler.requests[run.scored][has_reply]
+        requests = run.outcome.requests[run.scored][has_reply]
         times_s["token"] = (requests["finished_s"] - requests["first_token_s"]) / (run.output_tokens[has_reply] - 1)
     return {f"{name}_p{percent}_s": percentile(times_s[name], percent) for name in times_s for percent in (50, 90, 99)}
 

@@ -1,126 +1,64 @@
 """A system with the sizes, links and timing that a trace and a model give it."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import msgspec
 
-from mrc.catalog import Catalog, Link, Tier
-from mrc.catalog.system import System, TierConfig
-from mrc.catalog.systems import find_link
+from mrc.catalog import Catalog, Link
+from mrc.catalog.system import System
 from mrc.errors import MrcError
-from mrc.fleet.loop.params import WRITE_BACK, FleetParams, LinkParams, TierParams
-from mrc.fleet.loop.pinned import Pinned
-from mrc.fleet.routing import choose_router
-from mrc.fleet.rows import TierSize
-from mrc.options.serving import DEFAULT_ENGINE, WRITES
-from mrc.policies.spec import Layer, PolicySpec
-from mrc.policies.workload import ObjectWorkload, PrefixWorkload
+from mrc.fleet.loop.params import DECODES, PREFILLS, FleetParams, RouterParams
+from mrc.fleet.routing import choose_router, parse_router, spread_over_ranks
+from mrc.fleet.tiering import NodeGroup
+from mrc.jit.arrays import Array
+from mrc.options.serving import DEFAULT_ENGINE, DEFAULT_GPU_COUNT, MOST_NODES
+from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.bill import TierUsage
-from mrc.pricing.node import GB, Node
-from mrc.pricing.step_time import GpuWork, StepTime
-from mrc.replay.capacities import Capacity, Scale
+from mrc.pricing.node import Node
 from mrc.replay.runner import Runner
-from mrc.replay.scoring import Rules, ttl_in_us, without_engine_checkpoints
+from mrc.replay.scoring import Rules, without_engine_checkpoints
 from mrc.results import Row
-from mrc.units import format_bytes, parse_size
 from mrc.warnings import ResultWarning
 
-#: Where the weights overflow GPU memory and `hbm` is not given, this share of it is kept for KV.
-_KV_SHARE_BESIDE_SPILL = 0.1
-
-
-class ResolvedTier(NamedTuple):
-    name: str
-    hardware: Tier
-    #: The replay's tiers that stand for it: any pinned part, and then the rest, which `params` describes.
-    parts: range
-    params: TierParams
-    #: Of one instance, without the pinned part. None for a complete store or a view of other nodes.
-    capacity: Capacity | None
-    #: Of one instance, all parts. None if unknown.
-    rented_bytes: float | None
-    instances: int
-
-    @property
-    def total_bytes(self) -> float:
-        """Over all instances. 0 if unknown."""
-        return (self.rented_bytes or 0) * self.instances
-
-    def describe(self) -> TierSize:
-        capacity, params = self.capacity, self.params
-        return {
-            "name": self.name,
-            "size": capacity.label if capacity else "all" if params.is_complete else None,
-            "capacity": capacity and capacity.amount,
-            "capacity_unit": capacity and capacity.unit,
-            "capacity_bytes": None if self.rented_bytes is None else round(self.rented_bytes),
-            "instances": self.instances,
-            "policy": params.policy.text if params.policy else None,
-            "write": WRITES[params.write] if self.parts[0] and params.policy else None,
-            "ttl_s": params.ttl_us and params.ttl_us / 1e6,
-        }
-
-
-class Spill(NamedTuple):
-    """Weights that do not fit in GPU memory, and are read from a tier at every iteration."""
-
-    tier: int
-    stored_bytes: int
-    iteration_bytes: float
+#: The link between prefill and decode nodes, unless a system has one of this name.
+FABRIC = "fabric"
+#: Mooncake's transfers reached 190 GB/s over 8 x 400G, as the catalog's `pool` has it.
+_FABRIC_DERATING, _FABRIC_LATENCY_S = 1 - 190 / 400, 20e-6
+_FOR_REQUESTS = ("max_context", "arrivals", "clients")
 
 
 class Layout:
-    def __init__(self, system: System, catalog: Catalog, runner: Runner, rules: Rules) -> None:
-        self.system, self.runner, self._catalog, self._rules = system, runner, catalog, rules
-        self.workload, self.node = workload, node = runner.workload, Node.choose(catalog, system)
-        #: `placement` is the logged node of each step, for the `recorded` router.
-        router, self.nodes, self.placement = choose_router(system.router, system.nodes, workload)
-        self.warnings: list[ResultWarning] = []
-        #: `work` is of a prefix trace.
-        self.work, timing, self._block_bytes = None, StepTime.modelled(node), 0
-        if isinstance(workload, PrefixWorkload):
-            inputs, outputs = workload.steps.input_tokens, workload.trace.numbers("output_tokens", int)
-            self.work = GpuWork.of_requests(node, inputs[workload.scored_steps], outputs[workload.scored_steps])
-            timing = StepTime.modelled(node, draft_tokens=system.scheduler.draft_tokens)
-            self._block_bytes = workload.steps.block_tokens * node.model.kv_bytes_per_token
-            self.warnings += node.room_warnings()
-        self.scale = self._scale(1)
-        self._in_bytes = isinstance(workload, ObjectWorkload) and workload.steps.sizes_bytes is not None
-        # Counts of objects of unlike sizes cannot be turned into bytes, so then every tier must be a count.
-        if self._in_bytes and self.scale.entry_bytes is None:
-            sizes = (tier.capacity for tier in system.tiers if tier.capacity is not None and not tier.backing)
-            self._in_bytes = not any(parse_size(size).unit == "count" for size in sizes)
+    """`node`, `nodes` and `work` are of the nodes that decode. Tiers, links and `params` are of those that prefill."""
 
-        self.spill = self._find_spill(self.work.decode_batch) if self.work else None
-        self.links: list[Link] = []
-        self._parts: list[TierParams] = []
-        self.tiers = [self._add_tier(position, config) for position, config in enumerate(system.tiers)]
-        if isinstance(workload, PrefixWorkload) and workload.checkpoints:
-            self.warnings += self._checkpoint_warnings()
-        links = tuple(map(self._link_params, self.links))
-        if self.spill and self.work:
-            speed = min(links[link].read_bytes_per_s for link in self.tiers[self.spill.tier].params.route)
-            timing = timing.with_streamed_weights(self.spill.iteration_bytes / speed)
-            self.work = replace(self.work, timing=timing)
-        self.params = FleetParams(
-            nodes=self.nodes,
-            tiers=tuple(self._parts),
-            links=links,
-            timing=timing,
-            router=router,
-            scheduling=system.scheduler,
-            top_tiers=self.tiers[0].parts.stop,
-            gpu_tiers=max(tier.parts.stop for tier in self.tiers if tier.hardware.is_in_gpu),
-            in_bytes=self._in_bytes,
-            block_bytes=self._block_bytes,
-            seed=runner.seed,
-        )
+    def __init__(self, system: System, catalog: Catalog, runner: Runner, rules: Rules) -> None:
+        self.system, self.runner, self.workload = system, runner, runner.workload
+        self.node = Node.choose(catalog, system)
+        router, self.nodes, logged_nodes = choose_router(system.router, system.nodes, self.workload)
+        self._check()
+        in_gpu = tuple(tier for tier in system.tiers if tier.hardware.is_in_gpu)
+        own = system.changed(tiers=in_gpu) if system.prefill_nodes else system
+        self.decode = NodeGroup(own, self.node, self.nodes, self.workload, catalog, rules)
+        #: `placement` is the logged rank of each step, for the `recorded` router.
+        self.placement = None if logged_nodes is None else spread_over_ranks(logged_nodes, self.decode.ranks)
+        self.params = replace(self.decode.params, router=router, seed=runner.seed)
+        self.prefill, self.fabric = None, None
+        if system.prefill_nodes:
+            node = _prefill_node(system, catalog)
+            self.prefill = NodeGroup(system, node, system.prefill_nodes, self.workload, catalog, rules)
+            self.fabric = self._fabric(self.decode)
+            self.params, self.placement = self._disaggregated(self.prefill, self.params, self.placement), None
+        front = self.prefill or self.decode
+        self.tiers, self.links, self.spill, self.scale = front.tiers, front.links, front.spill, front.scale
+        self.work, self.warnings = self.decode.work, list(dict.fromkeys([*self.decode.warnings, *front.warnings]))
+        #: By link, how many of them there are to rent.
+        self.link_counts = [-(-front.nodes // front.sharing_nodes(link.link_scope)) for link in self.links]
+        if isinstance(self.workload, PrefixWorkload) and self.workload.checkpoints:
+            self.warnings += self._checkpoint_warnings(front.node)
 
     @property
     def total_capacity(self) -> int:
         """Of all caches of the fleet, in the replay's unit and without what is pinned."""
-        return sum(tier.params.capacity * tier.instances for tier in self.tiers)
+        return sum(tier.params.capacity * tier.caches for tier in self.tiers)
 
     @property
     def has_backing_store(self) -> bool:
@@ -132,22 +70,66 @@ class Layout:
         return {position: TierUsage(tier.hardware, tier.total_bytes) for position, tier in outer}
 
     def describe(self) -> Row:
-        system = self.system
+        system, scheduling, prefill = self.system, self.params.scheduling, None
+        if self.prefill:
+            node = self.prefill.node.describe()
+            prefill = {key: node[key] for key in ("gpus", "attention_dp", "expert_parallel", "hbm_kv_tokens")}
+            prefill |= {"nodes": self.prefill.nodes, "router": self.params.router.name}
+            prefill |= {"fabric": msgspec.to_builtins(self.fabric)}
         return self.node.describe() | {
             "model_is_default": system.model is None,
             "system": system.name,
             "nodes": self.nodes,
             "router": system.router,
-            "scheduler": msgspec.to_builtins(system.scheduler.to_dict()),
-            "timing_s": self.params.timing._asdict(),
+            "prefill": prefill,
+            "scheduler": msgspec.to_builtins(scheduling.to_dict()) | {"arrivals": scheduling.arrival_rule},
+            "timing_s": self.decode.params.timing._asdict(),
             "ownership": msgspec.to_builtins(system.ownership),
             "tiers": {tier.name: msgspec.to_builtins(tier.hardware) for tier in self.tiers},
             "links": {link.name: msgspec.to_builtins(link) for link in self.links if link.name in system.links},
         }
 
-    def _checkpoint_warnings(self) -> list[ResultWarning]:
-        node = self.node
-        engines = [part.policy.text for part in self._parts if part.policy and part.policy.is_engine]
+    def _check(self) -> None:
+        system = self.system
+        given = [f"--{key.replace('_', '-')}" for key in _FOR_REQUESTS if key in system.scheduler.given]
+        given += ["--prefill-nodes"] * bool(system.prefill_nodes)
+        if given and not isinstance(self.workload, PrefixWorkload):
+            raise MrcError(f"{given[0]} is for requests, and {self.workload.trace.origin} is a trace of objects.")
+        prefill_ranks = system.prefill_nodes * (system.prefill_attention_dp or self.node.attention_ranks)
+        if (ranks := max(self.nodes * self.node.attention_ranks, prefill_ranks)) > MOST_NODES:
+            raise MrcError(f"{ranks:,} attention ranks are more than the {MOST_NODES:,} that a fleet can have.")
+
+    def _fabric(self, group: NodeGroup) -> Link:
+        """As a node of the group has it. A fleet within one NVLink rack uses that."""
+        if FABRIC in self.system.links:
+            return group.node.connect(self.system.links[FABRIC])
+        assert self.prefill is not None
+        gpu, gpus = group.node.gpu, sum(side.nodes * side.node.gpu_count for side in (self.prefill, self.decode))
+        is_in_rack = gpu.peer_gpus > DEFAULT_GPU_COUNT and gpus <= gpu.peer_gpus
+        speed_gb_s = group.node.gpu_count * (gpu.peer_link_gb_s if is_in_rack else gpu.fabric_gb_s)
+        link = Link(name=FABRIC, read_gb_s=speed_gb_s, derating=_FABRIC_DERATING, latency_s=_FABRIC_LATENCY_S)
+        return group.node.connect(link)
+
+    def _disaggregated(self, prefill: NodeGroup, decode: FleetParams, placement: Array | None) -> FleetParams:
+        def connected(params: FleetParams, group: NodeGroup, role: int) -> FleetParams:
+            links = (*params.links, group.link_params(self._fabric(group), is_per_gpu=True))
+            return replace(params, role=role, links=links, transfer_route=(len(params.links),))
+
+        router = parse_router(self.system.prefill_router) if self.system.prefill_router else decode.router
+        if router.name == "recorded" and self.system.prefill_router:
+            raise MrcError("a trace's `node` column names the nodes that decode, so --prefill-router cannot follow it.")
+        return replace(
+            connected(prefill.params, prefill, PREFILLS),
+            router=RouterParams() if router.name == "recorded" else router,
+            seed=decode.seed,
+            decode=replace(connected(decode, self.decode, DECODES), placement=placement, seed=decode.seed + 1),
+            # Each GPU that decodes needs its own copy.
+            transfer_token_bytes=self.node.resident_kv_bytes_per_token,
+            decode_reuses_prefix=self.node.engine_details.decode_reuses_prefix,
+        )
+
+    def _checkpoint_warnings(self, node: Node) -> list[ResultWarning]:
+        engines = [part.policy.text for part in self.params.tiers if part.policy and part.policy.is_engine]
         engines += [node.engine] * (node.engine != DEFAULT_ENGINE)
         found = without_engine_checkpoints(sorted(set(engines)))
         in_hbm = node.resident_kv_bytes_per_token
@@ -159,166 +141,16 @@ class Layout:
             found += [ResultWarning("checkpoints-undersized", text)] * bool(node.model.recurrent_bytes_per_sequence)
         return found
 
-    def _scale(self, bytes_factor: float) -> Scale:
-        if isinstance(self.workload, ObjectWorkload):
-            return Scale.of_objects(self.workload.steps)
-        return Scale.of_blocks(self.workload.steps, max(1, round(self._block_bytes * bytes_factor)))
 
-    def _bytes_factor(self, config: TierConfig) -> float:
-        copies = self.node.kv_bytes_per_token(config.hardware) / self.node.model.kv_bytes_per_token
-        return (copies if self._block_bytes else 1.0) / config.compression
-
-    def _sharing_nodes(self, scope: str) -> int:
-        return {"node": 1, "rack": min(self.system.rack_nodes, self.nodes), "fleet": self.nodes}[scope]
-
-    def _resolve(self, config: TierConfig, size: str | int, less_bytes: int = 0) -> tuple[Capacity, int]:
-        """A size as the user would name it, and the same in the replay's unit."""
-        factor = self._bytes_factor(config)
-        scale = self._scale(factor)
-        try:
-            capacity = scale.resolve(parse_size(size))
-        except MrcError as error:
-            raise MrcError(f"the tier {config.name}: {error}") from error
-        if capacity.in_bytes and not self._in_bytes:
-            raise MrcError(
-                f"the objects differ in size, so give every tier in bytes or every tier as a count, {config.name} too."
-            )
-        if not self._in_bytes:
-            return capacity, max(1, capacity.amount - -(-less_bytes // (scale.entry_bytes or 1)))
-        return capacity, min(2**61, int((capacity.size_bytes or 0) / (factor if capacity.in_bytes else 1)))
-
-    def _size_bytes(self, config: TierConfig, size: str | int | None) -> int:
-        return 0 if size is None else self._resolve(config, size)[0].size_bytes or 0
-
-    def _hbm_bytes(self) -> int:
-        """What the engine leaves. A trace of weights or experts caches those too."""
-        node, model, classes = self.node, self.node.model, self.workload.trace.labels("class")[1]
-        if isinstance(self.workload, PrefixWorkload):
-            has_room = node.free_memory_bytes > 0
-            return node.free_memory_bytes if has_room else round(node.usable_memory_bytes * _KV_SHARE_BESIDE_SPILL)
-        if not self._in_bytes:
-            raise MrcError("give hbm a count of objects, such as --tier hbm=1000, or give --object-size.")
-        if node.kv_tokens:
-            return node.free_memory_bytes
-        resident = 0 if "weight" in classes else model.dense_bytes if "expert" in classes else model.weight_bytes
-        if resident >= node.usable_memory_bytes:
-            raise self._weights_refusal(node.usable_memory_bytes, "Raise --gpus, or give --tier hbm=SIZE")
-        return node.usable_memory_bytes - resident
-
-    def _weights_refusal(self, usable_bytes: int, remedy: str) -> MrcError:
-        node = self.node
-        return MrcError(
-            f"the weights of {node.model.name} ({format_bytes(node.model.weight_bytes)}) do not fit in the "
-            f"{format_bytes(max(0, usable_bytes))} of usable HBM on {node.gpu_count} x {node.gpu.name}. {remedy}."
-        )
-
-    def _find_spill(self, batch: int) -> Spill | None:
-        node, configs = self.node, self.system.tiers
-        hbm = next((config for config in reversed(configs) if config.hardware.is_in_gpu), None)
-        if hbm is None:
-            raise MrcError('every tier of the system is outside the GPU. The first needs rides_on = "memory".')
-        pinned_bytes = self._size_bytes(hbm, hbm.pinned) * bool(hbm.capacity)
-        kv_bytes = (self._size_bytes(hbm, hbm.capacity) or self._hbm_bytes()) + pinned_bytes
-        if node.free_memory_bytes > 0:
-            if kv_bytes > node.free_memory_bytes:
-                text = (
-                    f"{hbm.name} is given {format_bytes(kv_bytes)}, but the engine leaves "
-                    f"{format_bytes(node.free_memory_bytes)} on these GPUs. No such node exists."
-                )
-                self.warnings.append(ResultWarning("hbm-too-large", text))
-            return None
-        stored_bytes = min(node.model.weight_bytes, kv_bytes - node.free_memory_bytes)
-        for position, config in enumerate(configs):
-            if config.hardware.is_in_gpu or config.hardware.borrows:
-                continue
-            if config.capacity is None or self._size_bytes(config, config.capacity) > stored_bytes:
-                text = (
-                    f"{format_bytes(stored_bytes)} of the weights do not fit in HBM, and are read from {config.name} "
-                    "at every step. They slow the steps, but do not queue with KV on the link."
-                )
-                self.warnings.append(ResultWarning("weights-offloaded", text))
-                touched_share = node.model.touched_bytes(batch) / node.model.weight_bytes
-                return Spill(position, stored_bytes, stored_bytes * touched_share)
-        remedy = f"Raise --gpus, give --kv-tokens, or add a tier behind it with over {format_bytes(stored_bytes)}"
-        raise self._weights_refusal(node.model.weight_bytes + node.free_memory_bytes, remedy)
-
-    def _add_tier(self, position: int, config: TierConfig) -> ResolvedTier:
-        system, hardware, first = self.system, self.node.attach(config.hardware), len(self._parts)
-        spilled_bytes = self.spill.stored_bytes if self.spill and self.spill.tier == position else 0
-        sharing, ttl_s = self._sharing_nodes(hardware.scope), config.ttl_s or system.ttl_s
-        write = config.write or system.write or ("write-through" if sharing > 1 else "write-back")
-        if ttl_s and self.workload.time_us is None:
-            raise MrcError(f"the TTL of {config.name} needs times, and the trace has none. Give --rate.")
-        params = TierParams(
-            policy=None,
-            capacity=0,
-            route=tuple(map(self._link_number, dict.fromkeys((config.name, *hardware.via)))),
-            write=WRITES.index(write) if first else WRITE_BACK,
-            sharing_nodes=sharing,
-            bytes_factor=self._bytes_factor(config),
-            is_complete=config.backing,
-            router_credit=hardware.router_credit,
-            selective_uses=config.selective_uses,
-        )
-        capacity, instances = None, -(-self.nodes // sharing)
-        if config.backing or hardware.borrows:
-            rented_bytes, instances = self._store_size(config, instances, spilled_bytes)
-        else:
-            pinned_bytes = self._size_bytes(config, config.pinned) if self._in_bytes or self._block_bytes else 0
-            if config.pinned is not None and set(config.pinned_classes) & set(self.workload.trace.labels("class")[1]):
-                pinned = PolicySpec("pinned", (Layer("pinned", Pinned, {"classes": config.pinned_classes}),))
-                amount = self._resolve(config, config.pinned)[1]
-                self._parts.append(replace(params, policy=pinned, capacity=amount, is_pinned=True))
-                params = replace(params, write=WRITE_BACK)
-            if config.capacity is None and pinned_bytes >= self._hbm_bytes():
-                raise MrcError(
-                    f"the tier {config.name} pins {format_bytes(pinned_bytes)}, and these GPUs leave only "
-                    f"{format_bytes(self._hbm_bytes())}. Pin less, or raise --gpus."
-                )
-            size = f"{self._hbm_bytes() - pinned_bytes}B" if config.capacity is None else config.capacity
-            capacity, amount = self._resolve(config, size, spilled_bytes)
-            if config.capacity is None:
-                capacity = capacity._replace(label=format_bytes(capacity.size_bytes or 0))
-            policy = parse_tier_policy(config.policy or system.policy, self._rules)
-            params = replace(params, policy=policy, capacity=amount, ttl_us=ttl_in_us(ttl_s))
-            rented_bytes = None if capacity.size_bytes is None else capacity.size_bytes + pinned_bytes
-        self._parts.append(params)
-        parts = range(first, len(self._parts))
-        return ResolvedTier(config.name, hardware, parts, params, capacity, rented_bytes, instances)
-
-    def _store_size(self, config: TierConfig, instances: int, spilled_bytes: int) -> tuple[float | None, int]:
-        """A complete store without a size is rented once, by what it comes to hold."""
-        factor, held_bytes = self._bytes_factor(config), self.scale.working_set_bytes
-        if config.hardware.borrows or held_bytes is None:
-            return (0 if config.hardware.borrows else None), instances
-        needed_bytes = held_bytes * factor + spilled_bytes
-        if config.capacity is None:
-            return needed_bytes, 1
-        size_bytes = self._scale(factor).resolve(parse_size(config.capacity)).size_bytes or 0
-        if size_bytes * instances < needed_bytes:
-            text = (
-                f"{config.name} is taken to hold everything, which is {format_bytes(needed_bytes)}, but it has and is "
-                f"priced at {format_bytes(size_bytes * instances)}."
-            )
-            self.warnings.append(ResultWarning("backing-tier-too-small", text))
-        return size_bytes, instances
-
-    def _link_number(self, name: str) -> int:
-        if name not in [link.name for link in self.links]:
-            self.links.append(self.node.connect(find_link(self.system, self._catalog, name)))
-        return [link.name for link in self.links].index(name)
-
-    def _link_params(self, link: Link) -> LinkParams:
-        speeds = link.read_gb_s, link.write_gb_s, link.random_read_gb_s or link.read_gb_s
-        read, write, random = ((speed or 0) * GB * (1 - link.derating) for speed in speeds)
-        sharing = self._sharing_nodes(link.link_scope)
-        return LinkParams(read, write, random, link.transfer_bytes, link.latency_s, sharing, link.loaded_ranges_s)
-
-
-def parse_tier_policy(text: str, rules: Rules) -> PolicySpec:
-    spec = PolicySpec.parse(text)
-    if not spec.layers:
-        raise MrcError("opt is a bound that `mrc analyze` computes, not a policy that a tier can run. Try belady.")
-    if rules.partial_block and spec.is_engine:
-        raise MrcError("an engine's policy follows its own rules, which --partial-block would change.")
-    return spec if rules.retain_s is None or spec.is_plain_lru else spec.with_part(f"retain:for_s={rules.retain_s}")
+def _prefill_node(system: System, catalog: Catalog) -> Node:
+    """What is not given is as on the nodes that decode. A logged room holds only for the same layout."""
+    layout = {"attention_dp": system.prefill_attention_dp, "expert_parallel": system.prefill_expert_parallel}
+    if system.prefill_gpus:
+        layout |= {"gpus": system.prefill_gpus}
+    else:
+        layout = {key: value for key, value in layout.items() if value}
+    try:
+        node, decode = Node.choose(catalog, system.changed(**layout)), Node.choose(catalog, system)
+    except MrcError as error:
+        raise MrcError(f"the nodes that prefill: {error}") from error
+    return replace(node, kv_tokens=system.prefill_kv_tokens or (system.kv_tokens if node == decode else None))

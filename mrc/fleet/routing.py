@@ -48,3 +48,10 @@ def choose_router(text: str, nodes: int | None, workload: Workload) -> tuple[Rou
         raise MrcError(f"{trace.origin} names {len(names):,} nodes, which is more than {nodes or MOST_NODES:,}.")
     placement = workload.steps.per_step(codes) if isinstance(workload, ObjectWorkload) else codes
     return router, nodes or len(names), placement
+
+
+def spread_over_ranks(nodes: Array, ranks: int) -> Array:
+    """Each step's rank, where a node deals its steps out to its `ranks` in turn."""
+    order, turns = np.argsort(nodes, kind="stable"), np.zeros(len(nodes), np.int64)
+    turns[order] = np.arange(len(nodes)) - np.searchsorted(nodes[order], nodes[order])
+    return np.asarray(nodes.astype(np.int64) * ranks + turns % ranks)

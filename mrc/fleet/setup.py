@@ -26,7 +26,8 @@ class FleetSetup:
         # A TTL belongs to the system's tiers.
         self.rules = options.part(Rules).changed(ttl=None)
         self.system = system or load_system(self.options, self.catalog)
-        parse_router(self.system.router)
+        for router in filter(None, (self.system.router, self.system.prefill_router)):
+            parse_router(router)
         self.read = read_options(options, self.catalog, self.system.model)
 
     def prepare(self, trace: Trace) -> "Simulator":

@@ -6,10 +6,10 @@ import numpy as np
 
 from mrc.errors import MrcError
 from mrc.fleet.layout import Layout
+from mrc.fleet.loop.event_loop import DONE, FAILED, REFUSED
 from mrc.fleet.loop.links import READ, WRITE
 from mrc.fleet.loop.params import CAUSES, LATEST_S, FleetParams
 from mrc.fleet.loop.run import FleetOutcome, replay_fleet
-from mrc.fleet.loop.scheduler import DONE, FAILED
 from mrc.fleet.overload import Times, is_overloaded
 from mrc.fleet.work import Served
 from mrc.jit.arrays import Array
@@ -37,11 +37,11 @@ def _require_in_range(time_s: float, remedy: str) -> None:
 
 
 def _last_end_s(outcome: FleetOutcome) -> float:
-    if outcome.scheduler is None:
+    if outcome.requests is None:
         return 0.0 if outcome.accesses is None else float(outcome.accesses.free_s.max())
     # A request whose fetch would take for ever is left unfinished.
-    requests = outcome.scheduler.requests[outcome.workload.scored_steps]
-    return float(np.where(np.isin(requests["state"], (DONE, FAILED)), requests["finished_s"], np.inf).max())
+    requests = outcome.requests[outcome.workload.scored_steps]
+    return float(np.where(np.isin(requests["state"], (DONE, FAILED, REFUSED)), requests["finished_s"], np.inf).max())
 
 
 class SimulationRun:
@@ -71,9 +71,9 @@ class SimulationRun:
     @cached_property
     def times(self) -> Times | None:
         outcome, arrival_s = self.outcome, self.outcome.arrivals_s[self.scored]
-        if outcome.scheduler is not None:
-            requests = outcome.scheduler.requests[self.scored]
-            has_failed, end_s = requests["state"] == FAILED, requests["finished_s"]
+        if outcome.requests is not None:
+            requests = outcome.requests[self.scored]
+            has_failed, end_s = requests["state"] != DONE, requests["finished_s"]
             start_s, first_s = (np.where(has_failed, end_s, requests[at]) for at in ("admitted_s", "first_token_s"))
             service_s = requests["prefill_s"] + self.layout.params.timing.decode_s(0, 1)
         elif outcome.accesses is not None and self.is_timed:
@@ -92,13 +92,13 @@ class SimulationRun:
     @property
     def stalled_s(self) -> float | None:
         """How long engines had work but waited for a fetch, summed over the nodes."""
-        return None if self.outcome.scheduler is None else self._paid_s(self.outcome.scheduler.nodes["stalled_s"])
+        return None if self.outcome.engines is None else self._paid_s(self.outcome.engines["stalled_s"])
 
     @property
     def spent_s(self) -> float | None:
         """How long the nodes worked or waited for a fetch, summed. Untimed, as long as they were paid for."""
-        if (scheduler := self.outcome.scheduler) is not None:
-            return self._paid_s(scheduler.nodes["busy_s"] + scheduler.nodes["stalled_s"])
+        if (engines := self.outcome.engines) is not None:
+            return self._paid_s(engines["busy_s"] + engines["stalled_s"])
         if self.times is not None:
             return self.host_read_s + float(self.times.service_s.sum())
         return self.duration_s and self.duration_s * self.layout.nodes
@@ -149,11 +149,11 @@ class SimulationRun:
     @property
     def streamed_weight_bytes(self) -> int:
         """Weights read from behind HBM. Untimed, iterations are taken to be full."""
-        layout, scheduler = self.layout, self.outcome.scheduler
+        layout, engines = self.layout, self.outcome.engines
         if layout.spill is None or layout.work is None:
             return 0
-        if scheduler is not None:
-            return round(float(scheduler.nodes["iterations"].sum()) * layout.spill.iteration_bytes)
+        if engines is not None:
+            return round(float(engines["iterations"].sum()) * layout.spill.iteration_bytes)
         chunks = (self.total - self.hits) / layout.params.scheduling.chunk_tokens
         return round((chunks + int(self.output_tokens.sum()) / layout.work.decode_batch) * layout.spill.iteration_bytes)
 

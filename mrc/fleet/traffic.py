@@ -17,17 +17,6 @@ WHAT, PATHS = ("kv", "weight", "entry"), ("next-tier", "fabric", "storage", RECO
 _WHAT_OF_CLASS = {"kv": "kv", "weight": "weight", "expert": "weight"}
 
 
-def streamed_weight_bytes(run: SimulationRun) -> int:
-    """Weights read from behind HBM. Untimed, iterations are taken to be full."""
-    layout, scheduler = run.layout, run.outcome.scheduler
-    if layout.spill is None or layout.work is None:
-        return 0
-    if scheduler is not None:
-        return round(float(scheduler.nodes["iterations"].sum()) * layout.spill.iteration_bytes)
-    chunks = (run.total - run.hits) / layout.params.scheduling.chunk_tokens
-    return round((chunks + int(run.output_tokens.sum()) / layout.work.decode_batch) * layout.spill.iteration_bytes)
-
-
 def checkpoint_bytes(run: SimulationRun, parts: range) -> int:
     """Read from those of the replay's tiers, on demand."""
     return int(run.outcome.tiers["checkpoint_reads"][parts].sum()) * run.layout.params.block_bytes
@@ -40,7 +29,7 @@ def tier_traffic(run: SimulationRun, position: int, *, with_weights: bool = True
     read_bytes = (int(run.counts_bytes[:, position].sum()) + int(counters["prefetch_read_bytes"].sum())) * factor
     read_bytes += checkpoint_bytes(run, tier.parts) * factor
     if with_weights and spill and spill.tier == position:
-        read_bytes += streamed_weight_bytes(run)
+        read_bytes += run.streamed_weight_bytes
     reads = fetches = run.tier_hits[position]
     if run.outcome.prompts is not None:
         reads = -(-reads // run.outcome.prompts.block_tokens) + int(counters["checkpoint_reads"].sum())
@@ -86,12 +75,12 @@ def link_traffic(run: SimulationRun, link: int) -> Traffic:
     reads, writes = (run.outcome.links.lanes_of(link, direction) for direction in (READ, WRITE))
     read_bytes = round(reads["bytes"].sum())
     if spill and link in run.layout.tiers[spill.tier].params.route:
-        read_bytes += streamed_weight_bytes(run)
+        read_bytes += run.streamed_weight_bytes
     return Traffic(read_bytes, round(writes["bytes"].sum()), reads["pieces"].sum(), writes["pieces"].sum())
 
 
 def link_use(run: SimulationRun, link: int) -> tuple[float | None, float | None]:
-    """The mean and the peak share of time that the busier direction is busy. A mean above 1 is a growing backlog."""
+    """The mean and the peak share of time that the busier direction is busy."""
     links, duration_s = run.outcome.links, run.duration_s
     if duration_s is None:
         return None, None
@@ -132,7 +121,7 @@ def miss_bytes_per_token(run: SimulationRun) -> float | None:
     if not run.has_bytes:
         return None
     prefetched_bytes = int(run.outcome.tiers["prefetch_written_bytes"][run.layout.tiers[0].parts].sum())
-    missed_bytes = int(run.counts_bytes[:, 1:].sum()) + prefetched_bytes + streamed_weight_bytes(run)
+    missed_bytes = int(run.counts_bytes[:, 1:].sum()) + prefetched_bytes + run.streamed_weight_bytes
     missed_bytes += checkpoint_bytes(run, range(run.layout.params.top_tiers, len(run.outcome.tiers)))
     return ratio(missed_bytes, int(run.output_tokens.sum()))
 
@@ -146,7 +135,7 @@ def describe_misses(run: SimulationRun) -> Misses:
     for cube, counts in zip(cubes, (run.counts, run.counts_bytes), strict=True):
         np.add.at(cube, np.ix_(what, paths), counts[:, 1:])
     if layout.spill:
-        cubes[1, WHAT.index("weight"), paths[layout.spill.tier - 1], CAPACITY] += streamed_weight_bytes(run)
+        cubes[1, WHAT.index("weight"), paths[layout.spill.tier - 1], CAPACITY] += run.streamed_weight_bytes
 
     def amounts(part: Any) -> MissCount:
         return {"count": int(part[0].sum()), "bytes": int(part[1].sum()) if run.has_bytes else None}

@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import struct as packing
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import numba
 import numpy as np
@@ -30,7 +30,8 @@ from mrc.jit.inlining import INLINED
 Class = TypeVar("Class", bound=type)
 
 _WORD_BYTES = 8
-_structs: set[type] = set()
+#: Whether each has its methods inlined.
+_structs: dict[type, bool] = {}
 
 
 class StructType(numba.types.Type):  # type: ignore[misc]
@@ -53,9 +54,18 @@ class StructType(numba.types.Type):  # type: ignore[misc]
         return _struct_type, (self.cls, self.members)
 
 
-def struct(cls: Class) -> Class:
-    """Let compiled code read the fields of the NamedTuple `cls` and call its methods, on the terms of a helper."""
-    _structs.add(cls)
+@overload
+def struct(cls: Class) -> Class: ...
+@overload
+def struct(*, inlined: bool) -> Callable[[Class], Class]: ...
+def struct(cls: Any = None, *, inlined: bool = True) -> Any:
+    """Let compiled code read the fields of the NamedTuple `cls` and call its methods, on the terms of a helper.
+
+    Large methods with many callers compile far sooner if they are not `inlined`, which leaves that to LLVM.
+    """
+    if cls is None:
+        return functools.partial(struct, inlined=inlined)
+    _structs[cls] = inlined
     return cls
 
 
@@ -67,6 +77,7 @@ def _family(cls: type) -> Any:
         if inspect.isfunction(method) and method.__module__ != "collections" and not name.startswith("__"):
             # A wrong index in a user's policy should be an error, not a crash.
             options = INLINED if method.__module__.startswith("mrc.") else INLINED | {"boundscheck": True}
+            options = options | {"forceinline": _structs[cls]}
             overload_method(family, name, jit_options=options, strict=False)(_chooser(method))
     return family
 

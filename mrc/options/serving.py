@@ -13,8 +13,10 @@ KV_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4}
 #: How a tier is filled: with what the tier above evicts, with every request, or with what has been used before.
 Write = Literal["write-back", "write-through", "selective"]
 WRITES: tuple[str, ...] = get_args(Write)
+ARRIVALS = ("logged", "think", "closed")
 MOST_NODES = 60_000
 COUNT = whole(1, MOST_NODES)
+KV_TOKENS = logged_whole(1, 10**12)
 DELAY = duration(allow_zero=True, most_s=10_000 * 86400)
 
 
@@ -72,7 +74,7 @@ class ModelOptions(Options):
         default_text="90%, or SGLang's own",
     )
     kv_tokens: Option[int | None] = option(
-        logged_whole(1, 10**12), "One rank's KV capacity as its engine logs it.", default=None, default_text="estimated"
+        KV_TOKENS, "One rank's KV capacity as its engine logs it.", default=None, default_text="estimated"
     )
 
 
@@ -91,6 +93,25 @@ class RoutingOptions(Options):
     router: Option[str] = option(text(), "From `mrc list routers`.", default="round-robin")
 
 
+class PrefillOptions(Options):
+    section = "Fleet"
+
+    prefill_nodes: Option[int] = option(
+        whole(0, MOST_NODES), "Replicas that only prefill, and have the tiers. --nodes then only decode.", default=0
+    )
+    prefill_gpus: Option[int | None] = option(COUNT, "GPUs in each of those.", default=None, default_text="--gpus")
+    prefill_attention_dp: Option[int | None] = option(
+        COUNT, "Their attention ranks.", default=None, default_text="--attention-dp, or 1 with --prefill-gpus"
+    )
+    prefill_expert_parallel: Option[int | None] = option(
+        COUNT, "Their groups of experts.", default=None, default_text="--expert-parallel, or 1 with --prefill-gpus"
+    )
+    prefill_kv_tokens: Option[int | None] = option(
+        KV_TOKENS, "Their --kv-tokens.", default=None, default_text="estimated, or --kv-tokens in the same layout"
+    )
+    prefill_router: Option[str | None] = option(text(), "Their router.", default=None, default_text="--router")
+
+
 class WriteOption(Options):
     section = "Fleet"
 
@@ -98,11 +119,11 @@ class WriteOption(Options):
         one_of(WRITES),
         "How tiers behind the top one are filled.",
         default=None,
-        default_text="write-back, or write-through where nodes share the tier",
+        default_text="that of a given --engine; else write-back, or write-through where nodes share the tier",
     )
 
 
-class SystemSettings(NodeOptions, RoutingOptions, WriteOption, TtlOption):
+class SystemSettings(NodeOptions, RoutingOptions, PrefillOptions, WriteOption, TtlOption):
     section = "Fleet"
 
     policy: Option[str] = option(text(), "The policy of every tier.", default="lru")
@@ -118,7 +139,21 @@ class SchedulerOptions(Options):
     section = "Scheduler"
 
     chunk_tokens: Option[int] = option(whole(1, 2**31), "Prompt tokens per iteration.", default=8192)
-    max_batch: Option[int] = option(COUNT, "Running requests per node.", default=256)
+    max_batch: Option[int | None] = option(
+        COUNT, "Running requests per attention rank.", default=None, default_text="the engine's"
+    )
+    max_context: Option[int | None] = option(
+        logged_whole(1, 2**31), "Refuse requests with more tokens of prompt and reply.", default=None
+    )
+    arrivals: Option[str | None] = option(
+        one_of(ARRIVALS),
+        "Which turns wait for the reply before them: none, those with a think time, or all.",
+        default=None,
+        default_text="think, or closed with --clients",
+    )
+    clients: Option[int | None] = option(
+        whole(1, 10**9), "Run N conversations at once, each starting when another ends.", default=None
+    )
     group_delay_s: Option[float] = option(
         DELAY,
         "Of the 64 oldest requests, serve cached prefixes first, until one has waited T.",
@@ -139,6 +174,10 @@ class SchedulerOptions(Options):
     step_compute_s: Option[float] = option(
         DELAY, "What a step of an object trace takes once its objects are there.", alias="step_compute", default=0.0
     )
+
+    @property
+    def arrival_rule(self) -> str:
+        return self.arrivals or ("closed" if self.clients else "think")
 
     @property
     def tokens_per_iteration(self) -> float:

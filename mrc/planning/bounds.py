@@ -75,5 +75,5 @@ class Bounds:
                 written_bytes = _SLACK * least * layout.params.block_bytes * params.bytes_factor
                 if written_bytes > rating * tier.total_bytes * self.duration_s / 86400:
                     return True
-            above_blocks += params.capacity * tier.instances
+            above_blocks += params.capacity * tier.caches
         return False

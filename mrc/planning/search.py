@@ -199,7 +199,14 @@ class Search:
         if (key := (layout.node.gpu.name, nodes, room)) not in self._ideals:
             in_gpu = layout.params.tiers[: layout.params.gpu_tiers]
             top = replace(in_gpu[-1], policy=LRU, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu))
-            shared = TierParams(LRU, max(room, 1), top.route, WRITE_THROUGH, sharing_nodes=nodes, router_credit=1)
+            shared = TierParams(
+                LRU,
+                max(room, 1),
+                top.route,
+                WRITE_THROUGH,
+                sharing_ranks=nodes * layout.params.attention_ranks,
+                router_credit=1,
+            )
             ideal = replace(layout.params, nodes=nodes, tiers=(top, shared), top_tiers=1, gpu_tiers=1)
             run = SimulationRun(layout, timed=True, params=replace(ideal, router=RouterParams("topology-aware")))
             self._ideals[key] = math.inf if run.is_overloaded else run.latency_s(99) or 0.0

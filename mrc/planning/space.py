@@ -10,9 +10,9 @@ from mrc.catalog import Catalog
 from mrc.catalog.system import System
 from mrc.catalog.systems import is_zero
 from mrc.errors import MrcError, unknown_name
-from mrc.fleet.layout import parse_tier_policy
 from mrc.fleet.routing import parse_router
 from mrc.fleet.setup import FleetSetup
+from mrc.fleet.tiering import parse_tier_policy
 from mrc.options.commands import PlanOptions
 from mrc.options.serving import MOST_NODES, WRITES
 from mrc.units import as_list, parse_bytes, parse_duration_s, split_quantity

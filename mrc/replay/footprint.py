@@ -16,6 +16,8 @@ _FACTS_BYTES = 52
 _CACHE_BYTES, _SIZE_BYTES, _EXPIRY_BYTES = 3, 8, 16
 # Per key of a fleet: what it knows of the key, and its pins on each node.
 _FLEET_BYTES, _PIN_BYTES = 32, 2
+# Per chain, in a table of runs.
+_CHAIN_BYTES = 4
 # A smaller job is not worth measuring: no built-in policy keeps a kibibyte a key.
 _FEW_KEYS = 1 << 14
 
@@ -33,9 +35,17 @@ def threads_that_fit(setups: Iterable[tuple[PolicySpec, Setup]], threads: int, *
     return threads
 
 
-def require_room_for_fleet(workload: Workload, tiers: list[tuple[PolicySpec, Setup, int, bool]], pin_sets: int) -> None:
-    """Each tier comes with the number of its caches, and whether it has a TTL."""
+def require_room_for_fleet(
+    workload: Workload, tiers: list[tuple[PolicySpec, Setup, int, bool]], pin_sets: int, chain_entries: int
+) -> None:
+    """Each tier that sees single keys comes with the number of its caches, and whether it has a TTL.
+
+    All others, and the ranks, have `chain_entries` in their indexes of runs.
+    """
     key_count, caches = workload.steps.key_count, sum(count for _, _, count, _ in tiers)
+    if chain_entries > _FEW_KEYS:
+        what = "Replaying this trace on so many nodes and tiers"
+        memory.require(chain_entries * _CHAIN_BYTES, what, "Give fewer --nodes or tiers, or a shorter trace.")
     if key_count * caches <= _FEW_KEYS:
         return
     what = f"Replaying {_keys(workload)} through {caches:,} cache{'s' * (caches > 1)} (nodes x tiers)"

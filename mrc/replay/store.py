@@ -138,12 +138,7 @@ class Store(NamedTuple):
         cache.state[IS_PREFETCHING] = is_prefetch
         enters = cache.size(key) <= cache.capacity and self.policy.admit(cache, key)
         while enters and cache.used() + cache.size(key) > cache.capacity:
-            victim = self.policy.evict(cache, key)
-            enters = victim != NONE and victim != key
-            if enters:
-                self.evict(victim)
-                if cache.is_pinned(victim):
-                    raise BrokenPolicyError("its evict hook returned a pinned key")
+            enters = self.evict_for(key)
         if enters:
             cache.presence[key] = PREFETCHED if is_prefetch else RESIDENT
             cache.state[USED] += cache.size(key)
@@ -155,6 +150,16 @@ class Store(NamedTuple):
             self.witness.entered(cache, key)
         cache.state[IS_PREFETCHING] = False
         self.shed_surplus()
+
+    def evict_for(self, key: int) -> bool:
+        """Evict one entry for the sake of an absent key. Returns whether the policy gave one up."""
+        victim = self.policy.evict(self.cache, key)
+        if victim == NONE or victim == key:
+            return False
+        self.evict(victim)
+        if self.cache.is_pinned(victim):
+            raise BrokenPolicyError("its evict hook returned a pinned key")
+        return True
 
     def prefetch(self, unknown_size: int) -> None:
         """Fetch what the policy asks for. A key that was never seen is given `unknown_size`."""

@@ -11,7 +11,7 @@ from mrc.catalog import Catalog
 from mrc.fleet.costs import Ledger
 from mrc.fleet.latency import describe_budgets, describe_classes, describe_latency, describe_windows, service_warnings
 from mrc.fleet.layout import Layout
-from mrc.fleet.loop.hierarchy import WRITE_BACKLOG_LIMIT_S
+from mrc.fleet.loop.stack import WRITE_BACKLOG_LIMIT_S
 from mrc.fleet.rows import TierRow
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
@@ -96,10 +96,11 @@ def run_warnings(run: SimulationRun, tiers: list[TierRow], earlier: Iterable[Res
 
 
 def _concerns(run: SimulationRun, tiers: list[TierRow]) -> Iterator[tuple[str, str]]:
-    scheduler, workload = run.outcome.scheduler, run.layout.workload
-    if scheduler is not None:
-        room_blocks = scheduler.engine[0]["capacity_blocks"]
-        if oversized := int((scheduler.requests["held_blocks"] > room_blocks).sum()):
+    requests, workload = run.outcome.requests, run.layout.workload
+    if requests is not None:
+        params = run.layout.decode.params
+        room_blocks = sum(tier.capacity for tier in params.tiers[: params.gpu_tiers])
+        if oversized := int(((requests["kv_blocks"] > room_blocks) & ~run.outcome.is_refused).sum()):
             text = f"{oversized:,} requests are larger than HBM. An engine would refuse them; here each runs alone."
             yield "requests-exceed-hbm", text
         if not workload.trace.has("output_tokens"):

@@ -33,7 +33,7 @@ def tipping_load(run: SimulationRun, ledger: Ledger) -> float | None:
     span_s = float(np.ptp(run.times.arrival_s))
     if run.outcome.accesses is not None:
         # What a step of objects takes does not depend on when it runs.
-        busiest_s = np.bincount(run.outcome.nodes[run.scored], run.times.service_s).max()
+        busiest_s = np.bincount(run.outcome.ranks[run.scored], run.times.service_s).max()
         return ratio(run.load * span_s, float(busiest_s)) or None
     if not span_s:
         return None
@@ -55,9 +55,9 @@ def tipping_load(run: SimulationRun, ledger: Ledger) -> float | None:
 
 def misses_added_by_queueing(run: SimulationRun) -> dict[str, int] | None:
     """Against the same requests on the same nodes, served one at a time."""
-    if run.outcome.scheduler is None or run.times is None:
+    if run.outcome.requests is None or run.times is None:
         return None
-    untimed = SimulationRun(run.layout, timed=False, load=run.load, placement=run.outcome.nodes)
+    untimed = SimulationRun(run.layout, timed=False, load=run.load, placement=run.outcome.ranks)
     added = (run.request_tokens - untimed.request_tokens)[~run.times.has_failed].sum(axis=(0, 2), dtype=np.int64)
     return {"top_tier": -int(added[0]), "recomputed": int(added[-1]), "untimed_hits": untimed.hits}
 

@@ -1,144 +1,258 @@
-"""Which node serves a step. Ties go round the nodes in turn."""
+"""Which rank serves a step. Where a real router draws lots on a tie, ties here go round the ranks in turn.
 
-from typing import NamedTuple, Self
+Sources: Dynamo's lib/kv-router/src/scheduling/selector.rs and sequences/prompt_registry.rs; SGLang's
+sgl-model-gateway/src/policies/cache_aware.rs and tree.rs; the scorers of llm-d/llm-d-inference-scheduler 520af47.
+"""
+
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import asdict
 
-from mrc.fleet.loop.hierarchy import Hierarchy
-from mrc.fleet.loop.links import READ
-from mrc.fleet.loop.params import ROUTERS, FleetParams, as_record
+from mrc.fleet.loop.holders import Holders
+from mrc.fleet.loop.params import DECODES, PREFILLS, ROUTERS, FleetParams, as_record
+from mrc.fleet.loop.runs import RunTables
+from mrc.fleet.loop.stack import Stack
+from mrc.fleet.loop.steps import Steps
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int, mix
 from mrc.policies.cache import fact
 from mrc.policies.workload import PrefixWorkload, Workload
 
-ROUND_ROBIN, LEAST_LOADED, STICKY, PREFIX_HASH, KV_AWARE, CACHE_AWARE, TOPOLOGY_AWARE, RECORDED = range(len(ROUTERS))
-_LOAD = record(i8="requests", f8="prefill_blocks decode_blocks")
-_BOOKING = record(i4="node", f4="prefill_blocks decode_blocks")
+ROUND_ROBIN, RANDOM, LEAST_LOADED, STICKY, PREFIX_HASH, KV_AWARE, CACHE_AWARE, LLM_D, TOPOLOGY_AWARE, RECORDED = range(
+    len(ROUTERS)
+)
+#: How often SGLang's router trims its history.
+_SWEEP_S = 60.0
+#: The work that a rank has been given and has not finished. The loop fills in its engine's metrics, `waiting` and
+#: `kv_use`. `matched` is for the step at hand.
+_LOAD = record(i8="requests blocks prefill_tokens waiting matched", f8="kv_use")
+_BOOKING = record(i4="rank is_open blocks prefill_tokens")
 
 
-@struct
+@struct(inlined=False)
 class Router(NamedTuple):
     #: One record: the fields of `RouterParams`, and those added in `of`.
     settings: Array
-    #: Per node: the work that it has been given and has not finished.
+    steps: Steps
     loads: Array
-    #: Per step: its node and its part of that load.
     bookings: Array
-    #: Per step, and for each conversation 1 + its node.
+    #: Per step, or one for all: its conversation, and its rank where that is known beforehand.
     conversations: Array
+    placement: Array
+    #: Per conversation, 1 + its rank.
     homes: Array
-    recorded: Array
-    #: By node and key: whether the key was ever sent there.
-    history: Array
+    #: Per tier, and then 0 for none: what a block there is worth.
+    credits: Array
+    #: For Dynamo, the prompts in flight.
+    active: Holders
+    #: A table for each rank of the prompts sent there, and then one of 1 + the first rank to get each block.
+    history: RunTables
 
     @classmethod
-    def of(cls, params: FleetParams, workload: Workload, recorded: Array | None, block_s: float) -> Self:
-        rule = RECORDED if recorded is not None else list(ROUTERS).index(params.router.name)
-        settings = asdict(params.router) | {"rule": rule, "turn": 0, "hash_blocks": 1, "block_s": block_s}
-        conversations = workload.facts.conversations
-        if isinstance(workload, PrefixWorkload):
-            settings["hash_blocks"] = max(1, params.router.hash_tokens // workload.steps.block_tokens)
-        elif len(conversations) > 1:
-            conversations = workload.steps.per_step(conversations)
+    def of(
+        cls,
+        params: FleetParams,
+        workload: Workload,
+        steps: Steps,
+        stack: Stack,
+        placement: Array | None,
+        most_runs: int,
+    ) -> Self:
+        router, ranks, rule = params.router, params.ranks, list(ROUTERS).index(params.router.name)
+        block_tokens = workload.steps.block_tokens if isinstance(workload, PrefixWorkload) else 1
+        if rule == PREFIX_HASH and placement is None:
+            placement = _hashed_ranks(workload, max(1, router.hash_tokens // block_tokens), ranks)
+        if placement is not None or ranks == 1:
+            rule = ROUND_ROBIN if placement is None else RECORDED
+        elif rule == TOPOLOGY_AWARE and params.role == DECODES:
+            rule = LEAST_LOADED
+        estimates = rule == LLM_D and router.estimate_tokens > 0
+        keeps_history = rule == CACHE_AWARE or estimates
+        shares_blocks = rule == KV_AWARE and params.role not in (PREFILLS, DECODES)
+        settings = asdict(router) | {
+            "rule": rule,
+            "role": params.role,
+            "turn": 0,
+            "draws": params.seed << 40 & (2**62 - 1),
+            "next_sweep_s": _SWEEP_S,
+            "block_tokens": block_tokens,
+            "block_s": float(params.timing.marginal_s(block_tokens, 0, 0)) * params.attention_ranks,
+            "looks_inside": rule in (KV_AWARE, LLM_D, TOPOLOGY_AWARE)
+            and not (estimates or (rule == KV_AWARE and params.role == DECODES)),
+            "shares_blocks": shares_blocks,
+            "remembered_blocks": max(1, router.estimate_tokens // block_tokens) if estimates else keeps_history << 62,
+            "history_blocks": (router.estimate_history_tokens if estimates else router.history_tokens) // block_tokens,
+        }
+        credits = stack.tiers["path_credit" if rule == TOPOLOGY_AWARE else "router_credit"]
+        if rule == LLM_D:
+            credits = np.where(np.arange(len(credits)) < params.gpu_tiers, 1.0, router.offload_credit * (credits > 0))
+        conversations = (
+            workload.lineage.conversations if isinstance(workload, PrefixWorkload) and rule == STICKY else None
+        )
+        if conversations is None and rule == STICKY and workload.trace.has("tenant"):
+            conversations = workload.steps.per_step(workload.trace.labels("tenant")[0])  # type: ignore[union-attr]
+        conversations = np.zeros(1, np.int32) if conversations is None else conversations.astype(np.int32)
         return cls(
             as_record(settings),
-            np.zeros(params.nodes, _LOAD),
-            np.zeros(len(workload.steps), _BOOKING),
-            np.ascontiguousarray(conversations, np.int32),
+            steps,
+            np.zeros(ranks, _LOAD),
+            np.zeros(len(steps.time_us), _BOOKING),
+            conversations,
+            np.full(1, -1, np.int32) if placement is None else placement.astype(np.int32),
             np.zeros(int(conversations.max()) + 1, np.int32),
-            np.zeros(1, np.int32) if recorded is None else recorded.astype(np.int32),
-            np.zeros((params.nodes, workload.steps.key_count if rule == CACHE_AWARE else 0), np.bool_),
+            np.append(credits, 0.0),
+            Holders.empty(steps, ranks * shares_blocks),
+            RunTables.empty((ranks + 1) * keeps_history, steps.chain_count, most_runs * keeps_history),
         )
 
-    def looks_inside(self) -> bool:
-        rule = self.settings[0]["rule"]
-        return bool(len(self.loads) > 1 and (rule == KV_AWARE or rule == TOPOLOGY_AWARE))
-
-    def route(self, tiers: Hierarchy, step: int, length: int, now_s: float) -> int:
-        """Choose a node for the first `length` of `tiers.step_keys`, and book the load there."""
-        settings, nodes = self.settings[0], len(self.loads)
+    def route(self, caches: Any, step: int, blocks: int, tokens: int, now_s: float) -> int:
+        """Choose a rank for a prompt of so many full blocks and tokens, which `caches` has open, and book it there."""
+        settings, ranks = self.settings[0], len(self.loads)
         rule, conversation = settings["rule"], fact(self.conversations, step)
-        chosen, prefill_blocks = as_int(settings["turn"] % nodes), float(length)
+        rank, credit, remembered = settings["turn"] % ranks, 0.0, min(blocks, settings["remembered_blocks"])
+        matched = self._match(step, remembered, now_s) if settings["remembered_blocks"] else 0
         if rule == RECORDED:
-            chosen = fact(self.recorded, step)
+            rank = rank if fact(self.placement, step) < 0 else fact(self.placement, step)
+        elif rule == RANDOM:
+            rank = as_int(mix(settings["draws"] + settings["turn"]) % np.uint64(ranks))
         elif rule == STICKY and self.homes[conversation]:
-            chosen = as_int(self.homes[conversation]) - 1
-        elif rule == PREFIX_HASH and length:
-            identity = fact(tiers.identities, tiers.step_keys[min(length, settings["hash_blocks"]) - 1])
-            chosen = as_int(mix(identity & (2**63 - 1)) % np.uint64(nodes))
-        elif rule != ROUND_ROBIN and nodes > 1:
-            chosen, prefill_blocks = self._cheapest(tiers, length, now_s)
+            rank = as_int(self.homes[conversation]) - 1
+        elif rule == CACHE_AWARE:
+            rank = self._owner_or_least_loaded(step, matched, tokens)
+        elif rule != ROUND_ROBIN:
+            rank, credit = self._cheapest(caches, step, blocks, tokens, now_s)
         settings["turn"] += 1
-        self.homes[conversation] = chosen + 1
-        for position in range(length if rule == CACHE_AWARE else 0):
-            self.history[chosen, tiers.step_keys[position]] = True
-        booking, load = self.bookings[step], self.loads[chosen]
-        booking["node"], booking["prefill_blocks"], booking["decode_blocks"] = chosen, prefill_blocks, length
+        self.homes[conversation] = rank + 1
+        if remembered:
+            self._remember(rank, step, remembered, matched)
+        if settings["shares_blocks"]:
+            self.active.hold(rank, step, blocks)
+        booking, load = self.bookings[step], self.loads[rank]
+        booking["rank"], booking["is_open"], booking["blocks"] = rank, True, blocks
+        booking["prefill_tokens"] = max(0, tokens - int(credit * settings["block_tokens"] + 0.5))
         load["requests"] += 1
-        load["prefill_blocks"] += booking["prefill_blocks"]
-        load["decode_blocks"] += booking["decode_blocks"]
-        return chosen
-
-    def node_of(self, step: int) -> int:
-        return as_int(self.bookings[step]["node"])
+        load["blocks"] += blocks
+        load["prefill_tokens"] += booking["prefill_tokens"]
+        return as_int(rank)
 
     def end_prefill(self, step: int) -> None:
         booking = self.bookings[step]
-        self.loads[booking["node"]]["prefill_blocks"] -= booking["prefill_blocks"]
-        booking["prefill_blocks"] = 0
+        self.loads[booking["rank"]]["prefill_tokens"] -= booking["prefill_tokens"]
+        booking["prefill_tokens"] = 0
 
     def end(self, step: int) -> None:
-        self.end_prefill(step)
-        load = self.loads[self.node_of(step)]
-        load["requests"] -= 1
-        load["decode_blocks"] -= self.bookings[step]["decode_blocks"]
+        booking = self.bookings[step]
+        if booking["is_open"]:
+            booking["is_open"], load = False, self.loads[booking["rank"]]
+            self.end_prefill(step)
+            load["requests"] -= 1
+            load["blocks"] -= booking["blocks"]
+            if self.settings[0]["shares_blocks"]:
+                self.active.hold(as_int(booking["rank"]), step, as_int(0))
 
-    def _cheapest(self, tiers: Hierarchy, length: int, now_s: float) -> tuple[int, float]:
-        settings, nodes = self.settings[0], len(self.loads)
-        follows_history = settings["rule"] == CACHE_AWARE and not self._is_uneven()
-        best, lowest, prefill_blocks = 0, (np.inf, 0), float(length)
-        for offset in range(nodes):
-            node = as_int((settings["turn"] + offset) % nodes)
-            load, cost, uncached_blocks = self.loads[node], 0.0, float(length)
-            if self.looks_inside():
-                credit, wait_s = self._credit(tiers, node, length, now_s)
-                uncached_blocks -= credit
-                cost = load["prefill_blocks"] + uncached_blocks
-                if settings["rule"] == KV_AWARE:
-                    cost = settings["prefill_scale"] * cost + load["decode_blocks"]
-                else:
-                    cost += min(wait_s / settings["block_s"], credit)
-            elif follows_history:
-                matched = 0
-                while matched < length and self.history[node, tiers.step_keys[matched]]:
-                    matched += 1
-                cost = -float(matched) if matched > settings["match_share"] * length else 0.0
-            if (cost, as_int(load["requests"])) < lowest:
-                best, lowest, prefill_blocks = node, (cost, as_int(load["requests"])), uncached_blocks
-        return best, prefill_blocks
+    def _cheapest(self, caches: Any, step: int, blocks: int, tokens: int, now_s: float) -> tuple[int, float]:
+        """The rank, and the credit for the blocks that it has."""
+        settings, ranks = self.settings[0], len(self.loads)
+        rule, best, best_credit, lowest, fewest = settings["rule"], 0, 0.0, np.inf, 0
+        longest_queue, shortest_queue = 0, 2**62
+        for rank in range(ranks * (rule == LLM_D)):
+            waiting = self.loads[rank]["waiting"]
+            longest_queue, shortest_queue = max(longest_queue, waiting), min(shortest_queue, waiting)
+        for offset in range(ranks):
+            rank = (settings["turn"] + offset) % ranks
+            load, credit, wait_s = self.loads[rank], 0.0, 0.0
+            if settings["looks_inside"]:
+                credit, wait_s = caches.credit(rank, self.credits, now_s)
+            cost, requests = max(0.0, (load["prefill_tokens"] + tokens) / settings["block_tokens"] - credit), 0
+            if rule == KV_AWARE:
+                cost = load["blocks"] if settings["role"] == DECODES else settings["prefill_scale"] * cost
+                if settings["shares_blocks"]:
+                    cost += self.active.blocks[rank] + self.active.lacking(rank, step, blocks)
+            elif rule == LLM_D:
+                prefix = (credit + load["matched"]) / max(1, min(blocks, settings["remembered_blocks"] or blocks))
+                queue = (load["waiting"] - shortest_queue) / max(1, longest_queue - shortest_queue)
+                cost = settings["queue"] * queue + settings["kv_use"] * load["kv_use"] - settings["prefix"] * prefix
+            else:
+                cost = cost + min(wait_s / settings["block_s"], credit) if rule == TOPOLOGY_AWARE else 0.0
+                requests = load["requests"]
+            if cost < lowest or (cost == lowest and requests < fewest):
+                best, best_credit, lowest, fewest = rank, credit, cost, requests
+        return best, best_credit
 
-    def _is_uneven(self) -> bool:
-        most, least = 0, 2**62
-        for node in range(len(self.loads)):
-            most, least = max(most, self.loads[node]["requests"]), min(least, self.loads[node]["requests"])
-        return bool(most - least > self.settings[0]["load_gap"] and most > self.settings[0]["load_ratio"] * least)
+    def _match(self, step: int, blocks: int, now_s: float) -> int:
+        """Note how many leading blocks each rank's history has, and return the most."""
+        settings, steps, most = self.settings[0], self.steps, 0
+        sweeps = settings["rule"] == LLM_D or now_s >= settings["next_sweep_s"]
+        settings["next_sweep_s"] = (now_s // _SWEEP_S + 1) * _SWEEP_S
+        for rank in range(len(self.loads)):
+            if sweeps:
+                self.history.trim(rank, settings["history_blocks"])
+            matched, value = 0, 1
+            for span in range(steps.offsets[step], steps.offsets[step + 1]):
+                key, stop = 0, min(steps.span_keys(span), blocks - matched)
+                while value and key < stop:
+                    value, end = self.history.at(rank, as_int(steps.chains[span]), key, stop)
+                    key = end if value else key
+                matched += key
+            self.loads[rank]["matched"], most = matched, max(most, matched)
+        return most
 
-    def _credit(self, tiers: Hierarchy, node: int, length: int, now_s: float) -> tuple[float, float]:
-        """The blocks of prefill that the node's tiers would save, and the longest backlog on the way to them."""
-        credit, wait_s, previous = 0.0, 0.0, -1
-        for position in range(length):
-            tier = tiers.locate(node, as_int(tiers.step_keys[position]))
-            if tier < len(tiers.tiers):
-                params = tiers.tiers[tier]
-                worth = params["router_credit"] if self.settings[0]["rule"] == KV_AWARE else params["path_credit"]
-                if worth == 0 and tiers.buffers.is_prefix:
-                    break
-                credit += worth
-                if tier != previous and tiers.is_timed:
-                    wait_s, previous = max(wait_s, tiers.links.backlog_s(tier, node, READ, now_s)), tier
-            elif tiers.buffers.is_prefix:
-                break
-        return credit, wait_s
+    def _owner_or_least_loaded(self, step: int, matched: int, tokens: int) -> int:
+        """The first rank to get the last matched block, or else the lowest that has it. Ties go to the lowest."""
+        settings, loads, steps = self.settings[0], self.loads, self.steps
+        least, most_requests, owner = 0, 0, 0
+        for rank in range(len(loads) - 1, -1, -1):
+            least = rank if rank == len(loads) - 1 or loads[rank]["requests"] <= loads[least]["requests"] else least
+            owner = rank if loads[rank]["matched"] == matched else owner
+            most_requests = max(most_requests, loads[rank]["requests"])
+        fewest = loads[least]["requests"]
+        is_uneven = most_requests - fewest > settings["load_gap"] and most_requests > settings["load_ratio"] * fewest
+        if is_uneven or min(tokens, matched * settings["block_tokens"]) <= settings["match_share"] * tokens:
+            return least
+        span, key = steps.offsets[step], matched - 1
+        while key >= steps.span_keys(span):
+            span, key = span + 1, key - steps.span_keys(span)
+        first = self.history.at(len(loads), as_int(steps.chains[span]), key, key + 1)[0] - 1
+        return first if loads[first]["matched"] == matched else owner
+
+    def _remember(self, rank: int, step: int, blocks: int, matched: int) -> None:
+        """Deepest first, so that tails are forgotten before heads."""
+        steps, first_span, depth = self.steps, self.steps.offsets[step], 0
+        span = first_span
+        while depth < blocks:
+            span, depth = span + 1, depth + steps.span_keys(span)
+        while span > first_span:
+            span -= 1
+            depth -= steps.span_keys(span)
+            chain, stop = as_int(steps.chains[span]), min(steps.span_keys(span), blocks - depth)
+            self.history.assign(rank, chain, as_int(0), stop, as_int(1), as_int(1))
+            self.history.assign(len(self.loads), chain, max(0, matched - depth), stop, rank + 1, rank + 1)
+
+
+def _hashed_ranks(workload: Workload, hash_blocks: int, ranks: int) -> Array:
+    """By the identity of each step's last hashed key. -1 for a step without any."""
+    if isinstance(workload, PrefixWorkload):
+        depths = np.minimum(workload.blocks.lookup_blocks, hash_blocks) - 1
+        identities = _block_makers(workload, depths) << 32 | depths
+    else:
+        offsets = workload.steps.offsets
+        lasts = slice(None) if offsets is None else np.minimum(offsets[:-1] + hash_blocks, offsets[1:]) - 1
+        identities, depths = workload.facts.identities[workload.steps.keys[lasts]], np.zeros(1)
+    hashes = mix((identities & (2**63 - 1)).astype(np.uint64))
+    return np.where(depths < 0, -1, (hashes % np.uint64(ranks)).astype(np.int64))
+
+
+def _block_makers(workload: PrefixWorkload, depths: Array) -> Array:
+    """Per request, the first to have had its block at that depth. It is one with a span on that chain as long."""
+    blocks = workload.blocks
+    owners = np.repeat(np.arange(len(blocks)), np.diff(blocks.span_offsets))
+    chains, makers = blocks.span_chains.astype(np.int64), np.zeros(len(blocks), np.int64)
+    # Along each chain, the longest span so far only grows.
+    order = np.argsort(chains, kind="stable")
+    reached = np.maximum.accumulate((chains << 32 | blocks.span_blocks)[order])
+    offsets = depths[owners] - blocks.chain_depths[chains]
+    is_last = (offsets >= 0) & (offsets < blocks.span_blocks)
+    makers[owners[is_last]] = owners[order[np.searchsorted(reached, (chains << 32 | offsets + 1)[is_last])]]
+    return makers

@@ -1,204 +1,193 @@
-"""One node's engine: queues of waiting requests, admission into GPU memory, and iterations of prefill and decode."""
+"""Each rank's engine: queues of waiting requests, the KV that running ones take, and the batch of an iteration."""
 
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from mrc.fleet.loop.params import NO_LIMIT, FleetParams, as_record
+from mrc.fleet.loop.holders import Holders
+from mrc.fleet.loop.params import NO_LIMIT, PREFILLS, FleetParams, as_record
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, USED
+from mrc.policies.cache import NONE
 from mrc.policies.workload import PrefixWorkload
-from mrc.pricing.step_time import StepTime, attention_pairs
+from mrc.pricing.step_time import attention_pairs
 
-WAITING, PREFILLING, DECODING, DONE, BACKING_OFF, FAILED = range(1, 7)
+#: A request is TRANSFERRING on both sides while its KV goes from a prefill node to a decode node.
+IDLE, WAITING, PREFILLING, TRANSFERRING, DECODING = range(5)
 
-#: At least one token of a prompt is computed. Of the `held_blocks` of GPU memory, the stored ones are pinned in the
-#: cache and the private ones are outside it. `wasted_s` is the prefill of attempts that were given up.
-REQUEST = record(
-    i8="""state queue older newer attempts prompt_tokens done_tokens chunk_tokens decode_iterations
-    decoded_iterations stored_blocks held_blocks private_blocks""",
-    f8="sent_s admitted_s ready_s joins_s first_token_s finished_s prefill_s wasted_s",
+#: A request on the nodes of one role. It computes `prefill_tokens`: its prompt, and after preemption its reply so far.
+#: Of those it has had `reached_tokens` before. While it runs, it holds the `prompt_blocks` that others may share, and
+#: alone `private_tokens` and what it has decoded. Caches are shown `shown_blocks` when it starts, and `unheld_blocks`
+#: is how many more it holds than they do.
+SEQUENCE = record(
+    i8="""state rank queue older newer is_preempted is_in_batch prompt_tokens prefill_tokens done_tokens reached_tokens
+    chunk_tokens decode_iterations decoded_iterations prompt_blocks shown_blocks unheld_blocks private_tokens""",
+    f8="queued_s ready_s joins_s",
 )
-#: A stretch is `planned_iterations` iterations, each `growth_s` longer than the one before. The totals leave out the
-#: warm-up. A node is stalled while it has work, but waits for a fetch.
-NODE = record(
-    i8="running waiting committed_blocks planned_iterations",
-    f8="stretch_start_s iteration_s growth_s stretch_stall_s busy_s stalled_s iterations",
+#: Sums over its running requests, and from `batch_decoding` on over the batch. That can go on for `most_iterations`.
+RANK = record(
+    i8="running waiting decoding private_tokens decoded_iterations decode_iterations unheld_blocks most_iterations",
+    f8="batch_decoding prefilling chunk_tokens pairs context_tokens fetched_s joins_s",
 )
 
 
-@struct
+@struct(inlined=False)
 class Scheduler(NamedTuple):
     #: One record: every number and switch of `SchedulerOptions`, and those added in `of`.
     engine: Array
-    requests: Array
-    nodes: Array
-    #: By node and queue: the oldest and the newest waiting request.
+    sequences: Array
+    ranks: Array
+    #: By rank and queue: the oldest and the newest waiting request.
     queues: Array
-    #: By node: its requests in order of admission.
+    #: By rank: its requests in order of admission.
     running: Array
-    #: By node and key: how many running requests hold it.
-    pins: Array
-    #: By tier cache: the cells of `Cache.state`.
-    states: Array
-    timing: StepTime
+    holders: Holders
 
     @classmethod
-    def of(cls, params: FleetParams, workload: PrefixWorkload, time_us: Array, pins: Array, states: Array) -> Self:
-        blocks, options = workload.blocks, params.scheduling
+    def of(cls, params: FleetParams, workload: PrefixWorkload, holders: Holders) -> Self:
+        blocks, options, gpu_tiers = workload.blocks, params.scheduling, params.tiers[: params.gpu_tiers]
+        capacity_blocks = min(NO_LIMIT // blocks.block_tokens, sum(tier.capacity for tier in gpu_tiers))
         engine = options.to_dict() | {
-            "capacity_blocks": min(NO_LIMIT, sum(tier.capacity for tier in params.tiers[: params.gpu_tiers])),
-            "tokens_per_iteration": options.tokens_per_iteration,
-            "scored_from_s": time_us[workload.first_scored] / 1e6,
-            "served": 0,
+            "arrivals": None,
+            "capacity_tokens": capacity_blocks * blocks.block_tokens,
+            "block_tokens": blocks.block_tokens,
+            "tokens_per_iteration": float(options.tokens_per_iteration),
+            "mixes_prefill": params.mixes_prefill,
+            "reply_reserve": float(params.reply_reserve),
         }
-        requests, order = np.zeros(len(blocks), REQUEST), options.class_order
+        sequences, order = np.zeros(len(blocks), SEQUENCE), options.class_order
         codes, names = workload.trace.labels("class")
-        requests["queue"] = np.array([order.index(name) if name in order else len(order) for name in names])[codes]
-        requests["prompt_tokens"] = np.maximum(blocks.input_tokens, 1)
-        decoded_tokens = np.maximum(workload.trace.numbers("output_tokens", np.int64) - 1, 0)
-        requests["decode_iterations"] = np.ceil(decoded_tokens / options.tokens_per_iteration)
-        whole_blocks = -(-(blocks.input_tokens + decoded_tokens) // blocks.block_tokens)
+        sequences["queue"] = np.array([order.index(name) if name in order else len(order) for name in names])[codes]
+        sequences["prompt_tokens"] = np.maximum(blocks.input_tokens, 1)
+        decoded_tokens = np.maximum(workload.trace.numbers("output_tokens", np.int64) - 1, 0) * (
+            params.role != PREFILLS
+        )
+        sequences["decode_iterations"] = np.ceil(decoded_tokens / options.tokens_per_iteration)
+        sequences["prompt_blocks"] = blocks.lookup_blocks
+        # Only LRU can be told of a reply later. Any other policy sees a request once, whole.
+        is_lru = all(tier.policy and tier.policy.is_plain_lru for tier in gpu_tiers)
+        sequences["shown_blocks"] = blocks.lookup_blocks if is_lru or params.role == PREFILLS else blocks.stored_blocks
         # A running request has windows and state of its own. The checkpoints that it leaves may be evicted.
-        own_state = workload.checkpoint_keys(blocks.input_tokens + decoded_tokens)
-        requests["stored_blocks"] = blocks.stored_blocks
-        requests["held_blocks"] = np.maximum(whole_blocks, blocks.stored_blocks) + own_state
-        queues = np.full((params.nodes, len(order) + 1, 2), NONE, np.int64)
-        nodes, running = np.zeros(params.nodes, NODE), np.zeros((params.nodes, options.max_batch), np.int64)
-        return cls(as_record(engine), requests, nodes, queues, running, pins, states, params.timing)
+        state_tokens = workload.checkpoint_keys(blocks.input_tokens + decoded_tokens) * blocks.block_tokens
+        tail_tokens = np.maximum(blocks.input_tokens - blocks.lookup_blocks * blocks.block_tokens, 0)
+        sequences["private_tokens"] = tail_tokens + state_tokens
+        queues = np.full((params.ranks, len(order) + 1, 2), NONE, np.int64)
+        running = np.zeros((params.ranks, min(options.max_batch or len(blocks), len(blocks))), np.int32)
+        return cls(as_record(engine), sequences, np.zeros(params.ranks, RANK), queues, running, holders)
 
-    def enqueue(self, node: int, number: int) -> None:
-        request = self.requests[number]
-        newest = self.queues[node, request["queue"], 1]
-        request["state"], request["older"], request["newer"] = WAITING, newest, NONE
-        if newest == NONE:
-            self.queues[node, request["queue"], 0] = number
+    def enqueue(self, number: int, is_first: bool) -> None:
+        sequence = self.sequences[number]
+        ends = self.queues[sequence["rank"], sequence["queue"]]
+        older, newer = (NONE, ends[0]) if is_first else (ends[1], NONE)
+        sequence["state"], sequence["older"], sequence["newer"] = WAITING, older, newer
+        self._link(number, number, number)
+        self.ranks[sequence["rank"]]["waiting"] += 1
+
+    def dequeue(self, number: int) -> None:
+        sequence = self.sequences[number]
+        self._link(number, sequence["older"], sequence["newer"])
+        sequence["state"] = IDLE
+        self.ranks[sequence["rank"]]["waiting"] -= 1
+
+    def _link(self, number: int, before_newer: int, after_older: int) -> None:
+        """Point the request's neighbours in its queue at others."""
+        sequence = self.sequences[number]
+        if sequence["older"] == NONE:
+            self.queues[sequence["rank"], sequence["queue"], 0] = after_older
         else:
-            self.requests[newest]["newer"] = number
-        self.queues[node, request["queue"], 1] = number
-        self.nodes[node]["waiting"] += 1
-
-    def dequeue(self, node: int, number: int) -> None:
-        request = self.requests[number]
-        if request["older"] == NONE:
-            self.queues[node, request["queue"], 0] = request["newer"]
+            self.sequences[sequence["older"]]["newer"] = after_older
+        if sequence["newer"] == NONE:
+            self.queues[sequence["rank"], sequence["queue"], 1] = before_newer
         else:
-            self.requests[request["older"]]["newer"] = request["newer"]
-        if request["newer"] == NONE:
-            self.queues[node, request["queue"], 1] = request["older"]
-        else:
-            self.requests[request["newer"]]["older"] = request["older"]
-        self.nodes[node]["waiting"] -= 1
+            self.sequences[sequence["newer"]]["older"] = before_newer
 
-    def has_room(self, node: int, number: int, keys: Array) -> bool:
-        """Whether the request's prompt and whole reply fit beside those running. One alone always runs."""
-        length = self.requests[number]["stored_blocks"]
-        needed = self.requests[number]["held_blocks"] - length
-        for position in range(length):
-            needed += self.pins[node, keys[position]] == 0
-        replica = self.nodes[node]
-        fits = replica["committed_blocks"] + needed <= self.engine[0]["capacity_blocks"]
-        return bool(replica["running"] == 0 or (fits and replica["running"] < self.running.shape[1]))
+    def free_tokens(self, rank: int) -> float:
+        engine, load = self.engine[0], self.ranks[rank]
+        held_tokens = self.holders.blocks[rank] * engine["block_tokens"] + load["private_tokens"]
+        return float(
+            engine["capacity_tokens"] - held_tokens - load["decoded_iterations"] * engine["tokens_per_iteration"]
+        )
 
-    def hold(self, node: int, cache: int, number: int, keys: Array, change: int) -> None:
-        """Take (1) or give back (-1) the request's GPU memory."""
-        length = self.requests[number]["stored_blocks"]
-        private = self.requests[number]["held_blocks"] - length
-        for position in range(length):
-            before = as_int(self.pins[node, keys[position]])
-            self.pins[node, keys[position]] = before + change
-            self.nodes[node]["committed_blocks"] += change * (before == 0 or before + change == 0)
-        self.nodes[node]["committed_blocks"] += change * private
+    def aside_blocks(self, rank: int) -> int:
+        """The GPU memory that running requests take outside the cache."""
+        engine, load = self.engine[0], self.ranks[rank]
+        tokens = load["private_tokens"] + load["decoded_iterations"] * engine["tokens_per_iteration"]
+        return max(0, as_int(-(-tokens // engine["block_tokens"]) + load["unheld_blocks"]))
+
+    def has_room(self, number: int) -> bool:
+        """For all that it has so far, beside the next tokens of others or the engine's reserve. One alone always runs."""
+        engine, sequence = self.engine[0], self.sequences[number]
+        rank, load = sequence["rank"], self.ranks[sequence["rank"]]
+        to_come = load["decode_iterations"] - load["decoded_iterations"]
+        to_come += sequence["decode_iterations"] - sequence["decoded_iterations"]
+        iterations = sequence["decoded_iterations"] + max(load["decoding"], engine["reply_reserve"] * to_come)
+        tokens = self.holders.lacking(rank, number, sequence["prompt_blocks"]) * engine["block_tokens"]
+        fits = tokens + sequence["private_tokens"] + iterations * engine["tokens_per_iteration"] <= self.free_tokens(
+            rank
+        )
+        return bool(load["running"] == 0 or (fits and load["running"] < self.running.shape[1]))
+
+    def hold(self, number: int, change: int) -> None:
+        """Take (1) or give back (-1) the request's KV."""
+        sequence = self.sequences[number]
+        rank, load, kept = sequence["rank"], self.ranks[sequence["rank"]], 0
+        self.holders.hold(rank, number, sequence["prompt_blocks"] * (change > 0))
+        load["private_tokens"] += change * sequence["private_tokens"]
+        load["decoded_iterations"] += change * sequence["decoded_iterations"]
+        load["decode_iterations"] += change * sequence["decode_iterations"]
         if change > 0:
-            self.running[node, self.nodes[node]["running"]] = number
-            self.nodes[node]["running"] += 1
-            self.set_aside(cache, number, private)
+            self.running[rank, load["running"]] = number
         else:
-            kept = 0
-            for slot in range(self.nodes[node]["running"]):
-                self.running[node, kept] = self.running[node, slot]
-                kept += self.running[node, slot] != number
-            self.nodes[node]["running"] = kept
-            self.set_aside(cache, number, -self.requests[number]["private_blocks"])
+            load["decoding"] -= sequence["state"] == DECODING
+            load["unheld_blocks"] -= sequence["unheld_blocks"]
+            for slot in range(load["running"]):
+                self.running[rank, kept] = self.running[rank, slot]
+                kept += self.running[rank, slot] != number
+        sequence["state"] = sequence["chunk_tokens"] = sequence["is_in_batch"] = sequence["unheld_blocks"] = IDLE
+        load["running"] += change
 
-    def set_aside(self, cache: int, number: int, blocks: int) -> None:
-        """Count blocks that the policy does not hold against its capacity. It evicts for them at its next miss."""
-        self.requests[number]["private_blocks"] += blocks
-        self.states[cache, USED] += blocks
+    def start_decoding(self, number: int) -> None:
+        self.sequences[number]["state"] = DECODING
+        self.ranks[self.sequences[number]["rank"]]["decoding"] += 1
+
+    def victim(self, rank: int) -> int:
+        """The newest request, if the next tokens of those that decode do not fit. One alone is never preempted."""
+        load, newest = self.ranks[rank], NONE
+        if load["decoding"] and load["decoding"] * self.engine[0]["tokens_per_iteration"] > self.free_tokens(rank):
+            for slot in range(load["running"] - 1, -1, -1):
+                if self.sequences[self.running[rank, slot]]["state"] != TRANSFERRING:
+                    if newest != NONE:
+                        return newest
+                    newest = as_int(self.running[rank, slot])
+        return NONE
 
     def take_chunk(self, number: int, budget_tokens: int, now_s: float) -> int:
-        request = self.requests[number]
-        is_due = request["state"] == PREFILLING and request["joins_s"] <= now_s
-        request["chunk_tokens"] = min(request["prompt_tokens"] - request["done_tokens"], budget_tokens) if is_due else 0
-        return as_int(request["chunk_tokens"])
+        sequence = self.sequences[number]
+        is_due = sequence["state"] == PREFILLING and sequence["joins_s"] <= now_s
+        sequence["chunk_tokens"] = min(sequence["prefill_tokens"] - sequence["done_tokens"], budget_tokens) * is_due
+        return as_int(sequence["chunk_tokens"])
 
-    def plan(self, node: int, now_s: float) -> float:
-        """Start an iteration with the chunks taken, or a stretch of decoding. Returns when the node is next due."""
-        engine, replica = self.engine[0], self.nodes[node]
-        chunk_tokens = prefilling = decoding = 0
-        pairs = context = 0.0
-        iterations, fetched_s, joins_s = 2**62, now_s, np.inf
-        for slot in range(replica["running"]):
-            request = self.requests[self.running[node, slot]]
-            if request["state"] == DECODING:
-                decoding += 1
-                context += request["prompt_tokens"] + request["decoded_iterations"] * engine["tokens_per_iteration"]
-                iterations = min(iterations, request["decode_iterations"] - request["decoded_iterations"])
-            elif request["chunk_tokens"]:
-                chunk_pairs = attention_pairs(request["done_tokens"], request["chunk_tokens"])
-                request["prefill_s"] += self.timing.marginal_s(float(request["chunk_tokens"]), chunk_pairs, 0.0)
-                prefilling += 1
-                chunk_tokens += request["chunk_tokens"]
-                pairs += chunk_pairs
-                fetched_s = max(fetched_s, request["ready_s"])
-            else:
-                joins_s = min(joins_s, request["joins_s"])
-        replica["stretch_start_s"], replica["stretch_stall_s"] = now_s, 0.0
-        if chunk_tokens + decoding == 0:
-            replica["planned_iterations"] = 0
-            return joins_s
-        tokens, sequences = float(chunk_tokens), float(decoding)
-        iteration_s = self.timing.rank_s(sequences, float(prefilling), tokens, pairs, context, sequences, tokens)
-        replica["iteration_s"] = max(iteration_s, fetched_s - now_s)
-        replica["stretch_stall_s"] = replica["iteration_s"] - iteration_s
-        replica["growth_s"] = self.timing.marginal_s(0.0, 0.0, decoding * engine["tokens_per_iteration"])
-        replica["planned_iterations"] = 1 if chunk_tokens else iterations
-        return self.interrupt(node, joins_s)
-
-    def interrupt(self, node: int, at_s: float) -> float:
-        """End the stretch with the first iteration that ends at or after `at_s`. Returns when that is."""
-        replica = self.nodes[node]
-        low, high = 1, as_int(replica["planned_iterations"])
-        if high == 0:
-            return at_s
-        while low < high:
-            middle = (low + high) // 2
-            if self._end_s(node, middle) >= at_s:
-                high = middle
-            else:
-                low = middle + 1
-        replica["planned_iterations"] = high
-        return self._end_s(node, high)
-
-    def _end_s(self, node: int, iterations: int) -> float:
-        replica = self.nodes[node]
-        growth_s = replica["growth_s"] * (iterations * (iterations - 1) // 2)
-        return float(replica["stretch_start_s"] + iterations * replica["iteration_s"] + growth_s)
-
-    def close_stall(self, node: int, now_s: float) -> None:
-        """Book a stall now, since the request that it waits for is about to go."""
-        if self.nodes[node]["planned_iterations"] == 0:
-            self.close_stretch(node, now_s)
-
-    def close_stretch(self, node: int, now_s: float) -> int:
-        """Book the time since the node was last due, and return the iterations that it made."""
-        replica, iterations = self.nodes[node], as_int(self.nodes[node]["planned_iterations"])
-        elapsed_s = max(0.0, now_s - max(replica["stretch_start_s"], self.engine[0]["scored_from_s"]))
-        stalled_s = min(replica["stretch_stall_s"], elapsed_s) if iterations else elapsed_s * (replica["running"] > 0)
-        replica["stalled_s"] += stalled_s
-        replica["busy_s"] += elapsed_s - stalled_s if iterations else 0.0
-        replica["iterations"] += iterations * (elapsed_s > 0)
-        replica["planned_iterations"], replica["stretch_start_s"] = 0, now_s
-        return iterations
+    def form_batch(self, rank: int, has_chunks: bool, now_s: float) -> None:
+        """Sum up the chunks taken, and the requests that decode beside them."""
+        engine, load = self.engine[0], self.ranks[rank]
+        decodes, gain = engine["mixes_prefill"] or not has_chunks, engine["tokens_per_iteration"]
+        prefilling = chunk_tokens = pairs = context_tokens = 0.0
+        fetched_s, joins_s, iterations = now_s, np.inf, 1 if has_chunks else 2**31
+        for slot in range(load["running"]):
+            sequence = self.sequences[self.running[rank, slot]]
+            sequence["is_in_batch"] = decodes and sequence["state"] == DECODING
+            if sequence["is_in_batch"]:
+                context_tokens += sequence["prompt_tokens"] + sequence["decoded_iterations"] * gain
+                iterations = min(iterations, sequence["decode_iterations"] - sequence["decoded_iterations"])
+            elif sequence["chunk_tokens"]:
+                prefilling, chunk_tokens = prefilling + 1, chunk_tokens + sequence["chunk_tokens"]
+                pairs += attention_pairs(float(sequence["done_tokens"]), float(sequence["chunk_tokens"]))
+                fetched_s = max(fetched_s, sequence["ready_s"])
+            elif sequence["state"] == PREFILLING and sequence["joins_s"] > now_s:
+                joins_s = min(joins_s, sequence["joins_s"])
+        if load["decoding"] and load["running"] > 1:
+            iterations = max(1, as_int(min(iterations, self.free_tokens(rank) // (load["decoding"] * gain))))
+        load["batch_decoding"], load["prefilling"] = load["decoding"] * decodes, prefilling
+        load["chunk_tokens"], load["pairs"], load["context_tokens"] = chunk_tokens, pairs, context_tokens
+        load["fetched_s"], load["joins_s"], load["most_iterations"] = fetched_s, joins_s, iterations

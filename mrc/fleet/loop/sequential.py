@@ -4,12 +4,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mrc.fleet.loop.hierarchy import ALL_READY, CACHE, Hierarchy
+from mrc.fleet.loop.kv_tiers import ALL_BLOCKS
+from mrc.fleet.loop.object_tiers import ObjectTiers
 from mrc.fleet.loop.params import CAPACITY, COLD, FleetParams
-from mrc.fleet.loop.prompts import Prompts
-from mrc.fleet.loop.routers import Router
-from mrc.fleet.loop.steps import Steps
-from mrc.jit import inplace_kernel, struct
+from mrc.fleet.loop.replicas import Replicas
+from mrc.fleet.loop.routers import LLM_D, Router
+from mrc.fleet.loop.stack import CACHE
+from mrc.jit import helper, inplace_kernel, struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
 from mrc.jit.slices import Slice
@@ -21,19 +22,29 @@ IN_FLIGHT_PER_NODE = 4
 ACCESS = record(u1="source cause")
 
 
-@struct
-class RequestLookups(NamedTuple):
-    prompts: Prompts
+@helper
+def _end_earlier(router: Router, step: int) -> None:
+    """With no engines to look at, all steps in flight count as waiting."""
+    if step >= IN_FLIGHT_PER_NODE * len(router.loads):
+        router.end(step - IN_FLIGHT_PER_NODE * len(router.loads))
+    for rank in range(len(router.loads) * (router.settings[0]["rule"] == LLM_D)):
+        router.loads[rank]["waiting"] = router.loads[rank]["requests"]
 
-    def looked_up(self, step: int, length: int) -> int:
-        return as_int(self.prompts.prompts[step]["lookup_blocks"])
 
-    def fetch(self, tiers: Hierarchy, node: int, step: int, row: int, length: int, now_s: float) -> float:
-        taken = self.prompts.look_up(tiers, node, step, False, now_s)
-        self.prompts.fetch(tiers, node, step, taken, False, now_s)
-        for position in range(length):
-            tiers.touch(node, as_int(tiers.step_keys[position]), row, True)
-        return now_s
+@helper
+def serve_in_turn(replicas: Replicas, part: Slice) -> None:
+    index, steps = replicas.tiers.index, replicas.router.steps
+    for step in range(part.start, part.stop):
+        now_s = steps.time_us[step] / 1e6
+        replicas.focus(step >= steps.first_scored, now_s)
+        index.stack.orders[0]["step"], index.stack.orders[0]["now_us"] = step, steps.time_us[step]
+        _end_earlier(replicas.router, step)
+        if not replicas.prompts.prompts[step]["is_refused"]:
+            rank, blocks = replicas.route(step, now_s), as_int(index.stored_blocks[step])
+            replicas.prompts.look_up(rank, step, step >= 0, now_s)
+            replicas.show(rank, step, blocks, as_int(index.prompt_blocks[step]), as_int(ALL_BLOCKS), step >= 0, now_s)
+        if part.ends_at(step + 1):
+            return
 
 
 @struct
@@ -68,63 +79,53 @@ class ObjectLookups(NamedTuple):
             has_times=workload.time_us is not None and not workload.has_modelled_times,
         )
 
-    def looked_up(self, step: int, length: int) -> int:
-        return length
-
-    def fetch(self, tiers: Hierarchy, node: int, step: int, first_row: int, length: int, now_s: float) -> float:
+    def fetch(self, tiers: ObjectTiers, node: int, step: int, now_s: float) -> float:
         """Returns when the node took the step up."""
-        if tiers.is_timed:
+        stack = tiers.stack
+        if stack.is_timed:
             now_s = max(now_s * self.has_times, self.free_s[node])
         ready_s = now_s
-        for position in range(length):
-            key, row = as_int(tiers.step_keys[position]), first_row + position
+        for position in range(tiers.step[1]):
+            key, row = tiers.step_key(position), tiers.step[0] + position
             known, source = tiers.buffers.keys[key], tiers.locate(node, key)
             outcome, size_bytes = self.outcomes[row], fact(self.sizes_bytes, row)
-            outcome["cause"] = COLD if source < tiers.top_tiers else tiers.cause(node, key, source)
+            outcome["cause"] = COLD if source < stack.top_tiers else tiers.cause(node, key, source)
             if fact(self.is_stored, row):
-                source = min(source, tiers.last_resort)
+                source = min(source, stack.last_resort)
                 known["miss_cause"] = CAPACITY
             outcome["source"] = source
-            if source >= tiers.last_resort and size_bytes != fact(tiers.buffers.sizes_bytes, key):
+            if source >= stack.last_resort and size_bytes != fact(tiers.buffers.sizes_bytes, key):
                 tiers.buffers.sizes_bytes[key] = size_bytes
-            elif tiers.in_bytes and source < tiers.last_resort and tiers.tiers[source]["kind"] == CACHE:
+            elif tiers.in_bytes and source < stack.last_resort and stack.tiers[source]["kind"] == CACHE:
                 # A hit keeps the stored size, whatever size another node has since fetched.
-                tiers.buffers.sizes_bytes[key] = tiers.stored_bytes[tiers.cache_number(source, node), key]
-            if source < len(tiers.tiers):
-                if known["node"] == 0 or known["node"] == node + 1:
+                tiers.buffers.sizes_bytes[key] = tiers.stored_bytes[stack.cache_number(source, node), key]
+            if source < len(stack.tiers):
+                if known["rank"] == 0 or known["rank"] == node + 1:
                     ready_s = max(ready_s, known["arrives_s"])
-                ready_s = max(ready_s, tiers.read(source, node, key, 1, size_bytes, now_s))
-            tiers.touch(node, key, row, True)
-        if tiers.is_timed:
+                ready_s = max(ready_s, tiers.read(source, node, key, size_bytes, now_s))
+            tiers.touch(node, key, row)
+        if stack.is_timed:
             self.starts_s[step] = now_s
             self.ends_s[step] = self.free_s[node] = ready_s + self.compute_s
         return now_s
 
 
 @inplace_kernel
-def run_sequential(
-    steps: Steps,
-    tiers: Hierarchy,
-    router: Router,
-    lookups: RequestLookups | ObjectLookups,
-    first_step: int,
-    part: Slice,
-) -> None:
-    nodes = len(router.loads)
+def serve_objects(tiers: ObjectTiers, router: Router, lookups: ObjectLookups, part: Slice) -> None:
+    nodes, steps, stack = len(router.loads), router.steps, tiers.stack
     for step in range(part.start, part.stop):
-        tiers.links.count_from_now(step >= steps.first_scored and fact(steps.is_in_phase, step) != 0)
-        tiers.set_clock(steps.time_us[step], step)
-        if step - IN_FLIGHT_PER_NODE * nodes >= first_step:
-            router.end(step - IN_FLIGHT_PER_NODE * nodes)
-        length, row, now_s = steps.expand(step, tiers.step_keys), steps.first_row(step), steps.time_us[step] / 1e6
-        lookup = lookups.looked_up(step, length)
+        stack.links.state[0]["is_counting"] = step >= steps.first_scored and fact(steps.is_in_phase, step) != 0
+        stack.orders[0]["now_us"], stack.orders[0]["step"] = steps.time_us[step], step
+        _end_earlier(router, step)
+        length, now_s = as_int(steps.offsets[step + 1] - steps.offsets[step]), steps.time_us[step] / 1e6
+        tiers.step[0], tiers.step[1] = steps.offsets[step], length
         # The passes before the last only expire each node's entries. `place` is large, so it is named once.
-        for turn in range(0 if tiers.has_ttl else nodes, nodes + 1):
+        for turn in range(0 if stack.has_ttl else nodes, nodes + 1):
             node, is_step = turn, turn == nodes
             if is_step:
-                node = router.route(tiers, step, lookup, now_s)
-                now_s = lookups.fetch(tiers, node, step, row, length, now_s)
-                tiers.publish(node, 0, length, now_s)
-            tiers.place(node, length * is_step, is_step, row, lookup * steps.is_prefix, ALL_READY, now_s)
+                node = router.route(tiers, step, length, length, now_s)
+                now_s = lookups.fetch(tiers, node, step, now_s)
+                tiers.publish(node, now_s)
+            tiers.place(node, is_step, now_s)
         if part.ends_at(step + 1):
             return

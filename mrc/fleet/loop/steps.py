@@ -1,4 +1,4 @@
-"""Both kinds of trace as one kind of step, so that a fleet is compiled once."""
+"""Both kinds of trace as one kind of step, so that routers are compiled once."""
 
 from typing import NamedTuple, Self
 
@@ -7,21 +7,25 @@ import numpy as np
 from mrc.jit import struct
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import fact
 from mrc.policies.workload import PrefixWorkload, Workload
 
 _ONE = np.ones(1, np.int32)
 _ALL = np.ones(1, bool)
 
 
-@struct
+@struct(inlined=False)
 class Steps(NamedTuple):
-    #: Step s has the spans from offsets[s] up to offsets[s + 1]. A span is neighbouring keys; an access is a span.
+    #: Step s has the spans from offsets[s] up to offsets[s + 1]. A span is the first keys of a chain.
     offsets: Array
+    #: Per span. An access is a span, and its key a chain.
+    chains: Array
+    #: Per span, or one for all.
+    lengths: Array
+    #: Of a prefix trace: each chain's first key, and the depth of that in a prompt.
     first_keys: Array
-    span_keys: Array
+    depths: Array
+    chain_count: int
     time_us: Array
-    is_prefix: bool
     first_scored: int
     #: Per step, or one for all: whether it is in the phase that is scored.
     is_in_phase: Array
@@ -30,23 +34,23 @@ class Steps(NamedTuple):
     def of(cls, workload: Workload, time_us: Array) -> Self:
         if isinstance(workload, PrefixWorkload):
             blocks = workload.steps
-            spans = blocks.span_offsets, workload.span_first_keys.astype(np.uint32), blocks.span_blocks
-            return cls(*spans, time_us, True, workload.first_scored, _ALL)
+            spans = blocks.span_offsets, blocks.span_chains.astype(np.uint32), blocks.span_blocks.astype(np.int32)
+            chains = blocks.chain_offsets, blocks.chain_depths.astype(np.int64), len(blocks.chain_depths)
+            return cls(*spans, *chains, time_us, workload.first_scored, _ALL)
         steps, is_in_phase = workload.steps, _ALL if workload.is_in_phase is None else workload.is_in_phase
         offsets = np.arange(len(steps) + 1) if steps.offsets is None else steps.offsets
-        return cls(offsets, steps.keys, _ONE, time_us, False, workload.first_scored, is_in_phase)
+        chains = np.zeros(0, np.int64), np.zeros(0, np.int64), steps.key_count
+        return cls(offsets, steps.keys, _ONE, *chains, time_us, workload.first_scored, is_in_phase)
 
-    def total(self) -> int:
-        return len(self.time_us)
+    def span_keys(self, span: int) -> int:
+        return as_int(self.lengths[min(span, len(self.lengths) - 1)])
 
-    def first_row(self, step: int) -> int:
-        return step if self.is_prefix else as_int(self.offsets[step])
-
-    def expand(self, step: int, keys: Array) -> int:
-        """Write the step's keys, and return how many they are."""
-        length = 0
-        for span in range(self.offsets[step], self.offsets[step + 1]):
-            for index in range(fact(self.span_keys, span)):
-                keys[length + index] = self.first_keys[span] + index
-            length += fact(self.span_keys, span)
-        return length
+    def chain_of(self, key: int) -> int:
+        low, high = 0, self.chain_count
+        while high - low > 1:
+            middle = (low + high) // 2
+            if self.first_keys[middle] <= key:
+                low = middle
+            else:
+                high = middle
+        return low

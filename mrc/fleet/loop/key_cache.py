@@ -1,4 +1,4 @@
-"""One tier of one node: the only part of a fleet that is compiled for each policy."""
+"""One cache whose policy sees single keys: the only part of a fleet that is compiled for each policy."""
 
 from typing import Any, NamedTuple
 
@@ -9,21 +9,15 @@ from mrc.jit.bits import as_int
 from mrc.policies.cache import HIT_LENGTH, NONE, NOW_US, PENDING, PIN_EPOCH, ROW, ROW_LAG, STEP, Cache, fact
 from mrc.policies.structures.heap import Heap
 
-#: What the whole fleet knows of a key. `node` is 1 + the last to use it, and `miss_cause` the cause of its next miss.
-KEY = record(i8="used_us", f8="arrives_s", i4="row", u2="node", u1="miss_cause uses")
-#: Blocks from `ready_depth` on are not computed yet. The starts and ends mark the parts of the buffers to work on.
-#: `is_whole` says that the offered keys are a request from its head, as an engine expects.
-#: The tier fills in the last line.
-ORDER = record(
-    i8="""now_us step row hit_length ready_depth is_whole may_write offered_start offered_end demoted_end dropped_end
-    is_demoting left_end prefetched_end written written_bytes evictions expiries"""
-)
+#: What the whole fleet knows of a key. `rank` is 1 + the last to use it, and `miss_cause` the cause of its next miss.
+KEY = record(i8="used_us", f8="arrives_s", i4="row", u2="rank", u1="miss_cause uses")
 
 
 @struct
 class StepBuffers(NamedTuple):
     """What the fleet gives a cache to do, and what it gets back."""
 
+    #: Those of the `Stack`.
     orders: Array
     keys: Array
     #: The bytes of each key, or of all.
@@ -98,7 +92,7 @@ class SinceLastUse(NamedTuple):
 
 
 @struct
-class TierCache(NamedTuple):
+class KeyCache(NamedTuple):
     #: Its witness is the fleet's buffers.
     store: Any
     #: 0 for none.
@@ -125,39 +119,42 @@ class TierCache(NamedTuple):
         is_stale = self.ttl_us > 0 and order["now_us"] - buffers.keys[key]["used_us"] >= self.ttl_us
         return fact(buffers.sizes_bytes, key) if order["may_write"] and not is_stale else NONE
 
+    def apply(self) -> None:
+        """Expire, drop what moved up, take in what was demoted, and then serve the step."""
+        store = self.store
+        cache, buffers, order = store.cache, store.witness, store.witness.orders[0]
+        cache.state[NOW_US] = order["now_us"]
+        cache.state[STEP] = order["step"]
+        cache.state[PIN_EPOCH] += 1
+        store.expire()
+        for index in range(order["dropped_end"]):
+            if cache.holds(as_int(buffers.dropped[index])):
+                store.remove(as_int(buffers.dropped[index]))
+        first_offered, end_offered = as_int(order["offered_start"]), as_int(order["offered_end"])
+        for index in range(first_offered, end_offered):
+            cache.pins.add(as_int(buffers.offered[index]), 1)
+        start, is_demoting = 0, True
+        # One call of `serve` serves both, since each call would be compiled with all of the policy's hooks.
+        while is_demoting:
+            is_demoting, end = start < order["demoted_end"], start + 1
+            if is_demoting:
+                owner = buffers.keys[buffers.demoted[start]]["row"]
+                limit = min(order["demoted_end"], start + len(cache.step_keys))
+                while end < limit and buffers.keys[buffers.demoted[end]]["row"] == owner:
+                    end += 1
+            else:
+                start, end = first_offered, end_offered
+            if end > start or order["is_whole"]:
+                order["is_demoting"] = is_demoting
+                self.open(buffers.demoted if is_demoting else buffers.offered, start, end - start)
+                begins = not self.is_engine or (order["is_whole"] != 0 and not is_demoting)
+                store.serve(self, as_int(order["step"]), end - start, begins)
+            start = end
+        if end_offered > first_offered or order["demoted_end"]:
+            store.prefetch(fact(buffers.row_sizes_bytes, cache.row()))
+        for index in range(first_offered, end_offered):
+            cache.pins.add(as_int(buffers.offered[index]), -1)
 
-def apply_step(tier_cache: TierCache) -> None:
-    """Expire, drop what moved up, take in what was demoted, and then serve the step."""
-    store = tier_cache.store
-    cache, buffers, order = store.cache, store.witness, store.witness.orders[0]
-    cache.state[NOW_US] = order["now_us"]
-    cache.state[STEP] = order["step"]
-    cache.state[PIN_EPOCH] += 1
-    store.expire()
-    for index in range(order["dropped_end"]):
-        if cache.holds(as_int(buffers.dropped[index])):
-            store.remove(as_int(buffers.dropped[index]))
-    first_offered, end_offered = as_int(order["offered_start"]), as_int(order["offered_end"])
-    for index in range(first_offered, end_offered):
-        cache.pins.add(as_int(buffers.offered[index]), 1)
-    start, is_demoting = 0, True
-    # One call of `serve` serves both, since each call would be compiled with all of the policy's hooks.
-    while is_demoting:
-        is_demoting, end = start < order["demoted_end"], start + 1
-        if is_demoting:
-            owner = buffers.keys[buffers.demoted[start]]["row"]
-            limit = min(order["demoted_end"], start + len(cache.step_keys))
-            while end < limit and buffers.keys[buffers.demoted[end]]["row"] == owner:
-                end += 1
-        else:
-            start, end = first_offered, end_offered
-        if end > start or order["is_whole"]:
-            order["is_demoting"] = is_demoting
-            tier_cache.open(buffers.demoted if is_demoting else buffers.offered, start, end - start)
-            begins = not tier_cache.is_engine or (order["is_whole"] != 0 and not is_demoting)
-            store.serve(tier_cache, as_int(order["step"]), end - start, begins)
-        start = end
-    if end_offered > first_offered or order["demoted_end"]:
-        store.prefetch(fact(buffers.row_sizes_bytes, cache.row()))
-    for index in range(first_offered, end_offered):
-        cache.pins.add(as_int(buffers.offered[index]), -1)
+
+def apply_keys(cache: KeyCache) -> None:
+    cache.apply()

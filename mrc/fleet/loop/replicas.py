@@ -1,0 +1,189 @@
+"""The nodes of one role: a request's way into a rank's KV, through its iterations, and out again."""
+
+from typing import NamedTuple
+
+from mrc.fleet.loop.iterations import Iterations
+from mrc.fleet.loop.kv_tiers import ALL_BLOCKS, KvTiers
+from mrc.fleet.loop.params import DECODES, LATEST_S, PREFILLS
+from mrc.fleet.loop.prompts import Prompts
+from mrc.fleet.loop.routers import LLM_D, Router
+from mrc.fleet.loop.scheduler import PREFILLING, TRANSFERRING, WAITING, Scheduler
+from mrc.fleet.loop.timers import Timers
+from mrc.jit import struct
+from mrc.jit.bits import as_int
+from mrc.policies.cache import NONE, PENDING
+
+#: Grouping looks at this many of the oldest waiting requests.
+_GROUP_WINDOW = 64
+
+
+@struct(inlined=False)
+class Replicas(NamedTuple):
+    role: int
+    tiers: KvTiers
+    prompts: Prompts
+    router: Router
+    scheduler: Scheduler
+    iterations: Iterations
+    timers: Timers
+    #: That of its first node.
+    first_timer: int
+
+    def focus(self, is_scored: bool, now_s: float) -> None:
+        """Set the caches' clock, and whether what follows is counted."""
+        stack = self.tiers.index.stack
+        stack.orders[0]["now_us"] = as_int(min(now_s, LATEST_S) * 1e6 + 0.5)
+        stack.links.state[0]["is_counting"] = is_scored
+
+    def route(self, number: int, now_s: float) -> int:
+        for rank in range(len(self.router.loads) * self.tiers.index.stack.has_ttl):
+            self.tidy(rank, number, now_s)
+        blocks, tokens = self.prompts.open(number), self.prompts.prompts[number]["input_tokens"]
+        return self.router.route(self.tiers.index, number, blocks, tokens, now_s)
+
+    def submit(self, number: int, now_s: float) -> int:
+        """Queue the request on the rank that the router picks. Returns that rank's node."""
+        scheduler, sequence, engine = self.scheduler, self.scheduler.sequences[number], self.scheduler.engine[0]
+        for rank in range(len(scheduler.ranks) * (self.router.settings[0]["rule"] == LLM_D)):
+            load, metrics = scheduler.ranks[rank], self.router.loads[rank]
+            made = max(0, self.iterations.started(rank // self.iterations.attention_ranks, now_s) - 1)
+            free_tokens = scheduler.free_tokens(rank) - made * load["batch_decoding"] * engine["tokens_per_iteration"]
+            metrics["waiting"], metrics["kv_use"] = load["waiting"], 1 - free_tokens / engine["capacity_tokens"]
+        sequence["rank"], sequence["queued_s"] = self.route(number, now_s), now_s
+        sequence["is_preempted"] = sequence["reached_tokens"] = 0
+        scheduler.enqueue(number, number < 0)
+        return self.wake(number, now_s)
+
+    def wake(self, number: int, now_s: float) -> int:
+        """Let the request's node form a new batch once its iteration ends."""
+        node = self.scheduler.sequences[number]["rank"] // self.iterations.attention_ranks
+        self.timers.set(self.first_timer + node, self.iterations.interrupt(node, now_s))
+        return as_int(node)
+
+    def tidy(self, rank: int, number: int, now_s: float) -> None:
+        """Drop what has expired, and what running requests have grown into."""
+        tiers, none = self.tiers, as_int(0)
+        before, tiers.aside_blocks[rank] = tiers.aside_blocks[rank], self.scheduler.aside_blocks(rank)
+        if tiers.index.stack.has_ttl or tiers.aside_blocks[rank] > before:
+            tiers.index.open(number, none, none, none)
+            tiers.place(rank, number, none, none, as_int(ALL_BLOCKS), now_s)
+
+    def next_in(self, rank: int, queue: int, now_s: float) -> int:
+        """The oldest waiting request. With grouping, the one with the longest prefix in GPU memory, or NONE."""
+        scheduler, index = self.scheduler, self.tiers.index
+        number = as_int(scheduler.queues[rank, queue, 0])
+        if number == NONE or now_s - scheduler.sequences[number]["queued_s"] >= scheduler.engine[0]["group_delay_s"]:
+            return number
+        best, longest, seen = NONE, -1, 0
+        while number != NONE and seen < _GROUP_WINDOW:
+            self.prompts.open(number)
+            index.survey(rank, number < 0)
+            depth, is_coming = 0, False
+            for position in range(index.found.length[0]):
+                run = index.found.runs[position]
+                chain, key = run["chain"], run["start"]
+                if run["value"] >= index.stack.gpu_tiers:
+                    # One whose next block is being computed does better to wait for it.
+                    is_coming = key < index.steps.first_keys[chain] + self.tiers.holders.held(rank, chain)
+                    is_coming &= index.presence_at(index.stack.gpu_tiers - 1, rank, chain, key, key + 1)[0] == PENDING
+                    break
+                depth += run["stop"] - key
+            if depth > longest and not is_coming:
+                best, longest = number, depth
+            number, seen = scheduler.sequences[number]["newer"], seen + 1
+        return best
+
+    def admit(self, number: int, now_s: float) -> None:
+        """Give the request its KV, and send for what the tiers have of it."""
+        scheduler, tiers, sequence = self.scheduler, self.tiers, self.scheduler.sequences[number]
+        rank, is_new, engine = sequence["rank"], sequence["is_preempted"] == 0, scheduler.engine[0]
+        self.tidy(rank, number, now_s)
+        taken, ready_s = self.prompts.look_up(rank, number, is_new, now_s)
+        scheduler.dequeue(number)
+        scheduler.hold(number, as_int(1))
+        self.show(rank, number, sequence["shown_blocks"], taken, taken, is_new, now_s)
+        sequence["prefill_tokens"] = (
+            sequence["prompt_tokens"] + sequence["decoded_iterations"] * engine["tokens_per_iteration"]
+        )
+        sequence["done_tokens"] = min(self.prompts.worth(number, taken), sequence["prefill_tokens"] - 1)
+        sequence["state"] = TRANSFERRING if self.role == DECODES and is_new else PREFILLING
+        # Layers arrive in order, so its first chunk can be computed while the later ones are on their way.
+        first_chunk_tokens = float(min(sequence["prefill_tokens"] - sequence["done_tokens"], engine["chunk_tokens"]))
+        sequence["ready_s"] = ready_s
+        sequence["joins_s"] = ready_s - self.prompts.timing.marginal_s(first_chunk_tokens, 0.0, 0.0)
+
+    def show(
+        self, rank: int, number: int, blocks: int, hit_blocks: int, ready_depth: int, is_use: bool, now_s: float
+    ) -> None:
+        """Show the tiers a request that begins, with its checkpoints."""
+        tiers, index, sequence = self.tiers, self.tiers.index, self.scheduler.sequences[number]
+        is_timed, every, none = index.stack.is_timed, as_int(ALL_BLOCKS), as_int(0)
+        if is_timed:
+            index.open(number, blocks, none, every)
+            tiers.pin(rank, as_int(1))
+            sequence["unheld_blocks"] = sequence["prompt_blocks"] - blocks
+            self.scheduler.ranks[rank]["unheld_blocks"] += sequence["unheld_blocks"]
+            tiers.aside_blocks[rank] = self.scheduler.aside_blocks(rank)
+        index.open(number, index.stored_blocks[number], every, every)
+        tiers.touch(rank, number, as_int(is_use))
+        index.open(number, blocks, every * (self.role != DECODES), ready_depth)
+        if not is_timed:
+            tiers.publish(rank, now_s)
+        tiers.place(rank, number, hit_blocks, ready_depth, as_int(NONE), now_s)
+        index.stack.orders[0]["step"] += 1
+        if is_timed and len(tiers.pins):
+            # Blocks that the policy turned away still take memory while their request runs.
+            index.open(number, blocks, none, every)
+            refused = tiers.pin(rank, none)
+            sequence["unheld_blocks"] += refused
+            self.scheduler.ranks[rank]["unheld_blocks"] += refused
+
+    def publish(self, number: int, now_s: float) -> None:
+        """Others may now hit what the request has computed, and once that is its whole prompt, its checkpoints."""
+        sequence, every = self.scheduler.sequences[number], as_int(ALL_BLOCKS)
+        is_whole = sequence["done_tokens"] >= sequence["prompt_tokens"]
+        blocks = sequence["prompt_blocks"] if is_whole else sequence["done_tokens"] // self.prompts.block_tokens
+        self.tiers.index.open(number, min(blocks, sequence["prompt_blocks"]), every * is_whole, every)
+        self.tiers.publish(sequence["rank"], now_s)
+
+    def release(self, number: int, is_complete: bool, now_s: float) -> None:
+        """Take the request out of its queue, or give its KV back to the cache, with the reply if that is complete."""
+        scheduler, tiers, index, sequence = (
+            self.scheduler,
+            self.tiers,
+            self.tiers.index,
+            self.scheduler.sequences[number],
+        )
+        rank, every, none = sequence["rank"], as_int(ALL_BLOCKS), as_int(0)
+        if sequence["state"] == WAITING:
+            scheduler.dequeue(number)
+        elif sequence["state"]:
+            self.tidy(rank, number, now_s)
+            scheduler.hold(number, as_int(-1))
+            tiers.aside_blocks[rank] = scheduler.aside_blocks(rank)
+            index.open(number, sequence["shown_blocks"], none, every)
+            tiers.pin(rank, as_int(-1))
+            ready_depth = (
+                every
+                if is_complete
+                else min(sequence["done_tokens"] // self.prompts.block_tokens, sequence["prompt_blocks"])
+            )
+            has_reply = is_complete and (self.role != PREFILLS)
+            index.open(
+                number, index.stored_blocks[number] if has_reply else sequence["prompt_blocks"], none, ready_depth
+            )
+            tiers.touch(rank, number, none)
+            tiers.publish(rank, now_s)
+            tiers.place(rank, number, none, ready_depth, sequence["shown_blocks"], now_s)
+
+    def fetch_ahead(self, number: int, now_s: float) -> None:
+        """Bring what the tiers have of a request that has ended, checkpoints included, back to its rank's top tier."""
+        index, rank, every = self.tiers.index, self.scheduler.sequences[number]["rank"], as_int(ALL_BLOCKS)
+        stored_blocks = index.stored_blocks[number]
+        self.tidy(rank, number, now_s)
+        index.open(number, stored_blocks, every, every)
+        taken = index.survey(rank, number < 0)
+        self.prompts.fetch(rank, number, taken, as_int(1), now_s)
+        index.open(number, taken, taken - stored_blocks, every)
+        self.tiers.touch(rank, number, as_int(0))
+        self.tiers.place(rank, number, min(taken, stored_blocks), every, as_int(NONE), now_s)
