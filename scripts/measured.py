@@ -105,7 +105,10 @@ def _trace(time_s, paths, output_tokens, stage=0):
     columns = {"time_s": time_s, "output_tokens": output_tokens, "stage": stage}
     return pa.table(
         {name: np.broadcast_to(values, len(paths)).copy() for name, values in columns.items()}
-        | {"input_tokens": np.add.reduceat(tokens, offsets[:-1]), "path": path_column(offsets, chains.copy(), tokens.copy())}
+        | {
+            "input_tokens": np.add.reduceat(tokens, offsets[:-1]),
+            "path": path_column(offsets, chains.copy(), tokens.copy()),
+        }
     )
 
 

@@ -44,27 +44,26 @@ class Arrivals(NamedTuple):
     ) -> Self:
         """Requests before `first_step` are not sent."""
         options, lead_s, count = params.scheduling, float(params.scheduling.prefetch_lead_s), len(logged_s)
-        sends, rows = np.zeros(count, _SEND), np.arange(count)
+        sends: Array = np.zeros(count, _SEND)
         has_think = options.arrival_rule != "logged" and workload.trace.has("think_s")
         needs_follows = has_think or options.arrival_rule == "closed" or lead_s
         sends["follows"] = follows = workload.follows if needs_follows else np.full(count, NONE)
         sends["offset_s"], waits = logged_s, follows >= first_step
         if options.clients:
-            _, firsts, groups = np.unique(workload.clients_of[first_step:], return_index=True, return_inverse=True)
-            sends["group"][first_step:] = groups
-            sends["offset_s"][first_step:] -= logged_s[first_step:][firsts][groups]
+            _, firsts, numbers = np.unique(workload.clients_of[first_step:], return_index=True, return_inverse=True)
+            sends["group"][first_step:] = numbers
+            sends["offset_s"][first_step:] -= logged_s[first_step:][firsts][numbers]
             waits &= sends["group"][follows] == sends["group"]
         thinks = waits & ~np.isnan(workload.think_s) if has_think else np.zeros(count, bool)
         if has_think:
             sends["offset_s"][thinks], sends["think_s"][thinks] = 0, workload.think_s[thinks] / load
-        awaited = np.where(waits if options.arrival_rule == "closed" else thinks, follows, count + sends["group"])[
-            first_step:
-        ]
+        is_held = waits if options.arrival_rule == "closed" else thinks
+        awaited = np.where(is_held, follows, count + sends["group"])[first_step:]
         unfinished = np.bincount(sends["group"][first_step:])
         groups = np.zeros(len(unfinished), _GROUP)
         groups["unfinished"] = unfinished
         offsets = offsets_of(np.bincount(awaited, minlength=count + len(groups)))
-        waiters = rows[first_step:][np.argsort(awaited, kind="stable")]
+        waiters = first_step + np.argsort(awaited, kind="stable")
         return cls(sends, groups, offsets, waiters, np.zeros(1, np.int64), options.clients or 1, timers, lead_s)
 
     def start_group(self, at_s: float, now_s: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mrc.fleet.loop.holders import Holders
 from mrc.fleet.loop.key_cache import KEY, KeyCache, SinceLastUse, StepBuffers, apply_keys
-from mrc.fleet.loop.kv_index import CHAIN, LAST_RANKS, KvIndex
+from mrc.fleet.loop.kv_finder import CHAIN, LAST_RANKS, KvFinder
 from mrc.fleet.loop.kv_tiers import KvTiers
 from mrc.fleet.loop.links import Links
 from mrc.fleet.loop.object_tiers import ObjectTiers
@@ -100,10 +100,10 @@ class Caches:
         tables = RunTables.empty(self._tables, steps.chain_count, self._most_runs)
         lengths = blocks.lookup_blocks.astype(np.int64), blocks.stored_blocks.astype(np.int64)
         lists = RunList.empty(self._most_runs), RunList.empty(self._most_runs)
-        index = KvIndex(self.stack, steps, *lengths, self._chains, tables, self._presence, self._buffers.keys, *lists)
+        finder = KvFinder(self.stack, steps, *lengths, self._chains, tables, self._presence, self._buffers.keys, *lists)
         holders, aside_blocks = Holders.empty(steps, params.ranks), np.zeros(params.ranks, np.int64)
         lru = LruRuns(tables, self._moves, holders)
-        return KvTiers(index, lru, self._calls.table, holders, self._pins, aside_blocks, params.block_bytes)
+        return KvTiers(finder, lru, self._calls.table, holders, self._pins, aside_blocks, params.block_bytes)
 
     def _policy(self, number: int) -> PolicySpec:
         policy = self._params.tiers[number].policy
@@ -120,9 +120,19 @@ class Caches:
             sizes_bytes, row_sizes_bytes = np.zeros(key_count, np.int64), workload.steps.sizes_bytes
         # Pages that are never written take no memory.
         lengths = largest, 3 * key_count, key_count + largest, key_count
-        lists = (np.empty(length, np.uint32) for length in lengths)
+        offered, demoted, dropped, prefetched = (np.empty(length, np.uint32) for length in lengths)
         keys = np.zeros(key_count, KEY)
-        return StepBuffers(self.stack.orders, keys, sizes_bytes, row_sizes_bytes, *lists, self._is_prefix)  # type: ignore[call-arg]
+        return StepBuffers(
+            self.stack.orders,
+            keys,
+            sizes_bytes,
+            row_sizes_bytes,
+            offered,
+            demoted,
+            dropped,
+            prefetched,
+            self._is_prefix,
+        )
 
     def _add_key_caches(self, number: int) -> None:
         params, tier, policy, setup = (

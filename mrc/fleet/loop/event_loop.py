@@ -198,7 +198,7 @@ class Fleet(NamedTuple):
             ) * self.token_bytes
             size_bytes, ready_s = size_bytes + request["state_bytes"], now_s
             for side in (self.front, self.back):
-                stack, rank = side.tiers.index.stack, side.scheduler.sequences[number]["rank"]
+                stack, rank = side.tiers.finder.stack, side.scheduler.sequences[number]["rank"]
                 direction = READ if side.role == DECODES else WRITE
                 sent_s = stack.links.send(len(stack.tiers), rank, direction, as_int(1), size_bytes, number >= 0, now_s)
                 ready_s = max(ready_s, sent_s)
@@ -213,7 +213,7 @@ class Fleet(NamedTuple):
 def serve_requests(fleet: Fleet, part: Slice) -> None:
     """In time or in turn. One kernel does both, so that the tiers are compiled once."""
     front, timers, requests = fleet.front, fleet.timers, len(fleet.requests)
-    if not front.tiers.index.stack.is_timed:
+    if not front.tiers.finder.stack.is_timed:
         serve_in_turn(front, part)
         return
     for _ in range(0 if fleet.arrivals.started[0] else min(fleet.arrivals.clients, len(fleet.arrivals.groups))):
@@ -234,5 +234,5 @@ def serve_requests(fleet: Fleet, part: Slice) -> None:
                 fleet.fill(replicas, rank, now_s)
             timers.set(timer, replicas.iterations.plan(node, now_s))
         # Requests may be under way after the last is admitted.
-        if part.ends_at(min(front.tiers.index.stack.orders[0]["step"], requests - 1)):
+        if part.ends_at(min(front.tiers.finder.stack.orders[0]["step"], requests - 1)):
             return

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from mrc.fleet.loop.holders import Holders
-from mrc.fleet.loop.kv_index import LAST_RANKS, OF_REPLY, KvIndex
+from mrc.fleet.loop.kv_finder import LAST_RANKS, OF_REPLY, KvFinder
 from mrc.fleet.loop.params import CAPACITY, SELECTIVE, WRITE_BACK
 from mrc.fleet.loop.run_cache import LruRuns
 from mrc.fleet.loop.stack import CACHE
@@ -19,9 +19,9 @@ ALL_BLOCKS = 2**31
 
 @struct(inlined=False)
 class KvTiers(NamedTuple):
-    """Its methods work on the step that `index` has open."""
+    """Its methods work on the step that `finder` has open."""
 
-    index: KvIndex
+    finder: KvFinder
     lru: LruRuns
     #: The table of calls to caches that see single keys.
     key_caches: Any
@@ -34,61 +34,61 @@ class KvTiers(NamedTuple):
     block_bytes: int
 
     def touch(self, rank: int, row: int, uses: int) -> None:
-        index, stack = self.index, self.index.stack
-        for position in range(index.step.length[0] - 1, -1, -1):
-            run = index.step.runs[position]
+        finder, stack = self.finder, self.finder.stack
+        for position in range(finder.step.length[0] - 1, -1, -1):
+            run = finder.step.runs[position]
             chain, start, stop = run["chain"], run["start"], run["stop"]
-            index.chains[chain]["used_stop"] = max(index.chains[chain]["used_stop"], stop)
-            index.tables.assign(as_int(LAST_RANKS), chain, start, stop, rank + 1, rank + 1)
+            finder.chains[chain]["used_stop"] = max(finder.chains[chain]["used_stop"], stop)
+            finder.tables.assign(as_int(LAST_RANKS), chain, start, stop, rank + 1, rank + 1)
             for tier in range(len(stack.tiers) * uses):
                 params = stack.tiers[tier]
                 if params["write"] == SELECTIVE:
                     tracker = self._tracker(tier, rank)
-                    index.tables.assign(tracker, chain, start, stop, uses, params["selective_uses"])
-                    index.tables.trim(tracker, params["tracked_blocks"] or 2**62)
-            for key in range(start, min(stop, len(index.keys))):
-                known = index.keys[key]
+                    finder.tables.assign(tracker, chain, start, stop, uses, params["selective_uses"])
+                    finder.tables.trim(tracker, params["tracked_blocks"] or 2**62)
+            for key in range(start, min(stop, len(finder.keys))):
+                known = finder.keys[key]
                 known["row"], known["used_us"], known["uses"] = row, stack.orders[0]["now_us"], 1
 
     def _tracker(self, tier: int, rank: int) -> int:
         """The table of uses. A bounded one belongs to one cache, and any other to the whole fleet."""
-        params = self.index.stack.tiers[tier]
+        params = self.finder.stack.tiers[tier]
         return as_int(params["first_tracker"] + (rank // params["sharing_ranks"] if params["tracked_blocks"] else 0))
 
     def pin(self, rank: int, change: int) -> int:
         """Pin single keys (1) or let them go (-1). Returns how many this request alone holds and no GPU tier does."""
-        index, unheld = self.index, 0
-        for position in range(index.step.length[0] * (len(self.pins) > 0)):
-            run = index.step.runs[position]
+        finder, unheld = self.finder, 0
+        for position in range(finder.step.length[0] * (len(self.pins) > 0)):
+            run = finder.step.runs[position]
             for key in range(run["start"], run["stop"]):
                 self.pins[rank, key] += change
                 is_unheld = self.pins[rank, key] == 1
-                for tier in range(index.stack.gpu_tiers):
-                    is_unheld &= index.presence[index.stack.cache_number(tier, rank), key] == ABSENT
+                for tier in range(finder.stack.gpu_tiers):
+                    is_unheld &= finder.presence[finder.stack.cache_number(tier, rank), key] == ABSENT
                 unheld += is_unheld
         return unheld
 
     def publish(self, rank: int, now_s: float) -> None:
         """The step's blocks that are not marked as pending have been computed."""
-        index, stack, created = self.index, self.index.stack, 0
-        for position in range(index.step.length[0]):
-            run = index.step.runs[position]
-            chain, start, known = run["chain"], run["start"], index.chains[run["chain"]]
+        finder, stack, created = self.finder, self.finder.stack, 0
+        for position in range(finder.step.length[0]):
+            run = finder.step.runs[position]
+            chain, start, known = run["chain"], run["start"], finder.chains[run["chain"]]
             end = run["stop"] if run["value"] % OF_REPLY == RESIDENT else 0
             created += max(0, end - max(start, known["computed_stop"]))
             known["computed_stop"] = max(known["computed_stop"], end)
-            for key in range(start, min(end, len(index.keys))):
-                index.keys[key]["miss_cause"] = CAPACITY
+            for key in range(start, min(end, len(finder.keys))):
+                finder.keys[key]["miss_cause"] = CAPACITY
             for tier in range(len(stack.tiers) * stack.is_timed):
                 params, cache = stack.tiers[tier], stack.cache_number(tier, rank)
                 stop = end * (params["kind"] == CACHE)
                 while stop > start:
                     if params["is_by_key"]:
                         stop -= 1
-                        index.presence[cache, stop] -= (PENDING - RESIDENT) * (index.presence[cache, stop] == PENDING)
+                        finder.presence[cache, stop] -= (PENDING - RESIDENT) * (finder.presence[cache, stop] == PENDING)
                     else:
-                        number, stop = index.tables.cut(cache, chain, start, stop)
-                        index.tables.runs[number]["value"] = RESIDENT * (number > 0)
+                        number, stop = finder.tables.cut(cache, chain, start, stop)
+                        finder.tables.runs[number]["value"] = RESIDENT * (number > 0)
         if stack.last_resort < len(stack.tiers):
             stack.write(stack.last_resort, rank, created, created * self.block_bytes, now_s)
 
@@ -98,7 +98,7 @@ class KvTiers(NamedTuple):
         A `shown_depth` marks the end of a request, which was shown that far when it began. With an empty step and
         ALL_BLOCKS, entries only expire, or make way for growing replies.
         """
-        stack, moves, order = self.index.stack, self.lru.moves, self.index.stack.orders[0]
+        stack, moves, order = self.finder.stack, self.lru.moves, self.finder.stack.orders[0]
         order["row"], order["hit_length"], order["ready_depth"] = row, hit_blocks, ready_depth
         order["shown_depth"], is_start = max(shown_depth, 0), shown_depth == NONE
         moves.left.length[0] = moves.prefetched.length[0] = 0
@@ -125,29 +125,29 @@ class KvTiers(NamedTuple):
 
     def _gather(self, tier: int, rank: int) -> None:
         """Fill in the moves of a tier, from the step and from what the tier above let go."""
-        index, moves, params = self.index, self.lru.moves, self.index.stack.tiers[tier]
+        finder, moves, params = self.finder, self.lru.moves, self.finder.stack.tiers[tier]
         is_exclusive, room = params["write"] == WRITE_BACK, params["room"]
         moves.dropped.length[0] = moves.demoted.length[0] = moves.offered.length[0] = 0
         for position in range(moves.left.length[0] * is_exclusive):
             run = moves.left.runs[position]
             # The step's own blocks are offered by themselves.
-            start = max(run["start"], index.chains[run["chain"]]["step_stop"])
+            start = max(run["start"], finder.chains[run["chain"]]["step_stop"])
             moves.demoted.add(run["chain"], start, run["stop"], run["value"])
         for position in range(moves.prefetched.length[0] * is_exclusive):
             run = moves.prefetched.runs[position]
             moves.dropped.add(run["chain"], run["start"], run["stop"], run["value"])
         moves.left.length[0] = 0
-        for position in range(index.step.length[0]):
-            run = index.step.runs[position]
+        for position in range(finder.step.length[0]):
+            run = finder.step.runs[position]
             chain, key, value = run["chain"], run["start"], run["value"]
             while key < run["stop"]:
                 stop, is_above, is_wanted = run["stop"], False, value < OF_REPLY or params["stores_replies"] != 0
                 for above in range(tier * is_exclusive):
-                    presence, stop = index.presence_at(above, rank, chain, key, stop)
+                    presence, stop = finder.presence_at(above, rank, chain, key, stop)
                     is_above = is_above or presence != ABSENT
                 if params["write"] == SELECTIVE:
-                    presence, stop = index.presence_at(tier, rank, chain, key, stop)
-                    uses, stop = index.tables.at(self._tracker(tier, rank), chain, key, stop)
+                    presence, stop = finder.presence_at(tier, rank, chain, key, stop)
+                    uses, stop = finder.tables.at(self._tracker(tier, rank), chain, key, stop)
                     is_wanted = is_wanted and (presence != ABSENT or uses >= params["selective_uses"])
                 if is_above:
                     moves.dropped.add(chain, key, stop, value)
@@ -158,9 +158,9 @@ class KvTiers(NamedTuple):
 
     def _fetch_ahead(self, into: int, rank: int, run: Any, now_s: float) -> None:
         """Pay for blocks that a tier's policy took in ahead of demand."""
-        stack, chain, key = self.index.stack, run["chain"], run["start"]
+        stack, chain, key = self.finder.stack, run["chain"], run["start"]
         while key < run["stop"]:
-            source, stop = self.index.locate(rank, chain, key, run["stop"], into + 1)
+            source, stop = self.finder.locate(rank, chain, key, run["stop"], into + 1)
             size_bytes = (stop - key) * self.block_bytes
             stack.tiers[into]["prefetch_written_bytes"] += size_bytes * stack.links.state[0]["is_counting"]
             if source < len(stack.tiers):
@@ -170,7 +170,7 @@ class KvTiers(NamedTuple):
 
     def expect(self, rank: int, chain: int, start: int, ready_s: float, now_s: float) -> None:
         """Note that a fetch brings the chain's blocks from `start` on, for which other requests must wait too."""
-        known = self.index.chains[chain]
+        known = self.finder.chains[chain]
         if known["fetch_rank"] == rank and known["fetched_s"] > now_s:
             start, ready_s = min(start, known["fetch_start"]), max(ready_s, known["fetched_s"])
         known["fetch_rank"], known["fetch_start"], known["fetched_s"] = rank, start, ready_s

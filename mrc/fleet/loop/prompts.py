@@ -57,15 +57,15 @@ class Prompts(NamedTuple):
 
     def open(self, request: int) -> int:
         """Make the prompt the step at hand, and return its blocks."""
-        blocks = as_int(self.tiers.index.prompt_blocks[request])
-        self.tiers.index.open(request, blocks, as_int(0), as_int(ALL_BLOCKS))
+        blocks = as_int(self.tiers.finder.prompt_blocks[request])
+        self.tiers.finder.open(request, blocks, as_int(0), as_int(ALL_BLOCKS))
         return blocks
 
     def look_up(self, rank: int, request: int, is_counted: bool, now_s: float) -> tuple[int, float]:
-        """Fetch the blocks that the request takes from the tiers. Returns how many they are, and when they are there."""
-        stack = self.tiers.index.stack
+        """Fetch the blocks that the request takes from the tiers. Returns how many, and when they are there."""
+        stack = self.tiers.finder.stack
         self.open(request)
-        matched = self.tiers.index.survey(rank, is_counted)
+        matched = self.tiers.finder.survey(rank, is_counted)
         taken = usable = self._resumable(rank, request, matched)
         if stack.is_timed and stack.last_resort == len(stack.tiers):
             taken = self._worth_fetching(rank, request, usable, now_s)
@@ -81,14 +81,14 @@ class Prompts(NamedTuple):
 
         It notes where that checkpoint's keys are.
         """
-        index, needs, shares = self.tiers.index, self.needs, self.shares
+        finder, needs, shares = self.tiers.finder, self.needs, self.shares
         position, run_depth = 0, 0
         while True:
             for tier in range(len(shares)):
                 shares[tier]["checkpoint_keys"] = 0
             first = end = 0
             while depth and first == end and len(needs.following):
-                run = index.found.runs[position]
+                run = finder.found.runs[position]
                 if depth > run_depth + run["stop"] - run["start"]:
                     position, run_depth = position + 1, run_depth + run["stop"] - run["start"]
                 elif depth <= run_depth:
@@ -98,9 +98,9 @@ class Prompts(NamedTuple):
                     depth -= first == end
             for piece in range(first, end):
                 key = needs.starts[piece]
-                chain = index.steps.chain_of(key)
+                chain = finder.steps.chain_of(key)
                 while key < needs.stops[piece]:
-                    tier, stop = index.locate(rank, chain, key, needs.stops[piece], as_int(0))
+                    tier, stop = finder.locate(rank, chain, key, needs.stops[piece], as_int(0))
                     shares[tier]["checkpoint_keys"] += stop - key
                     key = stop
             if shares[len(shares) - 1]["checkpoint_keys"] == 0:
@@ -109,9 +109,9 @@ class Prompts(NamedTuple):
 
     def _share_out(self, request: int, depth: int) -> None:
         """Note how many of the first `depth` keys each tier has."""
-        found, start = self.tiers.index.found, 0
+        found, start = self.tiers.finder.found, 0
         # Only a prompt's last block can be short.
-        end_tokens = self.worth(request, depth) if depth <= self.tiers.index.prompt_blocks[request] else 2**62
+        end_tokens = self.worth(request, depth) if depth <= self.tiers.finder.prompt_blocks[request] else 2**62
         for tier in range(len(self.shares)):
             self.shares[tier]["blocks"] = self.shares[tier]["tokens"] = 0
         for position in range(found.length[0]):
@@ -123,7 +123,7 @@ class Prompts(NamedTuple):
 
     def _worth_fetching(self, rank: int, request: int, matched: int, now_s: float) -> int:
         """How many of the matched blocks to take, so that fetching them and computing the rest is quickest."""
-        found, stack = self.tiers.index.found, self.tiers.index.stack
+        found, stack = self.tiers.finder.found, self.tiers.finder.stack
         best, best_gain_s, depth, position = 0, 0.0, 0, 0
         while depth < matched:
             run = found.runs[position]
@@ -148,20 +148,20 @@ class Prompts(NamedTuple):
 
     def _classify(self, rank: int, request: int, matched: int, usable: int, taken: int) -> None:
         """Class each token of the prompt, in place of any earlier attempt's count."""
-        index, prompt, absent = self.tiers.index, self.prompts[request], len(self.shares) - 1
+        finder, prompt, absent = self.tiers.finder, self.prompts[request], len(self.shares) - 1
         for source in range(absent + 1):
             for cause in range(self.tokens.shape[2]):
                 self.tokens[request, source, cause] = 0
         gap_cause, depth, earlier = CAPACITY, 0, prompt["earlier_blocks"]
-        for position in range(index.found.length[0]):
-            run = index.found.runs[position]
-            key, used_stop = run["start"], index.chains[run["chain"]]["used_stop"]
+        for position in range(finder.found.length[0]):
+            run = finder.found.runs[position]
+            key, used_stop = run["start"], finder.chains[run["chain"]]["used_stop"]
             while key < run["stop"]:
                 source, cause, stop = run["value"] if depth < taken else absent, COLD, run["stop"]
                 for edge in (taken - depth, usable - depth, earlier - depth, used_stop - key):
                     stop = min(stop, key + edge) if edge > 0 else stop
-                if source >= index.stack.top_tiers:
-                    cause, stop = index.cause(rank, run["chain"], key, stop, source)
+                if source >= finder.stack.top_tiers:
+                    cause, stop = finder.cause(rank, run["chain"], key, stop, source)
                 if cause == COLD and source == absent and depth < earlier and key >= used_stop:
                     cause = INVALIDATION
                 if usable <= depth < matched:
@@ -180,7 +180,7 @@ class Prompts(NamedTuple):
 
     def fetch(self, rank: int, request: int, taken: int, is_ahead: int, now_s: float) -> float:
         """Send for the first `taken` keys found, and for the checkpoint last noted. Returns when all are there."""
-        index, stack, ready_s = self.tiers.index, self.tiers.index.stack, now_s
+        finder, stack, ready_s = self.tiers.finder, self.tiers.finder.stack, now_s
         self._share_out(request, taken)
         for tier in range(len(stack.tiers)):
             share, params, is_counting = self.shares[tier], stack.tiers[tier], stack.links.state[0]["is_counting"]
@@ -190,9 +190,9 @@ class Prompts(NamedTuple):
             params["checkpoint_reads"] += keys * is_counting
             params["prefetch_read_bytes"] += size_bytes * is_counting * is_ahead * (tier >= stack.top_tiers)
             ready_s = max(ready_s, share["ready_s"])
-        for position in range(index.found.length[0]):
-            run = index.found.runs[position]
-            known = index.chains[run["chain"]]
+        for position in range(finder.found.length[0]):
+            run = finder.found.runs[position]
+            known = finder.chains[run["chain"]]
             if taken > 0 and run["value"] >= stack.top_tiers:
                 self.tiers.expect(rank, run["chain"], run["start"], self.shares[run["value"]]["ready_s"], now_s)
             elif (

@@ -31,15 +31,15 @@ class Replicas(NamedTuple):
 
     def focus(self, is_scored: bool, now_s: float) -> None:
         """Set the caches' clock, and whether what follows is counted."""
-        stack = self.tiers.index.stack
+        stack = self.tiers.finder.stack
         stack.orders[0]["now_us"] = as_int(min(now_s, LATEST_S) * 1e6 + 0.5)
         stack.links.state[0]["is_counting"] = is_scored
 
     def route(self, number: int, now_s: float) -> int:
-        for rank in range(len(self.router.loads) * self.tiers.index.stack.has_ttl):
+        for rank in range(len(self.router.loads) * self.tiers.finder.stack.has_ttl):
             self.tidy(rank, number, now_s)
         blocks, tokens = self.prompts.open(number), self.prompts.prompts[number]["input_tokens"]
-        return self.router.route(self.tiers.index, number, blocks, tokens, now_s)
+        return self.router.route(self.tiers.finder, number, blocks, tokens, now_s)
 
     def submit(self, number: int, now_s: float) -> int:
         """Queue the request on the rank that the router picks. Returns that rank's node."""
@@ -64,28 +64,28 @@ class Replicas(NamedTuple):
         """Drop what has expired, and what running requests have grown into."""
         tiers, none = self.tiers, as_int(0)
         before, tiers.aside_blocks[rank] = tiers.aside_blocks[rank], self.scheduler.aside_blocks(rank)
-        if tiers.index.stack.has_ttl or tiers.aside_blocks[rank] > before:
-            tiers.index.open(number, none, none, none)
+        if tiers.finder.stack.has_ttl or tiers.aside_blocks[rank] > before:
+            tiers.finder.open(number, none, none, none)
             tiers.place(rank, number, none, none, as_int(ALL_BLOCKS), now_s)
 
     def next_in(self, rank: int, queue: int, now_s: float) -> int:
         """The oldest waiting request. With grouping, the one with the longest prefix in GPU memory, or NONE."""
-        scheduler, index = self.scheduler, self.tiers.index
+        scheduler, finder = self.scheduler, self.tiers.finder
         number = as_int(scheduler.queues[rank, queue, 0])
         if number == NONE or now_s - scheduler.sequences[number]["queued_s"] >= scheduler.engine[0]["group_delay_s"]:
             return number
         best, longest, seen = NONE, -1, 0
         while number != NONE and seen < _GROUP_WINDOW:
             self.prompts.open(number)
-            index.survey(rank, number < 0)
+            finder.survey(rank, number < 0)
             depth, is_coming = 0, False
-            for position in range(index.found.length[0]):
-                run = index.found.runs[position]
+            for position in range(finder.found.length[0]):
+                run = finder.found.runs[position]
                 chain, key = run["chain"], run["start"]
-                if run["value"] >= index.stack.gpu_tiers:
+                if run["value"] >= finder.stack.gpu_tiers:
                     # One whose next block is being computed does better to wait for it.
-                    is_coming = key < index.steps.first_keys[chain] + self.tiers.holders.held(rank, chain)
-                    is_coming &= index.presence_at(index.stack.gpu_tiers - 1, rank, chain, key, key + 1)[0] == PENDING
+                    is_coming = key < finder.steps.first_keys[chain] + self.tiers.holders.held(rank, chain)
+                    is_coming &= finder.presence_at(finder.stack.gpu_tiers - 1, rank, chain, key, key + 1)[0] == PENDING
                     break
                 depth += run["stop"] - key
             if depth > longest and not is_coming:
@@ -95,7 +95,7 @@ class Replicas(NamedTuple):
 
     def admit(self, number: int, now_s: float) -> None:
         """Give the request its KV, and send for what the tiers have of it."""
-        scheduler, tiers, sequence = self.scheduler, self.tiers, self.scheduler.sequences[number]
+        scheduler, sequence = self.scheduler, self.scheduler.sequences[number]
         rank, is_new, engine = sequence["rank"], sequence["is_preempted"] == 0, scheduler.engine[0]
         self.tidy(rank, number, now_s)
         taken, ready_s = self.prompts.look_up(rank, number, is_new, now_s)
@@ -116,24 +116,24 @@ class Replicas(NamedTuple):
         self, rank: int, number: int, blocks: int, hit_blocks: int, ready_depth: int, is_use: bool, now_s: float
     ) -> None:
         """Show the tiers a request that begins, with its checkpoints."""
-        tiers, index, sequence = self.tiers, self.tiers.index, self.scheduler.sequences[number]
-        is_timed, every, none = index.stack.is_timed, as_int(ALL_BLOCKS), as_int(0)
+        tiers, finder, sequence = self.tiers, self.tiers.finder, self.scheduler.sequences[number]
+        is_timed, every, none = finder.stack.is_timed, as_int(ALL_BLOCKS), as_int(0)
         if is_timed:
-            index.open(number, blocks, none, every)
+            finder.open(number, blocks, none, every)
             tiers.pin(rank, as_int(1))
             sequence["unheld_blocks"] = sequence["prompt_blocks"] - blocks
             self.scheduler.ranks[rank]["unheld_blocks"] += sequence["unheld_blocks"]
             tiers.aside_blocks[rank] = self.scheduler.aside_blocks(rank)
-        index.open(number, index.stored_blocks[number], every, every)
+        finder.open(number, finder.stored_blocks[number], every, every)
         tiers.touch(rank, number, as_int(is_use))
-        index.open(number, blocks, every * (self.role != DECODES), ready_depth)
+        finder.open(number, blocks, every * (self.role != DECODES), ready_depth)
         if not is_timed:
             tiers.publish(rank, now_s)
         tiers.place(rank, number, hit_blocks, ready_depth, as_int(NONE), now_s)
-        index.stack.orders[0]["step"] += 1
+        finder.stack.orders[0]["step"] += 1
         if is_timed and len(tiers.pins):
             # Blocks that the policy turned away still take memory while their request runs.
-            index.open(number, blocks, none, every)
+            finder.open(number, blocks, none, every)
             refused = tiers.pin(rank, none)
             sequence["unheld_blocks"] += refused
             self.scheduler.ranks[rank]["unheld_blocks"] += refused
@@ -143,15 +143,15 @@ class Replicas(NamedTuple):
         sequence, every = self.scheduler.sequences[number], as_int(ALL_BLOCKS)
         is_whole = sequence["done_tokens"] >= sequence["prompt_tokens"]
         blocks = sequence["prompt_blocks"] if is_whole else sequence["done_tokens"] // self.prompts.block_tokens
-        self.tiers.index.open(number, min(blocks, sequence["prompt_blocks"]), every * is_whole, every)
+        self.tiers.finder.open(number, min(blocks, sequence["prompt_blocks"]), every * is_whole, every)
         self.tiers.publish(sequence["rank"], now_s)
 
     def release(self, number: int, is_complete: bool, now_s: float) -> None:
         """Take the request out of its queue, or give its KV back to the cache, with the reply if that is complete."""
-        scheduler, tiers, index, sequence = (
+        scheduler, tiers, finder, sequence = (
             self.scheduler,
             self.tiers,
-            self.tiers.index,
+            self.tiers.finder,
             self.scheduler.sequences[number],
         )
         rank, every, none = sequence["rank"], as_int(ALL_BLOCKS), as_int(0)
@@ -161,7 +161,7 @@ class Replicas(NamedTuple):
             self.tidy(rank, number, now_s)
             scheduler.hold(number, as_int(-1))
             tiers.aside_blocks[rank] = scheduler.aside_blocks(rank)
-            index.open(number, sequence["shown_blocks"], none, every)
+            finder.open(number, sequence["shown_blocks"], none, every)
             tiers.pin(rank, as_int(-1))
             ready_depth = (
                 every
@@ -169,8 +169,8 @@ class Replicas(NamedTuple):
                 else min(sequence["done_tokens"] // self.prompts.block_tokens, sequence["prompt_blocks"])
             )
             has_reply = is_complete and (self.role != PREFILLS)
-            index.open(
-                number, index.stored_blocks[number] if has_reply else sequence["prompt_blocks"], none, ready_depth
+            finder.open(
+                number, finder.stored_blocks[number] if has_reply else sequence["prompt_blocks"], none, ready_depth
             )
             tiers.touch(rank, number, none)
             tiers.publish(rank, now_s)
@@ -178,12 +178,12 @@ class Replicas(NamedTuple):
 
     def fetch_ahead(self, number: int, now_s: float) -> None:
         """Bring what the tiers have of a request that has ended, checkpoints included, back to its rank's top tier."""
-        index, rank, every = self.tiers.index, self.scheduler.sequences[number]["rank"], as_int(ALL_BLOCKS)
-        stored_blocks = index.stored_blocks[number]
+        finder, rank, every = self.tiers.finder, self.scheduler.sequences[number]["rank"], as_int(ALL_BLOCKS)
+        stored_blocks = finder.stored_blocks[number]
         self.tidy(rank, number, now_s)
-        index.open(number, stored_blocks, every, every)
-        taken = index.survey(rank, number < 0)
+        finder.open(number, stored_blocks, every, every)
+        taken = finder.survey(rank, number < 0)
         self.prompts.fetch(rank, number, taken, as_int(1), now_s)
-        index.open(number, taken, taken - stored_blocks, every)
+        finder.open(number, taken, taken - stored_blocks, every)
         self.tiers.touch(rank, number, as_int(0))
         self.tiers.place(rank, number, min(taken, stored_blocks), every, as_int(NONE), now_s)

@@ -54,7 +54,7 @@ class FleetOutcome:
     prefetched_unused: list[int]
     prompts: Prompts | None = None
     accesses: ObjectLookups | None = None
-    #: Where requests are served in time: a `REQUEST` for each, and a `NODE` for each node, those that only prefill last.
+    #: Of requests served in time: a `REQUEST` for each, and a `NODE` for each node, those that only prefill last.
     requests: Array | None = None
     engines: Array | None = None
     #: The links of nodes that only decode.
@@ -69,7 +69,7 @@ class FleetOutcome:
 def replay_fleet(
     runner: Runner, params: FleetParams, *, timed: bool, load: float = 1.0, placement: Array | None = None
 ) -> FleetOutcome:
-    """`load` shortens every gap between arrivals. A `placement` of each step on a rank takes the place of the router."""
+    """`load` shortens every gap between arrivals. A `placement` of each step on a rank overrides the router."""
     is_foreseen = params.router.name == "recorded"
     if placement is None and not timed and params.ranks > 1 and any(map(_needs_placement, params.tiers)):
         # Such a policy cannot run until the steps are placed, so the router looks into LRU caches.
@@ -126,7 +126,7 @@ class _Replay:
             self._caches.append(Caches(decode, workload, steps, None, self._most_runs, timed=True))
             router = Router.of(decode, workload, steps, self._caches[1].stack, decode.placement, self._most_runs)
             back = self._replicas(decode, workload, router, timers, count)
-        front.tiers.index.stack.orders["step"] = first_step
+        front.tiers.finder.stack.orders["step"] = first_step
         logged_s = steps.time_us / 1e6 * (workload.time_us is not None)
         arrivals = Arrivals.of(params, workload, logged_s, load, first_step, timers)
         requests, clocks = _new_requests(params, workload, back.scheduler), np.array([(np.inf,)], CLOCK)
@@ -137,7 +137,7 @@ class _Replay:
             return outcome
         engines = np.concatenate([back.iterations.nodes, front.iterations.nodes][: 1 + bool(decode)])
         requests["sent_s"][:first_step] = logged_s[:first_step]
-        transfer_links = back.tiers.index.stack.links if decode else None
+        transfer_links = back.tiers.finder.stack.links if decode else None
         return replace(
             outcome, arrivals_s=requests["sent_s"], requests=requests, engines=engines, transfer_links=transfer_links
         )

@@ -116,7 +116,7 @@ class Scheduler(NamedTuple):
         return max(0, as_int(-(-tokens // engine["block_tokens"]) + load["unheld_blocks"]))
 
     def has_room(self, number: int) -> bool:
-        """For all that it has so far, beside the next tokens of others or the engine's reserve. One alone always runs."""
+        """For all that it has so far, beside others' next tokens or the engine's reserve. One alone always runs."""
         engine, sequence = self.engine[0], self.sequences[number]
         rank, load = sequence["rank"], self.ranks[sequence["rank"]]
         to_come = load["decode_iterations"] - load["decoded_iterations"]

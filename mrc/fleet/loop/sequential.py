@@ -33,16 +33,16 @@ def _end_earlier(router: Router, step: int) -> None:
 
 @helper
 def serve_in_turn(replicas: Replicas, part: Slice) -> None:
-    index, steps = replicas.tiers.index, replicas.router.steps
+    finder, steps = replicas.tiers.finder, replicas.router.steps
     for step in range(part.start, part.stop):
         now_s = steps.time_us[step] / 1e6
         replicas.focus(step >= steps.first_scored, now_s)
-        index.stack.orders[0]["step"], index.stack.orders[0]["now_us"] = step, steps.time_us[step]
+        finder.stack.orders[0]["step"], finder.stack.orders[0]["now_us"] = step, steps.time_us[step]
         _end_earlier(replicas.router, step)
         if not replicas.prompts.prompts[step]["is_refused"]:
-            rank, blocks = replicas.route(step, now_s), as_int(index.stored_blocks[step])
+            rank, blocks = replicas.route(step, now_s), as_int(finder.stored_blocks[step])
             replicas.prompts.look_up(rank, step, step >= 0, now_s)
-            replicas.show(rank, step, blocks, as_int(index.prompt_blocks[step]), as_int(ALL_BLOCKS), step >= 0, now_s)
+            replicas.show(rank, step, blocks, as_int(finder.prompt_blocks[step]), as_int(ALL_BLOCKS), step >= 0, now_s)
         if part.ends_at(step + 1):
             return
 

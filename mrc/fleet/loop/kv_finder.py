@@ -17,12 +17,12 @@ from mrc.policies.cache import ABSENT, NONE, PENDING, RESIDENT
 CHAIN = record(i8="computed_stop used_stop step_stop fetch_start fetch_rank", f8="fetched_s")
 #: The table that has 1 + the last rank to use each block. Those of caches and of trackers follow it.
 LAST_RANKS = 0
-#: Added to the value of a run of `KvIndex.step` that belongs to the reply.
+#: Added to the value of a run of `KvFinder.step` that belongs to the reply.
 OF_REPLY = 8
 
 
 @struct(inlined=False)
-class KvIndex(NamedTuple):
+class KvFinder(NamedTuple):
     """A query about a key also narrows `stop`, to a later key of its chain up to which the answer holds."""
 
     stack: Stack
