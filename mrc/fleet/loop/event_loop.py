@@ -167,7 +167,10 @@ class Fleet(NamedTuple):
     def fill(self, replicas: Replicas, rank: int, now_s: float) -> None:
         """Form a rank's next batch: preempt what no longer fits, or else admit what does."""
         scheduler, load, has_preempted = replicas.scheduler, replicas.scheduler.ranks[rank], False
-        while (number := scheduler.victim(rank)) != NONE:
+        while True:
+            number = scheduler.victim(rank)
+            if number == NONE:
+                break
             self.focus(number, now_s)
             replicas.release(number, number < 0, now_s)
             scheduler.enqueue(number, number >= 0)
@@ -179,7 +182,10 @@ class Fleet(NamedTuple):
                 sequence = scheduler.sequences[scheduler.running[rank, slot]]
                 if sequence["state"] == PREFILLING and sequence["queue"] == queue:
                     budget_tokens -= scheduler.take_chunk(as_int(scheduler.running[rank, slot]), budget_tokens, now_s)
-            while budget_tokens > 0 and not is_blocked and (number := replicas.next_in(rank, queue, now_s)) != NONE:
+            while budget_tokens > 0 and not is_blocked and scheduler.queues[rank, queue, 0] != NONE:
+                number = replicas.next_in(rank, queue, now_s)
+                if number == NONE:
+                    break
                 is_blocked = not scheduler.has_room(number)
                 if not is_blocked:
                     self._admit(replicas, number, now_s)

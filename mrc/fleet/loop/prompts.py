@@ -124,22 +124,26 @@ class Prompts(NamedTuple):
     def _worth_fetching(self, rank: int, request: int, matched: int, now_s: float) -> int:
         """How many of the matched blocks to take, so that fetching them and computing the rest is quickest."""
         found, stack = self.tiers.finder.found, self.tiers.finder.stack
-        best, best_gain_s, depth, position = 0, 0.0, 0, 0
-        while depth < matched:
+        best, best_gain_s, depth = 0, 0.0, 0
+        for position in range(found.length[0]):
+            if depth == matched:
+                break
             run = found.runs[position]
-            depth, position = min(matched, depth + run["stop"] - run["start"]), position + 1
-            if depth < matched and found.runs[position]["value"] == run["value"]:
+            depth = min(matched, depth + run["stop"] - run["start"])
+            if depth < matched and found.runs[position + 1]["value"] == run["value"]:
                 continue
             usable, wait_s = self._resumable(rank, request, depth), 0.0
             self._share_out(request, usable)
             for tier in range(stack.top_tiers, len(stack.tiers)):
                 share, params = self.shares[tier], stack.tiers[tier]
-                if keys := share["blocks"] + share["checkpoint_keys"]:
-                    key_bytes = self.tiers.block_bytes * params["bytes_factor"]
-                    is_too_few = 0 < share["tokens"] < params["least_fetch_tokens"]
-                    wait_s = max(
-                        wait_s, np.inf if is_too_few else stack.links.quote_s(tier, rank, keys, key_bytes, now_s)
-                    )
+                keys, key_bytes = (
+                    share["blocks"] + share["checkpoint_keys"],
+                    self.tiers.block_bytes * params["bytes_factor"],
+                )
+                if 0 < share["tokens"] < params["least_fetch_tokens"]:
+                    wait_s = np.inf
+                elif keys:
+                    wait_s = max(wait_s, stack.links.quote_s(tier, rank, keys, key_bytes, now_s))
             tokens = float(self.worth(request, usable))
             gain_s = self.attention_ranks * self.timing.marginal_s(tokens, attention_pairs(0.0, tokens), 0.0) - wait_s
             if gain_s >= best_gain_s:
