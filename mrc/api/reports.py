@@ -1,5 +1,6 @@
 """What the commands that write a report share."""
 
+from mrc.errors import MrcError
 from mrc.files import atomic_output, check_output
 from mrc.ingest import input_paths
 from mrc.options.commands import TraceCommand
@@ -8,13 +9,15 @@ from mrc.policies.spec import parse_policies
 _NAMING_FILES = ("system", "current", "model", "catalog")
 
 
-def check_report(options: TraceCommand) -> None:
-    """Refuse, before any long work, a report that cannot be written or would replace an input."""
-    if options.html is not None:
+def check_report(options: TraceCommand, *others: str | None) -> None:
+    """Refuse, before any long work, a report or other output that cannot be written or would replace an input."""
+    if outputs := [path for path in (options.html, *others) if path is not None]:
         settings = [options.given[name] for name in _NAMING_FILES if name in options.given]
         policies = parse_policies(options.given.get("policy") or "lru")
         policy_files = [file for policy in policies for file in policy.user_files]
-        check_output(options.html, [*input_paths(options.trace), *settings, *policy_files])
+        inputs = [*input_paths(options.trace), *settings, *policy_files]
+        if len({check_output(path, inputs).resolve() for path in outputs}) < len(outputs):
+            raise MrcError(f"two of the outputs {', '.join(outputs)} are the same file. Give each a name of its own.")
 
 
 def write_report(path: str, html: bytes) -> None:

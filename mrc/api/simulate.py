@@ -10,7 +10,7 @@ from mrc.options.commands import SimulateOptions
 @command(SimulateOptions)
 def simulate(options: SimulateOptions) -> SimulationResult:
     """Replay a trace through a fleet: tiers, links, routing and queues."""
-    check_report(options)
+    check_report(options, options.fitted_catalog)
     result = simulate_fleet(options)
     if options.html is not None:
         from mrc.report.simulation_html import as_html

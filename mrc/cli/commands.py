@@ -54,5 +54,7 @@ def _parameter(entry: Option[Any], struct: type[Options]) -> click.Parameter:
     if kind is SWITCH:
         flag = entry.flag if entry.default is False else f"{entry.flag}/--no-{entry.flag[2:]}"
         return click.Option([flag], is_flag=True, **shown)
+    if kind.bare is not None:
+        shown |= {"is_flag": False, "flag_value": kind.bare}
     names = [entry.keyword, entry.flag, *entry.other_flags]
     return click.Option(names, metavar=kind.metavar, multiple=kind.repeats, required=is_required, **shown)

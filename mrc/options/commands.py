@@ -31,6 +31,16 @@ def _hit_rate(value: Any, name: str) -> float:
     return parse_share(f"{value}%" if amount > 1 and not unit else value, name)
 
 
+def _fitted_catalog(value: Any, name: str) -> str | None:
+    """Empty where no file is named."""
+    if isinstance(value, bool) or value == "":
+        return None if value is False else ""
+    path: str = text().read(value, name)
+    if not path.lower().endswith(".toml"):
+        raise MrcError(f"{name} names the catalog to write, which ends in .toml, not {path!r}. Give the log before it.")
+    return path
+
+
 class TraceCommand(Options):
     trace: Option[Any] = option(as_given("TRACE...", repeats=True), _INPUTS, kw_only=False, is_argument=True)
     html: Option[str | None] = option(text("FILE"), "Also write a report that opens offline.", default=None)
@@ -51,6 +61,27 @@ class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions):
     observed_hit_rate: Option[float | None] = option(
         share()._replace(read=_hit_rate), "What production hits, to explain the gap.", default=None
     )
+    calibrate: Option[Any] = option(
+        Kind(_fitted_catalog, "[FILE.toml]", bare=""),
+        "Fit the engine to the log's own latencies, and write a file for --catalog.",
+        default=None,
+    )
+    output: Option[str | None] = option(
+        Kind(_fitted_catalog, "FILE.toml"), "Another place to name that file.", other_flags=("-o",), default=None
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.output and self.calibrate is None:
+            raise MrcError("--output writes a fitted engine, so it needs --calibrate. Results go to --json or --html.")
+        if self.output and self.calibrate not in ("", self.output):
+            raise MrcError("--calibrate and --output name the same thing here, and they differ.")
+        if self.untimed and self.calibrate is not None:
+            raise MrcError("--calibrate fits latencies, and --untimed has none.")
+
+    @property
+    def fitted_catalog(self) -> str | None:
+        return self.output or self.calibrate or None
 
 
 class DiagnoseOptions(TraceCommand, FleetOptions):

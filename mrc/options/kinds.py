@@ -27,6 +27,8 @@ class Kind(NamedTuple):
     repeats: bool = False
     #: Its items are not KEY=VALUE pairs, so a mapping gives its keys, as any iterable would.
     is_plain_list: bool = False
+    #: The value of the flag where it stands alone, if it may.
+    bare: str | None = None
 
 
 def _converted(annotation: Any, metavar: str, expected: str, limits: str = "") -> Kind:

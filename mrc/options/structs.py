@@ -47,6 +47,8 @@ class Option(Generic[Value]):
     def as_flags(self, value: Any) -> list[str]:
         if self.kind is SWITCH:
             return [self.flag] if value else [] if self.default is False else [f"--no-{self.flag[2:]}"]
+        if self.kind.bare is not None and (isinstance(value, bool) or value == self.kind.bare):
+            return [self.flag] * (value is not False)
         return [] if self.kind is OBJECT else [word for text in texts_of(value) for word in (self.flag, text)]
 
     if TYPE_CHECKING:

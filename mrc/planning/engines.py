@@ -71,6 +71,12 @@ def _lacking_room(layout: Layout, engine: str) -> list[str]:
     ]
 
 
+def _lacking_in_vllm(layout: Layout) -> list[str]:
+    groups, gpus = layout.node.expert_groups, layout.node.gpu_count
+    partly = [f"experts in {groups} groups (it deals them out to all {gpus} GPUs)"] * (1 < groups < gpus)
+    return partly + _lacking_room(layout, "vllm")
+
+
 def _lacking_checkpoints(layout: Layout) -> list[str]:
     has_any = isinstance(layout.workload, PrefixWorkload) and layout.workload.checkpoints
     return ["the simulated checkpoints (its fixed pools may hit far less: try analyze --policy sglang)"] * bool(has_any)
@@ -82,7 +88,9 @@ def _compact(settings: Mapping[str, object]) -> str:
 
 def _serve(layout: Layout) -> list[str]:
     options, node = layout.params.scheduling, _node_under(layout, "vllm")
-    words = ["vllm", "serve", _MODEL, "--tensor-parallel-size", str(node.gpu_count)]
+    words = ["vllm", "serve", _MODEL, "--tensor-parallel-size", str(node.rank_gpus)]
+    words += ["--data-parallel-size", str(node.attention_ranks)] * (node.attention_ranks > 1)
+    words += ["--enable-expert-parallel"] * (node.expert_groups > 1)
     if node.kv_tokens:
         words += ["--kv-cache-memory-bytes", str(node.free_memory_bytes // node.gpu_count)]
     else:
@@ -105,7 +113,9 @@ def _vllm(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
     lacks += _lacking(tiers, "write", "write-through", dram=() if "nvme" in tiers else ("selective",))
     lacks += ["a shared pool"] * ("pool" in tiers) + ["a size limit for nvme"] * ("nvme" in tiers)
     if "dram" in tiers or "nvme" in tiers:
-        extra: dict[str, object] = {"cpu_bytes_to_use": _size_bytes(tiers, "dram"), "offload_prompt_only": False}
+        # Each attention rank is an engine of its own.
+        rank_bytes = _size_bytes(tiers, "dram") // layout.node.attention_ranks
+        extra: dict[str, object] = {"cpu_bytes_to_use": rank_bytes, "offload_prompt_only": False}
         extra["eviction_policy"] = _policy(tiers, "dram")
         if "nvme" in tiers:
             extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [{"type": "fs", "root_dir": _FOLDER}]}
@@ -113,15 +123,20 @@ def _vllm(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
             extra["store_threshold"] = 2
         connector = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
         words += ["--kv-transfer-config", _compact(connector)]
-    return [shlex.join(words)], lacks + _lacking_room(layout, "vllm")
+    return [shlex.join(words)], lacks + _lacking_in_vllm(layout)
 
 
 def _sglang(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
     options, node, variables = layout.params.scheduling, _node_under(layout, "sglang"), []
+    ranks = node.attention_ranks
     words = ["python", "-m", "sglang.launch_server", "--model-path", _MODEL, "--tp-size", str(node.gpu_count)]
+    words += ["--attn-dp-size", str(ranks)] * (ranks > 1)
+    words += ["--ep-size", str(node.expert_groups)] * (node.expert_groups > 1)
     words += ["--mem-fraction-static", f"{node.room.memory_share:g}"]
     words += ["--max-total-tokens", str(node.kv_tokens)] * bool(node.kv_tokens)
-    words += ["--chunked-prefill-size", str(options.chunk_tokens), "--max-running-requests", str(options.max_batch)]
+    # SGLang divides both limits among the attention ranks.
+    words += ["--chunked-prefill-size", str(options.chunk_tokens * ranks)]
+    words += ["--max-running-requests", str(options.max_batch * ranks)]
     words += ["--kv-cache-dtype", "fp8_e4m3"] * (node.model.kv_bits == 8)
     if tiers:
         # Each rank has a host pool of its own, in decimal GB.
@@ -136,7 +151,7 @@ def _sglang(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
         variables = [f"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR={_FOLDER}"]
         # The limit is for each rank that writes.
         nvme = next(tier.hardware for tier in layout.tiers if tier.name == "nvme")
-        writers = 1 if node.kept_copies(nvme) else node.gpu_count
+        writers = ranks if node.kept_copies(nvme) else node.gpu_count
         variables.append(f"SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE={_size_bytes(tiers, 'nvme') // writers}")
     lacks = _lacking(tiers, "policy", "lru") + ["both nvme and a pool"] * ({"nvme", "pool"} <= set(tiers))
     lacks += _lacking(tiers, "write", "write-through", "selective", dram=("write-back",))
@@ -155,5 +170,5 @@ def _lmcache(layout: Layout, tiers: Tiers) -> tuple[list[str], list[str]]:
         words += ["--l2-adapter", _compact({"type": "mooncake_store", "global_segment_size": share_bytes})]
     connector = _compact({"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"})
     lacks = _lacking(tiers, "policy", "lru", dram=("arc",), nvme=("arc",)) + _lacking(tiers, "write", "write-through")
-    lacks += _lacking_room(layout, "vllm")
+    lacks += _lacking_in_vllm(layout)
     return [shlex.join(words), shlex.join([*_serve(layout), "--kv-transfer-config", connector])], lacks

@@ -21,6 +21,7 @@ from mrc.units import format_duration, format_number
 
 _AXES = {"what": "absent", "path": "path", "why": "cause"}
 _CLASSES_SHOWN = 12
+_MEASURES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end to end"}
 _HEADLINES: list[Column] = ["hit_ratio", ("First token, p99", "ttft_p99_s"), ("Step, p99", "step_p99_s")]
 _HEADLINES += [("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_month")]
 
@@ -28,11 +29,13 @@ _HEADLINES += [("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_mo
 def describe(result: SimulationResult) -> Page:
     tables = [tier_table(result), link_table(result), _miss_table(result), _cost_table(result)]
     tables += [_account_table(result), _class_table(result), _budget_table(result["budgets"]), _observed_table(result)]
+    tables += [_calibration_table(result)]
+    sayings = _calibration, _hits, _latency, _load, _money, _work, _budgets, _observed
     node = describe_node(result.assumptions)
     return Page(
         title="Fleet simulation",
         subject=describe_subject(result.trace, result.rules),
-        answers=[text for say in (_hits, _latency, _load, _money, _work, _budgets, _observed) for text in say(result)],
+        answers=[text for say in sayings for text in say(result)],
         tables=tables,
         basis=f"Times and costs are modelled: {_describe_fleet(result)}; each node runs {node}.",
         headlines=labelled(result.to_dict(), _HEADLINES),
@@ -43,6 +46,20 @@ def _describe_fleet(result: SimulationResult) -> str:
     nodes, tiers = result.nodes, [" ".join(filter(None, (tier["size"], tier["name"]))) for tier in result["tiers"]]
     routed = f" behind a {result.assumptions['router']} router" if nodes > 1 else ""
     return f"{counted(nodes, 'node')}{routed}, with {listed(tiers)}"
+
+
+def _calibration(result: SimulationResult) -> list[str]:
+    if not (fit := result.calibration):
+        return []
+    errors = [
+        f"{_MEASURES[row['measure']]} {row['held_out_median_error']:.0%} (before, {row['default_median_error']:.0%})"
+        for row in fit["errors"]
+    ]
+    kept = f"Wrote {fit['output']} for --catalog." if fit["output"] else "Give -o FILE.toml to keep the constants."
+    return [
+        f"Calibrated {fit['engine']} on the first {count(fit['fitted_requests'])} requests. Median errors on the other "
+        f"{count(fit['held_out_requests'])}: {listed(errors)}. {kept}"
+    ]
 
 
 def _hits(result: SimulationResult) -> list[str]:
@@ -200,6 +217,14 @@ def _budget_table(rows: list[Row]) -> PageTable:
         for row in rows
     ]
     return PageTable("Budgets", ["Class", "Measure", "Limit", "Value", "Verdict"], cells, rows, text_columns=2)
+
+
+def _calibration_table(result: SimulationResult) -> PageTable:
+    columns: list[Column] = [("Time", "measure", _MEASURES.__getitem__), ("Logged mean", "logged_mean_s")]
+    for figure in ("mean", "median"):
+        columns += [(f"{figure.capitalize()} before", f"default_{figure}_error", percent)]
+        columns += [("After", f"held_out_{figure}_error", percent)]
+    return PageTable.of("Errors on the held-out requests", (result["calibration"] or {}).get("errors", []), columns)
 
 
 def _observed_table(result: SimulationResult) -> PageTable:

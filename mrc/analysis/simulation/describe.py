@@ -84,6 +84,7 @@ def describe_run(
         by_hit_ratio=what_if.by_hit_ratio(run, ledger),
         by_context=what_if.by_context(run),
         observed=None,
+        calibration=None,
         explorer=None,
     )
 

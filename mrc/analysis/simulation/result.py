@@ -33,6 +33,28 @@ class ObservedGap(TypedDict):
     causes: list[GapCause]
 
 
+class CalibrationError(TypedDict):
+    """Over the held-out requests. A mean's error has a sign; a median is that of single requests' errors."""
+
+    measure: str
+    requests: int
+    logged_mean_s: float
+    default_mean_error: float
+    held_out_mean_error: float
+    default_median_error: float
+    held_out_median_error: float
+
+
+class Calibration(TypedDict):
+    engine: str
+    fitted_requests: int
+    held_out_requests: int
+    constants: dict[str, float]
+    defaults: dict[str, float]
+    errors: list[CalibrationError]
+    output: str | None
+
+
 class FleetResult(Result):
     """What the results of `simulate`, `diagnose` and `plan` start with."""
 
@@ -88,5 +110,7 @@ class SimulationResult(FleetResult):
     by_hit_ratio: Table[HitRatioRow]
     by_context: Table[ContextRow]
     observed: ObservedGap | None
+    #: Only with --calibrate.
+    calibration: Calibration | None
     #: Only with --html.
     explorer: Row | None

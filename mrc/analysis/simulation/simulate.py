@@ -1,6 +1,7 @@
 """One system under one trace, across tiers, links, nodes and time."""
 
 from mrc.analysis import summary
+from mrc.analysis.simulation.calibration import Calibrator, write_calibrated
 from mrc.analysis.simulation.describe import describe_run, explore_sizes
 from mrc.analysis.simulation.result import SimulationResult
 from mrc.analysis.simulation.what_if import explain_observed
@@ -16,15 +17,24 @@ _UNTIMED = ResultWarning("untimed", "Without times, requests are served one at a
 
 def simulate_fleet(options: SimulateOptions) -> SimulationResult:
     setup, observed = FleetSetup(options), options.observed_hit_rate
-    simulator = setup.prepare(load_if_it_fits(options.trace, setup.read))
+    simulator = setup.prepare(trace := load_if_it_fits(options.trace, setup.read))
+    calibration, doubts = None, list[ResultWarning]()
+    if options.calibrate is not None:
+        engine, calibration, doubts = Calibrator(simulator).calibrate()
+        if options.fitted_catalog:
+            write_calibrated(engine, options.fitted_catalog, options.catalog)
+        calibration["output"], setup.catalog.engines[engine.name] = options.fitted_catalog, engine
+        # Some policies weigh blocks by the time of their prefill.
+        simulator = setup.prepare(trace)
     timed = not options.untimed and can_be_timed(simulator.workload)
     check_budgets(setup.system, timed=timed)
     run = simulator.run(setup.system, timed=timed, load=options.load_factor)
-    warnings = simulator.warnings + [_UNTIMED] * (not timed and not options.untimed)
+    warnings = simulator.warnings + doubts + [_UNTIMED] * (not timed and not options.untimed)
     if observed is None and simulator.workload.trace.has("cached_tokens"):
         logged = summary.compare_with_engine(simulator.workload, simulator.runner.reuse().seen_before)
         observed = logged["hit_ratio"] if logged else None
     return describe_run(simulator, run, tipping=options.tipping, warnings=warnings).changed(
         observed=None if observed is None else explain_observed(simulator, run, observed),
+        calibration=calibration,
         explorer=None if options.html is None else explore_sizes(run.layout, setup.catalog),
     )
