@@ -9,6 +9,7 @@ from mrc.warnings import ResultWarning
 
 if TYPE_CHECKING:
     import polars as pl
+    import pyarrow as pa
 
 Row = dict[str, Any]
 TypedRow = TypeVar("TypedRow")
@@ -23,6 +24,15 @@ class Table(Generic[TypedRow]):
         def __set__(self, result: object, rows: Sequence[TypedRow]) -> None: ...
 
 
+class LargeTable:
+    """The annotation of a field that is given as an Arrow table, read as a Polars frame, and left out of JSON."""
+
+    if TYPE_CHECKING:
+
+        def __get__(self, result: object, kind: object = None) -> pl.DataFrame | None: ...
+        def __set__(self, result: object, table: pa.Table | None) -> None: ...
+
+
 @dataclass_transform(kw_only_default=True)
 class Result:
     """The document that `--json` prints. A subclass annotates its fields, and each is an attribute.
@@ -31,10 +41,11 @@ class Result:
     """
 
     def __init__(self, **fields: Any) -> None:
-        declared = {name for kind in type(self).__mro__ for name in inspect.get_annotations(kind)}
-        if declared and (wrong := declared ^ fields.keys()):
+        declared = dict(item for kind in type(self).__mro__ for item in inspect.get_annotations(kind).items())
+        if declared and (wrong := declared.keys() ^ fields.keys()):
             raise TypeError(f"{type(self).__name__} lacks or does not declare {', '.join(sorted(wrong))}")
-        self._fields, self._document = fields, dict(fields)
+        self._fields = fields
+        self._document = {name: value for name, value in fields.items() if declared.get(name) is not LargeTable}
         if "warnings" in fields:
             warnings: list[ResultWarning] = fields["warnings"]
             codes = [warning.code for warning in warnings]
@@ -46,13 +57,15 @@ class Result:
     if not TYPE_CHECKING:
 
         def __getattr__(self, field):
-            if field.startswith("_") or field not in self._document:
+            if field.startswith("_") or field not in self._fields | self._document:
                 raise AttributeError(f"the result has no field {field!r}")
+            if field not in self._document:
+                return None if self._fields[field] is None else _frame(self._fields[field])
             value = self._fields.get(field, self._document[field])
             return _frame(value) if isinstance(value, list) and not field.startswith("warning") else value
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._document]
+        return [*super().__dir__(), *self._fields | self._document]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self._fields)})"
@@ -67,7 +80,7 @@ class Result:
         return json.dumps(self._document, indent=2, allow_nan=False)
 
 
-def _frame(rows: list[Row]) -> "pl.DataFrame":
+def _frame(rows: "list[Row] | pa.Table") -> "pl.DataFrame":
     import polars as pl
 
     return pl.DataFrame(rows, infer_schema_length=None)

@@ -1,10 +1,15 @@
 """What the commands that write a report share."""
 
+from typing import TYPE_CHECKING
+
 from mrc.errors import MrcError
 from mrc.files import atomic_output, check_output
 from mrc.ingest import input_paths
 from mrc.options.commands import TraceCommand
 from mrc.policies.spec import parse_policies
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _NAMING_FILES = ("system", "current", "model", "catalog")
 
@@ -18,6 +23,11 @@ def check_report(options: TraceCommand, *others: str | None) -> None:
         inputs = [*input_paths(options.trace), *settings, *policy_files]
         if len({check_output(path, inputs).resolve() for path in outputs}) < len(outputs):
             raise MrcError(f"two of the outputs {', '.join(outputs)} are the same file. Give each a name of its own.")
+
+
+def write_table(path: str, table: "pl.DataFrame") -> None:
+    with atomic_output(path) as scratch, scratch.open("wb") as file:
+        (table.write_csv if path.lower().endswith(".csv") else table.write_parquet)(file)
 
 
 def write_report(path: str, html: bytes) -> None:

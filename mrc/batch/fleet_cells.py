@@ -4,12 +4,12 @@ import copy
 
 from msgspec.structs import replace
 
-from mrc.analysis.simulation.describe import describe_run
+from mrc.analysis.simulation.describe import describe_run, rules_of
 from mrc.catalog.system import System
-from mrc.fleet.latency import check_budgets, describe_latency
+from mrc.fleet.latency import describe_latency
 from mrc.fleet.layout import Layout
 from mrc.fleet.setup import FleetSetup
-from mrc.fleet.simulation import SimulationRun, can_be_timed
+from mrc.fleet.simulation import SimulationRun
 from mrc.options.serving import ArrivalOptions, FleetOptions
 from mrc.policies.spec import OPT, PolicySpec
 from mrc.policies.workload import PrefixWorkload
@@ -38,8 +38,7 @@ def choose_system(name_or_path: str, options: FleetCellOptions) -> System:
 class FleetCells:
     def __init__(self, trace: Trace, options: FleetCellOptions, system: System | None) -> None:
         self._simulator, self._load = FleetSetup(options, system).prepare(trace), options.load_factor
-        self._is_timed = can_be_timed(self._simulator.workload) and not options.untimed
-        check_budgets(self._simulator.setup.system, timed=self._is_timed)
+        self._is_timed = self._simulator.is_timed(untimed=options.untimed)
 
     def measure(self, policy: str, size: str, seed: int) -> Row:
         simulator, setup = self._simulator, self._simulator.setup
@@ -54,7 +53,7 @@ class FleetCells:
             run = SimulationRun(layout, timed=self._is_timed, load=self._load)
             result = describe_run(simulator, run, tipping=False, queueing=False, warnings=simulator.warnings)
             row, warnings = _row(run, result), result.warnings
-        rules = setup.rules.describe(runner.workload) | {"timed": self._is_timed, "ttl_s": setup.system.ttl_s}
+        rules = rules_of(simulator, layout, timed=self._is_timed)
         assumptions = layout.describe() | {"load_factor": self._load}
         assumptions |= simulator.loop.describe() if simulator.loop else {}
         return {"row": row, "rules": rules, "assumptions": assumptions, "warnings": warnings, "no_cache_usd": None}

@@ -6,14 +6,15 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from mrc.fleet.rows import CostPart
+from mrc.fleet.rows import CostPart, NodeGroupRow
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import link_traffic, tier_traffic
+from mrc.fleet.work import paid_nodes, prefill_weight
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.bill import ELASTIC, PROVISIONED, RULES, Bill, LinkUsage, NodeTime
 from mrc.pricing.step_time import attention_pairs
-from mrc.pricing.tiers import read_time_s
+from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.results import Row, ratio
 
 
@@ -25,23 +26,32 @@ class Ledger:
 
     @cached_property
     def work(self) -> NodeTime:
-        """At the usual batch, and as if no fetch overlapped with anything."""
+        """At the usual batch, and as if no fetch overlapped with anything. Prefill includes what was repeated."""
         run, requests = self._run, self._run.outcome.requests
         lower_tiers = list(enumerate(self._layout.tiers))[1:]
         reads_s = (read_time_s(tier.hardware, tier_traffic(run, at, with_weights=False)) for at, tier in lower_tiers)
+        weight = prefill_weight(self._layout)
         return run.work_time._replace(
-            waiting_s=sum(reads_s) + run.host_read_s,
-            failed_retries_s=0.0 if requests is None else float(requests["wasted_s"][run.scored].sum()),
+            prefill_s=run.work_time.prefill_s + self.recomputed_s,
+            waiting_s=sum(reads_s) * weight + run.host_read_s,
+            failed_retries_s=0.0 if requests is None else float(requests["wasted_s"][run.scored].sum()) * weight,
         )
+
+    @property
+    def recomputed_s(self) -> float:
+        """The node time of computing preempted requests again. Only nodes that decode preempt."""
+        requests = self._run.outcome.requests
+        return 0.0 if requests is None else float(requests["recomputed_s"][self._run.scored].sum())
 
     @cached_property
     def time(self) -> NodeTime:
         """A real run can beat `work`, and is then not charged more than its nodes spent."""
         run, layout = self._run, self._layout
-        before_s = float(run.outcome.arrivals_s[run.workload.first_scored]) * (run.workload.time_us is not None)
+        has_times = run.workload.time_us is not None or run.outcome.requests is not None
+        before_s = float(run.outcome.arrivals_s[run.workload.first_scored :].min()) * has_times
         return (self.work if run.spent_s is None else self.work.within(run.spent_s))._replace(
-            provisioned_s=run.duration_s and run.duration_s * layout.nodes,
-            warmup_s=layout.nodes * (before_s + layout.system.startup_s),
+            provisioned_s=run.duration_s and run.duration_s * paid_nodes(layout),
+            warmup_s=paid_nodes(layout) * (before_s + layout.system.startup_s),
         )
 
     @cached_property
@@ -51,6 +61,12 @@ class Ledger:
             LinkUsage(link, link_traffic(run, number), count)
             for number, (link, count) in enumerate(zip(layout.links, layout.link_counts, strict=True))
         ]
+        if fabric := layout.fabric:
+            # Nodes that reach a tier over it already pay for it.
+            sides = [layout.decode, *[layout.prefill] * all(link.name != fabric.name for link in layout.links)]
+            count = sum(-(-side.nodes // side.sharing_nodes(fabric.link_scope)) for side in sides if side)
+            moved = link_traffic(run, len(links)) if len(links) < len(run.links) else Traffic()
+            links.append(LinkUsage(fabric, moved, count))
         rented = layout.rented_tiers()
         tiers = [usage._replace(traffic=tier_traffic(run, position)) for position, usage in rented.items()]
         has_sizes = run.has_bytes and all(layout.tiers[position].rented_bytes is not None for position in rented)
@@ -66,7 +82,7 @@ class Ledger:
         budgets = [budget for budget in self._layout.system.budgets if budget.p99_s]
         by_class = ([budget.p99_s for budget in budgets if budget.class_name in (name, "*")] for name in run.classes[1])
         limits_s = np.array([min(filter(None, limits), default=np.inf) for limits in by_class])
-        return np.asarray(~run.times.has_failed & (run.times.latency_s <= limits_s[run.step_classes]))
+        return np.asarray(run.is_served & (run.times.latency_s <= limits_s[run.step_classes]))
 
     @cached_property
     def elastic(self) -> Bill:
@@ -96,9 +112,9 @@ class Ledger:
 
     def throughput(self) -> dict[str, float | None]:
         run, duration_s, requests = self._run, self._run.duration_s, self._run.outcome.requests
-        steps, failed = len(run.step_classes), run.failed_requests
-        found: dict[str, float | None] = {"completed_requests": steps - failed, "failed_requests": failed}
-        found["requests_per_s"] = ratio(steps - failed, duration_s)
+        completed = int(run.is_served.sum())
+        found: dict[str, float | None] = {"completed_requests": completed, "failed_requests": run.failed_requests}
+        found["requests_per_s"] = ratio(completed, duration_s)
         if self._output_tokens or isinstance(run.workload, PrefixWorkload):
             found["decode_tokens_per_s"] = ratio(self._output_tokens, duration_s)
         if not isinstance(run.workload, PrefixWorkload):
@@ -111,10 +127,24 @@ class Ledger:
             "effective_output_tokens": effective,
             "effective_output_tokens_per_s": ratio(effective, duration_s),
             "wasted_draft_tokens": run.served.wasted_draft_tokens(self._layout),
-            "compute_utilisation": self._share_of_peak(self._cached, np.ones(steps, bool)),
+            "compute_utilisation": self._share_of_peak(self._cached, run.is_served),
             "effective_compute_utilisation": self._share_of_peak(np.maximum(seen, self._cached), self._is_on_time),
             "stalled_share": ratio(run.stalled_s, self.time.provisioned_s),
         }
+
+    def node_groups(self) -> list[NodeGroupRow]:
+        """How busy the nodes of each role were, where requests are served in time."""
+        layout, engines, duration_s = self._layout, self._run.outcome.engines, self._run.duration_s
+        if engines is None or not duration_s:
+            return []
+        rows, sides = [], {"prefill": layout.prefill, "decode": layout.decode}
+        for role, side in (sides if layout.prefill else {"prefill and decode": layout.decode}).items():
+            assert side is not None
+            own = engines[engines["is_prefill"] == (role == "prefill")]
+            busy, stalled = (float(np.minimum(own[key] / duration_s, 1).mean()) for key in ("busy_s", "stalled_s"))
+            gpus = side.node.gpu_count
+            rows.append(NodeGroupRow(role=role, nodes=side.nodes, gpus=gpus, busy_share=busy, stalled_share=stalled))
+        return rows
 
     def _share_of_peak(self, skipped_tokens: Array, counts: Array) -> float | None:
         """The operations for the tokens after `skipped_tokens` of the requests that count, over the fleet's peak."""

@@ -9,44 +9,40 @@ from mrc.errors import MrcError, unknown_name
 from mrc.fleet.rows import BudgetRow, ClassRow, GroupRow, WindowRow
 from mrc.fleet.simulation import SimulationRun, percentile
 from mrc.jit.arrays import Array
-from mrc.policies.workload import ObjectWorkload
+from mrc.policies.workload import ObjectWorkload, PrefixWorkload
 from mrc.results import ratio
-from mrc.units import format_duration
-from mrc.warnings import ResultWarning
 
 _WINDOWS, _STEPS_PER_WINDOW = 48, 20
+_PERCENTS = 50, 90, 99
 
 
 def describe_latency(run: SimulationRun) -> dict[str, float | None]:
-    """A request's TPOT is the mean over its reply."""
-    times_s = dict.fromkeys(("ttft", "token", "step"), np.zeros(0))
-    if run.times is not None:
-        times_s["step" if run.outcome.prompts is None else "ttft"] = run.times.latency_s
-    if run.outcome.requests is not None:
-        has_reply = run.output_tokens > 1
-        requests = run.outcome.requests[run.scored][has_reply]
-        times_s["token"] = (requests["finished_s"] - requests["first_token_s"]) / (run.output_tokens[has_reply] - 1)
-    return {f"{name}_p{percent}_s": percentile(times_s[name], percent) for name in times_s for percent in (50, 90, 99)}
-
-
-def service_warnings(run: SimulationRun) -> list[ResultWarning]:
-    """What must be known to trust a replay's latencies and cost."""
+    """A request's TPOT is the mean over its reply. `token` is an older name for it."""
     times, found = run.times, {}
-    if run.is_overloaded:
-        waits = "" if times is None else f" The longest wait is {format_duration(times.wait_s.max())}."
-        found["overloaded"] = (
-            "The system is overloaded: work comes faster than it is done, so queues or batches grow for as long as the "
-            f"trace lasts. It is billed until the backlog is gone.{waits}"
-        )
-    if times is not None and run.outcome.prompts is not None and not times.is_steady:
-        found["no-steady-state"] = (
-            f"The trace is too short to reach a steady state: its requests are sent within "
-            f"{format_duration(float(np.ptp(times.arrival_s)))}, and each runs for {format_duration(times.running_s)}. "
-            "Longer traffic would have larger batches, and less of its bill would go to finishing the last replies."
-        )
-    if failed := run.failed_requests:
-        found["timed-out"] = f"{failed:,} requests timed out for good. Percentiles count each until it was given up."
-    return [ResultWarning(code, text) for code, text in found.items()]
+    times_s = dict.fromkeys(("ttft", "tpot", "e2e", "conversation", "step"), np.zeros(0))
+    if times is not None:
+        times_s["step" if run.outcome.prompts is None else "ttft"] = times.latency_s[~run.is_refused]
+    if times is not None and run.outcome.requests is not None:
+        has_reply, first_s = run.output_tokens > 1, run.outcome.requests["first_token_s"][run.scored]
+        times_s["tpot"] = (times.end_s - first_s)[has_reply] / (run.output_tokens[has_reply] - 1)
+        times_s["e2e"] = (times.end_s - times.arrival_s)[run.is_served]
+        spans_s, is_whole = conversation_spans_s(run)
+        times_s["conversation"] = spans_s[is_whole]
+    for name, values in times_s.items():
+        found[f"{name}_mean_s"] = ratio(float(values.sum()), len(values))
+        found |= {f"{name}_p{percent}_s": percentile(values, percent) for percent in _PERCENTS}
+    return found | {f"token_p{percent}_s": found[f"tpot_p{percent}_s"] for percent in _PERCENTS}
+
+
+def conversation_spans_s(run: SimulationRun) -> tuple[Array, Array]:
+    """From each conversation's first send to the end of its last reply, and whether all of it was scored and served."""
+    assert isinstance(run.workload, PrefixWorkload) and run.outcome.requests is not None
+    clients, requests = run.workload.clients_of, run.outcome.requests
+    count, is_counted = int(clients.max()) + 1, np.zeros(len(clients), bool)
+    starts_s, ends_s, is_counted[run.scored] = np.full(count, np.inf), np.zeros(count), run.is_served
+    np.minimum.at(starts_s, clients, requests["sent_s"])
+    np.maximum.at(ends_s, clients, requests["finished_s"])
+    return (ends_s - starts_s).clip(0), np.bincount(clients[~is_counted], minlength=count) == 0
 
 
 def _describe_group(run: SimulationRun, steps: Array, by_tier: Array) -> GroupRow:

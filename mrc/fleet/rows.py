@@ -41,6 +41,16 @@ class LinkRow(TypedDict):
     joules: float
 
 
+class NodeGroupRow(TypedDict):
+    role: str
+    nodes: int
+    #: Of each node.
+    gpus: int
+    #: The share of time in iterations, however small their batch.
+    busy_share: float
+    stalled_share: float
+
+
 class MissCount(TypedDict):
     name: NotRequired[str]
     count: int

@@ -6,9 +6,10 @@ from mrc.catalog import Catalog
 from mrc.catalog.system import System
 from mrc.catalog.systems import load_system
 from mrc.errors import MrcError, unknown_name
+from mrc.fleet.latency import check_budgets
 from mrc.fleet.layout import Layout
 from mrc.fleet.routing import parse_router
-from mrc.fleet.simulation import SimulationRun
+from mrc.fleet.simulation import SimulationRun, can_be_timed
 from mrc.fleet.token_loop import fit_system
 from mrc.options.serving import FleetOptions
 from mrc.replay.preparation import prepare_workload, read_options
@@ -49,6 +50,19 @@ class Simulator:
     def with_trace(self, trace: Trace, **rules: Any) -> "Simulator":
         """For a trace that was made from this one, and so has its object sizes."""
         return Simulator(self.setup, trace, self.setup.rules.changed(object_size=None, **rules))
+
+    def is_timed(self, *, untimed: bool) -> bool:
+        """Whether it is replayed in time. If not, options that need that are refused."""
+        options, system = self.setup.options, self.setup.system
+        timed = not untimed and can_be_timed(self.workload, system.scheduler)
+        if not timed and (options.clients or options.arrivals not in (None, "logged")):
+            flag = "--clients" if options.clients else f"--arrivals {options.arrivals}"
+            lack = (
+                "--untimed has none" if untimed else f"{self.workload.trace.origin} has none. Give --rate or --clients"
+            )
+            raise MrcError(f"{flag} sends requests as replies end, so it needs times, and {lack}.")
+        check_budgets(system, timed=timed)
+        return timed
 
     def lay_out(self, system: System, runner: Runner | None = None) -> Layout:
         """A `runner` is this one's with another seed."""

@@ -4,16 +4,19 @@ from functools import cached_property
 
 import numpy as np
 
+from mrc.catalog import Link
 from mrc.errors import MrcError
+from mrc.fleet.closed_loop import Waits
 from mrc.fleet.layout import Layout
 from mrc.fleet.loop.event_loop import DONE, FAILED, REFUSED
 from mrc.fleet.loop.links import READ, WRITE
 from mrc.fleet.loop.params import CAUSES, LATEST_S, FleetParams
 from mrc.fleet.loop.run import FleetOutcome, replay_fleet
 from mrc.fleet.overload import Times, is_overloaded
-from mrc.fleet.work import Served
+from mrc.fleet.work import Served, paid_nodes, prefill_weight
 from mrc.jit.arrays import Array
-from mrc.policies.workload import ObjectWorkload, Workload
+from mrc.options.serving import SchedulerOptions
+from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
 from mrc.pricing.bill import ELASTIC, NodeTime
 from mrc.pricing.node import GB
 from mrc.pricing.tiers import Traffic, read_time_s
@@ -22,9 +25,9 @@ from mrc.replay.single import UNTIMED_STEP_US
 from mrc.results import ratio
 
 
-def can_be_timed(workload: Workload) -> bool:
-    """Steps of objects can run back to back, but requests need arrival times."""
-    return workload.time_us is not None or isinstance(workload, ObjectWorkload)
+def can_be_timed(workload: Workload, options: SchedulerOptions) -> bool:
+    """Steps of objects can run back to back, but requests need arrival times, or clients that send them."""
+    return workload.time_us is not None or isinstance(workload, ObjectWorkload) or options.clients is not None
 
 
 def percentile(values: Array, percent: float) -> float | None:
@@ -59,6 +62,7 @@ class SimulationRun:
         """A `placement` of each step takes the place of the router, and `params` that of the layout's."""
         self.layout, self.is_timed, self.load = layout, timed, load
         params, time_us = params or layout.params, layout.workload.time_us
+        self.params = params
         if placement is None and params.router.name == "recorded":
             placement = layout.placement
         last_us = len(layout.workload.steps) * UNTIMED_STEP_US if time_us is None else int(time_us[-1])
@@ -69,21 +73,47 @@ class SimulationRun:
         self.scored, self.scored_rows = self.workload.scored_steps, self.workload.scored_rows
 
     @cached_property
+    def is_refused(self) -> Array:
+        """Per scored step. Such a request takes no time and no work, and counts in no latency."""
+        return np.asarray(self.outcome.is_refused[self.scored])
+
+    @cached_property
+    def is_served(self) -> Array:
+        """Per scored step."""
+        return np.asarray(~self.is_refused if self.times is None else ~(self.is_refused | self.times.has_failed))
+
+    @cached_property
     def times(self) -> Times | None:
-        outcome, arrival_s = self.outcome, self.outcome.arrivals_s[self.scored]
+        outcome, workload = self.outcome, self.workload
+        arrival_s = logged_s = outcome.arrivals_s[self.scored]
+        is_open, has_failed = np.ones(len(arrival_s), bool), np.zeros(len(arrival_s), bool)
         if outcome.requests is not None:
+            assert isinstance(workload, PrefixWorkload)
             requests = outcome.requests[self.scored]
-            has_failed, end_s = requests["state"] != DONE, requests["finished_s"]
-            start_s, first_s = (np.where(has_failed, end_s, requests[at]) for at in ("admitted_s", "first_token_s"))
-            service_s = requests["prefill_s"] + self.layout.params.timing.decode_s(0, 1)
+            end_s, is_done = requests["finished_s"], requests["state"] == DONE
+            first_s = np.where(is_done, requests["first_token_s"], end_s)
+            service_s = requests["prefill_s"] * self.params.attention_ranks + self.params.timing.decode_s(0, 1)
+            start_s = requests["admitted_s"]
+            if self.params.decode:
+                # It may wait again, for the fabric and for room on a node that decodes.
+                start_s = np.maximum(start_s, first_s - requests["overhead_s"] - service_s)
+            start_s = np.where(is_done, start_s, np.where(self.is_refused, arrival_s, end_s))
+            has_failed, is_open = requests["state"] == FAILED, Waits.of(self.params, workload).is_open[self.scored]
+            logged_s = logged_s if workload.time_us is None else workload.time_us[self.scored] / 1e6 / self.load
         elif outcome.accesses is not None and self.is_timed:
             start_s, end_s = outcome.accesses.starts_s[self.scored], outcome.accesses.ends_s[self.scored]
-            arrival_s = arrival_s if outcome.accesses.has_times else start_s
-            first_s, service_s, has_failed = end_s, end_s - start_s, np.zeros(len(end_s), bool)
+            arrival_s = logged_s = arrival_s if outcome.accesses.has_times else start_s
+            first_s, service_s = end_s, end_s - start_s
         else:
             return None
-        is_open = np.ones(len(end_s), bool)
-        return Times(arrival_s, start_s - arrival_s, first_s - arrival_s, service_s, end_s, has_failed, is_open)
+        wait_s, latency_s = start_s - arrival_s, first_s - arrival_s
+        return Times(arrival_s, logged_s, wait_s, latency_s, service_s, end_s, has_failed, is_open)
+
+    @cached_property
+    def preemptions(self) -> Array:
+        """Per scored step."""
+        requests = self.outcome.requests
+        return np.zeros(len(self.is_refused), int) if requests is None else requests["preemptions"][self.scored]
 
     @property
     def failed_requests(self) -> int:
@@ -101,26 +131,30 @@ class SimulationRun:
             return self._paid_s(engines["busy_s"] + engines["stalled_s"])
         if self.times is not None:
             return self.host_read_s + float(self.times.service_s.sum())
-        return self.duration_s and self.duration_s * self.layout.nodes
+        return self.duration_s and self.duration_s * paid_nodes(self.layout)
 
     def _paid_s(self, by_node_s: Array) -> float:
         """A request of the warm-up may outlast the scored ones."""
-        return float(np.minimum(by_node_s, self.duration_s or 0).sum())
+        paid_s, decoding = np.minimum(by_node_s, self.duration_s or 0), self.layout.nodes
+        return float(paid_s[:decoding].sum() + paid_s[decoding:].sum() * prefill_weight(self.layout))
 
     @cached_property
     def is_overloaded(self) -> bool:
-        if self.times is not None:
-            return is_overloaded(self.times, self.load, self._needed_s)
-        if self.layout.work is None or scored_duration_s(self.workload) is None:
-            return False
-        arrival_s = self.outcome.arrivals_s[self.scored]
-        none, service_s = np.zeros(len(arrival_s)), np.full(1, self.work_time.prefill_s / len(arrival_s))
-        at_once = Times(arrival_s, none, none, service_s, arrival_s, none > 0, none == 0)
-        return is_overloaded(at_once, self.load, self._needed_s)
+        if (times := self.times) is None:
+            if self.layout.work is None or scored_duration_s(self.workload) is None:
+                return False
+            sent_s = self.outcome.arrivals_s[self.scored]
+            none = np.zeros(len(sent_s))
+            service_s = none + self.work_time.prefill_s / len(sent_s)
+            times = Times(sent_s, sent_s, none, none, service_s, sent_s, none > 0, none == 0)
+        return is_overloaded(times.where(~self.is_refused), self.load, self._needed_s)
 
     def _needed_s(self, chosen: Array) -> float:
-        """Steps of objects are not batched, so their backlog is all in the queue."""
-        return self.served.where(chosen).least_node_s(self.layout) / self.layout.nodes if self.layout.work else 0.0
+        """`chosen` is among those not refused. Steps of objects are not batched, so their backlog is all queued."""
+        if not isinstance(self.workload, PrefixWorkload):
+            return 0.0
+        served, block_tokens = self.served.where(~self.is_refused).where(chosen), self.workload.steps.block_tokens
+        return max(served.least_s(side, block_tokens) for side in (self.params, self.params.decode) if side)
 
     @cached_property
     def duration_s(self) -> float | None:
@@ -135,12 +169,25 @@ class SimulationRun:
             return None
         else:
             work_s = self.work_time.counted_s(ELASTIC) if times is None else float(times.service_s.sum())
-            done_s = max(logged_s / self.load, (work_s or 0) / self.layout.nodes)
-        return max([done_s, *map(self.link_busy_s, range(len(self.layout.links)))]) or None
+            done_s = max(logged_s / self.load, (work_s or 0) / paid_nodes(self.layout))
+        return max([done_s, *map(self.link_busy_s, range(len(self.links)))]) or None
+
+    @property
+    def links(self) -> list[Link]:
+        """Those of the tiers, and then any between the nodes that prefill and those that decode."""
+        fabric = self.layout.fabric if self.outcome.transfer_links is not None else None
+        return [*self.layout.links, *filter(None, [fabric])]
+
+    def lanes(self, link: int) -> tuple[Array, Array]:
+        """Those that read and those that write. A transfer of KV is both, at its two ends."""
+        own, far = self.outcome.links, self.outcome.transfer_links
+        if far is not None and link == len(self.layout.links):
+            return far.lanes_of(len(far.links) - 1, READ), own.lanes_of(link, WRITE)
+        return own.lanes_of(link, READ), own.lanes_of(link, WRITE)
 
     def link_busy_s(self, link: int) -> float:
         """Of its busiest lane, with that lane's part of the streamed weights."""
-        reads, writes = (self.outcome.links.lanes_of(link, direction)["busy_s"] for direction in (READ, WRITE))
+        reads, writes = (lanes["busy_s"] for lanes in self.lanes(link))
         spill, streamed_s = self.layout.spill, 0.0
         if spill and link in self.layout.tiers[spill.tier].params.route:
             streamed_s = self.streamed_weight_bytes / self.layout.params.links[link].read_bytes_per_s / len(reads)
@@ -153,7 +200,8 @@ class SimulationRun:
         if layout.spill is None or layout.work is None:
             return 0
         if engines is not None:
-            return round(float(engines["iterations"].sum()) * layout.spill.iteration_bytes)
+            iterations = engines["iterations"][layout.nodes if layout.prefill else 0 :]
+            return round(float(iterations.sum()) * layout.spill.iteration_bytes)
         chunks = (self.total - self.hits) / layout.params.scheduling.chunk_tokens
         return round((chunks + int(self.output_tokens.sum()) / layout.work.decode_batch) * layout.spill.iteration_bytes)
 
@@ -192,7 +240,7 @@ class SimulationRun:
 
     @cached_property
     def request_tokens(self) -> Array:
-        """By scored request, tier and cause. A request that failed has none."""
+        """By scored request, tier and cause. A request that was not served has none."""
         starts = [0, *(tier.parts.stop for tier in self.layout.tiers)]
         return np.asarray(np.add.reduceat(self._part_tokens, starts, axis=1))
 
@@ -271,7 +319,7 @@ class SimulationRun:
         if isinstance(self.workload, ObjectWorkload):
             return self.workload.step_tokens[1][self.scored] if self.workload.passes else np.zeros(0, np.int64)
         produced = self.workload.trace.numbers("output_tokens", np.int64)[self.scored]
-        return produced if self.times is None else np.where(self.times.has_failed, 0, produced)
+        return np.asarray(produced * self.is_served)
 
-    def latency_s(self, percent: float, chosen: Array | slice = slice(None)) -> float | None:
-        return None if self.times is None else percentile(self.times.latency_s[chosen], percent)
+    def latency_s(self, percent: float, chosen: Array | bool = True) -> float | None:
+        return None if self.times is None else percentile(self.times.latency_s[chosen & ~self.is_refused], percent)

@@ -6,7 +6,6 @@ import numpy as np
 
 from mrc.catalog import Tier
 from mrc.catalog.system import RECOMPUTE
-from mrc.fleet.loop.links import READ, WRITE
 from mrc.fleet.loop.params import CAPACITY, CAUSES
 from mrc.fleet.rows import LinkRow, MissCount, Misses, TierRow
 from mrc.fleet.simulation import SimulationRun
@@ -71,9 +70,9 @@ def wears_out(hardware: Tier, row: TierRow) -> bool:
 
 
 def link_traffic(run: SimulationRun, link: int) -> Traffic:
-    spill = run.layout.spill
-    reads, writes = (run.outcome.links.lanes_of(link, direction) for direction in (READ, WRITE))
-    read_bytes = round(reads["bytes"].sum())
+    """A transfer of KV counts once, as a read."""
+    spill, (reads, writes) = run.layout.spill, run.lanes(link)
+    read_bytes, writes = round(reads["bytes"].sum()), writes if link < len(run.layout.links) else writes[:0]
     if spill and link in run.layout.tiers[spill.tier].params.route:
         read_bytes += run.streamed_weight_bytes
     return Traffic(read_bytes, round(writes["bytes"].sum()), reads["pieces"].sum(), writes["pieces"].sum())
@@ -81,14 +80,13 @@ def link_traffic(run: SimulationRun, link: int) -> Traffic:
 
 def link_use(run: SimulationRun, link: int) -> tuple[float | None, float | None]:
     """The mean and the peak share of time that the busier direction is busy."""
-    links, duration_s = run.outcome.links, run.duration_s
+    duration_s, (reads, writes) = run.duration_s, run.lanes(link)
     if duration_s is None:
         return None, None
-    reads, writes = links.lanes_of(link, READ), links.lanes_of(link, WRITE)
     streamed_bytes = link_traffic(run, link).read_bytes - round(reads["bytes"].sum())
     streamed_s = streamed_bytes / run.layout.params.links[link].read_bytes_per_s
-    mean = float(max(reads["busy_s"].sum() + streamed_s, writes["busy_s"].sum()) / len(reads) / duration_s)
-    peak = float(max(reads["peak_busy_s"].max(), writes["peak_busy_s"].max()) / links.window_s)
+    mean = float(max(reads["busy_s"].mean() + streamed_s / len(reads), writes["busy_s"].mean()) / duration_s)
+    peak = float(max(reads["peak_busy_s"].max(), writes["peak_busy_s"].max()) / run.outcome.links.window_s)
     return mean, min(1.0, max(mean, peak))
 
 
@@ -96,15 +94,15 @@ def describe_links(run: SimulationRun) -> list[LinkRow]:
     """A tier's energy is that of its whole path, so it is booked on the tier's own link."""
     rows: list[LinkRow] = []
     positions = {tier.name: position for position, tier in enumerate(run.layout.tiers)}
-    for number, link in enumerate(run.layout.links):
+    for number, link in enumerate(run.links):
         if positions.get(link.name) == 0 or not run.has_bytes:
             continue
         traffic, (mean_use, peak_use) = link_traffic(run, number), link_use(run, number)
-        moved_bytes = traffic.read_bytes + traffic.written_bytes
-        charged = traffic if link.name in run.layout.system.links else Traffic()
-        charged = tier_traffic(run, positions[link.name]) if link.name in positions else charged
+        moved_bytes, is_transfer = traffic.read_bytes + traffic.written_bytes, number == len(run.layout.links)
+        charged = traffic if is_transfer or link.name in run.layout.system.links else Traffic()
+        charged = tier_traffic(run, positions[link.name]) if link.name in positions and not is_transfer else charged
         row = LinkRow(
-            name=link.name,
+            name=link.name + " (KV transfers)" * any(row["name"] == link.name for row in rows),
             read_bytes=traffic.read_bytes,
             written_bytes=traffic.written_bytes,
             bytes_per_output_token=ratio(moved_bytes, int(run.output_tokens.sum())),

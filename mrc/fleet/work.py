@@ -1,15 +1,39 @@
-"""The node time that served requests need, whatever time the fleet spent on them."""
+"""The node time that served requests need, whatever time the fleet spent on them.
 
+Node time is that of the nodes that decode. A node that only prefills counts in proportion to its GPUs.
+"""
+
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mrc.fleet.layout import Layout
+from mrc.fleet.loop.params import DECODES, PREFILLS, FleetParams
 from mrc.jit.arrays import Array
-from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.bill import NodeTime
-from mrc.pricing.step_time import attention_pairs
-from mrc.results import ratio
+from mrc.pricing.step_time import GpuWork, attention_pairs
+
+
+def prefill_weight(layout: Layout) -> float:
+    """What a second of a node that prefills counts for."""
+    return (layout.prefill or layout.decode).node.gpu_count / layout.node.gpu_count
+
+
+def paid_nodes(layout: Layout) -> float:
+    return layout.nodes + layout.system.prefill_nodes * prefill_weight(layout)
+
+
+def prefill_node_s(layout: Layout, cached_tokens: Array, input_tokens: Array | None = None) -> float:
+    """To compute what follows `cached_tokens` in each scored request, or else in prompts of `input_tokens`."""
+    work = (layout.prefill or layout.decode).work
+    assert work is not None
+    return work.prefill_s(cached_tokens, input_tokens) * prefill_weight(layout)
+
+
+def gpu_blocks(params: FleetParams) -> int:
+    """The room for KV on one rank."""
+    return sum(tier.capacity for tier in params.tiers[: params.gpu_tiers])
 
 
 class Served(NamedTuple):
@@ -22,34 +46,35 @@ class Served(NamedTuple):
     def where(self, chosen: Array) -> "Served":
         return Served(*(tokens[chosen] for tokens in self))
 
-    def decode_iterations(self, layout: Layout) -> Array:
-        return np.asarray(np.ceil((self.output_tokens - 1).clip(0) / layout.system.scheduler.tokens_per_iteration))
+    def decode_iterations(self, tokens_per_iteration: float) -> Array:
+        return np.asarray(np.ceil((self.output_tokens - 1).clip(0) / tokens_per_iteration))
 
     def wasted_draft_tokens(self, layout: Layout) -> int:
-        verified = self.decode_iterations(layout).sum() * (1 + layout.system.scheduler.draft_tokens)
+        options = layout.system.scheduler
+        verified = self.decode_iterations(options.tokens_per_iteration).sum() * (1 + options.draft_tokens)
         return int(verified - (self.output_tokens - 1).clip(0).sum())
 
     def elastic_time(self, layout: Layout) -> NodeTime:
         """As `analyze` prices it: at the usual batch, and with no waiting."""
-        work = layout.work
-        assert work is not None
-        served_share = ratio(int(self.output_tokens.sum()), work.output_tokens) or 0
+        assert layout.work is not None
+        work = GpuWork.of_requests(layout.node, self.input_tokens, self.output_tokens)
+        work = replace(work, timing=layout.work.timing)
         return NodeTime(
-            prefill_s=work.prefill_s(self.cached_tokens, self.input_tokens),
-            decode_s=work.decode_s * served_share / layout.system.scheduler.tokens_per_iteration,
+            prefill_s=prefill_node_s(layout, self.cached_tokens, self.input_tokens),
+            decode_s=work.decode_s / layout.system.scheduler.tokens_per_iteration,
             wasted_speculation_s=float(work.timing.marginal_s(self.wasted_draft_tokens(layout), 0, 0)),
         )
 
-    def least_node_s(self, layout: Layout) -> float:
-        """In as few iterations as the batch limit, the chunk and the KV allow. Cached tokens count as shared KV."""
-        assert isinstance(layout.workload, PrefixWorkload)
-        params, ranks, rounds = layout.params, layout.node.attention_ranks, self.decode_iterations(layout)
-        computed = (self.input_tokens - self.cached_tokens).astype(float)
-        room_tokens = (
-            sum(tier.capacity for tier in params.tiers[: params.gpu_tiers]) * layout.workload.steps.block_tokens
-        )
-        kv_shares = np.minimum((computed + self.output_tokens / 2) / room_tokens, 1)
-        options = params.scheduling
+    def least_s(self, params: FleetParams, block_tokens: int) -> float:
+        """What those nodes take for their part, in as few iterations as the batch limit, the chunk and the KV allow.
+
+        Cached tokens count as shared KV.
+        """
+        options, ranks = params.scheduling, params.attention_ranks
+        rounds = self.decode_iterations(options.tokens_per_iteration) * (params.role != PREFILLS)
+        own_tokens = (self.input_tokens - self.cached_tokens).astype(float)
+        computed = own_tokens * (params.role != DECODES)
+        kv_shares = np.minimum((own_tokens + self.output_tokens / 2) / (float(gpu_blocks(params)) * block_tokens), 1)
         fewest = max(
             rounds.sum() / options.max_batch, (rounds * kv_shares).sum(), computed.sum() / options.chunk_tokens
         )
@@ -61,4 +86,4 @@ class Served(NamedTuple):
         own = decoding, 0, prompt_tokens, pairs / fewest, context_tokens / fewest
         # The mean iteration has a prompt chunk, where most real ones need no launch of their own.
         timing = params.timing._replace(launch_s=0.0)
-        return float(timing.rank_s(*own, decoding * ranks, prompt_tokens * ranks) * fewest / ranks)
+        return float(timing.rank_s(*own, decoding * ranks, prompt_tokens * ranks) * fewest / params.ranks)

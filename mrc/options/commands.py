@@ -41,6 +41,13 @@ def _fitted_catalog(value: Any, name: str) -> str | None:
     return path
 
 
+def _table_file(value: Any, name: str) -> str:
+    path: str = text().read(value, name)
+    if not path.lower().endswith((".csv", ".parquet")):
+        raise MrcError(f"{name} writes a file that ends in .csv or .parquet, not {path!r}.")
+    return path
+
+
 class TraceCommand(Options):
     trace: Option[Any] = option(as_given("TRACE...", repeats=True), _INPUTS, kw_only=False, is_argument=True)
     html: Option[str | None] = option(text("FILE"), "Also write a report that opens offline.", default=None)
@@ -60,6 +67,9 @@ class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions):
     tipping: Option[bool] = option(SWITCH, "Search for the load that saturates the fleet.", default=True)
     observed_hit_rate: Option[float | None] = option(
         share()._replace(read=_hit_rate), "What production hits, to explain the gap.", default=None
+    )
+    requests_out: Option[str | None] = option(
+        Kind(_table_file, "FILE.csv|FILE.parquet"), "Write each request's times, node and hits.", default=None
     )
     calibrate: Option[Any] = option(
         Kind(_fitted_catalog, "[FILE.toml]", bare=""),

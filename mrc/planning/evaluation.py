@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mrc.fleet.caveats import service_warnings
 from mrc.fleet.costs import Ledger
-from mrc.fleet.latency import describe_budgets, service_warnings
+from mrc.fleet.latency import describe_budgets
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import describe_tiers, wears_out
 from mrc.jit.arrays import Array

@@ -8,14 +8,18 @@ from mrc.analysis.explorer import explore
 from mrc.analysis.simulation import what_if
 from mrc.analysis.simulation.result import SimulationResult
 from mrc.catalog import Catalog
+from mrc.fleet.caveats import expected_error, service_warnings
 from mrc.fleet.costs import Ledger
-from mrc.fleet.latency import describe_budgets, describe_classes, describe_latency, describe_windows, service_warnings
+from mrc.fleet.latency import describe_budgets, describe_classes, describe_latency, describe_windows
 from mrc.fleet.layout import Layout
 from mrc.fleet.loop.stack import WRITE_BACKLOG_LIMIT_S
+from mrc.fleet.requests import request_table
 from mrc.fleet.rows import TierRow
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import describe_links, describe_misses, describe_tiers, miss_bytes_per_token, wears_out
+from mrc.fleet.work import gpu_blocks
+from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.latency import effective_latency
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import Row, ratio
@@ -35,6 +39,18 @@ def assumptions_of(layout: Layout, **others: object) -> Row:
     return layout.describe() | others | {"seed": layout.params.seed, "mrc_version": __version__}
 
 
+def rules_of(simulator: Simulator, layout: Layout, *, timed: bool) -> Row:
+    rules = simulator.setup.rules.describe(layout.workload) | {"timed": timed, "ttl_s": layout.system.ttl_s}
+    if not isinstance(layout.workload, PrefixWorkload):
+        return rules
+    options = layout.system.scheduler
+    waits = timed and (options.arrival_rule != "think" or layout.workload.trace.has("think_s"))
+    return rules | {
+        "arrivals": options.arrival_rule if waits else "logged",
+        "clients": options.clients if timed else None,
+    }
+
+
 def describe_run(
     simulator: Simulator,
     run: SimulationRun,
@@ -45,13 +61,18 @@ def describe_run(
 ) -> SimulationResult:
     """`tipping` and `queueing` ask for the figures that take further replays."""
     layout, ledger, prompts = run.layout, Ledger(run), run.outcome.prompts
-    tiers, links, budgets = describe_tiers(run), describe_links(run), describe_budgets(run)
+    tiers, links, budgets, throughput = (
+        describe_tiers(run),
+        describe_links(run),
+        describe_budgets(run),
+        ledger.throughput(),
+    )
     shares = [ratio(hits, run.hits) or 0.0 for hits in run.tier_hits]
     latency = effective_latency([tier.hardware for tier in layout.tiers], shares)
     token_loop = simulator.loop.describe() if simulator.loop else {}
     return SimulationResult(
         trace=summary.describe_trace(layout.workload, layout.scale),
-        rules=simulator.setup.rules.describe(run.workload) | {"timed": run.is_timed, "ttl_s": layout.system.ttl_s},
+        rules=rules_of(simulator, layout, timed=run.is_timed),
         assumptions=assumptions_of(layout, load_factor=run.load) | token_loop,
         warnings=run_warnings(run, tiers, warnings),
         nodes=layout.nodes,
@@ -59,9 +80,14 @@ def describe_run(
         total=run.total,
         hit_ratio=run.hit_ratio,
         unserved=run.total - int(run.counts.sum()),
+        refused_requests=int(run.is_refused.sum()),
+        preempted_requests=int((run.preemptions > 0).sum()),
+        preemptions=int(run.preemptions.sum()),
+        recomputed_node_s=ledger.recomputed_s,
         quicker_to_recompute=0 if prompts is None else int(prompts.prompts["declined_tokens"][run.scored].sum()),
         tiers=tiers,
         links=links,
+        node_groups=ledger.node_groups(),
         misses=describe_misses(run),
         miss_bytes_per_token=miss_bytes_per_token(run),
         duration_s=run.duration_s,
@@ -72,11 +98,13 @@ def describe_run(
         loaded_latency_ns=latency["loaded_latency_ns"] if run.hits else None,
         latency_parts=latency["latency_parts"] if run.hits else [],
         **(describe_latency(run) | ledger.totals()),
+        output_tokens_per_s=throughput.get("decode_tokens_per_s"),
+        expected_error=expected_error(layout),
         gpu_hours=ledger.bill.gpu_hours,
         cost_parts=ledger.cost_parts(),
         accounts=ledger.accounts(),
         node_time_s=ledger.time._asdict(),
-        throughput=ledger.throughput(),
+        throughput=throughput,
         classes=describe_classes(run),
         budgets=budgets,
         budgets_met=all(row["met"] for row in budgets),
@@ -86,6 +114,7 @@ def describe_run(
         observed=None,
         calibration=None,
         explorer=None,
+        requests=request_table(run),
     )
 
 
@@ -99,8 +128,7 @@ def run_warnings(run: SimulationRun, tiers: list[TierRow], earlier: Iterable[Res
 def _concerns(run: SimulationRun, tiers: list[TierRow]) -> Iterator[tuple[str, str]]:
     requests, workload = run.outcome.requests, run.layout.workload
     if requests is not None:
-        params = run.layout.decode.params
-        room_blocks = sum(tier.capacity for tier in params.tiers[: params.gpu_tiers])
+        room_blocks = gpu_blocks(run.layout.decode.params)
         if oversized := int(((requests["kv_blocks"] > room_blocks) & ~run.outcome.is_refused).sum()):
             text = f"{oversized:,} requests are larger than HBM. An engine would refuse them; here each runs alone."
             yield "requests-exceed-hbm", text
@@ -131,6 +159,6 @@ def _concerns(run: SimulationRun, tiers: list[TierRow]) -> Iterator[tuple[str, s
         if skipped := row["steps_not_written"]:
             reason = f"its writes were over {WRITE_BACKLOG_LIMIT_S:g} s behind"
             yield "writes-skipped", f"{tier.name} took nothing from {skipped:,} steps, as {reason}."
-    for number, link in enumerate(run.layout.links):
+    for number, link in enumerate(run.links):
         if run.link_busy_s(number) == run.duration_s and scored_duration_s(workload):
             yield "link-saturated", f"The link of {link.name} cannot keep up, and the fleet is billed until it is done."

@@ -2,8 +2,8 @@
 
 from typing import TypedDict
 
-from mrc.fleet.rows import BudgetRow, ClassRow, CostPart, LinkRow, Misses, TierRow, WindowRow
-from mrc.results import Result, Row, Table
+from mrc.fleet.rows import BudgetRow, ClassRow, CostPart, LinkRow, Misses, NodeGroupRow, TierRow, WindowRow
+from mrc.results import LargeTable, Result, Row, Table
 from mrc.warnings import ResultWarning
 
 
@@ -70,24 +70,45 @@ class SimulationResult(FleetResult):
     total: int
     hit_ratio: float | None
     unserved: int
+    refused_requests: int
+    preempted_requests: int
+    preemptions: int
+    recomputed_node_s: float
     quicker_to_recompute: int
     tiers: Table[TierRow]
     links: Table[LinkRow]
+    node_groups: Table[NodeGroupRow]
     misses: Misses
     miss_bytes_per_token: float | None
     duration_s: float | None
     overloaded: bool
     tipping_load: float | None
     misses_added_by_queueing: dict[str, int] | None
+    ttft_mean_s: float | None
     ttft_p50_s: float | None
     ttft_p90_s: float | None
     ttft_p99_s: float | None
+    tpot_mean_s: float | None
+    tpot_p50_s: float | None
+    tpot_p90_s: float | None
+    tpot_p99_s: float | None
+    e2e_mean_s: float | None
+    e2e_p50_s: float | None
+    e2e_p90_s: float | None
+    e2e_p99_s: float | None
+    conversation_mean_s: float | None
+    conversation_p50_s: float | None
+    conversation_p90_s: float | None
+    conversation_p99_s: float | None
     token_p50_s: float | None
     token_p90_s: float | None
     token_p99_s: float | None
+    step_mean_s: float | None
     step_p50_s: float | None
     step_p90_s: float | None
     step_p99_s: float | None
+    output_tokens_per_s: float | None
+    expected_error: Row
     effective_latency_ns: float | None
     loaded_latency_ns: dict[str, float] | None
     latency_parts: Table[Row]
@@ -114,3 +135,5 @@ class SimulationResult(FleetResult):
     calibration: Calibration | None
     #: Only with --html.
     explorer: Row | None
+    #: What --requests-out writes. None for a trace of objects.
+    requests: LargeTable

@@ -5,19 +5,22 @@ from mrc.analysis.simulation.calibration import Calibrator, write_calibrated
 from mrc.analysis.simulation.describe import describe_run, explore_sizes
 from mrc.analysis.simulation.result import SimulationResult
 from mrc.analysis.simulation.what_if import explain_observed
-from mrc.fleet.latency import check_budgets
+from mrc.errors import MrcError
 from mrc.fleet.setup import FleetSetup
-from mrc.fleet.simulation import can_be_timed
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import SimulateOptions
 from mrc.warnings import ResultWarning
 
-_UNTIMED = ResultWarning("untimed", "Without times, requests are served one at a time, as with --untimed.")
+_UNTIMED = ResultWarning(
+    "untimed", "Without times, requests are served one at a time, as with --untimed. Give --rate or --clients."
+)
 
 
 def simulate_fleet(options: SimulateOptions) -> SimulationResult:
     setup, observed = FleetSetup(options), options.observed_hit_rate
     simulator = setup.prepare(trace := load_if_it_fits(options.trace, setup.read))
+    if options.requests_out and trace.kind != "prefix":
+        raise MrcError(f"--requests-out is for requests, and {trace.origin} is a trace of objects.")
     calibration, doubts = None, list[ResultWarning]()
     if options.calibrate is not None:
         engine, calibration, doubts = Calibrator(simulator).calibrate()
@@ -26,8 +29,7 @@ def simulate_fleet(options: SimulateOptions) -> SimulationResult:
         calibration["output"], setup.catalog.engines[engine.name] = options.fitted_catalog, engine
         # Some policies weigh blocks by the time of their prefill.
         simulator = setup.prepare(trace)
-    timed = not options.untimed and can_be_timed(simulator.workload)
-    check_budgets(setup.system, timed=timed)
+    timed = simulator.is_timed(untimed=options.untimed)
     run = simulator.run(setup.system, timed=timed, load=options.load_factor)
     warnings = simulator.warnings + doubts + [_UNTIMED] * (not timed and not options.untimed)
     if observed is None and simulator.workload.trace.has("cached_tokens"):

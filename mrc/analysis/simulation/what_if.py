@@ -13,6 +13,7 @@ from mrc.fleet.layout import Layout
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import link_use
+from mrc.fleet.work import prefill_node_s, prefill_weight
 from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.progress import task
 from mrc.results import ratio
@@ -35,9 +36,9 @@ def tipping_load(run: SimulationRun, ledger: Ledger) -> float | None:
         # What a step of objects takes does not depend on when it runs.
         busiest_s = np.bincount(run.outcome.ranks[run.scored], run.times.service_s).max()
         return ratio(run.load * span_s, float(busiest_s)) or None
-    if not span_s:
+    if not run.times.open_span_s:
         return None
-    link_uses = (link_use(run, link)[0] or 0 for link in range(len(run.layout.links)))
+    link_uses = (link_use(run, link)[0] or 0 for link in range(len(run.links)))
     use = max(ledger.work.useful_s / ledger.time.provisioned_s, *link_uses) * (run.duration_s or 0) / span_s
     low, high = (0.0, run.load) if run.is_overloaded else (run.load, math.inf)
     load, stride = run.load / max(use, 1 / _LOAD_RANGE[1]), _TIPPING_TOLERANCE * 0.99
@@ -54,11 +55,11 @@ def tipping_load(run: SimulationRun, ledger: Ledger) -> float | None:
 
 
 def misses_added_by_queueing(run: SimulationRun) -> dict[str, int] | None:
-    """Against the same requests on the same nodes, served one at a time."""
-    if run.outcome.requests is None or run.times is None:
+    """Against the same requests on the same nodes, served one at a time. Clients send them in another order."""
+    if run.outcome.requests is None or run.params.scheduling.clients:
         return None
     untimed = SimulationRun(run.layout, timed=False, load=run.load, placement=run.outcome.ranks)
-    added = (run.request_tokens - untimed.request_tokens)[~run.times.has_failed].sum(axis=(0, 2), dtype=np.int64)
+    added = (run.request_tokens - untimed.request_tokens)[run.is_served].sum(axis=(0, 2), dtype=np.int64)
     return {"top_tier": -int(added[0]), "recomputed": int(added[-1]), "untimed_hits": untimed.hits}
 
 
@@ -67,7 +68,8 @@ def by_hit_ratio(run: SimulationRun, ledger: Ledger) -> list[HitRatioRow]:
     work, missed = run.layout.work, run.counts[:, 1:].sum(axis=(0, 2))
     if work is None or not missed.sum():
         return []
-    inputs, shares, token_bytes = work.input_tokens, missed / missed.sum(), run.layout.node.model.kv_bytes_per_token
+    inputs, shares = run.served.input_tokens, missed / missed.sum()
+    token_bytes = run.layout.node.model.kv_bytes_per_token
     fetch_s = sum(
         share * read_time_s(tier.hardware, Traffic(token_bytes * tier.params.bytes_factor))
         for share, tier in zip(shares, run.layout.tiers[1:], strict=False)
@@ -75,7 +77,8 @@ def by_hit_ratio(run: SimulationRun, ledger: Ledger) -> list[HitRatioRow]:
     rows = []
     for hit_ratio in np.linspace(0, 1, 21).tolist():
         miss_ratio = 1 - hit_ratio
-        refill_s = float(work.prefill_s(inputs * (1 - miss_ratio * shares[-1])) + inputs.sum() * miss_ratio * fetch_s)
+        refill_s = prefill_node_s(run.layout, inputs * (1 - miss_ratio * shares[-1]), inputs)
+        refill_s += float(inputs.sum() * miss_ratio * fetch_s) * prefill_weight(run.layout)
         busy_s = refill_s + ledger.work.decode_s
         speed, stalled_share = ratio(int(run.output_tokens.sum()), busy_s), ratio(refill_s, busy_s)
         rows.append(HitRatioRow(hit_ratio=hit_ratio, output_tokens_per_node_s=speed, stalled_share=stalled_share))
