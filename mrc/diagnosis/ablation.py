@@ -9,6 +9,7 @@ from mrc.diagnosis.result import Evidence, Finding
 from mrc.fleet.costs import Ledger
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
+from mrc.fleet.work import prefill_node_s
 from mrc.jit.arrays import Array
 from mrc.pricing.bill import Bill, NodeTime, per_month
 from mrc.replay.scoring import scored_duration_s
@@ -33,10 +34,14 @@ class Ablation:
         self.findings: dict[str, Finding] = {}
         self.measured: dict[str, int] = {}
 
+    @property
+    def _duration_s(self) -> float | None:
+        """Clients set a pace of their own."""
+        return self.first.duration_s if self.system.scheduler.clients else scored_duration_s(self.first.workload)
+
     def saved_s(self, before: Array, after: Array) -> float:
-        work = self.first.layout.work
-        assert work is not None
-        before_s, after_s = (work.prefill_s(np.minimum(cached, work.input_tokens)) for cached in (before, after))
+        layout, inputs = self.first.layout, self.first.served.input_tokens
+        before_s, after_s = (prefill_node_s(layout, np.minimum(cached, inputs), inputs) for cached in (before, after))
         return before_s - after_s
 
     def remove(
@@ -75,16 +80,17 @@ class Ablation:
                 "tokens_lost": lost,
                 "share": ratio(lost, self.first.total),
                 "usd": usd,
-                "usd_per_month": per_month(usd, scored_duration_s(self.first.workload)),
+                "usd_per_month": per_month(usd, self._duration_s),
                 "is_upper_bound": False,
                 **details,
             }
 
 
 def replay(simulator: Simulator, system: System) -> SimulationRun:
-    """Routers go by load, so several nodes are replayed in time."""
+    """Routers go by load, so several ranks are replayed in time. So are clients, who set the order."""
     layout = simulator.lay_out(system)
-    return SimulationRun(layout, timed=layout.nodes > 1 and scored_duration_s(layout.workload) is not None)
+    is_routed = layout.params.ranks > 1 and scored_duration_s(layout.workload) is not None
+    return SimulationRun(layout, timed=is_routed or system.scheduler.clients is not None)
 
 
 def cache_hits(run: SimulationRun) -> int:

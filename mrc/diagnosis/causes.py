@@ -17,6 +17,7 @@ from mrc.diagnosis.result import CheckedCause, Evidence, Finding
 from mrc.diagnosis.text import Log
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import link_use
+from mrc.fleet.work import prefill_weight
 from mrc.jit.arrays import Array
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload
 from mrc.progress import task
@@ -102,7 +103,9 @@ def _suspected_fork(ablation: Ablation) -> None:
         "or nonce stands there, up to all that follows is lost; unrelated prompts would look the same.",
         "Diagnose the text log to find out.",
     )
-    saved_s = float(ablation.first.layout.params.timing.marginal_s(behind_tokens, 0, 0))
+    saved_s = float(ablation.first.layout.params.timing.marginal_s(behind_tokens, 0, 0)) * prefill_weight(
+        ablation.first.layout
+    )
     evidence = Evidence(depth_tokens=depth, fan_out=fan_out, requests=fan_out, is_upper_bound=True)
     ablation.note("volatile-prefix", behind_tokens, saved_s, advice, **evidence)
 
@@ -139,13 +142,18 @@ def _short_ttl(ablation: Ablation) -> None:
 
 
 def _routing(ablation: Ablation) -> None:
-    nodes = ablation.run.layout.nodes
-    if nodes == 1 or (ablation.is_assumed and ablation.system.router == "sticky"):
+    """Where some nodes only prefill, theirs is the router that decides the hits."""
+    layout, system = ablation.run.layout, ablation.system
+    if layout.params.ranks == 1 or (ablation.is_assumed and system.router == "sticky"):
         return
-    systems = [ablation.system.changed(router=router, nodes=nodes) for router in ("kv-aware", "sticky")]
-    best = max(systems, key=lambda system: cache_hits(replay(ablation.simulator, system)))
-    message = f"The {ablation.system.router} router sends requests to nodes that do not hold their state."
-    ablation.remove("routing", (message, f"Use a {best.router} router, or a pool that all nodes share."), best)
+    key = "prefill_router" if layout.prefill else "router"
+    systems = {router: system.changed(nodes=layout.nodes, **{key: router}) for router in ("kv-aware", "sticky")}
+    best = max(systems, key=lambda router: cache_hits(replay(ablation.simulator, systems[router])))
+    places = "nodes" if layout.params.attention_ranks == 1 else "attention ranks"
+    message = (
+        f"The {system.prefill_router or system.router} router sends requests to {places} that do not hold their state."
+    )
+    ablation.remove("routing", (message, f"Use a {best} router, or a pool that all nodes share."), systems[best])
 
 
 def _one_hit_wonders(ablation: Ablation) -> None:

@@ -1,7 +1,7 @@
 """`mrc diagnose`."""
 
 from mrc.analysis import summary
-from mrc.analysis.simulation.describe import assumptions_of, explore_sizes
+from mrc.analysis.simulation.describe import assumptions_of, explore_sizes, rules_of
 from mrc.diagnosis.ablation import Ablation
 from mrc.diagnosis.assumed import assume_system
 from mrc.diagnosis.causes import find_causes
@@ -9,6 +9,7 @@ from mrc.diagnosis.locality import describe_locality
 from mrc.diagnosis.observed import describe_observed
 from mrc.diagnosis.result import DiagnosisResult
 from mrc.diagnosis.text import Log
+from mrc.fleet.caveats import service_warnings
 from mrc.fleet.latency import check_budgets
 from mrc.fleet.setup import FleetSetup
 from mrc.options.commands import DiagnoseOptions
@@ -30,12 +31,13 @@ def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
     if assumed and shows_reuse:
         text = f"No system was given, so this assumes {', '.join(assumed)}. Give --system or --tier for yours."
         warnings.append(ResultWarning("assumed-system", text))
-    ceiling = int(simulator.runner.reuse().seen_before[workload.first_scored_row :].sum())
+    seen_before = simulator.runner.reuse().seen_before[workload.first_scored_row :]
+    ceiling = int((seen_before[~run.is_refused] if run.is_refused.any() else seen_before).sum())
     return DiagnosisResult(
         trace=summary.describe_trace(workload, layout.scale),
-        rules=setup.rules.describe(workload) | {"ttl_s": system.ttl_s},
+        rules=rules_of(simulator, layout, timed=run.is_timed),
         assumptions=assumptions_of(layout, is_assumed=is_assumed),
-        warnings=warnings + layout.warnings,
+        warnings=warnings + layout.warnings + [found for found in service_warnings(run) if found.code == "refused"],
         hit_ratio=run.hit_ratio if shows_reuse else None,
         ceiling_hit_ratio=ratio(ceiling, run.total) if shows_reuse else None,
         findings=findings,

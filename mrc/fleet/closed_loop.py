@@ -16,6 +16,7 @@ class Waits(NamedTuple):
 
     #: -1 if it waits for no reply.
     awaited: Array
+    logged_s: Array
     offset_s: Array
     think_s: Array
     #: It is sent at its logged time, and so whether or not the fleet keeps up.
@@ -29,7 +30,7 @@ class Waits(NamedTuple):
         awaited[arrivals.waiters] = np.repeat(np.arange(len(arrivals.offsets) - 1), np.diff(arrivals.offsets))
         awaited[awaited >= count] = -1
         is_open = (awaited < 0) & (params.scheduling.clients is None)
-        return cls(awaited, arrivals.sends["offset_s"], arrivals.sends["think_s"], is_open)
+        return cls(awaited, logged_s, arrivals.sends["offset_s"], arrivals.sends["think_s"], is_open)
 
     def earliest_ends_s(self, takes_s: Array) -> Array:
         """From the start of each request's client, if it `takes_s`. Each round doubles the turns that are summed."""

@@ -98,8 +98,8 @@ class SimulationRun:
                 # It may wait again, for the fabric and for room on a node that decodes.
                 start_s = np.maximum(start_s, first_s - requests["overhead_s"] - service_s)
             start_s = np.where(is_done, start_s, np.where(self.is_refused, arrival_s, end_s))
-            has_failed, is_open = requests["state"] == FAILED, Waits.of(self.params, workload).is_open[self.scored]
-            logged_s = logged_s if workload.time_us is None else workload.time_us[self.scored] / 1e6 / self.load
+            has_failed, waits = requests["state"] == FAILED, Waits.of(self.params, workload)
+            logged_s, is_open = waits.logged_s[self.scored] / self.load, waits.is_open[self.scored]
         elif outcome.accesses is not None and self.is_timed:
             start_s, end_s = outcome.accesses.starts_s[self.scored], outcome.accesses.ends_s[self.scored]
             arrival_s = logged_s = arrival_s if outcome.accesses.has_times else start_s

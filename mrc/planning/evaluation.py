@@ -6,7 +6,7 @@ import numpy as np
 
 from mrc.fleet.caveats import service_warnings
 from mrc.fleet.costs import Ledger
-from mrc.fleet.latency import describe_budgets
+from mrc.fleet.latency import describe_budgets, describe_latency
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import describe_tiers, wears_out
 from mrc.jit.arrays import Array
@@ -54,11 +54,12 @@ class Plan(Evaluation):
 def busiest_hour(run: SimulationRun) -> Array | None:
     """The scored requests of the hour with the most tokens, in a trace of two hours or more."""
     arrival_s = run.outcome.arrivals_s[run.scored]
-    if arrival_s[-1] - arrival_s[0] < 2 * _HOUR_S:
+    if np.ptp(arrival_s) < 2 * _HOUR_S:
         return None
     tokens = sum(run.workload.trace.numbers(name, np.int64)[run.scored] for name in ("input_tokens", "output_tokens"))
-    before = np.append(0, np.cumsum(tokens))
-    start_s = arrival_s[np.argmax(before[np.searchsorted(arrival_s, arrival_s + _HOUR_S)] - before[:-1])]
+    order = np.argsort(arrival_s, kind="stable")
+    sent_s, before = arrival_s[order], np.append(0, np.cumsum((tokens * ~run.is_refused)[order]))
+    start_s = sent_s[np.argmax(before[np.searchsorted(sent_s, sent_s + _HOUR_S)] - before[:-1])]
     return np.asarray((arrival_s >= start_s) & (arrival_s < start_s + _HOUR_S))
 
 
@@ -70,7 +71,8 @@ def evaluate(run: SimulationRun) -> Evaluation:
     budgets += [] if hour is None else [(row, " in the busiest hour") for row in describe_budgets(run, hour)]
     broken = [f"the {row['measure']} budget of {row['class']}{when}" for row, when in budgets if not row["met"]]
     # Traffic that goes on leaves the drives no rest while the last replies end.
-    pace = ratio(run.duration_s, scored_duration_s(run.workload)) or 1
+    sent_s, logged_s = float(np.ptp(run.outcome.arrivals_s[run.scored])), scored_duration_s(run.workload) or 0
+    pace = ratio(run.duration_s, sent_s if layout.system.scheduler.clients else min(sent_s, logged_s)) or 1
     for tier, row in zip(layout.tiers, tiers, strict=True):
         if wears_out(tier.hardware, row | {"drive_writes_per_day": (row["drive_writes_per_day"] or 0) * pace}):
             broken.append(f"the endurance of {tier.name}")
@@ -78,12 +80,15 @@ def evaluate(run: SimulationRun) -> Evaluation:
         nodes=layout.nodes,
         gpu=layout.node.gpu.name,
         gpus=layout.node.gpu_count,
+        prefill_nodes=layout.system.prefill_nodes,
+        prefill_gpus=layout.prefill.node.gpu_count if layout.prefill else None,
         router=layout.system.router,
         tiers=tiers,
         hit_ratio=run.hit_ratio,
         ttft_p50_s=run.latency_s(50),
         ttft_p99_s=p99_s,
         busiest_hour_ttft_p99_s=hour_p99_s,
+        conversation_mean_s=describe_latency(run)["conversation_mean_s"],
         overloaded=run.is_overloaded,
         usd=bill.usd,
         usd_per_mtok=bill.usd_per_mtok,

@@ -10,9 +10,10 @@ import numpy as np
 from mrc.analysis import summary
 from mrc.analysis.caveats import length_warnings
 from mrc.analysis.over_time import Windows
-from mrc.analysis.simulation.describe import assumptions_of
+from mrc.analysis.simulation.describe import assumptions_of, rules_of
 from mrc.curves.lifetimes import ttl_keeping_s
 from mrc.errors import MrcError, unknown_name
+from mrc.fleet.caveats import expected_error
 from mrc.fleet.latency import check_budgets
 from mrc.fleet.setup import FleetSetup, Simulator
 from mrc.ingest.footprint import load_if_it_fits
@@ -59,6 +60,8 @@ def plan_fleet(options: PlanOptions) -> tuple[PlanResult, "Planner"]:
     with task("Replaying fleets") as advance:
         progress = options.progress or advance
         search = Search(simulator, lambda: progress(next(replays), None), exhaustive=options.exhaustive)
+        if not len(search.bounds.input_tokens):
+            raise MrcError("--max-context refuses every request, which leaves nothing to plan for.")
         planner = Planner(search, space, options)
         return planner.describe(bought), planner
 
@@ -88,7 +91,7 @@ def _prepare(setup: FleetSetup, trace: Trace) -> Simulator:
     simulator = setup.prepare(trace)
     assert isinstance(simulator.workload, PrefixWorkload)
     blocks = simulator.workload.steps
-    if not scored_duration_s(simulator.workload):
+    if not (scored_duration_s(simulator.workload) or setup.system.scheduler.clients):
         raise MrcError(f"a plan needs to know how fast requests come, and {trace.origin} does not say. Give --rate.")
     if not blocks.input_tokens[simulator.workload.scored_steps].any():
         raise MrcError(f"{trace.origin} has no input tokens to plan for.")
@@ -137,7 +140,7 @@ class Planner:
         checks, is_checked = SensitivityChecks(search, best, target_s), self._options.trust and is_met
         return PlanResult(
             trace=summary.describe_trace(layout.workload, layout.scale),
-            rules=search.setup.rules.describe(layout.workload),
+            rules=rules_of(search.simulator, layout, timed=True),
             assumptions=assumptions_of(layout),
             target={"ttft_p99_s": None if target_s == math.inf else target_s, "is_knee": not self._options.ttft_p99_s},
             meets_target=is_met,
@@ -149,6 +152,7 @@ class Planner:
             saving=saving,
             settings=settings_for(layout),
             search={"replays": search.replays, "sizes": self._space.sizes, "settings": self._space.settings},
+            expected_error=expected_error(layout),
             next_tib=checks.next_tib() if is_checked else [],
             stress=checks.growth(rival) + checks.faults() if is_checked else [],
             prices=checks.prices() if is_checked else [],

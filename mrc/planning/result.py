@@ -13,12 +13,15 @@ class FleetRow(TypedDict):
     nodes: int
     gpu: str
     gpus: int
+    prefill_nodes: int
+    prefill_gpus: int | None
     router: str
     tiers: list[TierRow]
     hit_ratio: float | None
     ttft_p50_s: float | None
     ttft_p99_s: float
     busiest_hour_ttft_p99_s: float | None
+    conversation_mean_s: float | None
     overloaded: bool
     usd: float | None
     usd_per_mtok: float | None
@@ -99,6 +102,7 @@ class PlanResult(FleetResult):
     saving: dict[str, float | None] | None
     settings: Table[EngineSettings]
     search: Row
+    expected_error: Row
     # The sensitivity checks. They are empty with --no-trust, or if no fleet meets the target.
     next_tib: Table[NextTib]
     stress: Table[StressCase]

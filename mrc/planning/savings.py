@@ -40,7 +40,8 @@ def pay_back(baseline: Plan, best: Plan, purchase: Mapping[str, float]) -> dict[
 
     def amounts(figures: FleetRow) -> dict[str, float]:
         sizes_gb = {tier["name"]: (tier["capacity_bytes"] or 0) * tier["instances"] / GB for tier in figures["tiers"]}
-        return sizes_gb | {"gpu": figures["nodes"] * figures["gpus"]}
+        prefill_gpus = figures["prefill_nodes"] * (figures["prefill_gpus"] or 0)
+        return sizes_gb | {"gpu": figures["nodes"] * figures["gpus"] + prefill_gpus}
 
     before, after = amounts(baseline.figures), amounts(best.figures)
     before["gpu"] *= baseline.figures["gpu"] == best.figures["gpu"]

@@ -46,7 +46,8 @@ def _anchor(nodes: int) -> int:
 
 class Search:
     def __init__(self, simulator: Simulator, on_replay: Callable[[], None], *, exhaustive: bool = False) -> None:
-        self.simulator, self.setup, self.bounds = simulator, simulator.setup, Bounds(simulator.runner)
+        self.simulator, self.setup = simulator, simulator.setup
+        self.bounds = Bounds(simulator.runner, self.setup.system.scheduler)
         self._on_replay, self._exhaustive, self.was_cut_short = on_replay, exhaustive, False
         self.layout = lru_cache(_LAYOUTS_KEPT)(self._layout)
         self.arguments, options, catalog = cache(self._arguments), self.setup.options, self.setup.catalog
@@ -199,15 +200,19 @@ class Search:
         if (key := (layout.node.gpu.name, nodes, room)) not in self._ideals:
             in_gpu = layout.params.tiers[: layout.params.gpu_tiers]
             top = replace(in_gpu[-1], policy=LRU, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu))
+            front_nodes = layout.system.prefill_nodes or nodes
             shared = TierParams(
                 LRU,
                 max(room, 1),
                 top.route,
                 WRITE_THROUGH,
-                sharing_ranks=nodes * layout.params.attention_ranks,
+                sharing_ranks=front_nodes * layout.params.attention_ranks,
                 router_credit=1,
             )
-            ideal = replace(layout.params, nodes=nodes, tiers=(top, shared), top_tiers=1, gpu_tiers=1)
+            ideal = replace(layout.params, nodes=front_nodes, tiers=(top, shared), top_tiers=1, gpu_tiers=1)
+            if ideal.decode:
+                decode = replace(ideal.decode, nodes=nodes, router=RouterParams("least-loaded"), placement=None)
+                ideal = replace(ideal, decode=decode)
             run = SimulationRun(layout, timed=True, params=replace(ideal, router=RouterParams("topology-aware")))
             self._ideals[key] = math.inf if run.is_overloaded else run.latency_s(99) or 0.0
             self._on_replay()

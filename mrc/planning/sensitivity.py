@@ -8,6 +8,7 @@ import numpy as np
 from mrc.catalog.system import System
 from mrc.catalog.systems import with_every_tier, with_tier
 from mrc.fleet.layout import Layout
+from mrc.fleet.routing import parse_router
 from mrc.fleet.setup import Simulator
 from mrc.planning.evaluation import Evaluation, Plan, evaluate
 from mrc.planning.result import NextTib, Opportunity, OtherGpu, PriceCase, StressCase
@@ -36,6 +37,11 @@ class SensitivityChecks:
         self._simulator, self._catalog, self._workload = search.simulator, search.setup.catalog, search.bounds.workload
         self._space, self._layout = best.candidate.space, search.layout(best.candidate)
         self._system, self._seed = self._layout.system, search.setup.rules.seed
+        self._clients, self._is_recorded = (
+            self._system.scheduler.clients,
+            parse_router(self._system.router).name == "recorded",
+        )
+        self._duration_s = (best.bill.duration_s or 0.0) if self._clients else search.bounds.duration_s
 
     def _evaluate(self, system: System, simulator: Simulator | None = None) -> Evaluation:
         return evaluate(self._search.run(system, simulator))
@@ -71,7 +77,7 @@ class SensitivityChecks:
         tier = next(tier for tier in run.layout.tiers if tier.name == name)
         saved = Bill(self._layout.node, NodeTime(before["work_node_s"] - after["work_node_s"]), ownership=None)
         saved_usd, wear_usd = (
-            (per_month(usd, self._search.bounds.duration_s) or 0.0) / tier.instances
+            (per_month(usd, self._duration_s) or 0.0) / tier.instances
             for usd in (saved.usd, (after["cost_parts"]["wear"] or 0.0) - (before["cost_parts"]["wear"] or 0.0))
         )
         # Wear is further drives, so it goes with the price.
@@ -98,7 +104,7 @@ class SensitivityChecks:
         return rows
 
     def growth(self, rival: Plan | None) -> list[StressCase]:
-        """Conversations are copied. Shared tiers grow with them, and so do the nodes until the target is met."""
+        """Conversations are copied. Clients, shared tiers and prefill nodes grow with them, and nodes as needed."""
         workload, layouts, rows = self._workload, {"plan": self._layout}, []
         if rival and rival.figures is not self._best.figures:
             layouts["HBM only, KV router"] = self._search.layout(rival.candidate)
@@ -111,7 +117,9 @@ class SensitivityChecks:
         return rows
 
     def _grown(self, layout: Layout, factor: int, simulator: Simulator) -> Evaluation:
-        system = layout.system if layout.nodes > 1 else layout.system.changed(router="kv-aware")
+        system = layout.system if layout.params.ranks > 1 else layout.system.changed(router="kv-aware")
+        scheduler = system.scheduler.changed(clients=self._clients and self._clients * factor)
+        system = system.changed(scheduler=scheduler, prefill_nodes=system.prefill_nodes * factor)
         for tier in layout.tiers:
             if tier.hardware.scope == "fleet" and tier.capacity:
                 system = with_tier(system, self._catalog, tier.name, tier.capacity.amount * factor)
@@ -127,11 +135,11 @@ class SensitivityChecks:
 
     def faults(self) -> list[StressCase]:
         workload, nodes, rows = self._workload, self._layout.nodes, []
-        if nodes > 1 and self._layout.placement is None:
+        if nodes > 1 and not self._is_recorded:
             rows.append(self._row("One node lost", self._evaluate(self._system.changed(nodes=nodes - 1))))
         elif nodes == 1:
             rows.append({"case": "One node lost", "nodes": 0, "ttft_p99_s": None, "meets_target": False})
-        if not workload.trace.has("time_s") or self._layout.placement is not None:
+        if not workload.trace.has("time_s") or self._clients or self._is_recorded:
             return rows
         at_s = float(np.median(workload.trace.numbers("time_s", np.float64)[workload.scored_steps]))
         for name, copies in (("No rollout", None), ("Prompt rollout", 0), ("Prompt rollout, warmed", nodes)):
@@ -148,7 +156,7 @@ class SensitivityChecks:
 
     def resampled(self) -> Row | None:
         """Conversations drawn with replacement."""
-        if self._layout.placement is not None:
+        if self._is_recorded:
             return None
         conversations, random = self._workload.lineage.conversations, np.random.default_rng(self._seed)
         count, samples = int(conversations.max()) + 1, []
@@ -168,7 +176,7 @@ class SensitivityChecks:
     def opportunity(self) -> Opportunity:
         """The plan's hardware under a policy that no engine ships, with as few nodes as then meet the target."""
         system = with_every_tier(self._system, policy=_UNSHIPPED_POLICY)
-        found, can_shrink = self._evaluate(system), self._layout.placement is None and self._space.nodes is None
+        found, can_shrink = self._evaluate(system), not self._is_recorded and self._space.nodes is None
         while can_shrink and (nodes := found.figures["nodes"]) > 1:
             fewer = self._evaluate(system.changed(nodes=min(nodes - 1, round(0.97 * nodes))))
             if not fewer.meets(self._target_s):
@@ -202,7 +210,7 @@ class SensitivityChecks:
         if not (slow := [name for name in large if self._catalog.tier(name).path != "next-tier"]):
             return []
         text = (
-            f"The trace is too short to value {' or '.join(slow)}: in {format_duration(self._search.bounds.duration_s)}"
+            f"The trace is too short to value {' or '.join(slow)}: in {format_duration(self._duration_s)}"
             f" it makes {format_bytes(whole_bytes)}, which fills the smallest such tier less than four times. Reuse "
             "that is slower than the trace is not seen, so slow tiers are undervalued."
         )

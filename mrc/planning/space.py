@@ -76,6 +76,11 @@ class Candidate(NamedTuple):
     policy: str | None = None
     ttl: str | None = None
 
+    @property
+    def has_routing(self) -> bool:
+        base = self.space.base
+        return max(self.nodes, base.prefill_nodes, base.attention_dp or 1, base.prefill_attention_dp or 1) > 1
+
     def outer_tiers(self) -> list[str]:
         """Its caches outside the GPUs."""
         outer = (tier for tier in self.space.base.tiers if not tier.hardware.is_in_gpu)
@@ -86,7 +91,7 @@ class Candidate(NamedTuple):
         """The values that can make a difference to it."""
         values, tiers = self.space.settings.get(setting, (None,)), self.outer_tiers()
         if setting == "router":
-            return values if self.nodes > 1 else values[-1:]
+            return values if self.has_routing else values[-1:]
         if setting == "write" and "pool" in tiers and len(values) > 1:
             return tuple(value for value in values if value != "write-back")
         # At a fixed size, a TTL can pay only by saving writes to a drive.

@@ -21,7 +21,9 @@ def describe(result: PlanResult) -> Page:
     return Page(
         title="Capacity plan",
         subject=describe_subject(result.trace, result.rules),
-        answers=[text for say in (_recommendation, _saving, _confidence, _opportunity) for text in say(result)],
+        answers=[
+            text for say in (_recommendation, _saving, _confidence, _opportunity, _accuracy) for text in say(result)
+        ],
         tables=[table(result) for table in (_comparison, _frontier, _next_tib, _stress, _prices, _other_gpus)],
         basis=f"Times and costs are modelled, with whole nodes paid for, busy or idle: {node}.",
         headlines=_headlines(result),
@@ -41,8 +43,9 @@ def _storage_of(fleet: FleetRow) -> str:
 
 def _fleet_of(fleet: FleetRow) -> str:
     nodes = fleet["nodes"]
-    routed = f", {fleet['router']} routing" if nodes > 1 else ""
-    return f"{counted(nodes, 'node')} of {fleet['gpus']} x {fleet['gpu']}, {_storage_of(fleet)}{routed}"
+    routed = f", {fleet['router']} routing" if max(nodes, fleet["prefill_nodes"]) > 1 else ""
+    prefill = f" and {fleet['prefill_nodes']:,} of {fleet['prefill_gpus']} to prefill" * bool(fleet["prefill_nodes"])
+    return f"{counted(nodes, 'node')} of {fleet['gpus']} x {fleet['gpu']}{prefill}, {_storage_of(fleet)}{routed}"
 
 
 def _recommendation(result: PlanResult) -> list[str]:
@@ -63,7 +66,14 @@ def _recommendation(result: PlanResult) -> list[str]:
         )
     if best["busiest_hour_ttft_p99_s"] is not None:
         found.append(f"In the busiest hour, p99 is {format_duration(best['busiest_hour_ttft_p99_s'])}.")
+    if best["conversation_mean_s"] and result.rules["arrivals"] != "logged":
+        took, before = (format_duration(fleet["conversation_mean_s"] or 0) for fleet in (best, result.baseline))
+        found.append(f"Turns wait for replies, and a conversation takes {took} on average (baseline: {before}).")
     return found
+
+
+def _accuracy(result: PlanResult) -> list[str]:
+    return [result.expected_error["summary"]]
 
 
 def _saving(result: PlanResult) -> list[str]:

@@ -27,10 +27,10 @@ _HEADLINES += [("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_mo
 
 
 def describe(result: SimulationResult) -> Page:
-    tables = [tier_table(result), link_table(result), _miss_table(result), _cost_table(result)]
+    tables = [tier_table(result), link_table(result), _group_table(result), _miss_table(result), _cost_table(result)]
     tables += [_account_table(result), _class_table(result), _budget_table(result["budgets"]), _observed_table(result)]
     tables += [_calibration_table(result)]
-    sayings = _calibration, _hits, _latency, _load, _money, _work, _budgets, _observed
+    sayings = _calibration, _hits, _latency, _sending, _load, _money, _work, _budgets, _observed, _accuracy
     node = describe_node(result.assumptions)
     return Page(
         title="Fleet simulation",
@@ -44,8 +44,12 @@ def describe(result: SimulationResult) -> Page:
 
 def _describe_fleet(result: SimulationResult) -> str:
     nodes, tiers = result.nodes, [" ".join(filter(None, (tier["size"], tier["name"]))) for tier in result["tiers"]]
-    routed = f" behind a {result.assumptions['router']} router" if nodes > 1 else ""
-    return f"{counted(nodes, 'node')}{routed}, with {listed(tiers)}"
+    prefill, ranks = result.assumptions["prefill"], result.assumptions["attention_dp"]
+    text = counted(nodes, "node") + f" of {ranks} attention ranks" * (ranks > 1)
+    text += f" behind a {result.assumptions['router']} router" * (nodes * ranks > 1)
+    if prefill:
+        text += f" to decode, and {prefill['nodes']:,} of {counted(prefill['gpus'], 'GPU')} to prefill"
+    return f"{text}, with {listed(tiers)}"
 
 
 def _calibration(result: SimulationResult) -> list[str]:
@@ -74,7 +78,7 @@ def _hits(result: SimulationResult) -> list[str]:
 
 
 def _latency(result: SimulationResult) -> list[str]:
-    names = {"ttft": "First token", "token": "Each further token", "step": "A step"}
+    names = {"ttft": "First token", "tpot": "Each further token", "step": "A step"}
     found = [
         f"{label}: p50 {format_duration(result[f'{name}_p50_s'])}, p99 {format_duration(result[f'{name}_p99_s'])}."
         for name, label in names.items()
@@ -83,10 +87,35 @@ def _latency(result: SimulationResult) -> list[str]:
     return [" ".join(found)] if found else []
 
 
+def _sending(result: SimulationResult) -> list[str]:
+    """A slow fleet slows a closed loop down, and TTFT does not show that."""
+    if result.conversation_p50_s is None or (result.rules["arrivals"] == "logged" and not result.rules["clients"]):
+        return []
+    sent = {
+        "logged": "Turns are sent at their logged times",
+        "think": "Turns with a think time wait for the reply before them",
+        "closed": "Turns wait for the reply before them",
+    }[result.rules["arrivals"]]
+    clients = f", from {counted(result.rules['clients'], 'client')}" if result.rules["clients"] else ""
+    p50, p99 = format_duration(result.conversation_p50_s), format_duration(result["conversation_p99_s"])
+    return [f"{sent}{clients}. A whole conversation: p50 {p50}, p99 {p99}."]
+
+
+def _accuracy(result: SimulationResult) -> list[str]:
+    """A calibration has errors of its own."""
+    return [] if result.calibration else [result.expected_error["summary"]]
+
+
 def _load(result: SimulationResult) -> list[str]:
     found = ["Overloaded."] * result.overloaded
     if result.tipping_load is not None:
         found.append(f"It tips over at about {result.tipping_load:.2g} times the trace's rate.")
+    if result.refused_requests:
+        found.append(f"Refused: {counted(result.refused_requests, 'request')}.")
+    if result.preempted_requests:
+        found.append(
+            f"Preempted: {counted(result.preempted_requests, 'request')}, {counted(result.preemptions, 'time')}."
+        )
     if (added := result.misses_added_by_queueing) and added["recomputed"] > 0:
         found.append(f"Queueing and running requests added {spoken(added['recomputed'])} recomputed tokens.")
     return [" ".join(found)] if found else []
@@ -153,6 +182,17 @@ def link_table(result: SimulationResult | Row) -> PageTable:
     columns += [("Per output token", "bytes_per_output_token"), "mean_use", "peak_use"]
     columns += [("Joules", "joules", format_number)]
     return PageTable.of("Links", result["links"], columns)
+
+
+def _group_table(result: SimulationResult) -> PageTable:
+    columns: list[Column] = [
+        "role",
+        "nodes",
+        ("GPUs each", "gpus"),
+        ("Busy", "busy_share"),
+        ("Stalled", "stalled_share"),
+    ]
+    return PageTable.of("Nodes", result["node_groups"] * (len(result["node_groups"]) > 1), columns)
 
 
 def _miss_table(result: SimulationResult) -> PageTable:
