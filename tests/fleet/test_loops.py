@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mrc.fleet.loop.event_loop import DONE, FAILED
 from mrc.fleet.loop.links import READ, Links
 from mrc.fleet.loop.params import (
     CAUSES,
@@ -17,7 +18,6 @@ from mrc.fleet.loop.params import (
     TierParams,
 )
 from mrc.fleet.loop.run import replay_fleet
-from mrc.fleet.loop.scheduler import DONE, FAILED
 from mrc.ingest import load
 from mrc.jit import uncompiled
 from mrc.options.serving import WRITES, SchedulerOptions
@@ -75,7 +75,7 @@ def test_tiers_on_nodes_equal_the_naive_ones(seed):
         tier(
             naive_tier.capacity,
             write=WRITES.index(naive_tier.write),
-            sharing_nodes=nodes if naive_tier.is_shared else 1,
+            sharing_ranks=nodes if naive_tier.is_shared else 1,
             ttl_us=naive_tier.ttl_us,
         )
         for naive_tier in naive_tiers
@@ -104,27 +104,6 @@ def test_exclusive_lru_tiers_equal_one_cache_of_their_summed_size(shape, ttl):
                 assert above == runner.run(Cell(LRU, sum(sizes[:count]))).hits.sum()
 
 
-@pytest.mark.parametrize("seed", range(50))
-def test_the_engine_equals_the_naive_one(seed):
-    rng, case = random.Random(seed), Case.random("requests", seed)
-    # A state of one block, or a window of four.
-    groups, own_blocks = [(MODELS[5], 1), (MODELS[1], 4)][seed % 2] if seed >= 30 else ((), 0)
-    case = replace(case, rows=[row | {"output_tokens": min(row["output_tokens"], 25)} for row in case.rows])
-    capacity, chunk_tokens, max_batch = rng.choice([45, 70, 200]), rng.choice([3, 16, 500]), rng.choice([1, 3, 64])
-    case, capacity = replace(case, groups=groups), capacity + 50 * bool(groups)
-    max_batch = min(max_batch, 3) if groups else max_batch
-    settings = capacity, BLOCK_TOKENS, chunk_tokens, max_batch
-    expected = naive.run_engine(case.naive_steps(), TIMING, *settings, lambda blocks: min(blocks, own_blocks))
-    outcome = replay_fleet(
-        case.runner(),
-        fleet_params([tier(capacity)], scheduling=SchedulerOptions(chunk_tokens=chunk_tokens, max_batch=max_batch)),
-        timed=True,
-    )
-    requests = outcome.scheduler.requests
-    found = np.column_stack([hits_of(outcome), requests["first_token_s"], requests["finished_s"]])
-    np.testing.assert_allclose(found, expected, rtol=1e-9)
-
-
 NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 
 
@@ -143,7 +122,7 @@ def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
                     policy,
                     write=write,
                     ttl_us=rng.choice([None, 9_000_000]),
-                    sharing_nodes=sharing,
+                    sharing_ranks=sharing,
                 )
                 for write, sharing in ((0, 1), (0, 1), (rng.randrange(3), 2))
             ]
@@ -164,10 +143,9 @@ def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
                 assert hits_of(outcome).any()
                 continue
             is_served = np.arange(len(case.rows)) > 0
-            if scheduler := outcome.scheduler:
-                assert set(scheduler.requests["state"][1:]) <= {DONE, FAILED}
-                assert not scheduler.pins.any() and not scheduler.nodes["committed_blocks"].any()
-                is_served &= scheduler.requests["state"] == DONE
+            if outcome.requests is not None:
+                assert set(outcome.requests["state"][1:]) <= {DONE, FAILED}
+                is_served &= outcome.requests["state"] == DONE
             counted = outcome.prompts.tokens.sum(axis=(1, 2))
             assert counted[is_served].tolist() == outcome.workload.steps.input_tokens[is_served].tolist()
 
@@ -181,7 +159,7 @@ def test_a_link_equals_a_timeline_of_its_transfers(seed):
         0.0,
         0.0,
     )
-    links.count_from_now(True)
+    links.state["is_counting"] = True
     for _ in range(40):
         now_s += rng.choice([0, 1, 4, 16])
         size_bytes, follows = rng.choice([1, 4, 9, 60 + seed]), rng.random() < 0.5

@@ -68,7 +68,7 @@ def test_a_fleet_does_not_depend_on_slices(shortest_slices, shape, timed):
     def counts():
         outcome = replay_fleet(Case.random(shape, 1).runner(), fleet, timed=timed)
         by_row = outcome.prompts.tokens if outcome.prompts else outcome.accesses.ends_s
-        times = outcome.scheduler.requests if outcome.scheduler else outcome.nodes
+        times = outcome.ranks if outcome.requests is None else outcome.requests
         return [array.tolist() for array in (by_row, times, outcome.tiers, outcome.links.lanes)]
 
     with uncompiled():

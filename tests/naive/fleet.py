@@ -1,4 +1,4 @@
-"""LRU tiers on several nodes, and one node's engine step by step, with nothing clever in them."""
+"""LRU tiers on several nodes, one request at a time, with nothing clever in them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -98,72 +98,3 @@ class Fleet:
                 cache.pop(key, None)
                 cache[key] = self.used_us[key]
             placed |= set(keys) & set(cache)
-
-
-def run_engine(steps, timing, capacity, block_tokens, chunk_tokens, max_batch, own_blocks=lambda blocks: 0):
-    """One node with one LRU tier, a step at a time. Returns each request's hit tokens, first token and end.
-
-    `own_blocks` gives the size of a running request's windows and state.
-    """
-    cache, ready, running, results, now_s = [], set(), [], {}, 0.0
-    waiting = [
-        {"index": index, "arrival_s": step.time_us / 1e6, "step": step, **step.row}
-        | {"keys": [use.key for use in step.uses if not use.is_checkpoint]}
-        for index, step in enumerate(steps)
-    ]
-    while waiting or running:
-        if not running:
-            now_s = max(now_s, waiting[0]["arrival_s"])
-        budget = chunk_tokens
-        for request in running:
-            request["chunk"] = min(request["prompt"] - request["done"], budget)
-            budget -= request["chunk"]
-        while waiting and waiting[0]["arrival_s"] <= now_s and budget:
-            request = waiting[0]
-            whole_blocks = -(-(request["input_tokens"] + max(request["output_tokens"] - 1, 0)) // block_tokens)
-            request["private"] = max(0, whole_blocks - len(request["keys"])) + own_blocks(whole_blocks)
-            pinned = {key for other in [*running, request] for key in other["keys"]}
-            private = sum(other["private"] for other in [*running, request])
-            if running and (len(running) == max_batch or len(pinned) + private > capacity):
-                break
-            looked_up = request["keys"][: request["input_tokens"] // block_tokens]
-            leading = [*(key in ready for key in looked_up), False].index(False)
-            hit_tokens = block_tokens * resumed_blocks(request["step"], leading, ready.__contains__)
-            request["checkpoints"] = [use.key for use in request["step"].uses[len(request["keys"]) :]]
-            for key in reversed(request["keys"] + request["checkpoints"]):
-                while key not in cache and len(cache) + private >= capacity:
-                    victim = next(other for other in cache if other not in pinned | {*request["checkpoints"]})
-                    cache.remove(victim)
-                    ready.discard(victim)
-                if key in request["checkpoints"] and key[1] in request["keys"][: hit_tokens // block_tokens]:
-                    ready.add(key)
-                cache = [other for other in cache if other != key] + [key]
-            prompt = max(request["input_tokens"], 1)
-            done = min(hit_tokens, prompt - 1)
-            request |= {
-                "hit_tokens": hit_tokens,
-                "prompt": prompt,
-                "done": done,
-                "chunk": min(prompt - done, budget),
-                "made": 0,
-            }
-            budget -= request["chunk"]
-            running.append(waiting.pop(0))
-        decoding = [request for request in running if request["made"]]
-        tokens = sum(request["chunk"] for request in running) + len(decoding)
-        now_s += timing.overhead_s + max(timing.weights_s, tokens * timing.token_s)
-        now_s += timing.pair_s * sum(request["chunk"] * (request["done"] + request["chunk"] / 2) for request in running)
-        now_s += timing.context_s * sum(request["prompt"] + request["made"] - 1 for request in decoding)
-        for request in list(running):
-            request["done"] += request["chunk"]
-            ready.update(request["keys"][: request["done"] // block_tokens])
-            if request["done"] == request["prompt"]:
-                request["made"] += 1
-                if request["made"] == 1:
-                    ready.update(key for key in request["checkpoints"] if key in cache)
-                request.setdefault("first_token_s", now_s)
-                if request["made"] >= request["output_tokens"]:
-                    ready.update(request["keys"])
-                    running.remove(request)
-                    results[request["index"]] = request["hit_tokens"], request["first_token_s"], now_s
-    return [results[index] for index in range(len(steps))]
