@@ -57,7 +57,9 @@ def unlogged(case):
 @pytest.mark.parametrize("seed", range(90))
 def test_tiers_on_nodes_equal_the_naive_ones(seed):
     case = Case.random(SHAPES[seed % 2], seed, scale=2) if seed < 60 else Case.with_checkpoints(seed)
-    rng, case = random.Random(seed), unlogged(case)
+    rng = random.Random(seed)
+    case = replace(unlogged(case), rules=replace(case.rules, block_size=rng.choice([1, 2, 2, 3, 5])))
+    # Without any TTL, LRU works on runs of blocks. With one, it sees single keys.
     nodes, ttls_us = rng.choice([1, 2, 3]), [None, None, 4_000_000, 20_000_000] if seed % 3 else [None]
     naive_tiers = [
         naive.Tier(

@@ -102,8 +102,8 @@ class Case:
 
     def naive_steps(self, engine=False):
         if self.kind == "prefix":
-            steps = naive.request_steps(self.rows, BLOCK_TOKENS, self.rules.partial_block, engine)
-            return add_checkpoints(steps, self.groups, BLOCK_TOKENS) if self.groups else steps
+            steps = naive.request_steps(self.rows, self.rules.block_size, self.rules.partial_block, engine)
+            return add_checkpoints(steps, self.groups, self.rules.block_size) if self.groups else steps
         return naive.access_steps(self.rows, self.in_bytes)
 
     def replay(self, runner, choice, capacity):
