@@ -1,5 +1,6 @@
-"""How helpers and methods are compiled: only as far as a kernel needs to inline them."""
+"""How helpers and methods are compiled: once each, and only as far as a kernel needs to inline them."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import binding
@@ -7,12 +8,25 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
 _ENVIRONMENT = "NumbaEnv"
+#: Numba's passes for closures, `with`, array expressions and literal unrolling, which mrc's own helpers do not use.
+_IDLE_PASSES = {
+    *("with_lifting", "inline_closure_likes", "make_function_op_code_to_jit_function", "inline_inlinables"),
+    *("find_literally", "literal_unroll", "LiteralPropagation", "nopython_rewrites", "dump_parfor_diagnostics"),
+}
+
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 class _InlinedLibrary(JITCodeLibrary):  # type: ignore[misc]
     """Numba would optimise each helper and turn it into machine code, which nothing runs: a sixth of a compile."""
 
     _final_module: Any
+
+    def _optimize_functions(self, module: Any) -> None:
+        """Numba would set up its passes for each declaration too."""
+        defined = [function for function in module.functions if not function.is_declaration]
+        module.data_layout = self._codegen._data_layout
+        super()._optimize_functions(SimpleNamespace(functions=defined))
 
     def _optimize_final_module(self) -> None:
         pass
@@ -31,6 +45,20 @@ class _InlinedLibrary(JITCodeLibrary):  # type: ignore[misc]
 class _InlinedCompiler(Compiler):  # type: ignore[misc]
     def __init__(self, typing_context: Any, target_context: Any, library: Any, *others: Any) -> None:
         super().__init__(typing_context, target_context, _InlinedLibrary(target_context.codegen(), "inlined"), *others)
+
+    def compile_extra(self, function: Any) -> Any:
+        """Numba would compile it again for each caller whose options differ."""
+        key = function, self.state.args, bool(self.state.flags.boundscheck)
+        if key not in _compiled:
+            _compiled[key] = super().compile_extra(function)
+        # Each caller notes its own timings there.
+        return _compiled[key]._replace(metadata={})
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        if self.state.func_id.modname.startswith("mrc."):
+            pipeline.passes = [(each, text) for each, text in pipeline.passes if each._name not in _IDLE_PASSES]
+        return [pipeline]
 
 
 #: Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more

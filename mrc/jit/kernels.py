@@ -1,6 +1,7 @@
 """The decorators that compile, cache and inline."""
 
 import functools
+import gc
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -86,7 +87,7 @@ def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, f
     with global_compiler_lock:
         key = kernel_key(function, signature, options)
         if key is None:
-            return numba.njit(signature, **options)(function).overloads[signature]
+            return _compile(function, signature, options)
         if stored := load(key):
             return _rebuild(stored)
         with turn_to_compile(key):
@@ -95,12 +96,23 @@ def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, f
             # Machine code is found by name, and kernels from many processes end up in one.
             named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
             named.__qualname__ = f"{function.__qualname__}_{key}"
-            compiled = numba.njit(signature, **options)(named).overloads[signature]
+            compiled = _compile(named, signature, options)
             # Code that holds an address, as of a large global array, is good for this process alone.
             if not compiled.library.has_dynamic_globals:
                 with suppress(pickle.PicklingError):
                     save(key, serialize.dumps(compiled._reduce()))
             return compiled
+
+
+def _compile(function: Any, signature: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Numba makes millions of objects that stay alive, and the garbage collector would go through them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return numba.njit(signature, **options)(function).overloads[signature]
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _rebuild(stored: bytes) -> Any:

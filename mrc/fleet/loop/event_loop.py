@@ -66,7 +66,7 @@ class Fleet(NamedTuple):
             sequence = self.back.scheduler.sequences[number]
             sequence["done_tokens"] = sequence["reached_tokens"] = sequence["prompt_tokens"]
             self.back.publish(number, now_s)
-            self._leave(self.front, number, number >= 0, now_s)
+            self._leave(self.front, number, True, now_s)
             self._answer(self.back, number, now_s)
             self.back.wake(number, now_s)
         else:
@@ -80,7 +80,7 @@ class Fleet(NamedTuple):
                 self.clocks[0]["scored_from_s"] = min(self.clocks[0]["scored_from_s"], now_s)
         request["state"], request["attempts"] = SENT, request["attempts"] + 1
         if self.front.prompts.prompts[number]["is_refused"]:
-            self._end(number, as_int(REFUSED), now_s)
+            self._end(number, REFUSED, now_s)
             return
         request["node"] = self.front.submit(number, now_s)
         if self.front.role == PREFILLS:
@@ -91,12 +91,12 @@ class Fleet(NamedTuple):
     def _give_up(self, number: int, now_s: float) -> None:
         """What it had not yet computed stays pending, until another request computes it or it is evicted."""
         engine, request = self.front.scheduler.engine[0], self.requests[number]
-        self._leave(self.front, number, number < 0, now_s)
-        self._leave(self.back, number, number < 0, now_s)
+        self._leave(self.front, number, False, now_s)
+        self._leave(self.back, number, False, now_s)
         request["wasted_s"] += request["prefill_s"]
         request["prefill_s"], request["state"] = 0.0, DUE
         if request["attempts"] > engine["retries"]:
-            self._end(number, as_int(FAILED), now_s)
+            self._end(number, FAILED, now_s)
         else:
             backoff_s = engine["backoff_s"] * (1 << request["attempts"] - 1)
             self.timers.set(number, now_s + request["overhead_s"] + backoff_s)
@@ -139,9 +139,9 @@ class Fleet(NamedTuple):
             sequence = scheduler.sequences[number]
             if sequence["state"] > TRANSFERRING and sequence["decoded_iterations"] == sequence["decode_iterations"]:
                 self.focus(number, now_s)
-                replicas.release(number, number >= 0, now_s)
+                replicas.release(number, True, now_s)
                 replicas.router.end(number)
-                self._end(number, as_int(DONE), now_s)
+                self._end(number, DONE, now_s)
                 complete -= 1
             else:
                 slot += 1
@@ -172,8 +172,8 @@ class Fleet(NamedTuple):
             if number == NONE:
                 break
             self.focus(number, now_s)
-            replicas.release(number, number < 0, now_s)
-            scheduler.enqueue(number, number >= 0)
+            replicas.release(number, False, now_s)
+            scheduler.enqueue(number, True)
             self.requests[number]["preemptions"] += 1
             scheduler.sequences[number]["is_preempted"] = has_preempted = True
         budget_tokens, is_blocked = scheduler.engine[0]["chunk_tokens"], has_preempted
@@ -206,7 +206,7 @@ class Fleet(NamedTuple):
             for side in (self.front, self.back):
                 stack, rank = side.tiers.finder.stack, side.scheduler.sequences[number]["rank"]
                 direction = READ if side.role == DECODES else WRITE
-                sent_s = stack.links.send(len(stack.tiers), rank, direction, as_int(1), size_bytes, number >= 0, now_s)
+                sent_s = stack.links.send(len(stack.tiers), rank, direction, 1, size_bytes, True, now_s)
                 ready_s = max(ready_s, sent_s)
             if ready_s <= request["deadline_s"]:
                 request["state"] = ARRIVING

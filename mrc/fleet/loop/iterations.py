@@ -47,7 +47,7 @@ class Iterations(NamedTuple):
         clock["planned_iterations"], clock["is_waiting"] = 0, joins_s < np.inf
         if decoding + chunk_tokens == 0:
             return joins_s
-        first_s = self._iteration_s(first_rank, as_int(0), decoding, chunk_tokens)
+        first_s = self._iteration_s(first_rank, 0, decoding, chunk_tokens)
         # Windows fill up and other ranks become the slowest, so a stretch is cut until its times lie on one line.
         while iterations > 1:
             growth_s = (self._iteration_s(first_rank, iterations - 1, decoding, chunk_tokens) - first_s) / (

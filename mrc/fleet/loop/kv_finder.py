@@ -10,7 +10,7 @@ from mrc.fleet.loop.steps import Steps
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
-from mrc.policies.cache import ABSENT, NONE, PENDING, RESIDENT
+from mrc.policies.cache import ABSENT, PENDING, RESIDENT
 
 #: A chain's keys before each stop have been computed, have been asked for, or are of the request at hand. Its latest
 #: fetch brings those from `fetch_start` on to `fetch_rank`.
@@ -95,7 +95,7 @@ class KvFinder(NamedTuple):
             run = self.step.runs[index]
             key = run["start"]
             while key < run["stop"] and (passes_gaps or not has_gap):
-                tier, stop = self.locate(rank, run["chain"], key, run["stop"], as_int(0))
+                tier, stop = self.locate(rank, run["chain"], key, run["stop"], 0)
                 found.add(run["chain"], key, stop, tier)
                 has_gap = has_gap or tier == len(self.stack.tiers)
                 matched += 0 if has_gap else stop - key
@@ -117,7 +117,7 @@ class KvFinder(NamedTuple):
 
     def _is_elsewhere(self, rank: int, chain: int, key: int, stop: int, above: int) -> tuple[bool, int]:
         """Whether the last rank to use the key holds it, out of this one's reach, in a tier above that one."""
-        other, stop = self.tables.at(as_int(LAST_RANKS), chain, key, stop)
+        other, stop = self.tables.at(LAST_RANKS, chain, key, stop)
         for tier in range(above if other else 0):
             if self.stack.cache_number(tier, other - 1) != self.stack.cache_number(tier, rank):
                 presence, stop = self.presence_at(tier, other - 1, chain, key, stop)
@@ -128,12 +128,12 @@ class KvFinder(NamedTuple):
     def credit(self, rank: int, credits: Array, now_s: float) -> tuple[float, float]:
         """What the step's leading blocks are worth by each tier's credit, and the longest backlog on the way."""
         credit = wait_s = 0.0
-        self.survey(rank, rank == NONE)
+        self.survey(rank, False)
         for index in range(self.found.length[0]):
             run = self.found.runs[index]
             if credits[run["value"]] == 0:
                 break
             credit += credits[run["value"]] * (run["stop"] - run["start"])
             if self.stack.is_timed:
-                wait_s = max(wait_s, self.stack.links.backlog_s(run["value"], rank, as_int(READ), now_s))
+                wait_s = max(wait_s, self.stack.links.backlog_s(run["value"], rank, READ, now_s))
         return credit, wait_s

@@ -39,7 +39,7 @@ class KvTiers(NamedTuple):
             run = finder.step.runs[position]
             chain, start, stop = run["chain"], run["start"], run["stop"]
             finder.chains[chain]["used_stop"] = max(finder.chains[chain]["used_stop"], stop)
-            finder.tables.assign(as_int(LAST_RANKS), chain, start, stop, rank + 1, rank + 1)
+            finder.tables.assign(LAST_RANKS, chain, start, stop, rank + 1, rank + 1)
             for tier in range(len(stack.tiers) * uses):
                 params = stack.tiers[tier]
                 if params["write"] == SELECTIVE:
@@ -164,7 +164,7 @@ class KvTiers(NamedTuple):
             size_bytes = (stop - key) * self.block_bytes
             stack.tiers[into]["prefetch_written_bytes"] += size_bytes * stack.links.state[0]["is_counting"]
             if source < len(stack.tiers):
-                self.expect(rank, chain, key, stack.read(source, rank, stop - key, size_bytes, key < 0, now_s), now_s)
+                self.expect(rank, chain, key, stack.read(source, rank, stop - key, size_bytes, False, now_s), now_s)
                 stack.tiers[source]["prefetch_read_bytes"] += size_bytes * stack.links.state[0]["is_counting"]
             key = stop
 

@@ -7,7 +7,7 @@ import numpy as np
 from mrc.fleet.loop.params import FleetParams
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
-from mrc.jit.bits import as_int, mix
+from mrc.jit.bits import mix
 
 READ, WRITE = range(2)
 LINK = record(
@@ -65,8 +65,8 @@ class Links(NamedTuple):
         done_s, hop = now_s, 0
         while self.routes[tier, hop] >= 0:
             number = self.routes[tier, hop]
-            start_s = max(now_s, self.lanes[self._lane(number, rank, as_int(READ))]["free_s"])
-            done_s = max(done_s, start_s + pieces * self._piece_s(number, as_int(READ), piece_bytes, hop < 0))
+            start_s = max(now_s, self.lanes[self._lane(number, rank, READ)]["free_s"])
+            done_s = max(done_s, start_s + pieces * self._piece_s(number, READ, piece_bytes, False))
             hop += 1
         return float(done_s - now_s + self.links[self.routes[tier, 0]]["latency_s"])
 

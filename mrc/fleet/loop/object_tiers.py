@@ -71,14 +71,14 @@ class ObjectTiers(NamedTuple):
             tier = self.locate(node, self.step_key(position))
             credit += credits[tier]
             if tier != previous and tier < len(self.stack.tiers) and self.stack.is_timed:
-                wait_s, previous = max(wait_s, self.stack.links.backlog_s(tier, node, as_int(READ), now_s)), tier
+                wait_s, previous = max(wait_s, self.stack.links.backlog_s(tier, node, READ, now_s)), tier
         return credit, wait_s
 
     def read(self, tier: int, node: int, key: int, size_bytes: int, now_s: float) -> float:
         """Returns when the key is there."""
         params, identity = self.stack.tiers[tier], fact(self.identities, key)
         follows, params["last_identity"] = identity == params["last_identity"] + 1, identity
-        return self.stack.read(tier, node, as_int(1), size_bytes, follows, now_s)
+        return self.stack.read(tier, node, 1, size_bytes, follows, now_s)
 
     def touch(self, node: int, key: int, row: int) -> None:
         known = self.buffers.keys[key]

@@ -58,7 +58,7 @@ class Prompts(NamedTuple):
     def open(self, request: int) -> int:
         """Make the prompt the step at hand, and return its blocks."""
         blocks = as_int(self.tiers.finder.prompt_blocks[request])
-        self.tiers.finder.open(request, blocks, as_int(0), as_int(ALL_BLOCKS))
+        self.tiers.finder.open(request, blocks, 0, ALL_BLOCKS)
         return blocks
 
     def look_up(self, rank: int, request: int, is_counted: bool, now_s: float) -> tuple[int, float]:
@@ -72,7 +72,7 @@ class Prompts(NamedTuple):
         if is_counted:
             self._classify(rank, request, matched, usable, taken)
         self._resumable(rank, request, taken)
-        ready_s = self.fetch(rank, request, taken, as_int(0), now_s)
+        ready_s = self.fetch(rank, request, taken, 0, now_s)
         self.prompts[request]["fetch_s"] = ready_s - now_s
         return taken, ready_s
 
@@ -100,7 +100,7 @@ class Prompts(NamedTuple):
                 key = needs.starts[piece]
                 chain = finder.steps.chain_of(key)
                 while key < needs.stops[piece]:
-                    tier, stop = finder.locate(rank, chain, key, needs.stops[piece], as_int(0))
+                    tier, stop = finder.locate(rank, chain, key, needs.stops[piece], 0)
                     shares[tier]["checkpoint_keys"] += stop - key
                     key = stop
             if shares[len(shares) - 1]["checkpoint_keys"] == 0:
@@ -190,7 +190,7 @@ class Prompts(NamedTuple):
             share, params, is_counting = self.shares[tier], stack.tiers[tier], stack.links.state[0]["is_counting"]
             keys = share["checkpoint_keys"] * (1 - is_ahead)
             size_bytes = (share["tokens"] + keys * self.block_tokens) * (self.tiers.block_bytes // self.block_tokens)
-            share["ready_s"] = stack.read(tier, rank, share["blocks"] + keys, size_bytes, keys < 0, now_s)
+            share["ready_s"] = stack.read(tier, rank, share["blocks"] + keys, size_bytes, False, now_s)
             params["checkpoint_reads"] += keys * is_counting
             params["prefetch_read_bytes"] += size_bytes * is_counting * is_ahead * (tier >= stack.top_tiers)
             ready_s = max(ready_s, share["ready_s"])

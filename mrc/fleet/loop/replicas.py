@@ -51,7 +51,7 @@ class Replicas(NamedTuple):
             metrics["waiting"], metrics["kv_use"] = load["waiting"], 1 - free_tokens / engine["capacity_tokens"]
         sequence["rank"], sequence["queued_s"] = self.route(number, now_s), now_s
         sequence["is_preempted"] = sequence["reached_tokens"] = 0
-        scheduler.enqueue(number, number < 0)
+        scheduler.enqueue(number, False)
         return self.wake(number, now_s)
 
     def wake(self, number: int, now_s: float) -> int:
@@ -62,11 +62,11 @@ class Replicas(NamedTuple):
 
     def tidy(self, rank: int, number: int, now_s: float) -> None:
         """Drop what has expired, and what running requests have grown into."""
-        tiers, none = self.tiers, as_int(0)
+        tiers = self.tiers
         before, tiers.aside_blocks[rank] = tiers.aside_blocks[rank], self.scheduler.aside_blocks(rank)
         if tiers.finder.stack.has_ttl or tiers.aside_blocks[rank] > before:
-            tiers.finder.open(number, none, none, none)
-            tiers.place(rank, number, none, none, as_int(ALL_BLOCKS), now_s)
+            tiers.finder.open(number, 0, 0, 0)
+            tiers.place(rank, number, 0, 0, ALL_BLOCKS, now_s)
 
     def next_in(self, rank: int, queue: int, now_s: float) -> int:
         """The oldest waiting request. With grouping, the one with the longest prefix in GPU memory, or NONE."""
@@ -77,7 +77,7 @@ class Replicas(NamedTuple):
         best, longest, seen = NONE, -1, 0
         while number != NONE and seen < _GROUP_WINDOW:
             self.prompts.open(number)
-            finder.survey(rank, number < 0)
+            finder.survey(rank, False)
             depth, is_coming = 0, False
             for position in range(finder.found.length[0]):
                 run = finder.found.runs[position]
@@ -100,7 +100,7 @@ class Replicas(NamedTuple):
         self.tidy(rank, number, now_s)
         taken, ready_s = self.prompts.look_up(rank, number, is_new, now_s)
         scheduler.dequeue(number)
-        scheduler.hold(number, as_int(1))
+        scheduler.hold(number, 1)
         self.show(rank, number, sequence["shown_blocks"], taken, taken, is_new, now_s)
         sequence["prefill_tokens"] = (
             sequence["prompt_tokens"] + sequence["decoded_iterations"] * engine["tokens_per_iteration"]
@@ -117,73 +117,63 @@ class Replicas(NamedTuple):
     ) -> None:
         """Show the tiers a request that begins, with its checkpoints."""
         tiers, finder, sequence = self.tiers, self.tiers.finder, self.scheduler.sequences[number]
-        is_timed, every, none = finder.stack.is_timed, as_int(ALL_BLOCKS), as_int(0)
+        is_timed = finder.stack.is_timed
         if is_timed:
-            finder.open(number, blocks, none, every)
-            tiers.pin(rank, as_int(1))
+            finder.open(number, blocks, 0, ALL_BLOCKS)
+            tiers.pin(rank, 1)
             sequence["unheld_blocks"] = sequence["prompt_blocks"] - blocks
             self.scheduler.ranks[rank]["unheld_blocks"] += sequence["unheld_blocks"]
             tiers.aside_blocks[rank] = self.scheduler.aside_blocks(rank)
-        finder.open(number, finder.stored_blocks[number], every, every)
+        finder.open(number, finder.stored_blocks[number], ALL_BLOCKS, ALL_BLOCKS)
         tiers.touch(rank, number, as_int(is_use))
-        finder.open(number, blocks, every * (self.role != DECODES), ready_depth)
+        finder.open(number, blocks, ALL_BLOCKS * (self.role != DECODES), ready_depth)
         if not is_timed:
             tiers.publish(rank, now_s)
-        tiers.place(rank, number, hit_blocks, ready_depth, as_int(NONE), now_s)
+        tiers.place(rank, number, hit_blocks, ready_depth, NONE, now_s)
         finder.stack.orders[0]["step"] += 1
         if is_timed and len(tiers.pins):
             # Blocks that the policy turned away still take memory while their request runs.
-            finder.open(number, blocks, none, every)
-            refused = tiers.pin(rank, none)
+            finder.open(number, blocks, 0, ALL_BLOCKS)
+            refused = tiers.pin(rank, 0)
             sequence["unheld_blocks"] += refused
             self.scheduler.ranks[rank]["unheld_blocks"] += refused
 
     def publish(self, number: int, now_s: float) -> None:
         """Others may now hit what the request has computed, and once that is its whole prompt, its checkpoints."""
-        sequence, every = self.scheduler.sequences[number], as_int(ALL_BLOCKS)
+        sequence = self.scheduler.sequences[number]
         is_whole = sequence["done_tokens"] >= sequence["prompt_tokens"]
         blocks = sequence["prompt_blocks"] if is_whole else sequence["done_tokens"] // self.prompts.block_tokens
-        self.tiers.finder.open(number, min(blocks, sequence["prompt_blocks"]), every * is_whole, every)
+        self.tiers.finder.open(number, min(blocks, sequence["prompt_blocks"]), ALL_BLOCKS * is_whole, ALL_BLOCKS)
         self.tiers.publish(sequence["rank"], now_s)
 
     def release(self, number: int, is_complete: bool, now_s: float) -> None:
         """Take the request out of its queue, or give its KV back to the cache, with the reply if that is complete."""
-        scheduler, tiers, finder, sequence = (
-            self.scheduler,
-            self.tiers,
-            self.tiers.finder,
-            self.scheduler.sequences[number],
-        )
-        rank, every, none = sequence["rank"], as_int(ALL_BLOCKS), as_int(0)
+        scheduler, tiers, finder = self.scheduler, self.tiers, self.tiers.finder
+        sequence = scheduler.sequences[number]
+        rank, blocks = sequence["rank"], sequence["prompt_blocks"]
         if sequence["state"] == WAITING:
             scheduler.dequeue(number)
         elif sequence["state"]:
             self.tidy(rank, number, now_s)
-            scheduler.hold(number, as_int(-1))
+            scheduler.hold(number, -1)
             tiers.aside_blocks[rank] = scheduler.aside_blocks(rank)
-            finder.open(number, sequence["shown_blocks"], none, every)
-            tiers.pin(rank, as_int(-1))
-            ready_depth = (
-                every
-                if is_complete
-                else min(sequence["done_tokens"] // self.prompts.block_tokens, sequence["prompt_blocks"])
-            )
-            has_reply = is_complete and (self.role != PREFILLS)
-            finder.open(
-                number, finder.stored_blocks[number] if has_reply else sequence["prompt_blocks"], none, ready_depth
-            )
-            tiers.touch(rank, number, none)
+            finder.open(number, sequence["shown_blocks"], 0, ALL_BLOCKS)
+            tiers.pin(rank, -1)
+            done_blocks = min(sequence["done_tokens"] // self.prompts.block_tokens, blocks)
+            ready_depth, has_reply = ALL_BLOCKS if is_complete else done_blocks, is_complete and self.role != PREFILLS
+            finder.open(number, finder.stored_blocks[number] if has_reply else blocks, 0, ready_depth)
+            tiers.touch(rank, number, 0)
             tiers.publish(rank, now_s)
-            tiers.place(rank, number, none, ready_depth, sequence["shown_blocks"], now_s)
+            tiers.place(rank, number, 0, ready_depth, sequence["shown_blocks"], now_s)
 
     def fetch_ahead(self, number: int, now_s: float) -> None:
         """Bring what the tiers have of a request that has ended, checkpoints included, back to its rank's top tier."""
-        finder, rank, every = self.tiers.finder, self.scheduler.sequences[number]["rank"], as_int(ALL_BLOCKS)
+        finder, rank = self.tiers.finder, self.scheduler.sequences[number]["rank"]
         stored_blocks = finder.stored_blocks[number]
         self.tidy(rank, number, now_s)
-        finder.open(number, stored_blocks, every, every)
-        taken = finder.survey(rank, number < 0)
-        self.prompts.fetch(rank, number, taken, as_int(1), now_s)
-        finder.open(number, taken, taken - stored_blocks, every)
-        self.tiers.touch(rank, number, as_int(0))
-        self.tiers.place(rank, number, min(taken, stored_blocks), every, as_int(NONE), now_s)
+        finder.open(number, stored_blocks, ALL_BLOCKS, ALL_BLOCKS)
+        taken = finder.survey(rank, False)
+        self.prompts.fetch(rank, number, taken, 1, now_s)
+        finder.open(number, taken, taken - stored_blocks, ALL_BLOCKS)
+        self.tiers.touch(rank, number, 0)
+        self.tiers.place(rank, number, min(taken, stored_blocks), ALL_BLOCKS, NONE, now_s)

@@ -150,7 +150,7 @@ class Router(NamedTuple):
             load["requests"] -= 1
             load["blocks"] -= booking["blocks"]
             if self.settings[0]["shares_blocks"]:
-                self.active.hold(as_int(booking["rank"]), step, as_int(0))
+                self.active.hold(as_int(booking["rank"]), step, 0)
 
     def _cheapest(self, caches: Any, step: int, blocks: int, tokens: int, now_s: float) -> tuple[int, float]:
         """The rank, and the credit for the blocks that it has."""
@@ -227,7 +227,7 @@ class Router(NamedTuple):
             span -= 1
             depth -= steps.span_keys(span)
             chain, stop = as_int(steps.chains[span]), min(steps.span_keys(span), blocks - depth)
-            self.history.assign(rank, chain, as_int(0), stop, as_int(1), as_int(1))
+            self.history.assign(rank, chain, 0, stop, 1, 1)
             self.history.assign(len(self.loads), chain, max(0, matched - depth), stop, rank + 1, rank + 1)
 
 

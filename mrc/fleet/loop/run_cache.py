@@ -38,7 +38,7 @@ class LruRuns(NamedTuple):
         tables, moves, room = self.tables, self.moves, tier["room"] - order["aside_blocks"]
         for index in range(moves.dropped.length[0]):
             run = moves.dropped.runs[index]
-            tables.assign(table, run["chain"], run["start"], run["stop"], as_int(0), as_int(0))
+            tables.assign(table, run["chain"], run["start"], run["stop"], 0, 0)
         offered, demoted = moves.offered.length[0], moves.demoted.length[0]
         for index in range(offered):
             run = moves.offered.runs[index]
@@ -81,7 +81,7 @@ class LruRuns(NamedTuple):
             else:
                 order["evictions"] += stop - start
                 if tables.take(table, chain, start, stop)[0] != PENDING:
-                    self.moves.left.add(chain, start, stop, as_int(RESIDENT))
+                    self.moves.left.add(chain, start, stop, RESIDENT)
 
 
 @helper
@@ -119,7 +119,7 @@ class KeysOfRuns(NamedTuple):
             if runs.length[0] and last["start"] == key + 1 and key >= self.steps.first_keys[last["chain"]]:
                 last["start"] = key
             else:
-                runs.add(self.steps.chain_of(key), key, key + 1, as_int(RESIDENT))
+                runs.add(self.steps.chain_of(key), key, key + 1, RESIDENT)
 
     def shrink(self, room: int) -> None:
         """A policy evicts for the sake of some key. Any that is absent stands for the blocks of growing replies."""

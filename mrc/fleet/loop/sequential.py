@@ -41,8 +41,8 @@ def serve_in_turn(replicas: Replicas, part: Slice) -> None:
         _end_earlier(replicas.router, step)
         if not replicas.prompts.prompts[step]["is_refused"]:
             rank, blocks = replicas.route(step, now_s), as_int(finder.stored_blocks[step])
-            replicas.prompts.look_up(rank, step, step >= 0, now_s)
-            replicas.show(rank, step, blocks, as_int(finder.prompt_blocks[step]), as_int(ALL_BLOCKS), step >= 0, now_s)
+            replicas.prompts.look_up(rank, step, True, now_s)
+            replicas.show(rank, step, blocks, as_int(finder.prompt_blocks[step]), ALL_BLOCKS, True, now_s)
         if part.ends_at(step + 1):
             return
 

@@ -77,21 +77,19 @@ class Stack(NamedTuple):
         if tier < self.top_tiers or pieces == 0:
             return now_s
         piece_bytes = size_bytes * self.tiers[tier]["bytes_factor"] / pieces
-        return self.links.send(tier, rank, as_int(READ), pieces, piece_bytes, follows, now_s)
+        return self.links.send(tier, rank, READ, pieces, piece_bytes, follows, now_s)
 
     def write(self, tier: int, rank: int, pieces: int, size_bytes: int, now_s: float) -> None:
         params, is_counting = self.tiers[tier], self.links.state[0]["is_counting"]
         params["written"] += pieces * is_counting
         params["written_bytes"] += size_bytes * is_counting
         if pieces and tier >= self.top_tiers:
-            self.links.send(
-                tier, rank, as_int(WRITE), pieces, size_bytes * params["bytes_factor"] / pieces, pieces > 0, now_s
-            )
+            self.links.send(tier, rank, WRITE, pieces, size_bytes * params["bytes_factor"] / pieces, True, now_s)
 
     def begin_order(self, tier: int, rank: int, now_s: float) -> None:
         order = self.orders[0]
         may_lag = self.is_timed and tier >= self.top_tiers
-        is_behind = may_lag and self.links.backlog_s(tier, rank, as_int(WRITE), now_s) > WRITE_BACKLOG_LIMIT_S
+        is_behind = may_lag and self.links.backlog_s(tier, rank, WRITE, now_s) > WRITE_BACKLOG_LIMIT_S
         order["may_write"] = not is_behind
         order["written"] = order["written_bytes"] = order["evictions"] = order["expiries"] = 0
 
