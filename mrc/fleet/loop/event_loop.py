@@ -40,7 +40,7 @@ class Fleet(NamedTuple):
     #: The nodes that prefill, and those that decode. They are the same unless the fleet is disaggregated.
     front: Replicas
     back: Replicas
-    #: Of requests, then of the nodes of `back`, then of any others.
+    #: Of requests. Those of nodes are apart, since they are few and go off far more often.
     timers: Timers
     clocks: Array
     #: Of a transfer.
@@ -218,17 +218,18 @@ class Fleet(NamedTuple):
 @inplace_kernel
 def serve_requests(fleet: Fleet, part: Slice) -> None:
     """In time or in turn. One kernel does both, so that the tiers are compiled once."""
-    front, timers, requests = fleet.front, fleet.timers, len(fleet.requests)
+    front, timers, requests = fleet.front, fleet.front.timers, len(fleet.requests)
     if not front.tiers.finder.stack.is_timed:
         serve_in_turn(front, part)
         return
     for _ in range(0 if fleet.arrivals.started[0] else min(fleet.arrivals.clients, len(fleet.arrivals.groups))):
         fleet.arrivals.start_group(0.0, 0.0)
     while True:
-        timer, now_s = timers.pop()
+        is_request = fleet.timers.first_s() <= timers.first_s()
+        timer, now_s = (fleet.timers if is_request else timers).pop()
         if now_s == np.inf:
             return
-        if timer < requests:
+        if is_request:
             fleet.on_timer(timer, now_s)
         else:
             replicas = front if timer >= front.first_timer else fleet.back

@@ -81,14 +81,11 @@ class KvTiers(NamedTuple):
                 finder.keys[key]["miss_cause"] = CAPACITY
             for tier in range(len(stack.tiers) * stack.is_timed):
                 params, cache = stack.tiers[tier], stack.cache_number(tier, rank)
-                stop = end * (params["kind"] == CACHE)
-                while stop > start:
-                    if params["is_by_key"]:
-                        stop -= 1
-                        finder.presence[cache, stop] -= (PENDING - RESIDENT) * (finder.presence[cache, stop] == PENDING)
-                    else:
-                        number, stop = finder.tables.cut(cache, chain, start, stop)
-                        finder.tables.runs[number]["value"] = RESIDENT * (number > 0)
+                if params["is_by_key"]:
+                    for key in range(start, end):
+                        finder.presence[cache, key] -= (PENDING - RESIDENT) * (finder.presence[cache, key] == PENDING)
+                elif params["kind"] == CACHE:
+                    finder.tables.overwrite(cache, chain, start, end, RESIDENT)
         if stack.last_resort < len(stack.tiers):
             stack.write(stack.last_resort, rank, created, created * self.block_bytes, now_s)
 

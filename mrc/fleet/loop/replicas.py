@@ -25,8 +25,8 @@ class Replicas(NamedTuple):
     router: Router
     scheduler: Scheduler
     iterations: Iterations
+    #: Of all nodes, those that only prefill last, and the timer of its first one.
     timers: Timers
-    #: That of its first node.
     first_timer: int
 
     def focus(self, is_scored: bool, now_s: float) -> None:

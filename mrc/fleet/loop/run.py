@@ -120,12 +120,13 @@ class _Replay:
     def requests(self, workload: PrefixWorkload, load: float) -> FleetOutcome:
         params, steps, count, first_step = self._params, self._steps, len(workload.steps), self._caches[0].first_step
         decode = params.decode if self._timed else None
-        timers = Timers.stopped(count + params.nodes + (decode.nodes if decode else 0))
-        front = back = self._replicas(params, workload, self._router, timers, count + (decode.nodes if decode else 0))
+        timers, first_timer = Timers.stopped(count), decode.nodes if decode else 0
+        node_timers = Timers.stopped(first_timer + params.nodes)
+        front = back = self._replicas(params, workload, self._router, node_timers, first_timer)
         if decode:
             self._caches.append(Caches(decode, workload, steps, None, self._most_runs, timed=True))
             router = Router.of(decode, workload, steps, self._caches[1].stack, decode.placement, self._most_runs)
-            back = self._replicas(decode, workload, router, timers, count)
+            back = self._replicas(decode, workload, router, node_timers, 0)
         front.tiers.finder.stack.orders["step"] = first_step
         logged_s = steps.time_us / 1e6 * (workload.time_us is not None)
         arrivals = Arrivals.of(params, workload, logged_s, load, first_step, timers)

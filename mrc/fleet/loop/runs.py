@@ -155,6 +155,22 @@ class RunTables(NamedTuple):
                 self.push(table, chain, low, stop, min(before + value, most))
             stop = low
 
+    def overwrite(self, table: int, chain: int, start: int, stop: int, value: int) -> None:
+        """Give `value` to the blocks of a range that the table has, without renewing them."""
+        number = as_int(self.deepest[table, chain])
+        while number and self.runs[number]["stop"] > start and start < stop:
+            run = self.runs[number]
+            if run["start"] < stop and run["value"] != value:
+                run = self.runs[self.cut(table, chain, start, min(stop, run["stop"]))[0]]
+                run["value"] = value
+            number = as_int(run["shallower"])
+            before, end = self.runs[number], run["stop"]
+            # A prompt is computed chunk by chunk, and would otherwise be left in as many runs.
+            if run["newer"] == number and before["stop"] == run["start"] and before["value"] == run["value"]:
+                self.blocks[table] += end - run["start"]
+                self.take(table, chain, run["start"], end)
+                before["stop"] = end
+
     def trim(self, table: int, most_blocks: int) -> None:
         """Forget the blocks used longest ago. For a table that shields none."""
         while self.blocks[table] > most_blocks:

@@ -26,6 +26,9 @@ class Timers(NamedTuple):
             due_s[place] = at_s
             at_s, place = min(at_s, due_s[place ^ 1]), place >> 1
 
+    def first_s(self) -> float:
+        return float(self.due_s[1])
+
     def pop(self) -> tuple[int, float]:
         """Stop the timer that is due first, the lowest on a tie. Returns it, and when it is due."""
         place, at_s = 1, self.due_s[1]
