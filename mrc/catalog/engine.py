@@ -2,23 +2,33 @@
 
 from typing import Annotated
 
-from mrc.catalog.entry import Entry, NotNegative, Positive, Share, Whole, doc
+from mrc.catalog.entry import Entry, NotNegative, Positive, Share, Whole, WholeOrZero, doc
 
 
 class Engine(Entry, frozen=True, kw_only=True):
     mixes_prefill: Annotated[bool, doc("Prompt chunks share an iteration with decoding. Else they go first.")]
     reply_reserve: Annotated[Share, doc("The share of the replies still to come that admission leaves room for.")]
     max_batch: Annotated[Whole, doc("Its default limit on the running requests of a rank.")]
-    small_gpu_max_batch: Annotated[Whole | None, doc("That limit on an A100 or under 70 GiB, if it differs.")] = None
+    small_gpu_max_batch: Annotated[Whole, doc("That limit on an A100, or under 70 GiB.")]
     decode_reuses_prefix: Annotated[bool, doc("A decode node pulls from a prefill node only the KV that it lacks.")]
-    # Calibration fits the rest.
+    graph_tokens: Annotated[WholeOrZero, doc("Iterations with a prompt chunk run as CUDA graphs up to this size.")]
+    # The rest is fitted to measurements.
     overhead_scale: Annotated[NotNegative, doc("Multiplies the GPU's `layer_overhead_s`.")]
-    memory_scale: Annotated[Positive, doc("Multiplies the time of reading weights and KV.")]
-    compute_scale: Annotated[Positive, doc("Multiplies the time of matrix products and of attention.")]
     expert_overhead_s: Annotated[NotNegative, doc("What routing adds to the fixed time of a layer with experts.")]
-    expert_compute_scale: Annotated[Positive, doc("The time of an expert's product over that of a dense one.")]
+    kernel_s: Annotated[NotNegative, doc("Each further kernel of a latent, an indexer or a shared expert.")]
     collective_s: Annotated[NotNegative, doc("The latency of an all-reduce or all-to-all, per doubling of its GPUs.")]
-    launch_s: Annotated[NotNegative, doc("The CPU's time for a layer outside CUDA graphs, as in prefill.")]
+    remote_collective_s: Annotated[NotNegative, doc("What PCIe or the fabric adds to that latency.")]
+    launch_s: Annotated[NotNegative, doc("The CPU's time for a layer outside CUDA graphs.")]
     sequence_s: Annotated[NotNegative, doc("What each sequence adds to an iteration, to schedule and sample it.")]
+    memory_scale: Annotated[Positive, doc("Multiplies the time of moving weights, KV and activations in HBM.")]
+    compute_scale: Annotated[Positive, doc("Multiplies the time of matrix products and of attention.")]
+    fp8_share: Annotated[Positive, doc("How near products in fp8 come to their peak, over how near those in bf16 do.")]
+    fp4_share: Annotated[Positive, doc("Likewise in fp4.")]
+    widened_share: Annotated[Positive, doc("Likewise, of the bf16 peak, for experts that must be widened to 16 bits.")]
+    expert_passes: Annotated[NotNegative, doc("How often the copy of a token for each of its experts crosses HBM.")]
+    all_to_all_scale: Annotated[
+        NotNegative, doc("Multiplies the time of all-to-alls, which are quantized and overlap.")
+    ]
     request_s: Annotated[NotNegative, doc("A request's time outside the iterations: HTTP, queues and streaming.")]
+    request_iterations: Annotated[NotNegative, doc("Near-empty iterations added to that, as the scheduler runs ahead.")]
     tokenize_s: Annotated[NotNegative, doc("What each token of its prompt adds to that.")]

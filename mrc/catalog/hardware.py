@@ -16,7 +16,7 @@ class Gpu(Entry, frozen=True, kw_only=True):
     memory_gb: Annotated[Positive, doc("The size of its HBM, as its driver reports it.")]
     memory_gb_s: Annotated[Positive, doc("The peak bandwidth of its HBM.")]
     bf16_tflops: Annotated[Positive, doc("Its dense peak in bf16.")]
-    fp8_tflops: Annotated[Positive | None, doc("Its dense peak in fp8, for weights of 8 bits or fewer.")] = None
+    fp8_tflops: Annotated[Positive | None, doc("Its dense peak in fp8, for weights of 5 to 8 bits.")] = None
     fp4_tflops: Annotated[Positive | None, doc("Its dense peak in fp4, for weights of under 5 bits.")] = None
     watts: Annotated[Positive, doc("Its rated power.")]
     host_link_gb_s: Annotated[Positive, doc("The bandwidth to host memory, one way.")]
@@ -28,22 +28,27 @@ class Gpu(Entry, frozen=True, kw_only=True):
     # Calibration fits the rest.
     compute_efficiency: Annotated[Efficiency, doc("The share of the peak that matrix products reach.")] = 0.65
     attention_efficiency: Annotated[Efficiency, doc("The share of the bf16 peak that attention reaches.")] = 0.65
-    memory_efficiency: Annotated[Efficiency, doc("The share of HBM's bandwidth that an engine reaches.")] = 0.8
-    link_efficiency: Annotated[Efficiency, doc("The share of the peer link that all-reduces reach.")] = 0.8
+    memory_efficiency: Annotated[Efficiency, doc("The share of HBM's bandwidth that kernels reach.")] = 0.8
+    link_efficiency: Annotated[Efficiency, doc("The share of the peer link and the fabric that collectives reach.")] = (
+        0.8
+    )
     layer_overhead_s: Annotated[NotNegative, doc("The fixed time of each layer in each iteration.")] = 60e-6
 
     @property
     def memory_bytes(self) -> int:
         return max(1, round(self.memory_gb * 1e9))
 
-    def peak_tflops(self, weight_bits: float) -> float:
-        """The bits may include scales."""
-        peaks = self.fp4_tflops if weight_bits < 5 else None, self.fp8_tflops if weight_bits < 9 else None
-        return next(filter(None, peaks), self.bf16_tflops)
+    def products_in(self, weight_bits: float) -> tuple[str, float]:
+        """The precision of products with such weights, and its peak in TFLOPS. The bits may include scales."""
+        if weight_bits >= 9:
+            return "bf16", self.bf16_tflops
+        precision, tflops = ("fp4", self.fp4_tflops) if weight_bits < 5 else ("fp8", self.fp8_tflops)
+        return (precision, tflops) if tflops else ("widened", self.bf16_tflops)
 
     @property
-    def has_nvlink(self) -> bool:
-        return self.peer_link_gb_s > self.host_link_gb_s
+    def nvlink_gpus(self) -> int:
+        """The GPUs that NVLink joins. A card without it reaches its peers over PCIe."""
+        return self.peer_gpus if self.peer_link_gb_s > self.host_link_gb_s else 1
 
     @property
     def takes_large_batches(self) -> bool:

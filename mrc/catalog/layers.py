@@ -35,6 +35,12 @@ class Read(NamedTuple):
     bytes: float
     #: Context beyond this adds nothing.
     most_tokens: float = math.inf
+    #: What decoding computes beyond `flops`: it attends to a latent as it is stored, which is wider than a head.
+    absorbed_flops: float = 0
+
+    @property
+    def decode_flops(self) -> float:
+        return self.flops + self.absorbed_flops
 
     @property
     def is_limited(self) -> bool:
@@ -131,15 +137,19 @@ class LayerGroup(Strict, frozen=True, kw_only=True, omit_defaults=True):
         """Of all its layers."""
         if self.kind == "recurrent":
             return []
-        width = self.head_dim + self.value_dim
-        if self.latent and self.top_k:
-            # Sparse kernels attend to the stored vectors themselves, in prefill too.
-            width = max(width, 2 * self.latent.kv_rank + self.latent.rope_dim)
+        width = stored_width = self.head_dim + self.value_dim
+        if self.latent:
+            stored_width = max(width, 2 * self.latent.kv_rank + self.latent.rope_dim)
+        # Sparse kernels attend to the stored vectors themselves, in prefill too.
+        width = stored_width if self.top_k else width
         flops, entry_bytes = 2 * self.heads * width, self.entry_bytes(kv_bits, gpus)
         found = [Read(self.layers * flops, self.layers * entry_bytes, self.window_tokens)] * bool(self.window_tokens)
         entries = self.layers / self.tokens_per_entry
         if self.kind != "window":
-            found.append(Read(entries * flops, entries * entry_bytes, self.top_k * self.tokens_per_entry or math.inf))
+            most_tokens, absorbed_flops = self.top_k * self.tokens_per_entry, 2 * self.heads * (stored_width - width)
+            found.append(
+                Read(entries * flops, entries * entry_bytes, most_tokens or math.inf, entries * absorbed_flops)
+            )
         if indexer := self.indexer:
             found.append(Read(entries * 2 * indexer.heads * indexer.head_dim, entries * gpus * indexer.key_bytes))
         return found

@@ -315,11 +315,26 @@ class Model(Entry, frozen=True, kw_only=True):
     def dense_bytes(self) -> int:
         return sum(self._bytes(count, part) for part, count in self._dense_parts.items())
 
+    @property
+    def head_bytes(self) -> int:
+        """Of the output embeddings."""
+        return self._bytes(self.vocabulary * self.hidden, "embeddings")
+
+    @property
+    def expert_bits(self) -> float:
+        return (self.experts.weight_bits if self.experts else None) or self.weight_bits
+
+    @property
+    def dense_matrices(self) -> list[tuple[int, float]]:
+        """The parameters and the bits of each part that every token is multiplied with."""
+        parts, own_bits = self._dense_parts, self._own_bits
+        return [(count, own_bits[part] or self.weight_bits) for part, count in parts.items() if part != "embeddings"]
+
     def touched_bytes(self, batch: int) -> float:
         """The weights that a step of `batch` tokens reads, if each token picks its experts at random."""
         untouched_share = (1 - self.experts.top_k / self.experts.count) ** batch if self.experts else 0.0
-        # Input embeddings are only looked up, so keeping them in a higher precision takes no time.
-        unread_bytes = self.embedding_bytes / 2 if self._own_bits["embeddings"] and not self.tied_embeddings else 0
+        # Input embeddings are only looked up.
+        unread_bytes = self.embedding_bytes - self.head_bytes
         return self.weight_bytes - (self.weight_bytes - self.dense_bytes) * untouched_share - unread_bytes
 
     def attention_reads(self, gpus: int = 1) -> list[Read]:

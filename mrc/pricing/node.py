@@ -89,12 +89,12 @@ class Node:
     def default_max_batch(self) -> int:
         """The running requests of one rank."""
         engine = self.engine_details
-        return engine.max_batch if self.gpu.takes_large_batches else engine.small_gpu_max_batch or engine.max_batch
+        return engine.max_batch if self.gpu.takes_large_batches else engine.small_gpu_max_batch
 
     @property
     def peak_flops_per_s(self) -> float:
         """For products with the weights."""
-        return self.gpu_count * 1e12 * self.gpu.peak_tflops(self.model.weight_bits)
+        return self.gpu_count * 1e12 * self.gpu.products_in(self.model.weight_bits)[1]
 
     @property
     def resident_kv_bytes_per_token(self) -> int:

@@ -62,7 +62,7 @@ def estimate_room(model: Model, gpu: Gpu, gpus: int, engine: str, share: float |
 
 
 def _runtime_bytes(gpu: Gpu, gpus: int) -> int:
-    return _DRIVER_BYTES + round(gpu.has_nvlink * _NVLINK_BYTES * math.log2(min(gpus, _HOST_GPUS)))
+    return _DRIVER_BYTES + round(_NVLINK_BYTES * math.log2(min(gpus, gpu.nvlink_gpus, _HOST_GPUS)))
 
 
 def _default_batch(gpu: Gpu) -> int:

@@ -1,4 +1,4 @@
-"""How long a node takes: a roofline with attention's quadratic term, communication and a fixed overhead.
+"""How long a node takes: rooflines for the dense weights and the experts, attention, communication and overheads.
 
 Only this file reads the coefficients. The timed loop compiles the methods of `StepTime`, so the formula keeps to
 arithmetic that works alike on numbers and on arrays.
@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mrc.catalog import Engine
 from mrc.options.analysis import DEFAULT_DECODE_BATCH
 from mrc.pricing.node import GB, Node
+from mrc.pricing.step_parts import Products, StepParts
 
 #: A number, or an array of them.
 Amount: TypeAlias = Any
 
-_ACTIVATION_BYTES = 2
-# Only the products run in fp8, so engines come less near to that peak than to the one of bf16.
-_FP8_SHARE = 0.75
+#: An expert with few tokens fills its tiles badly, so reading the experts hides only half of their products.
+_HIDDEN_EXPERT_SHARE = 0.5
 
 
 class StepTime(NamedTuple):
@@ -28,7 +29,7 @@ class StepTime(NamedTuple):
     overhead_s: float = 0.0
     #: To read the weights once, routed experts aside.
     weights_s: float = 0.0
-    #: Per token computed: products with those weights, and communication.
+    #: Per token computed: products with those weights, passes over its hidden state, and communication.
     token_s: float = 0.0
     #: Per pair of a prompt token and one before it.
     pair_s: float = 0.0
@@ -47,13 +48,16 @@ class StepTime(NamedTuple):
     #: To read every routed expert once, and the share of those still unread that one more token leaves so.
     experts_s: float = 0.0
     unpicked_share: float = 0.0
-    #: Per token of the whole node, for its products with routed experts.
+    #: Per token of the whole node in routed experts, and the part of it that does not overlap with reading them.
     expert_token_s: float = 0.0
-    #: The least that an iteration with a prompt chunk takes, since the CPU launches its kernels one by one.
+    exposed_expert_token_s: float = 0.0
+    #: The least that an iteration with a prompt chunk takes if it has more tokens than any CUDA graph.
     launch_s: float = 0.0
-    #: The draft model's passes in an iteration, and the tokens that they propose for each sequence.
-    draft_s: float = 0.0
+    graph_tokens: float = 0.0
+    #: The tokens proposed for each sequence. The draft model adds a share of the iteration, and reads the head.
     draft_tokens: float = 0.0
+    draft_share: float = 0.0
+    draft_s: float = 0.0
     #: Outside the iterations: per request, and per token of its prompt.
     request_overhead_s: float = 0.0
     tokenize_s: float = 0.0
@@ -62,42 +66,54 @@ class StepTime(NamedTuple):
 
     @classmethod
     def modelled(cls, node: Node, *, draft_tokens: int = 0) -> Self:
-        model, gpu, count, engine = node.model, node.gpu, node.rank_gpus, node.engine_details
-        flops_per_s = node.peak_flops_per_s * gpu.compute_efficiency / engine.compute_scale
-        flops_per_s *= _FP8_SHARE if node.peak_flops_per_s > node.gpu_count * 1e12 * gpu.bf16_tflops else 1
-        # Each layer has two all-reduces, and a ring sends each value 2 * (n - 1) / n times.
-        exchanged_bytes = model.layers * 2 * model.hidden * _ACTIVATION_BYTES * 2 * (count - 1) / count
-        exchange_s = exchanged_bytes / (gpu.peer_link_gb_s * GB * gpu.link_efficiency)
-        attention_flops_per_s = count * 1e12 * gpu.bf16_tflops * gpu.attention_efficiency / engine.compute_scale
-        ranks, experts = node.attention_ranks, model.experts
-        reads, bytes_per_s = model.attention_reads(count), _hbm_bytes_per_s(node) / ranks
-        limited = [read for read in reads if read.is_limited]
-        expert_flops = 2 * experts.layers * experts.top_k * model.expert_parameters if experts else 0
-        overhead_s = model.layers * (
-            gpu.layer_overhead_s * engine.overhead_scale + 2 * engine.collective_s * np.log2(count)
+        return cls(*map(float, cls.under(node.engine_details, StepParts.of(node), draft_tokens)))
+
+    @classmethod
+    def under(cls, engine: Engine, parts: StepParts, draft_tokens: int = 0) -> Self:
+        """The engine's constants and the parts may be arrays, so that a fit times many nodes at once."""
+        memory, compute = engine.memory_scale, engine.compute_scale
+
+        def products_s(products: Products, widened_share: Amount) -> Amount:
+            quantized_s = products.fp8_s / engine.fp8_share + products.fp4_s / engine.fp4_share
+            return compute * (products.bf16_s + quantized_s + products.widened_s / widened_share)
+
+        overhead_s = (
+            parts.layers_overhead_s * engine.overhead_scale
+            + parts.expert_layers * engine.expert_overhead_s
+            + parts.extra_kernels * engine.kernel_s
+            + parts.collective_hops * engine.collective_s
+            + parts.remote_collectives * engine.remote_collective_s
         )
-        overhead_s += experts.layers * engine.expert_overhead_s if experts else 0
+        weights_s = parts.weights_s * memory
+        exposed_token_s = parts.hidden_s * memory + parts.all_reduce_s + parts.all_to_all_s * engine.all_to_all_scale
+        expert_products_s = products_s(parts.expert_products, engine.widened_share)
+        expert_token_s = expert_products_s + parts.expert_copies_s * engine.expert_passes * memory
         return cls(
-            overhead_s=float(overhead_s),
-            weights_s=model.touched_bytes(0) / bytes_per_s,
-            token_s=(model.weight_flops_per_token - expert_flops) * ranks / flops_per_s + exchange_s,
-            pair_s=model.flops_per_token_pair / attention_flops_per_s,
-            context_s=sum(read.bytes for read in reads if not read.is_limited) / bytes_per_s,
-            limited_pair_s=sum(read.flops for read in limited) / attention_flops_per_s,
-            limited_token_s=sum(read.flops * read.most_tokens for read in limited) / attention_flops_per_s,
-            limited_context_s=sum(read.bytes for read in limited) / bytes_per_s,
-            limited_sequence_s=sum(read.bytes * read.most_tokens for read in limited) / bytes_per_s,
-            sequence_s=engine.sequence_s + 2 * model.recurrent_bytes_per_sequence / bytes_per_s,
-            exposed_token_s=exchange_s,
-            experts_s=(model.weight_bytes - model.dense_bytes) / bytes_per_s / ranks,
-            unpicked_share=max(0.0, 1 - experts.top_k / experts.count) if experts else 0.0,
-            expert_token_s=expert_flops * engine.expert_compute_scale / flops_per_s,
-            launch_s=model.layers * engine.launch_s,
-            draft_s=float(draft_tokens * overhead_s / model.layers),
-            draft_tokens=float(draft_tokens),
-            request_overhead_s=float(engine.request_s),
-            tokenize_s=float(engine.tokenize_s),
-            ranks=float(ranks),
+            overhead_s=overhead_s,
+            weights_s=weights_s,
+            # A dense matrix is widened once for many tokens.
+            token_s=products_s(parts.products, 1.0) + exposed_token_s,
+            pair_s=parts.pair_s * compute,
+            context_s=np.maximum(parts.context_s * memory, parts.context_compute_s * compute * (1 + draft_tokens)),
+            limited_pair_s=parts.limited_pair_s * compute,
+            limited_token_s=parts.limited_token_s * compute,
+            limited_context_s=parts.limited_context_s * memory,
+            limited_sequence_s=parts.limited_sequence_s * memory,
+            sequence_s=engine.sequence_s + parts.recurrent_s * memory,
+            exposed_token_s=exposed_token_s,
+            experts_s=parts.experts_s * memory,
+            unpicked_share=parts.unpicked_share,
+            expert_token_s=expert_token_s,
+            exposed_expert_token_s=expert_token_s - expert_products_s * _HIDDEN_EXPERT_SHARE,
+            launch_s=parts.layers * engine.launch_s,
+            graph_tokens=engine.graph_tokens,
+            # As in EAGLE and multi-token prediction: one more layer and the head, run once for each draft token.
+            draft_tokens=draft_tokens,
+            draft_share=draft_tokens / parts.layers,
+            draft_s=draft_tokens * parts.head_s * memory,
+            request_overhead_s=engine.request_s + engine.request_iterations * (overhead_s + weights_s),
+            tokenize_s=engine.tokenize_s,
+            ranks=parts.ranks,
         )
 
     @classmethod
@@ -125,10 +141,11 @@ class StepTime(NamedTuple):
         node_tokens = node_prompt_tokens + node_decoding * (1.0 + self.draft_tokens)
         dense_s = np.maximum(self.weights_s + tokens * self.exposed_token_s, tokens * self.token_s)
         read_s = self.experts_s * (1.0 - self.unpicked_share**node_tokens)
-        experts_s = np.maximum(read_s, node_tokens * self.expert_token_s)
-        gpu_s = self.overhead_s + dense_s + experts_s + self.attention_s(prompt_tokens, pairs, decoding, context_tokens)
-        gpu_s = gpu_s + (decoding + prefilling) * self.sequence_s + (decoding > 0.0) * self.draft_s
-        return np.maximum(gpu_s, (prompt_tokens > 0.0) * self.launch_s)
+        experts_s = np.maximum(read_s + node_tokens * self.exposed_expert_token_s, node_tokens * self.expert_token_s)
+        gpu_s = self.overhead_s + dense_s + experts_s + (decoding + prefilling) * self.sequence_s
+        gpu_s = gpu_s + self.attention_s(prompt_tokens, pairs, decoding, context_tokens)
+        gpu_s = gpu_s + (decoding > 0.0) * (gpu_s * self.draft_share + self.draft_s)
+        return np.maximum(gpu_s, (prompt_tokens > 0.0) * (tokens > self.graph_tokens) * self.launch_s)
 
     def attention_s(self, prompt_tokens: Amount, pairs: Amount, decoding: Amount, context_tokens: Amount) -> Amount:
         # Exact where all contexts are within the limit, or all beyond it.
@@ -176,7 +193,8 @@ class StepTime(NamedTuple):
 
     def _with_one_read(self, weights_s: Amount) -> Self:
         token_s = self.token_s + self.expert_token_s * self.ranks
-        return self._replace(weights_s=weights_s, token_s=token_s, experts_s=0.0, expert_token_s=0.0)
+        no_experts = {"experts_s": 0.0, "expert_token_s": 0.0, "exposed_expert_token_s": 0.0}
+        return self._replace(weights_s=weights_s, token_s=token_s, **no_experts)
 
     def with_context_in_bytes(self, node: Node) -> Self:
         """For a trace that says which KV is read: `context_tokens` counts its bytes."""
