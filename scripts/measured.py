@@ -6,12 +6,15 @@ Everything that a source leaves open is settled here, once for the checks and th
 import csv
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from mrc.catalog import Catalog
+from mrc.options.serving import NodeOptions
+from mrc.pricing.node import Node
 from mrc.trace import path_column
 
 LLAMA_8B, LLAMA_70B, LLAMA_70B_FP8 = (
@@ -19,6 +22,7 @@ LLAMA_8B, LLAMA_70B, LLAMA_70B_FP8 = (
     "meta-llama/Meta-Llama-3.1-70B",
     "nvidia/Llama-3.1-70B-Instruct-FP8",
 )
+CATALOG = Catalog()
 GPUS = {"RTX4090": "rtx-4090", "RTXPRO6000": "rtx-pro-6000"}
 #: By a part of the measured model's name: its checkpoint in each precision, or one of the same shape.
 CHECKPOINTS = {
@@ -37,6 +41,8 @@ CHECKPOINTS = {
 }
 #: Where there is no config of that precision.
 WEIGHT_BITS = {"fp8": 8, "fp4": 4.5}
+#: Some rows give these a single GPU, which their weights alone exceed, so the count is wrong.
+NOT_ON_ONE_GPU = {("Qwen/Qwen3-235B-A22B-FP8", "h200"), ("deepseek-ai/DeepSeek-R1", "gb200")}
 #: What is held out together. Qwen3 is dense and MoE.
 FAMILIES = ("Llama", "Qwen3-", "Qwen3.5", "DeepSeek", "Kimi", "GLM", "MiniMax", "gpt-oss")
 
@@ -67,6 +73,16 @@ class Run(NamedTuple):
     @property
     def family(self):
         return next(name.rstrip("-") for name in FAMILIES if name in self.rows[0]["model"])
+
+
+def node_of(run):
+    """One that decodes."""
+    return _chosen(**{key: value for key, value in run.options.items() if key in NodeOptions().to_dict()})
+
+
+@cache
+def _chosen(**options):
+    return Node.choose(CATALOG, NodeOptions(**options))
 
 
 def read(data, name):
@@ -143,8 +159,7 @@ def states_its_workers(row):
 def aiconfigurator(data):
     """Without the rows that the README leaves out, and seven that give no load. Unstated workers count as one."""
     for row in read(data, "aiconfigurator"):
-        is_on_one_h200 = "235B" in row["model"] and (row["gpu"], row["tp_size"]) == ("h200_sxm", "1")
-        if row["doubt"] or is_on_one_h200 or not row["concurrency"]:
+        if row["doubt"] or not row["concurrency"]:
             continue
         options = _node(data, row) | {"clients": int(row["concurrency"])}
         if row["mode"] == "disagg":
@@ -153,7 +168,9 @@ def aiconfigurator(data):
             options["prefill_nodes"] = int(row["prefill_num_workers"] or 1)
         else:
             options |= _parallelism(row)
-        yield Run("aiconfigurator", [row], options, partial(_closed_loop, row))
+        is_on_one_gpu = 1 in (options["gpus"], options.get("prefill_gpus"))
+        if not (is_on_one_gpu and (row["model"], options["gpu"]) in NOT_ON_ONE_GPU):
+            yield Run("aiconfigurator", [row], options, partial(_closed_loop, row))
 
 
 def _ladder(rows):

@@ -19,6 +19,7 @@ class Engine(Entry, frozen=True, kw_only=True):
     collective_s: Annotated[NotNegative, doc("The latency of an all-reduce or all-to-all, per doubling of its GPUs.")]
     remote_collective_s: Annotated[NotNegative, doc("What PCIe or the fabric adds to that latency.")]
     launch_s: Annotated[NotNegative, doc("The CPU's time for a layer outside CUDA graphs.")]
+    expert_launch_s: Annotated[NotNegative, doc("What experts add to that.")]
     sequence_s: Annotated[NotNegative, doc("What each sequence adds to an iteration, to schedule and sample it.")]
     memory_scale: Annotated[Positive, doc("Multiplies the time of moving weights, KV and activations in HBM.")]
     compute_scale: Annotated[Positive, doc("Multiplies the time of matrix products and of attention.")]

@@ -105,7 +105,7 @@ class StepTime(NamedTuple):
             unpicked_share=parts.unpicked_share,
             expert_token_s=expert_token_s,
             exposed_expert_token_s=expert_token_s - expert_products_s * _HIDDEN_EXPERT_SHARE,
-            launch_s=parts.layers * engine.launch_s,
+            launch_s=parts.layers * engine.launch_s + parts.expert_layers * engine.expert_launch_s,
             graph_tokens=engine.graph_tokens,
             # As in EAGLE and multi-token prediction: one more layer and the head, run once for each draft token.
             draft_tokens=draft_tokens,

@@ -1,0 +1,175 @@
+"""Fit the engines' constants to aiconfigurator's rows.
+
+Usage: python scripts/fit_timing.py [--data FOLDER] [--write]
+
+A fit takes thousands of evaluations, too many to simulate. So it times the mean batch of each closed loop with
+`StepTime`, and takes that batch from the row itself, by Little's law. scripts/check_timing.py then scores the constants
+through the simulator. No other table enters the fit.
+"""
+
+import argparse
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import tomlkit
+from measured import REQUESTS_PER_CLIENT, aiconfigurator, node_of, shortest_share, states_its_workers
+from measuring import SHARED_DATA, print_table
+from msgspec.structs import asdict, replace
+from scipy.optimize import least_squares
+
+import mrc.catalog
+from mrc.catalog.lookup import built_in_engines
+from mrc.options.serving import DEFAULT_ENGINE, ENGINES, SchedulerOptions
+from mrc.pricing.step_parts import StepParts
+from mrc.pricing.step_time import StepTime, attention_pairs
+
+#: Where the search starts. Each engine has its own value of these.
+OWN = {
+    "overhead_scale": 1.0,
+    "expert_overhead_s": 20e-6,
+    "launch_s": 400e-6,
+    "expert_launch_s": 400e-6,
+    "sequence_s": 15e-6,
+    "memory_scale": 1.0,
+}
+#: These are of kernels and libraries that the engines share.
+SHARED = {
+    "kernel_s": 3e-6,
+    "collective_s": 3e-6,
+    "remote_collective_s": 20e-6,
+    "compute_scale": 1.0,
+    "fp8_share": 0.75,
+    "fp4_share": 0.5,
+    "widened_share": 0.5,
+    "expert_passes": 10.0,
+    "all_to_all_scale": 0.5,
+    "request_s": 0.015,
+    "request_iterations": 2.0,
+    "tokenize_s": 2e-6,
+}
+#: In logarithms. Errors beyond a tenth count less than squared, since some rows ran with settings that they do not state.
+OUTLIER_SCALE = 0.1
+#: A TTFT depends more on how the clients were started. Weak pulls, to the start and between engines, settle the rest.
+TTFT_WEIGHT, PULL, ENGINE_PULL = 0.3, 0.1, 0.3
+
+
+def stacked(tuples):
+    """Named tuples of numbers as one of arrays."""
+    if not isinstance(tuples[0], tuple):
+        return np.array(tuples, float)
+    return type(tuples[0])(*map(stacked, zip(*tuples, strict=True)))
+
+
+class Loop(NamedTuple):
+    """The means of one closed loop. Counts are of one attention rank that decodes."""
+
+    engine: int
+    is_disaggregated: bool
+    has_fixed_lengths: bool
+    clients: float
+    batch: float
+    has_room: bool
+    prompt_tokens: float
+    output_tokens: float
+    tpot_s: float
+    ttft_s: float
+    parts: StepParts
+
+    @classmethod
+    def of(cls, run):
+        row, node = run.rows[0], node_of(run)
+        prompt_tokens, output_tokens = ((1 + shortest_share(row)) / 2 * int(row[key]) for key in ("isl", "osl"))
+        tpot_s, ttft_s = float(row["tpot_ms"]) / 1e3, float(row["ttft_ms"]) / 1e3
+        clients = run.options["clients"] / run.options.get("nodes", 1) / node.attention_ranks
+        batch = clients / (1 + ttft_s / (tpot_s * output_tokens))
+        has_room = clients * (prompt_tokens + output_tokens) <= node.hbm_kv_tokens / node.attention_ranks
+        kind = ENGINES.index(node.engine), row["mode"] == "disagg", shortest_share(row) == 1
+        return cls(*kind, clients, batch, has_room, prompt_tokens, output_tokens, tpot_s, ttft_s, StepParts.of(node))
+
+
+def estimate(engines, loops):
+    """The mean TPOT and TTFT of each loop."""
+    tables, which = [asdict(engines[name]) for name in ENGINES], loops.engine.astype(int)
+    numbers = [key for key, value in tables[0].items() if isinstance(value, int | float)]
+    engine = SimpleNamespace(**{key: np.array([table[key] for table in tables], float)[which] for key in numbers})
+    timing, prompt_tokens, ranks = StepTime.under(engine, loops.parts), loops.prompt_tokens, loops.parts.ranks
+    context_tokens, chunk_tokens = prompt_tokens + loops.output_tokens / 2, SchedulerOptions().chunk_tokens
+
+    def prefill_s(prompts, decoding, node_prompts):
+        """Whole prompts beside some decoding. One that is longer than a chunk counts as a single long iteration."""
+        tokens, pairs = prompts * prompt_tokens, prompts * attention_pairs(0, prompt_tokens)
+        node = decoding * ranks, node_prompts * prompt_tokens
+        return timing.rank_s(decoding, prompts, tokens, pairs, decoding * context_tokens, *node)
+
+    decode_s = timing.decode_s(context_tokens, np.maximum(1, loops.batch * ranks))
+    # Clients start at once. With fixed lengths, those that shared a chunk end together, and so stay together.
+    first = np.clip(chunk_tokens / prompt_tokens, 1, np.maximum(1, loops.clients))
+    prompts = np.where(loops.has_fixed_lengths, first, 1)
+    node_prompts = np.where(loops.has_fixed_lengths, np.maximum(1, np.minimum(first, loops.clients) * ranks), 1)
+    mixed_s = prefill_s(prompts, engine.mixes_prefill * np.maximum(0, loops.batch - prompts), node_prompts)
+    stall_s = np.maximum(0, mixed_s - engine.mixes_prefill * decode_s)
+    stalls = np.maximum(0, loops.batch * ranks / node_prompts - 1) * (1 - loops.is_disaggregated)
+    # Where prompts go first, all clients of fixed lengths stay in one wave, and each waits for half of the others.
+    is_wave = loops.has_fixed_lengths * (1 - engine.mixes_prefill)
+    tpot_s = decode_s + stalls * (1 - is_wave / 2) * stall_s / loops.output_tokens
+    wave_s = (np.maximum(1, loops.clients) / first + 1) / 2 * prefill_s(first, 0, first * ranks)
+    # A prompt waits for half of the iteration under way, which is that of another prompt for a share of the time.
+    stalled_share = np.where(loops.has_fixed_lengths, np.minimum(1, stalls), 1 - decode_s / tpot_s)
+    steady_s = mixed_s + (stalled_share * mixed_s + (1 - stalled_share) * decode_s * (loops.clients > 1)) / 2
+    wave_share = np.where(is_wave, 1, 1 / REQUESTS_PER_CLIENT)
+    return tpot_s, timing.request_s(prompt_tokens) + wave_share * wave_s + (1 - wave_share) * steady_s
+
+
+def engines_with(logs):
+    own, shared = np.exp(logs[: -len(SHARED)]).reshape(len(ENGINES), -1), np.exp(logs[-len(SHARED) :])
+    built_in = {engine.name: engine for engine in built_in_engines()}
+    return {
+        name: replace(built_in[name], **dict(zip([*OWN, *SHARED], [*values.tolist(), *shared.tolist()], strict=True)))
+        for name, values in zip(ENGINES, own, strict=True)
+    }
+
+
+def usable(runs):
+    return [run for run in runs if states_its_workers(run.rows[0]) and int(run.rows[0]["attention_dp_size"] or 1) == 1]
+
+
+def fit(loops):
+    """The engines, by name, under which a list of loops comes closest."""
+    loops, start = stacked(loops), np.log([*[*OWN.values()] * len(ENGINES), *SHARED.values()])
+    # Where requests queue for KV or for a prefill node, TTFT says little about an iteration.
+    ttft_weights = TTFT_WEIGHT * loops.has_room * (1 - loops.is_disaggregated)
+
+    def residuals(logs):
+        tpot_s, ttft_s = estimate(engines_with(logs), loops)
+        own = logs[: -len(SHARED)].reshape(len(ENGINES), -1)
+        pulls = PULL * (logs - start), ENGINE_PULL * (own - own.mean(axis=0)).ravel()
+        return np.concatenate([np.log(tpot_s / loops.tpot_s), ttft_weights * np.log(ttft_s / loops.ttft_s), *pulls])
+
+    return engines_with(least_squares(residuals, start, loss="soft_l1", f_scale=OUTLIER_SCALE, ftol=1e-6).x)
+
+
+def write(engines):
+    path = Path(mrc.catalog.__file__).with_name("engines.toml")
+    document = tomlkit.parse(path.read_text())
+    for name, engine in engines.items():
+        for key in [*OWN, *SHARED] if name == DEFAULT_ENGINE else OWN:
+            document["engines"][name][key] = float(f"{getattr(engine, key):.3g}")
+    path.write_text(tomlkit.dumps(document))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, default=SHARED_DATA)
+    parser.add_argument("--write", action="store_true", help="replace the constants in mrc/catalog/engines.toml")
+    arguments = parser.parse_args()
+    engines = fit([Loop.of(run) for run in usable(aiconfigurator(arguments.data))])
+    rows = [[key, *(f"{getattr(engines[name], key):.3g}" for name in ENGINES)] for key in [*OWN, *SHARED]]
+    print_table(["Constant", *ENGINES], rows)
+    if arguments.write:
+        write(engines)
+
+
+if __name__ == "__main__":
+    main()
