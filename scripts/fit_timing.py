@@ -26,33 +26,32 @@ from mrc.pricing.step_parts import StepParts
 from mrc.pricing.step_time import StepTime, attention_pairs
 
 #: Where the search starts. Each engine has its own value of these.
-OWN = {
-    "overhead_scale": 1.0,
-    "expert_overhead_s": 20e-6,
-    "launch_s": 400e-6,
-    "expert_launch_s": 400e-6,
-    "sequence_s": 15e-6,
-    "memory_scale": 1.0,
-}
+OWN = {"overhead_scale": 1.0, "expert_overhead_s": 20e-6, "expert_launch_s": 400e-6, "sequence_s": 15e-6}
 #: These are of kernels and libraries that the engines share.
 SHARED = {
     "kernel_s": 3e-6,
+    "launch_s": 400e-6,
     "collective_s": 3e-6,
     "remote_collective_s": 20e-6,
+    "small_message_scale": 1.0,
+    "small_message_bytes": 2e6,
+    "all_to_all_scale": 0.5,
+    "memory_scale": 1.0,
     "compute_scale": 1.0,
     "fp8_share": 0.75,
     "fp4_share": 0.5,
     "widened_share": 0.5,
+    "exposed_share": 0.5,
     "expert_passes": 10.0,
-    "all_to_all_scale": 0.5,
     "request_s": 0.015,
-    "request_iterations": 2.0,
     "tokenize_s": 2e-6,
 }
-#: In logarithms. Errors beyond a tenth count less than squared, since some rows ran with settings that they do not state.
+#: In logarithms. Errors beyond a tenth count about linearly, since some rows ran with settings that they do not state.
 OUTLIER_SCALE = 0.1
-#: A TTFT depends more on how the clients were started. Weak pulls, to the start and between engines, settle the rest.
-TTFT_WEIGHT, PULL, ENGINE_PULL = 0.3, 0.1, 0.3
+#: A TTFT depends more on how the clients were started, so it counts less.
+TTFT_WEIGHT = 0.3
+#: The rows of one sweep share their errors. Pulls to the start and between engines keep a few sweeps from deciding.
+PULL, ENGINE_PULL = 0.5, 0.7
 
 
 def stacked(tuples):
@@ -116,10 +115,16 @@ def estimate(engines, loops):
     tpot_s = decode_s + stalls * (1 - is_wave / 2) * stall_s / loops.output_tokens
     wave_s = (np.maximum(1, loops.clients) / first + 1) / 2 * prefill_s(first, 0, first * ranks)
     # A prompt waits for half of the iteration under way, which is that of another prompt for a share of the time.
-    stalled_share = np.where(loops.has_fixed_lengths, np.minimum(1, stalls), 1 - decode_s / tpot_s)
-    steady_s = mixed_s + (stalled_share * mixed_s + (1 - stalled_share) * decode_s * (loops.clients > 1)) / 2
+    stalled_share, overhead_s = 1 - decode_s / tpot_s, timing.request_s(prompt_tokens)
+    waiting_s = (stalled_share * mixed_s + (1 - stalled_share) * decode_s * (loops.clients > 1)) / 2
+    # Groups of fixed lengths end an iteration apart, so those that end before the first is back queue up behind it.
+    groups = np.maximum(1, loops.clients) / first
+    queued = np.minimum(groups - 1, 0.5 + overhead_s / decode_s)
+    steady_s = mixed_s + np.where(
+        loops.has_fixed_lengths, queued * (1 - (queued + 1) / groups / 2) * mixed_s, waiting_s
+    )
     wave_share = np.where(is_wave, 1, 1 / REQUESTS_PER_CLIENT)
-    return tpot_s, timing.request_s(prompt_tokens) + wave_share * wave_s + (1 - wave_share) * steady_s
+    return tpot_s, overhead_s + wave_share * wave_s + (1 - wave_share) * steady_s
 
 
 def engines_with(logs):
@@ -131,8 +136,9 @@ def engines_with(logs):
     }
 
 
-def usable(runs):
-    return [run for run in runs if states_its_workers(run.rows[0]) and int(run.rows[0]["attention_dp_size"] or 1) == 1]
+def is_fitted_to(run):
+    """Ranks that both prefill and decode are left out: their engines held prompts back, or their GPUs are miscounted."""
+    return states_its_workers(run.rows[0]) and (run.rows[0]["mode"] == "disagg" or run.options["attention_dp"] == 1)
 
 
 def fit(loops):
@@ -143,11 +149,12 @@ def fit(loops):
 
     def residuals(logs):
         tpot_s, ttft_s = estimate(engines_with(logs), loops)
+        errors = np.append(np.log(tpot_s / loops.tpot_s), ttft_weights * np.log(ttft_s / loops.ttft_s))
         own = logs[: -len(SHARED)].reshape(len(ENGINES), -1)
         pulls = PULL * (logs - start), ENGINE_PULL * (own - own.mean(axis=0)).ravel()
-        return np.concatenate([np.log(tpot_s / loops.tpot_s), ttft_weights * np.log(ttft_s / loops.ttft_s), *pulls])
+        return np.concatenate([errors / (1 + (errors / OUTLIER_SCALE) ** 2) ** 0.25, *pulls])
 
-    return engines_with(least_squares(residuals, start, loss="soft_l1", f_scale=OUTLIER_SCALE, ftol=1e-6).x)
+    return engines_with(least_squares(residuals, start, ftol=1e-4).x)
 
 
 def write(engines):
@@ -164,7 +171,7 @@ def main():
     parser.add_argument("--data", type=Path, default=SHARED_DATA)
     parser.add_argument("--write", action="store_true", help="replace the constants in mrc/catalog/engines.toml")
     arguments = parser.parse_args()
-    engines = fit([Loop.of(run) for run in usable(aiconfigurator(arguments.data))])
+    engines = fit([Loop.of(run) for run in aiconfigurator(arguments.data) if is_fitted_to(run)])
     rows = [[key, *(f"{getattr(engines[name], key):.3g}" for name in ENGINES)] for key in [*OWN, *SHARED]]
     print_table(["Constant", *ENGINES], rows)
     if arguments.write:

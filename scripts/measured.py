@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from mrc.catalog import Catalog
-from mrc.options.serving import NodeOptions
+from mrc.options.serving import DEFAULT_ENGINE, NodeOptions
 from mrc.pricing.node import Node
 from mrc.trace import path_column
 
@@ -47,17 +47,22 @@ NOT_ON_ONE_GPU = {("Qwen/Qwen3-235B-A22B-FP8", "h200"), ("deepseek-ai/DeepSeek-R
 FAMILIES = ("Llama", "Qwen3-", "Qwen3.5", "DeepSeek", "Kimi", "GLM", "MiniMax", "gpt-oss")
 
 REQUESTS_PER_CLIENT, SHORTEST_SHARE = 10, 0.8
-#: The weights are those of the sources' own configurations. mrc has only the precise prefix scorer.
+#: Disaggregated fleets with more clients would take most of the check's time, so each client sends fewer requests.
+_MANY_CLIENTS, _FEWER_REQUESTS = 512, 3
+#: As the sources' own configurations have them. `default` guesses the caches from the first 256 blocks of its history.
+_SCORERS = "llm-d:prefix=2:queue=1:kv_use=1"
 ROUTERS = {
-    "precise": "llm-d:prefix=2:queue=1:kv_use=1",
-    "default": "llm-d:prefix=2:queue=1:kv_use=1",
+    "precise": _SCORERS,
+    "default": f"{_SCORERS}:estimate_tokens=4096",
     "load": "llm-d:prefix=0:queue=1:kv_use=1",
     "random": "random",
 }
+_OFFLOAD_ROUTER = f"{_SCORERS}:estimate_tokens=40000:estimate_history_tokens=1312000"
+DAY_ROUNDS, _AMPLE_PREFILL_REPLICAS = 4, 16
 #: Long enough for any stage to drain.
 _STAGE_GAP_S = 3600
-#: The gpt-oss rows state no DRAM, so they get as much for each GPU as the others.
-_DRAM_GIB_PER_GPU = 100
+#: The table leaves out the first, and contradicts its own throughput with the second.
+_GPT_OSS_DRAM_GIB, _GPT_OSS_OUTPUT_TOKENS = "100", "400"
 
 
 class Run(NamedTuple):
@@ -138,7 +143,8 @@ def shortest_share(row):
 
 
 def _closed_loop(row):
-    random, count = np.random.default_rng(0), REQUESTS_PER_CLIENT * int(row["concurrency"])
+    random, clients = np.random.default_rng(0), int(row["concurrency"])
+    count = clients * (_FEWER_REQUESTS if row["mode"] == "disagg" and clients > _MANY_CLIENTS else REQUESTS_PER_CLIENT)
     inputs, outputs = (
         random.integers(int(shortest_share(row) * int(row[key])), int(row[key]), count, endpoint=True)
         for key in ("isl", "osl")
@@ -199,13 +205,16 @@ def _ladders(data, table, key):
 
 
 def llmd_offload(data):
-    """The router has its default weights, and the engines copy to DRAM what they compute."""
+    """SGLang's --hicache-size, which the table gives, is in GB for each GPU."""
     for rows, options in _ladders(data, "llmd_offload", "offload"):
-        options["router"] = "llm-d"
+        if "gpt-oss" in rows[0]["model"]:
+            rows[0] |= {"dram_gib_per_replica": _GPT_OSS_DRAM_GIB, "output_tokens": _GPT_OSS_OUTPUT_TOKENS}
         if rows[0]["offload"] == "True":
-            dram_gib = float(rows[0]["dram_gib_per_replica"] or _DRAM_GIB_PER_GPU * options["gpus"])
-            options |= {"tier": [f"dram={dram_gib:g}GiB"], "write": "write-through"}
-        yield Run("llmd_offload", rows, options, partial(_ladder, rows))
+            dram = float(rows[0]["dram_gib_per_replica"])
+            options["tier"] = (
+                f"dram={dram * options['gpus']:g}GB" if options["engine"] == "sglang" else f"dram={dram:g}GiB"
+            )
+        yield Run("llmd_offload", rows, options | {"router": _OFFLOAD_ROUTER}, partial(_ladder, rows))
 
 
 def llmd_routing(data):
@@ -232,3 +241,30 @@ def llmservingsim(data):
         options |= {"max_batch": int(row["max_num_seqs"]), "chunk_tokens": int(row["max_batched_tokens"])}
         options["expert_parallel"] = gpus if row["expert_parallel"] == "True" else 1
         yield Run("llmservingsim", [row], options, partial(_logged, data, row["run"]))
+
+
+def _day_requests(day, count, *, has_replies):
+    """Lengths that give the day's ratio of input to output, and its mean KV. They vary by half, so clients drift apart."""
+    random, input_ratio = np.random.default_rng(0), float(day["input_tokens"]) / float(day["output_tokens"])
+    output_tokens = float(day["mean_kv_tokens"]) / (input_ratio + 1 / 2)
+    input_tokens, hit_rate = input_ratio * output_tokens, float(day["hit_rate"])
+    replies, questions = (
+        (mean * random.uniform(0.5, 1.5, count)).astype(int) for mean in (output_tokens, input_tokens * (1 - hit_rate))
+    )
+    if has_replies:
+        return _unshared(0.0, questions + round(input_tokens * hit_rate), replies)
+    return _trace(0.0, [[(0, round(input_tokens * hit_rate)), (1 + at, own)] for at, own in enumerate(questions)], 1)
+
+
+def deepseek_day(data, role, clients):
+    """One replica of the `role`, prefill or decode, under a closed loop. The other side is never the limit."""
+    (day,) = read(data, "deepseek_day")
+    gpus = {side: int(day[f"{side}_parallelism"].split()[0].removeprefix("EP")) for side in ("prefill", "decode")}
+    options = _node(data, day | {"engine": DEFAULT_ENGINE, "precision": "fp8"}) | {"clients": clients}
+    options |= dict.fromkeys(("gpus", "attention_dp", "expert_parallel"), gpus[role])
+    if role == "decode":
+        options |= dict.fromkeys(("prefill_gpus", "prefill_attention_dp", "prefill_expert_parallel"), gpus["prefill"])
+        options["prefill_nodes"] = _AMPLE_PREFILL_REPLICAS
+    return Run(
+        "deepseek_day", [day], options, partial(_day_requests, day, DAY_ROUNDS * clients, has_replies=role == "decode")
+    )

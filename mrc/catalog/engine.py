@@ -18,6 +18,9 @@ class Engine(Entry, frozen=True, kw_only=True):
     kernel_s: Annotated[NotNegative, doc("Each further kernel of a latent, an indexer or a shared expert.")]
     collective_s: Annotated[NotNegative, doc("The latency of an all-reduce or all-to-all, per doubling of its GPUs.")]
     remote_collective_s: Annotated[NotNegative, doc("What PCIe or the fabric adds to that latency.")]
+    small_message_scale: Annotated[NotNegative, doc("The further time of a small all-reduce, over that at full speed.")]
+    small_message_bytes: Annotated[Positive, doc("The size up to which that grows.")]
+    exposed_share: Annotated[Share, doc("The share of the products that reading their weights does not hide.")]
     launch_s: Annotated[NotNegative, doc("The CPU's time for a layer outside CUDA graphs.")]
     expert_launch_s: Annotated[NotNegative, doc("What experts add to that.")]
     sequence_s: Annotated[NotNegative, doc("What each sequence adds to an iteration, to schedule and sample it.")]
@@ -31,5 +34,4 @@ class Engine(Entry, frozen=True, kw_only=True):
         NotNegative, doc("Multiplies the time of all-to-alls, which are quantized and overlap.")
     ]
     request_s: Annotated[NotNegative, doc("A request's time outside the iterations: HTTP, queues and streaming.")]
-    request_iterations: Annotated[NotNegative, doc("Near-empty iterations added to that, as the scheduler runs ahead.")]
     tokenize_s: Annotated[NotNegative, doc("What each token of its prompt adds to that.")]

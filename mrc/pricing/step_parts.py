@@ -46,6 +46,7 @@ class StepParts(NamedTuple):
     #: The part of `weights_s` that reads the output embeddings.
     head_s: float
     products: Products
+    hidden_bytes: float
     hidden_s: float
     all_reduce_s: float
     all_to_all_s: float
@@ -84,12 +85,14 @@ class StepParts(NamedTuple):
             layers=model.layers,
             layers_overhead_s=model.layers * gpu.layer_overhead_s,
             expert_layers=expert_layers,
-            extra_kernels=_extra_kernels(model),
+            extra_kernels=_extra_kernels(model)
+            + model.layers * 4 * (Products.of(model.dense_matrices, gpu, gpus).fp4_s > 0),
             collective_hops=sum(count * math.log2(size) for count, size in collectives),
             remote_collectives=sum(count for count, size in collectives if size > gpu.nvlink_gpus),
             weights_s=model.touched_bytes(0) / bytes_per_s,
             head_s=model.head_bytes / bytes_per_s,
             products=Products.of(model.dense_matrices, gpu, gpus),
+            hidden_bytes=model.hidden * _ACTIVATION_BYTES,
             hidden_s=model.layers * _HIDDEN_PASSES * model.hidden * _ACTIVATION_BYTES / gpu_bytes_per_s,
             all_reduce_s=all_reduces * model.hidden * _ACTIVATION_BYTES * _all_reduce_s_per_byte(gpu, gpus),
             all_to_all_s=all_to_alls * routed_width * _ACTIVATION_BYTES * _all_to_all_s_per_byte(node, top_k),

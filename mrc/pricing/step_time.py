@@ -18,9 +18,6 @@ from mrc.pricing.step_parts import Products, StepParts
 #: A number, or an array of them.
 Amount: TypeAlias = Any
 
-#: An expert with few tokens fills its tiles badly, so reading the experts hides only half of their products.
-_HIDDEN_EXPERT_SHARE = 0.5
-
 
 class StepTime(NamedTuple):
     """The coefficients of one iteration of an attention rank, in seconds."""
@@ -45,6 +42,9 @@ class StepTime(NamedTuple):
     sequence_s: float = 0.0
     #: The part of `token_s` that does not overlap with reading the weights.
     exposed_token_s: float = 0.0
+    #: What each of the first `small_tokens` adds, because small all-reduces fall short of the link's speed.
+    small_token_s: float = 0.0
+    small_tokens: float = 0.0
     #: To read every routed expert once, and the share of those still unread that one more token leaves so.
     experts_s: float = 0.0
     unpicked_share: float = 0.0
@@ -86,13 +86,14 @@ class StepTime(NamedTuple):
         )
         weights_s = parts.weights_s * memory
         exposed_token_s = parts.hidden_s * memory + parts.all_reduce_s + parts.all_to_all_s * engine.all_to_all_scale
+        # A dense matrix is widened once for many tokens.
+        dense_products_s = products_s(parts.products, 1.0)
         expert_products_s = products_s(parts.expert_products, engine.widened_share)
         expert_token_s = expert_products_s + parts.expert_copies_s * engine.expert_passes * memory
         return cls(
             overhead_s=overhead_s,
             weights_s=weights_s,
-            # A dense matrix is widened once for many tokens.
-            token_s=products_s(parts.products, 1.0) + exposed_token_s,
+            token_s=dense_products_s + exposed_token_s,
             pair_s=parts.pair_s * compute,
             context_s=np.maximum(parts.context_s * memory, parts.context_compute_s * compute * (1 + draft_tokens)),
             limited_pair_s=parts.limited_pair_s * compute,
@@ -100,18 +101,21 @@ class StepTime(NamedTuple):
             limited_context_s=parts.limited_context_s * memory,
             limited_sequence_s=parts.limited_sequence_s * memory,
             sequence_s=engine.sequence_s + parts.recurrent_s * memory,
-            exposed_token_s=exposed_token_s,
+            exposed_token_s=exposed_token_s + dense_products_s * engine.exposed_share,
+            small_token_s=parts.all_reduce_s * engine.small_message_scale,
+            small_tokens=engine.small_message_bytes / parts.hidden_bytes,
             experts_s=parts.experts_s * memory,
             unpicked_share=parts.unpicked_share,
             expert_token_s=expert_token_s,
-            exposed_expert_token_s=expert_token_s - expert_products_s * _HIDDEN_EXPERT_SHARE,
+            exposed_expert_token_s=expert_token_s - expert_products_s * (1 - engine.exposed_share),
             launch_s=parts.layers * engine.launch_s + parts.expert_layers * engine.expert_launch_s,
             graph_tokens=engine.graph_tokens,
             # As in EAGLE and multi-token prediction: one more layer and the head, run once for each draft token.
             draft_tokens=draft_tokens,
             draft_share=draft_tokens / parts.layers,
             draft_s=draft_tokens * parts.head_s * memory,
-            request_overhead_s=engine.request_s + engine.request_iterations * (overhead_s + weights_s),
+            # The scheduler forms a batch while the one before it runs, so a new request misses an iteration.
+            request_overhead_s=engine.request_s + overhead_s + weights_s,
             tokenize_s=engine.tokenize_s,
             ranks=parts.ranks,
         )
@@ -140,6 +144,7 @@ class StepTime(NamedTuple):
         tokens = prompt_tokens + decoding * (1.0 + self.draft_tokens)
         node_tokens = node_prompt_tokens + node_decoding * (1.0 + self.draft_tokens)
         dense_s = np.maximum(self.weights_s + tokens * self.exposed_token_s, tokens * self.token_s)
+        dense_s = dense_s + np.minimum(tokens, self.small_tokens) * self.small_token_s
         read_s = self.experts_s * (1.0 - self.unpicked_share**node_tokens)
         experts_s = np.maximum(read_s + node_tokens * self.exposed_expert_token_s, node_tokens * self.expert_token_s)
         gpu_s = self.overhead_s + dense_s + experts_s + (decoding + prefilling) * self.sequence_s
