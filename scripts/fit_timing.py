@@ -137,7 +137,7 @@ def engines_with(logs):
 
 
 def is_fitted_to(run):
-    """Ranks that both prefill and decode are left out: their engines held prompts back, or their GPUs are miscounted."""
+    """Not ranks that both prefill and decode: their engines held prompts back, or their GPUs are miscounted."""
     return states_its_workers(run.rows[0]) and (run.rows[0]["mode"] == "disagg" or run.options["attention_dp"] == 1)
 
 

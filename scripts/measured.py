@@ -244,7 +244,7 @@ def llmservingsim(data):
 
 
 def _day_requests(day, count, *, has_replies):
-    """Lengths that give the day's ratio of input to output, and its mean KV. They vary by half, so clients drift apart."""
+    """Lengths that give the day's ratio of input to output, and its mean KV. They vary, so clients drift apart."""
     random, input_ratio = np.random.default_rng(0), float(day["input_tokens"]) / float(day["output_tokens"])
     output_tokens = float(day["mean_kv_tokens"]) / (input_ratio + 1 / 2)
     input_tokens, hit_rate = input_ratio * output_tokens, float(day["hit_rate"])
