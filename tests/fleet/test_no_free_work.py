@@ -4,17 +4,13 @@ import numpy as np
 import pytest
 
 import mrc
-from tests.traffic import poisson_s, requests, simulated, unshared
+from tests.traffic import by_name, conversations, picker, poisson_s, random_fleet, requests, simulated, unshared
 
 BLOCK = {"block_size": 1024}
 
 
 def random_case(seed):
-    random = np.random.default_rng(seed)
-
-    def pick(*values):
-        return values[random.integers(len(values))]
-
+    random, pick = np.random.default_rng(seed), picker(seed)
     count, shared_tokens = pick(1, 3, 60, 400), pick(0, 2048, 30_000)
     paths = [[(row % 7, shared_tokens), (7 + row, int(random.integers(1, pick(4, 4000))))] for row in range(count)]
     replies = random.integers(pick(2, 300, 6000), size=count)
@@ -40,9 +36,29 @@ def test_provisioned_cost_covers_the_elastic_and_nothing_is_used_over_its_whole(
     if result.usd is None:
         assert options["untimed"] and len(trace) == 1
         return
+    check_nothing_is_free(result)
+
+
+def test_the_same_holds_in_closed_loops_under_preemption_and_in_every_layout():
+    seen = set()
+    for seed in range(60):
+        pick = picker(seed)
+        shape = pick(1, 8, 40), pick(1, 5), pick(0.1, 20.0), pick(None, 0.0, 2.0), pick(1, 300, 3000)
+        trace = conversations(*shape, gap_s=pick(0.01, 3), turn_tokens=pick(100, 3000), stores_replies=True)
+        options = random_fleet(pick) | pick({}, {}, {"timeout": "2s", "retries": 1}) | {"warmup": pick(None, "40%")}
+        result = simulated(trace, **BLOCK, **options, engine=pick("vllm", "sglang", "trtllm"), tier="dram=1TiB")
+        check_nothing_is_free(result)
+        seen |= {*result["warning_codes"], result.rules["arrivals"], *by_name(result["node_groups"], "nodes", "role")}
+    assert seen >= {"preempted", "refused", "timed-out", "overloaded", "think", "closed", "prefill"}
+
+
+def check_nothing_is_free(result):
     assert result.usd >= result.elastic_usd >= 0
     shares = [value for name, value in result.throughput.items() if name.endswith(("_utilisation", "_share"))]
     shares += [link[name] for link in result["links"] for name in ("mean_use", "peak_use")]
+    shares += [
+        group["busy_share"] + group["stalled_share"] - 1e-9 for group in result["node_groups"] if group["busy_share"]
+    ]
     assert len(shares) > 4 and all(0 <= (share or 0) <= 1 for share in shares)
 
 

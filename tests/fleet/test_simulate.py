@@ -33,6 +33,14 @@ def conversation(shared):
     return load(shared / "data/mooncake/conversation_trace.jsonl").table
 
 
+@pytest.fixture(scope="module")
+def no_overhead(tmp_path_factory):
+    """A catalog in which a request takes no time outside its iterations, and none to launch them."""
+    path = tmp_path_factory.mktemp("engine") / "catalog.toml"
+    path.write_text("[engines.vllm]\nrequest_s = 0\ntokenize_s = 0\nlaunch_s = 0")
+    return path
+
+
 def returning(conversations=40, tokens=20_000, turns=3, pause_s=60.0, **columns):
     """Conversations that take turns, each turn a little longer."""
     cells = [(turn, number) for turn in range(turns) for number in range(conversations)]
@@ -100,8 +108,8 @@ def test_tokens_and_bytes_are_conserved(chat, write, untimed):
 
 
 @pytest.mark.parametrize("use", [0.3, 0.6, 0.8])
-def test_the_queue_agrees_with_md1_theory(use):
-    options = {"chunk_tokens": 1024, "block_size": 1024}
+def test_the_queue_agrees_with_md1_theory(use, no_overhead):
+    options = {"catalog": no_overhead, "chunk_tokens": 1024, "block_size": 1024}
     service_s = simulated(unshared([0, 100], 1024), **options).ttft_p50_s
     result = simulated(unshared(poisson_s(use / service_s, 60_000), 1024), **options)
     mean_depth = np.mean([row["queue_depth"] for row in result["over_time"]])
@@ -171,10 +179,11 @@ def test_a_hit_takes_the_quicker_of_fetching_and_recomputing():
     assert backing.throughput["stalled_share"] > 0.5
 
 
-def test_nodes_queue_on_a_shared_link_and_derating_slows_it():
+def test_nodes_queue_on_a_shared_link_and_derating_slows_it(no_overhead):
     def p50_s(settings):
         trace = requests([0] * 4 + [60] * 4, [[(number, 64_000)] for number in (0, 1, 2, 3, 1, 2, 3, 0)])
-        return simulated(trace, nodes=4, tier=f"pool=1TiB,read_gb_s=50{settings}", warmup=4).ttft_p50_s
+        tier = f"pool=1TiB,read_gb_s=50{settings}"
+        return simulated(trace, nodes=4, tier=tier, warmup=4, catalog=no_overhead).ttft_p50_s
 
     fetch_s = 64_000 * TOKEN_BYTES / 50e9
     assert p50_s("") == pytest.approx(fetch_s, abs=0.015)
@@ -255,7 +264,8 @@ def test_timeouts_retry_and_their_waste_is_counted_by_rule():
 
 def test_speculation_speeds_decode_and_wastes_tokens():
     plain, drafted = (simulated(unshared([0, 50], 640, output_tokens=501), draft_tokens=count) for count in (0, 3))
-    assert plain.token_p50_s / drafted.token_p50_s == pytest.approx(1 + 0.7 + 0.49 + 0.343, rel=0.02)
+    # Drafting and verifying take a little of the gain.
+    assert 0.8 < plain.token_p50_s / drafted.token_p50_s / (1 + 0.7 + 0.49 + 0.343) < 1
     assert (plain.throughput["wasted_draft_tokens"], drafted.throughput["wasted_draft_tokens"]) == (
         0,
         2 * (198 * 4 - 500),
@@ -412,13 +422,11 @@ def test_a_flag_speaks_for_every_tier_but_one_whose_own_flag_says_otherwise(tmp_
     assert ttls_s(ttl="5m", tier="nvme,ttl=1m") == [300, 300, 60]
 
 
-def test_every_number_of_the_scheduler_reaches_compiled_code_and_the_result():
+def test_every_number_of_the_scheduler_reaches_the_replay_and_the_result():
     options = {"chunk_tokens": 300, "max_batch": 7, "group_delay_s": 0.5, "retries": 2, "draft_acceptance": 0.25}
     trace, setup = unshared([0, 1], 640), FleetSetup(FleetOptions(**options))
-    (engine,) = setup.prepare(load(trace)).run(setup.system).outcome.scheduler.engine
-    numbers = {name: value for name, value in setup.system.scheduler.to_dict().items() if name != "class_order"}
-    assert options.items() <= numbers.items() == {name: engine[name] for name in numbers}.items()
-    assert numbers.items() <= simulated(trace, **options).assumptions["scheduler"].items()
+    assert options.items() <= setup.prepare(load(trace)).run(setup.system).params.scheduling.to_dict().items()
+    assert options.items() <= simulated(trace, **options).assumptions["scheduler"].items()
 
 
 def test_objects_that_run_back_to_back_need_no_warning_about_their_duration():

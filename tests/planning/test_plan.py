@@ -7,7 +7,7 @@ import pytest
 
 import mrc
 from mrc import MrcError
-from tests.traffic import by_name, poisson_s, requests, simulated, unshared
+from tests.traffic import by_name, conversations, poisson_s, requests, simulated, unshared
 
 BLOCK = {"block_size": 1024}
 
@@ -144,8 +144,8 @@ def test_the_target_holds_in_the_busiest_hour_too():
     assert best["nodes"] > 1 and best["busiest_hour_ttft_p99_s"] <= 4
 
 
-def test_without_a_target_it_takes_the_knee_of_the_frontier(agents):
-    plan = planned(agents, policy="lru")
+def test_without_a_target_it_takes_the_knee_of_the_frontier():
+    plan = planned(unshared(poisson_s(4, 600), 8192, output_tokens=20), vary="nodes")
     points = [(fleet["usd_per_mtok"], fleet["ttft_p99_s"]) for fleet in plan["frontier"]]
     assert len(points) > 2 and all(a[0] <= b[0] and a[1] > b[1] for a, b in pairwise(points))
     assert plan.target["is_knee"] and plan.best["usd_per_mtok"] * plan.best["ttft_p99_s"] == min(
@@ -263,6 +263,33 @@ def test_settings_hold_what_was_simulated_or_say_that_they_do_not():
     assert int(words[words.index("--hicache-size") + 1]) * 1e9 / 70_272 == pytest.approx(tokens["dram"], rel=0.01)
     assert int(words[1].partition("MAX_SIZE=")[2]) / 70_272 == pytest.approx(tokens["nvme"], rel=0.01)
     assert "sglang" in plan.best["simulate_args"]
+
+
+@pytest.mark.parametrize("loop", [{}, {"arrivals": "closed", "max_context": 60_000}, {"clients": 12}])
+def test_a_closed_loop_is_planned_as_by_enumeration_and_its_arguments_reproduce_it(loop, run, tmp_path):
+    mrc.convert(conversations(60, 4, 20.0, 15.0, turn_tokens=16_000), output=(path := tmp_path / "trace.parquet"))
+    plan = planned(path, ttft_p99="3s", nodes="1-8", vary="nodes", router="sticky", warmup=None, **loop)
+    results = [simulated(path, nodes=nodes, router="sticky", **loop, **BLOCK) for nodes in range(1, 9)]
+    meeting = [result.usd_per_mtok for result in results if result.ttft_p99_s <= 3 and not result.overloaded]
+    assert plan.best["usd_per_mtok"] == min(meeting) and len(meeting) < 8 and plan.rules["arrivals"] != "logged"
+    again = json.loads(run("simulate", path, *plan.best["simulate_args"], "--no-tipping", "--json").stdout)
+    assert all(again[field] == plan.best[field] for field in ("ttft_p99_s", "usd_per_mtok", "conversation_mean_s"))
+    assert again["expected_error"] == plan["expected_error"]
+
+
+def test_nodes_that_only_prefill_are_kept_and_have_commands_of_their_own(tmp_path):
+    (tmp_path / "ours.toml").write_text("nodes = 5\nprefill_nodes = 2\nprefill_gpus = 2\nprefill_expert_parallel = 2")
+    trace, fleet = conversations(40, 3), {"model": "qwen3-30b-a3b", "gpus": 4, "attention_dp": 4, "max_context": 9000}
+    plan = planned(trace, ttft_p99="5s", current=tmp_path / "ours.toml", tier="dram=1TiB", vary="nodes", **fleet)
+    assert (plan.best["nodes"], plan.best["prefill_nodes"], plan.baseline["nodes"]) == (1, 2, 5)
+    commands = by_name(plan["settings"], "commands", "engine")
+    prefill, decode = commands["vLLM"]
+    assert "--tensor-parallel-size 2 --enable-expert-parallel" in prefill and "--data-parallel-size 4" in decode
+    assert all("NixlConnector" in line and "--max-model-len 9000" in line for line in (prefill, decode))
+    assert "OffloadingConnector" in prefill and "OffloadingConnector" not in decode
+    prefill, decode = commands["SGLang HiCache"]
+    assert "--disaggregation-mode prefill --enable-hierarchical-cache" in prefill
+    assert decode.endswith("--context-length 9000 --disaggregation-mode decode")
 
 
 def test_settings_ask_for_the_room_that_was_simulated():
