@@ -84,6 +84,11 @@ class Iterations(NamedTuple):
                 low = middle + 1
         return high
 
+    def grown_tokens(self, rank: int, now_s: float) -> float:
+        """What the rank has decoded in the stretch under way, which is booked only when that ends."""
+        made = max(0, self.started(rank // self.attention_ranks, now_s) - 1)
+        return float(made * self.ranks[rank]["batch_decoding"] * self.tokens_per_iteration)
+
     def interrupt(self, node: int, at_s: float) -> float:
         """End the stretch with the first iteration that ends at or after `at_s`. Returns when that is."""
         self.nodes[node]["planned_iterations"] = iterations = self.started(node, at_s)
@@ -102,4 +107,5 @@ class Iterations(NamedTuple):
         clock["stalled_s"] += stalled_s
         clock["busy_s"] += elapsed_s - stalled_s if iterations else 0.0
         clock["iterations"] += iterations * (elapsed_s > 0)
+        clock["planned_iterations"] = 0
         return iterations

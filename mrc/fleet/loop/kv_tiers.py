@@ -45,7 +45,9 @@ class KvTiers(NamedTuple):
                 if params["write"] == SELECTIVE:
                     tracker = self._tracker(tier, rank)
                     finder.tables.assign(tracker, chain, start, stop, uses, params["selective_uses"])
-                    finder.tables.trim(tracker, params["tracked_blocks"] or 2**62)
+                    # Only once all are counted, or a tail would push out the count of its own head.
+                    if position == 0:
+                        finder.tables.trim(tracker, params["tracked_blocks"] or 2**62)
             for key in range(start, min(stop, len(finder.keys))):
                 known = finder.keys[key]
                 known["row"], known["used_us"], known["uses"] = row, stack.orders[0]["now_us"], 1
@@ -61,7 +63,7 @@ class KvTiers(NamedTuple):
         for position in range(finder.step.length[0] * (len(self.pins) > 0)):
             run = finder.step.runs[position]
             for key in range(run["start"], run["stop"]):
-                self.pins[rank, key] += change
+                self.pins[rank, key] = as_int(self.pins[rank, key]) + change
                 is_unheld = self.pins[rank, key] == 1
                 for tier in range(finder.stack.gpu_tiers):
                     is_unheld &= finder.presence[finder.stack.cache_number(tier, rank), key] == ABSENT

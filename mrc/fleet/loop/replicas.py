@@ -46,8 +46,7 @@ class Replicas(NamedTuple):
         scheduler, sequence, engine = self.scheduler, self.scheduler.sequences[number], self.scheduler.engine[0]
         for rank in range(len(scheduler.ranks) * (self.router.settings[0]["rule"] == LLM_D)):
             load, metrics = scheduler.ranks[rank], self.router.loads[rank]
-            made = max(0, self.iterations.started(rank // self.iterations.attention_ranks, now_s) - 1)
-            free_tokens = scheduler.free_tokens(rank) - made * load["batch_decoding"] * engine["tokens_per_iteration"]
+            free_tokens = scheduler.free_tokens(rank) - self.iterations.grown_tokens(rank, now_s)
             metrics["waiting"], metrics["kv_use"] = load["waiting"], 1 - free_tokens / engine["capacity_tokens"]
         sequence["rank"], sequence["queued_s"] = self.route(number, now_s), now_s
         sequence["is_preempted"] = sequence["reached_tokens"] = 0
@@ -62,11 +61,14 @@ class Replicas(NamedTuple):
 
     def tidy(self, rank: int, number: int, now_s: float) -> None:
         """Drop what has expired, and what running requests have grown into."""
-        tiers = self.tiers
-        before, tiers.aside_blocks[rank] = tiers.aside_blocks[rank], self.scheduler.aside_blocks(rank)
+        tiers, before = self.tiers, self.tiers.aside_blocks[rank]
+        self._set_aside(rank, now_s)
         if tiers.finder.stack.has_ttl or tiers.aside_blocks[rank] > before:
             tiers.finder.open(number, 0, 0, 0)
             tiers.place(rank, number, 0, 0, ALL_BLOCKS, now_s)
+
+    def _set_aside(self, rank: int, now_s: float) -> None:
+        self.tiers.aside_blocks[rank] = self.scheduler.aside_blocks(rank, self.iterations.grown_tokens(rank, now_s))
 
     def next_in(self, rank: int, queue: int, now_s: float) -> int:
         """The oldest waiting request. With grouping, the one with the longest prefix in GPU memory, or NONE."""
@@ -123,7 +125,7 @@ class Replicas(NamedTuple):
             tiers.pin(rank, 1)
             sequence["unheld_blocks"] = sequence["prompt_blocks"] - blocks
             self.scheduler.ranks[rank]["unheld_blocks"] += sequence["unheld_blocks"]
-            tiers.aside_blocks[rank] = self.scheduler.aside_blocks(rank)
+            self._set_aside(rank, now_s)
         finder.open(number, finder.stored_blocks[number], ALL_BLOCKS, ALL_BLOCKS)
         tiers.touch(rank, number, as_int(is_use))
         finder.open(number, blocks, ALL_BLOCKS * (self.role != DECODES), ready_depth)
@@ -156,7 +158,7 @@ class Replicas(NamedTuple):
         elif sequence["state"]:
             self.tidy(rank, number, now_s)
             scheduler.hold(number, -1)
-            tiers.aside_blocks[rank] = scheduler.aside_blocks(rank)
+            self._set_aside(rank, now_s)
             finder.open(number, sequence["shown_blocks"], 0, ALL_BLOCKS)
             tiers.pin(rank, -1)
             done_blocks = min(sequence["done_tokens"] // self.prompts.block_tokens, blocks)

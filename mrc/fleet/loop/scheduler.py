@@ -109,10 +109,10 @@ class Scheduler(NamedTuple):
             engine["capacity_tokens"] - held_tokens - load["decoded_iterations"] * engine["tokens_per_iteration"]
         )
 
-    def aside_blocks(self, rank: int) -> int:
+    def aside_blocks(self, rank: int, grown_tokens: float) -> int:
         """The GPU memory that running requests take outside the cache."""
         engine, load = self.engine[0], self.ranks[rank]
-        tokens = load["private_tokens"] + load["decoded_iterations"] * engine["tokens_per_iteration"]
+        tokens = load["private_tokens"] + load["decoded_iterations"] * engine["tokens_per_iteration"] + grown_tokens
         return max(0, as_int(-(-tokens // engine["block_tokens"]) + load["unheld_blocks"]))
 
     def has_room(self, number: int) -> bool:
