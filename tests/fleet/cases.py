@@ -1,12 +1,12 @@
 """Small random fleets. Their times are sums of powers of two, so they are exact in whatever order they are added."""
 
-import random
 from dataclasses import replace
 
 import pyarrow as pa
 
 from mrc.fleet.loop.params import DECODES, PREFILLS, FleetParams, LinkParams, RouterParams, TierParams
 from mrc.options.serving import SchedulerOptions
+from mrc.policies.registry import PARTS, POLICIES
 from mrc.policies.spec import PolicySpec
 from mrc.pricing.step_time import StepTime
 from mrc.replay.runner import Runner
@@ -16,6 +16,7 @@ from tests.naive.steps import prefix_trace, random_requests
 from tests.policies.cases import Case
 
 LRU = PolicySpec.parse("lru")
+NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 TIMING = StepTime(
     overhead_s=2**-6 + 2**-22,
     weights_s=2**-4,

@@ -5,7 +5,6 @@ import random
 from collections import Counter
 from functools import cache
 
-import numpy as np
 import pytest
 
 from mrc.fleet.loop.event_loop import DONE, FAILED, REFUSED

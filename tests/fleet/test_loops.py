@@ -15,38 +15,18 @@ from mrc.fleet.loop.params import (
     FleetParams,
     LinkParams,
     RouterParams,
-    TierParams,
 )
 from mrc.fleet.loop.run import replay_fleet
 from mrc.ingest import load
 from mrc.jit import uncompiled
 from mrc.options.serving import WRITES, SchedulerOptions
-from mrc.policies.registry import PARTS, POLICIES
 from mrc.policies.spec import PolicySpec
-from mrc.pricing.step_time import StepTime
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.scoring import Rules
+from tests.fleet.cases import LRU, NAMES, TIMING, fleet_params, hits_of, tier
 from tests.naive import fleet as naive
 from tests.policies.cases import BLOCK_TOKENS, MODELS, SHAPES, Case, small_policy
 from tests.traffic import requests
-
-LRU = PolicySpec.parse("lru")
-TIMING = StepTime(overhead_s=0.0101, weights_s=0.0203, token_s=0.0307, pair_s=0.00041, context_s=0.000053)
-FAST_LINK = LinkParams(1e4, 1e4, 1e4, latency_s=1e-3)
-
-
-def fleet_params(tiers, nodes=1, **others):
-    return FleetParams(nodes, tuple(tiers), (FAST_LINK,), TIMING, **{"block_bytes": 8} | others)
-
-
-def tier(capacity, policy=LRU, **others):
-    return TierParams(policy, capacity, (0,), **others)
-
-
-def hits_of(outcome):
-    if outcome.prompts is not None:
-        return outcome.prompts.tokens[:, :-1].sum(axis=(1, 2))
-    return outcome.accesses.outcomes["source"] < len(outcome.tiers)
 
 
 def unlogged(case):
@@ -104,9 +84,6 @@ def test_exclusive_lru_tiers_equal_one_cache_of_their_summed_size(shape, ttl):
             for count in (1, 2):
                 above = outcome.prompts.tokens[:, :count].sum()
                 assert above == runner.run(Cell(LRU, sum(sizes[:count]))).hits.sum()
-
-
-NAMES = [name for name in POLICIES | PARTS if name != "hybrid"]
 
 
 @pytest.mark.parametrize("name", NAMES)

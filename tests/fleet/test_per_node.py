@@ -12,7 +12,7 @@ from mrc.fleet.loop.run import replay_fleet
 from mrc.jit import uncompiled
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
-from tests.fleet.test_loops import NAMES, fleet_params, hits_of, tier
+from tests.fleet.cases import NAMES, fleet_params, hits_of, tier
 from tests.policies.cases import SHAPES, Case, small_policy
 
 ROUTED = [f"{name}:hash_tokens=6" if name == "prefix-hash" else name for name in ROUTERS if name != "recorded"]

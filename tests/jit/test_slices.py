@@ -17,7 +17,7 @@ from mrc.jit.slices import StoppablePool, Stopped, interruptible, run_in_slices
 from mrc.options.serving import SchedulerOptions
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell
-from tests.fleet.test_loops import fleet_params, tier
+from tests.fleet.cases import fleet_params, tier
 from tests.policies.cases import Case
 
 # Only a failing test waits this long.

@@ -145,9 +145,16 @@ def apply_moves(self: KeysOfRuns) -> None:
     while hits < min(asked_hits, order["offered_end"]) and 0 < cache.presence[buffers.offered[hits]] < PENDING:
         hits += 1
     order["hit_length"] = hits
-    cache.state[USED] += order["aside_blocks"]
+    # Keys enter last to first, so a cache full of pinned ones would turn the head away. It overflows instead: LRU by
+    # the whole step, and any other policy by the checkpoints, as far as its capacity goes.
+    spill, end = 0, order["offered_end"]
+    while spill < min(end, order["aside_blocks"]) and cache.is_checkpoint(buffers.offered[end - 1 - spill]):
+        spill += 1
+    spill = end if tier["is_lru"] and order["demoted_end"] == 0 else spill
+    cache.state[USED] += order["aside_blocks"] - spill
     self.keys.apply()
-    self.shrink(blocks_to_keep(tier, cache.capacity, cache.used()))
+    cache.state[USED] += spill
+    self.shrink(blocks_to_keep(tier, cache.capacity, min(cache.used(), cache.capacity)))
     cache.state[USED] -= order["aside_blocks"]
     order["hit_length"] = asked_hits
     self.compress(buffers.demoted, order["demoted_end"], order["left_end"], moves.left)

@@ -50,6 +50,7 @@ class Scheduler(NamedTuple):
         capacity_blocks = min(NO_LIMIT // blocks.block_tokens, sum(tier.capacity for tier in gpu_tiers))
         engine = options.to_dict() | {
             "arrivals": None,
+            "capacity_blocks": capacity_blocks,
             "capacity_tokens": capacity_blocks * blocks.block_tokens,
             "block_tokens": blocks.block_tokens,
             "tokens_per_iteration": float(options.tokens_per_iteration),
@@ -138,6 +139,9 @@ class Scheduler(NamedTuple):
         load["decode_iterations"] += change * sequence["decode_iterations"]
         if change > 0:
             self.running[rank, load["running"]] = number
+            # Replies that were shown ahead of their time may have filled the cache. The tail then waits for the end.
+            spare = max(0, self.engine[0]["capacity_blocks"] - self.holders.blocks[rank]) + load["unheld_blocks"]
+            sequence["shown_blocks"] = min(sequence["shown_blocks"], max(0, sequence["prompt_blocks"] + spare))
         else:
             load["decoding"] -= sequence["state"] == DECODING
             load["unheld_blocks"] -= sequence["unheld_blocks"]
