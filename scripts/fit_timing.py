@@ -70,6 +70,7 @@ class Loop(NamedTuple):
     clients: float
     batch: float
     has_room: bool
+    chunk_tokens: float
     prompt_tokens: float
     output_tokens: float
     tpot_s: float
@@ -85,7 +86,8 @@ class Loop(NamedTuple):
         batch = clients / (1 + ttft_s / (tpot_s * output_tokens))
         has_room = clients * (prompt_tokens + output_tokens) <= node.hbm_kv_tokens / node.attention_ranks
         kind = ENGINES.index(node.engine), row["mode"] == "disagg", shortest_share(row) == 1
-        return cls(*kind, clients, batch, has_room, prompt_tokens, output_tokens, tpot_s, ttft_s, StepParts.of(node))
+        tokens = run.options.get("chunk_tokens", SchedulerOptions().chunk_tokens), prompt_tokens, output_tokens
+        return cls(*kind, clients, batch, has_room, *tokens, tpot_s, ttft_s, StepParts.of(node))
 
 
 def estimate(engines, loops):
@@ -94,7 +96,7 @@ def estimate(engines, loops):
     numbers = [key for key, value in tables[0].items() if isinstance(value, int | float)]
     engine = SimpleNamespace(**{key: np.array([table[key] for table in tables], float)[which] for key in numbers})
     timing, prompt_tokens, ranks = StepTime.under(engine, loops.parts), loops.prompt_tokens, loops.parts.ranks
-    context_tokens, chunk_tokens = prompt_tokens + loops.output_tokens / 2, SchedulerOptions().chunk_tokens
+    context_tokens = prompt_tokens + loops.output_tokens / 2
 
     def prefill_s(prompts, decoding, node_prompts):
         """Whole prompts beside some decoding. One that is longer than a chunk counts as a single long iteration."""
@@ -104,7 +106,7 @@ def estimate(engines, loops):
 
     decode_s = timing.decode_s(context_tokens, np.maximum(1, loops.batch * ranks))
     # Clients start at once. With fixed lengths, those that shared a chunk end together, and so stay together.
-    first = np.clip(chunk_tokens / prompt_tokens, 1, np.maximum(1, loops.clients))
+    first = np.clip(loops.chunk_tokens / prompt_tokens, 1, np.maximum(1, loops.clients))
     prompts = np.where(loops.has_fixed_lengths, first, 1)
     node_prompts = np.where(loops.has_fixed_lengths, np.maximum(1, np.minimum(first, loops.clients) * ranks), 1)
     mixed_s = prefill_s(prompts, engine.mixes_prefill * np.maximum(0, loops.batch - prompts), node_prompts)

@@ -49,6 +49,8 @@ FAMILIES = ("Llama", "Qwen3-", "Qwen3.5", "DeepSeek", "Kimi", "GLM", "MiniMax", 
 REQUESTS_PER_CLIENT, SHORTEST_SHARE = 10, 0.8
 #: Disaggregated fleets with more clients would take most of the check's time, so each client sends fewer requests.
 _MANY_CLIENTS, _FEWER_REQUESTS = 512, 3
+#: aiconfigurator's generator (rule_plugin/benchmark) limits an iteration of vLLM or TensorRT-LLM to a prompt and these.
+_NVIDIA_SPARE_TOKENS = 1500
 #: As the sources' own configurations have them. `default` guesses the caches from the first 256 blocks of its history.
 _SCORERS = "llm-d:prefix=2:queue=1:kv_use=1"
 ROUTERS = {
@@ -174,6 +176,8 @@ def aiconfigurator(data):
             options["prefill_nodes"] = int(row["prefill_num_workers"] or 1)
         else:
             options |= _parallelism(row)
+            if row["batch"] == "nvidia" and options["engine"] != "sglang":
+                options["chunk_tokens"] = int(row["isl"]) + _NVIDIA_SPARE_TOKENS
         is_on_one_gpu = 1 in (options["gpus"], options.get("prefill_gpus"))
         if not (is_on_one_gpu and (row["model"], options["gpu"]) in NOT_ON_ONE_GPU):
             yield Run("aiconfigurator", [row], options, partial(_closed_loop, row))
