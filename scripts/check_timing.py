@@ -7,19 +7,16 @@ Each model family is replayed under constants that fit_timing.py fitted without 
 
 import argparse
 import sys
-import tempfile
 from functools import cache
 from pathlib import Path
 
 import measured
-import msgspec
 import numpy as np
 import polars as pl
 import tomlkit
-from fit_timing import Loop, fit, is_fitted_to
+from fit_timing import fit
 from measuring import SHARED_DATA, print_table
 
-import mrc
 import mrc.catalog
 from mrc.pricing.accuracy import FleetClass, layer_kinds, parallelism_of
 
@@ -41,41 +38,10 @@ FEWEST_ROWS = 10
 PREFILL_CLIENTS, DECODE_CLIENTS = 32, 64
 
 
-class HeldOut:
-    """Replays a run under constants that its family had no part in."""
-
-    def __init__(self, data, folder):
-        self.loops = [(run.family, Loop.of(run)) for run in measured.aiconfigurator(data) if is_fitted_to(run)]
-        self.folder, self.engines, self.catalog = folder, cache(self._engines), cache(self._catalog)
-
-    def _engines(self, family):
-        return fit([loop for other, loop in self.loops if other != family])
-
-    def _catalog(self, family, config):
-        """It holds the model too, which is quicker to read than a config."""
-        sections = {"engines": self.engines(family), "models": {"measured": measured.CATALOG.model(config)}}
-        tables = {
-            section: {name: _table(entry) for name, entry in entries.items()} for section, entries in sections.items()
-        }
-        for section in tables.values():
-            for table in section.values():
-                del table["name"]
-        path = self.folder / f"{family}-{Path(config).name}.toml"
-        path.write_text(tomlkit.dumps(tables))
-        return path
-
-    def requests(self, run):
-        trace, catalog = run.trace(), self.catalog(run.family, run.options["model"])
-        result = mrc.simulate(trace, **run.options | {"model": "measured"}, catalog=catalog, tipping=False)
-        return result.requests.with_columns(stage=trace["stage"].to_numpy(), e2e_s=pl.col("end_s") - pl.col("sent_s"))
-
-
-def _table(value):
-    """TOML has no null."""
-    value = msgspec.to_builtins(value)
-    if isinstance(value, dict):
-        return {key: _table(item) for key, item in value.items() if item is not None}
-    return [_table(item) for item in value] if isinstance(value, list | tuple) else value
+@cache
+def held_out(data, family):
+    """Replays under constants that the family had no part in."""
+    return measured.Replays(fit(data, without=family))
 
 
 def simulated(requests, row):
@@ -114,9 +80,9 @@ def group_of(run, parallelism, has_experts):
     return "Disaggregated or DP attention" if parallelism != "tensor-parallel" else "MoE" if has_experts else "Dense"
 
 
-def compare(held_out, run):
+def compare(data, run):
     """A record for each figure of each measured row."""
-    node, requests = measured.node_of(run), held_out.requests(run)
+    node, requests = measured.node_of(run), held_out(data, run.family).requests(run)
     parallelism = parallelism_of(node, is_disaggregated="prefill_nodes" in run.options)
     fleet = {"has_experts": bool(node.model.experts), "parallelism": parallelism, "engine": node.engine}
     fleet |= {"gpu": node.gpu.name, "layers": " ".join(sorted(layer_kinds(node.model))), "family": run.family}
@@ -130,7 +96,7 @@ def compare(held_out, run):
             yield fleet | label | {"figure": figure, "measured": value, "simulated": figures[figure]}
 
 
-def deepseek_day(held_out, data):
+def deepseek_day(data):
     """The nodes that the day's tokens take if prefill is saturated, and each user gets the day's speed."""
     (day,) = measured.read(data, "deepseek_day")
 
@@ -138,7 +104,8 @@ def deepseek_day(held_out, data):
         """Tokens a second of one node, and the TPOT, between the first round of the clients and their last."""
         gpus = measured.deepseek_day(data, role, 1).options["gpus"]
         clients = round(clients_per_gpu * gpus)
-        requests = held_out.requests(measured.deepseek_day(data, role, clients))[clients : -2 * clients]
+        run = measured.deepseek_day(data, role, clients)
+        requests = held_out(data, run.family).requests(run)[clients : -2 * clients]
         tokens = requests["output_tokens" if role == "decode" else "input_tokens"].sum()
         rate = clients * tokens / requests["e2e_s"].sum() / (gpus / int(day["gpus_per_node"]))
         return rate, simulated(requests, day)["tpot"]
@@ -195,7 +162,7 @@ def write_classes(records):
     path = Path(mrc.catalog.__file__).with_name("accuracy.toml")
     document = tomlkit.parse(path.read_text())
     del document["classes"]
-    tables = tomlkit.dumps({"classes": _table(sorted(classes, key=lambda one: one.name))})
+    tables = tomlkit.dumps({"classes": measured.as_toml(sorted(classes, key=lambda one: one.name))})
     path.write_text(f"{tomlkit.dumps(document).rstrip()}\n\n{tables}")
 
 
@@ -207,15 +174,12 @@ def main():
     choice.add_argument("--only", action="append", choices=TABLES)
     choice.add_argument("--write", action="store_true", help="replace the classes in mrc/catalog/accuracy.toml")
     arguments, found = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as folder:
-        held_out = HeldOut(arguments.data, Path(folder))
-        for table in arguments.only or TABLES:
-            if table == "deepseek_day":
-                found.append(deepseek_day(held_out, arguments.data))
-            else:
-                found += [
-                    record for run in getattr(measured, table)(arguments.data) for record in compare(held_out, run)
-                ]
+    for table in arguments.only or TABLES:
+        if table == "deepseek_day":
+            found.append(deepseek_day(arguments.data))
+        else:
+            runs = getattr(measured, table)(arguments.data)
+            found += [record for run in runs for record in compare(arguments.data, run)]
     ratio = pl.col("simulated") / pl.col("measured")
     records = pl.DataFrame(found, infer_schema_length=None).with_columns(ratio=ratio, error=(ratio - 1).abs())
     missed = print_errors(records) + ("llm-d routing" in records["group"] and print_router_order(records))

@@ -1,20 +1,31 @@
-"""Fit the engines' constants to aiconfigurator's rows.
+"""Fit the engines' constants to measurements on real GPUs.
 
 Usage: python scripts/fit_timing.py [--data FOLDER] [--write]
 
-A fit takes thousands of evaluations, too many to simulate. So it times the mean batch of each closed loop with
-`StepTime`, and takes that batch from the row itself, by Little's law. scripts/check_timing.py then scores the constants
-through the simulator. No other table enters the fit.
+A fit takes thousands of evaluations, too many to simulate. So it times the mean batch of each of aiconfigurator's
+closed loops with `StepTime`, and takes that batch from the row itself, by Little's law. Only the time of llm-d's gateway
+comes from other tables. scripts/check_timing.py then scores the constants through the simulator.
 """
 
 import argparse
+from functools import cache
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import tomlkit
-from measured import REQUESTS_PER_CLIENT, aiconfigurator, node_of, shortest_share, states_its_workers
+from measured import (
+    REQUESTS_PER_CLIENT,
+    Replays,
+    aiconfigurator,
+    llmd_offload,
+    llmd_routing,
+    node_of,
+    shortest_share,
+    states_its_workers,
+)
 from measuring import SHARED_DATA, print_table
 from msgspec.structs import asdict, replace
 from scipy.optimize import least_squares
@@ -26,32 +37,32 @@ from mrc.pricing.step_parts import StepParts
 from mrc.pricing.step_time import StepTime, attention_pairs
 
 #: Where the search starts. Each engine has its own value of these.
-OWN = {"overhead_scale": 1.0, "expert_overhead_s": 20e-6, "expert_launch_s": 400e-6, "sequence_s": 15e-6}
+OWN = {"overhead_scale": 1.0, "expert_overhead_s": 20e-6, "launch_s": 400e-6, "sequence_s": 15e-6}
 #: These are of kernels and libraries that the engines share.
 SHARED = {
+    "fp4_gpu_overhead_share": 1.0,
     "kernel_s": 3e-6,
-    "launch_s": 400e-6,
+    "expert_launch_s": 400e-6,
     "collective_s": 3e-6,
     "remote_collective_s": 20e-6,
-    "small_message_scale": 1.0,
-    "small_message_bytes": 2e6,
     "all_to_all_scale": 0.5,
     "memory_scale": 1.0,
-    "compute_scale": 1.0,
     "fp8_share": 0.75,
     "fp4_share": 0.5,
     "widened_share": 0.5,
-    "exposed_share": 0.5,
     "expert_passes": 10.0,
     "request_s": 0.015,
     "tokenize_s": 2e-6,
 }
+FITTED = [*OWN, *SHARED, "gateway_token_s"]
 #: In logarithms. Errors beyond a tenth count about linearly, since some rows ran with settings that they do not state.
 OUTLIER_SCALE = 0.1
 #: A TTFT depends more on how the clients were started, so it counts less.
 TTFT_WEIGHT = 0.3
 #: The rows of one sweep share their errors. Pulls to the start and between engines keep a few sweeps from deciding.
 PULL, ENGINE_PULL = 0.5, 0.7
+#: A stage of a ladder with a longer mean TTFT is taken to queue, which hides the gateway's time.
+LIGHT_TTFT_S = 0.5
 
 
 def stacked(tuples):
@@ -69,7 +80,7 @@ class Loop(NamedTuple):
     has_fixed_lengths: bool
     clients: float
     batch: float
-    has_room: bool
+    ttft_is_fitted: bool
     chunk_tokens: float
     prompt_tokens: float
     output_tokens: float
@@ -83,11 +94,16 @@ class Loop(NamedTuple):
         prompt_tokens, output_tokens = ((1 + shortest_share(row)) / 2 * int(row[key]) for key in ("isl", "osl"))
         tpot_s, ttft_s = float(row["tpot_ms"]) / 1e3, float(row["ttft_ms"]) / 1e3
         clients = run.options["clients"] / run.options.get("nodes", 1) / node.attention_ranks
-        batch = clients / (1 + ttft_s / (tpot_s * output_tokens))
         has_room = clients * (prompt_tokens + output_tokens) <= node.hbm_kv_tokens / node.attention_ranks
-        kind = ENGINES.index(node.engine), row["mode"] == "disagg", shortest_share(row) == 1
+        is_disaggregated, has_fixed_lengths = row["mode"] == "disagg", shortest_share(row) == 1
+        decodes_together = has_room and has_fixed_lengths and not node.engine_details.mixes_prefill
+        batch = clients if decodes_together else clients / (1 + ttft_s / (tpot_s * output_tokens))
+        # TTFT says little about an iteration where requests queue for KV or for a prefill node, or where the scheduler
+        # is made to look for them seldom: InferenceX runs SGLang with a --scheduler-recv-interval of 10 or 30.
+        ttft_is_fitted = has_room and not is_disaggregated and (node.engine != "sglang" or row["batch"] == "nvidia")
+        kind = ENGINES.index(node.engine), is_disaggregated, has_fixed_lengths
         tokens = run.options.get("chunk_tokens", SchedulerOptions().chunk_tokens), prompt_tokens, output_tokens
-        return cls(*kind, clients, batch, has_room, *tokens, tpot_s, ttft_s, StepParts.of(node))
+        return cls(*kind, clients, batch, ttft_is_fitted, *tokens, tpot_s, ttft_s, StepParts.of(node))
 
 
 def estimate(engines, loops):
@@ -143,11 +159,16 @@ def is_fitted_to(run):
     return states_its_workers(run.rows[0]) and (run.rows[0]["mode"] == "disagg" or run.options["attention_dp"] == 1)
 
 
-def fit(loops):
+@cache
+def closed_loops(data):
+    """With the family of each."""
+    return [(run.family, Loop.of(run)) for run in aiconfigurator(data) if is_fitted_to(run)]
+
+
+def fit_iterations(loops):
     """The engines, by name, under which a list of loops comes closest."""
     loops, start = stacked(loops), np.log([*[*OWN.values()] * len(ENGINES), *SHARED.values()])
-    # Where requests queue for KV or for a prefill node, TTFT says little about an iteration.
-    ttft_weights = TTFT_WEIGHT * loops.has_room * (1 - loops.is_disaggregated)
+    ttft_weights = TTFT_WEIGHT * loops.ttft_is_fitted
 
     def residuals(logs):
         tpot_s, ttft_s = estimate(engines_with(logs), loops)
@@ -159,11 +180,28 @@ def fit(loops):
     return engines_with(least_squares(residuals, start, ftol=1e-4).x)
 
 
+def fit_gateway(engines, ladders):
+    """The median of what TTFT still lacks for each prompt token, in the quickest stage of each lightly loaded ladder."""
+    replays, lacking_s = Replays({name: replace(one, gateway_token_s=0) for name, one in engines.items()}), []
+    for run in ladders:
+        ttft_s, stage = min((float(row["ttft_mean_s"]), stage) for stage, row in enumerate(run.rows))
+        if ttft_s < LIGHT_TTFT_S and run.options["router"].startswith("llm-d"):
+            requests = replays.requests(run).filter(stage=stage)
+            lacking_s.append((ttft_s - requests["ttft_s"].mean()) / requests["input_tokens"].mean())
+    return {name: replace(one, gateway_token_s=max(0.0, median(lacking_s))) for name, one in engines.items()}
+
+
+def fit(data, without=None):
+    """The engines, by name, fitted to all model families or to all but one."""
+    engines = fit_iterations([loop for family, loop in closed_loops(data) if family != without])
+    return fit_gateway(engines, [run for run in (*llmd_offload(data), *llmd_routing(data)) if run.family != without])
+
+
 def write(engines):
     path = Path(mrc.catalog.__file__).with_name("engines.toml")
     document = tomlkit.parse(path.read_text())
     for name, engine in engines.items():
-        for key in [*OWN, *SHARED] if name == DEFAULT_ENGINE else OWN:
+        for key in FITTED if name == DEFAULT_ENGINE else OWN:
             document["engines"][name][key] = float(f"{getattr(engine, key):.3g}")
     path.write_text(tomlkit.dumps(document))
 
@@ -173,8 +211,8 @@ def main():
     parser.add_argument("--data", type=Path, default=SHARED_DATA)
     parser.add_argument("--write", action="store_true", help="replace the constants in mrc/catalog/engines.toml")
     arguments = parser.parse_args()
-    engines = fit([Loop.of(run) for run in aiconfigurator(arguments.data) if is_fitted_to(run)])
-    rows = [[key, *(f"{getattr(engines[name], key):.3g}" for name in ENGINES)] for key in [*OWN, *SHARED]]
+    engines = fit(arguments.data)
+    rows = [[key, *(f"{getattr(engines[name], key):.3g}" for name in ENGINES)] for key in FITTED]
     print_table(["Constant", *ENGINES], rows)
     if arguments.write:
         write(engines)

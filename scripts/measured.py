@@ -7,11 +7,17 @@ import csv
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
+import polars as pl
 import pyarrow as pa
+import tomlkit
 
+import mrc
 from mrc.catalog import Catalog
 from mrc.options.serving import DEFAULT_ENGINE, NodeOptions
 from mrc.pricing.node import Node
@@ -90,6 +96,36 @@ def node_of(run):
 @cache
 def _chosen(**options):
     return Node.choose(CATALOG, NodeOptions(**options))
+
+
+def as_toml(value):
+    """TOML has no null."""
+    value = msgspec.to_builtins(value)
+    if isinstance(value, dict):
+        return {key: as_toml(item) for key, item in value.items() if item is not None}
+    return [as_toml(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Replays:
+    """`mrc.simulate` under some engines, by name."""
+
+    def __init__(self, engines):
+        self._engines, self._folder, self._catalog = engines, TemporaryDirectory(), cache(self._write_catalog)
+
+    def _write_catalog(self, config):
+        """It holds the model too, which is quicker to read than a config."""
+        tables = as_toml({"engines": self._engines, "models": {"measured": CATALOG.model(config)}})
+        for section in tables.values():
+            for table in section.values():
+                del table["name"]
+        path = Path(self._folder.name, f"{Path(config).name}.toml")
+        path.write_text(tomlkit.dumps(tables))
+        return path
+
+    def requests(self, run):
+        trace, catalog = run.trace(), self._catalog(run.options["model"])
+        result = mrc.simulate(trace, **run.options | {"model": "measured"}, catalog=catalog, tipping=False)
+        return result.requests.with_columns(stage=trace["stage"].to_numpy(), e2e_s=pl.col("end_s") - pl.col("sent_s"))
 
 
 def read(data, name):

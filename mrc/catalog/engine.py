@@ -12,15 +12,15 @@ class Engine(Entry, frozen=True, kw_only=True):
     small_gpu_max_batch: Annotated[Whole, doc("That limit on an A100, or under 70 GiB.")]
     decode_reuses_prefix: Annotated[bool, doc("A decode node pulls from a prefill node only the KV that it lacks.")]
     graph_tokens: Annotated[WholeOrZero, doc("Iterations with a prompt chunk run as CUDA graphs up to this size.")]
-    # The rest is fitted to measurements.
+    # The rest can be fitted to measurements.
     overhead_scale: Annotated[NotNegative, doc("Multiplies the GPU's `layer_overhead_s`.")]
+    fp4_gpu_overhead_share: Annotated[
+        NotNegative, doc("What is left of that on GPUs with fp4 products, for which engines fuse more kernels.")
+    ]
     expert_overhead_s: Annotated[NotNegative, doc("What routing adds to the fixed time of a layer with experts.")]
-    kernel_s: Annotated[NotNegative, doc("Each further kernel of a latent, an indexer or a shared expert.")]
+    kernel_s: Annotated[NotNegative, doc("Each further kernel: of a latent, an indexer, a shared expert or fp4.")]
     collective_s: Annotated[NotNegative, doc("The latency of an all-reduce or all-to-all, per doubling of its GPUs.")]
     remote_collective_s: Annotated[NotNegative, doc("What PCIe or the fabric adds to that latency.")]
-    small_message_scale: Annotated[NotNegative, doc("The further time of a small all-reduce, over that at full speed.")]
-    small_message_bytes: Annotated[Positive, doc("The size up to which that grows.")]
-    exposed_share: Annotated[Share, doc("The share of the products that reading their weights does not hide.")]
     launch_s: Annotated[NotNegative, doc("The CPU's time for a layer outside CUDA graphs.")]
     expert_launch_s: Annotated[NotNegative, doc("What experts add to that.")]
     sequence_s: Annotated[NotNegative, doc("What each sequence adds to an iteration, to schedule and sample it.")]
@@ -35,3 +35,4 @@ class Engine(Entry, frozen=True, kw_only=True):
     ]
     request_s: Annotated[NotNegative, doc("A request's time outside the iterations: HTTP, queues and streaming.")]
     tokenize_s: Annotated[NotNegative, doc("What each token of its prompt adds to that.")]
+    gateway_token_s: Annotated[NotNegative, doc("What each adds behind llm-d's gateway, which reads the prompt too.")]

@@ -53,8 +53,9 @@ def predict(gpu: Gpu, rows: list[Measurement]) -> NDArray[np.float64]:
         decode_s = timing.decode_s(row.prompt_tokens + row.output_tokens / 2, row.batch)
         if row.is_served:
             prefill_s = timing.prefill_s(row.prompt_tokens)
-            others_s = (row.batch - 1) * (prefill_s - timing.time_s(iterations=1)) / max(row.output_tokens, 1)
-            predicted.append((prefill_s + decode_s, decode_s + others_s))
+            # Another client's prompt rides on an iteration that would have run anyway.
+            others_s = (row.batch - 1) * max(0, prefill_s - timing.decode_s(0, 1)) / max(row.output_tokens, 1)
+            predicted.append((prefill_s + timing.request_s(row.prompt_tokens), decode_s + others_s))
         else:
             predicted.append((timing.prefill_s(row.prompt_tokens, row.batch), decode_s))
     return np.array(predicted)

@@ -11,6 +11,8 @@ _ACTIVATION_BYTES = 2
 _HIDDEN_PASSES = 16
 #: Kernels that a layer launches beyond those of plain attention and one feed-forward block.
 _LATENT_KERNELS, _INDEXER_KERNELS, _SHARED_EXPERT_KERNELS = 3, 6, 3
+#: Products in fp4 first quantize the input of each of a layer's four matrices.
+_FP4_KERNELS = 4
 
 
 class Products(NamedTuple):
@@ -37,6 +39,7 @@ class StepParts(NamedTuple):
 
     layers: float
     layers_overhead_s: float
+    has_fp4: float
     expert_layers: float
     extra_kernels: float
     #: All-reduces and all-to-alls: each counted once for each doubling of its GPUs, and those that leave NVLink.
@@ -46,7 +49,6 @@ class StepParts(NamedTuple):
     #: The part of `weights_s` that reads the output embeddings.
     head_s: float
     products: Products
-    hidden_bytes: float
     hidden_s: float
     all_reduce_s: float
     all_to_all_s: float
@@ -79,20 +81,20 @@ class StepParts(NamedTuple):
         collectives = (all_reduces, gpus), (all_to_alls, node.gpu_count)
         reads = model.attention_reads(gpus)
         limited, growing = ([read for read in reads if read.is_limited == is_limited] for is_limited in (True, False))
+        products = Products.of(model.dense_matrices, gpu, gpus)
         routed = [(expert_layers * top_k * model.expert_parameters, model.expert_bits)]
         copied_bytes = expert_layers * top_k * routed_width * _ACTIVATION_BYTES
         return cls(
             layers=model.layers,
             layers_overhead_s=model.layers * gpu.layer_overhead_s,
+            has_fp4=gpu.fp4_tflops is not None,
             expert_layers=expert_layers,
-            extra_kernels=_extra_kernels(model)
-            + model.layers * 4 * (Products.of(model.dense_matrices, gpu, gpus).fp4_s > 0),
+            extra_kernels=_extra_kernels(model) + model.layers * _FP4_KERNELS * (products.fp4_s > 0),
             collective_hops=sum(count * math.log2(size) for count, size in collectives),
             remote_collectives=sum(count for count, size in collectives if size > gpu.nvlink_gpus),
             weights_s=model.touched_bytes(0) / bytes_per_s,
             head_s=model.head_bytes / bytes_per_s,
-            products=Products.of(model.dense_matrices, gpu, gpus),
-            hidden_bytes=model.hidden * _ACTIVATION_BYTES,
+            products=products,
             hidden_s=model.layers * _HIDDEN_PASSES * model.hidden * _ACTIVATION_BYTES / gpu_bytes_per_s,
             all_reduce_s=all_reduces * model.hidden * _ACTIVATION_BYTES * _all_reduce_s_per_byte(gpu, gpus),
             all_to_all_s=all_to_alls * routed_width * _ACTIVATION_BYTES * _all_to_all_s_per_byte(node, top_k),

@@ -42,15 +42,11 @@ class StepTime(NamedTuple):
     sequence_s: float = 0.0
     #: The part of `token_s` that does not overlap with reading the weights.
     exposed_token_s: float = 0.0
-    #: What each of the first `small_tokens` adds, because small all-reduces fall short of the link's speed.
-    small_token_s: float = 0.0
-    small_tokens: float = 0.0
     #: To read every routed expert once, and the share of those still unread that one more token leaves so.
     experts_s: float = 0.0
     unpicked_share: float = 0.0
-    #: Per token of the whole node in routed experts, and the part of it that does not overlap with reading them.
+    #: Per token of the whole node in routed experts. Each gets too few tokens to hide this behind its weights.
     expert_token_s: float = 0.0
-    exposed_expert_token_s: float = 0.0
     #: The least that an iteration with a prompt chunk takes if it has more tokens than any CUDA graph.
     launch_s: float = 0.0
     graph_tokens: float = 0.0
@@ -78,7 +74,7 @@ class StepTime(NamedTuple):
             return compute * (products.bf16_s + quantized_s + products.widened_s / widened_share)
 
         overhead_s = (
-            parts.layers_overhead_s * engine.overhead_scale
+            parts.layers_overhead_s * _overhead_scale(engine, parts.has_fp4)
             + parts.expert_layers * engine.expert_overhead_s
             + parts.extra_kernels * engine.kernel_s
             + parts.collective_hops * engine.collective_s
@@ -86,14 +82,12 @@ class StepTime(NamedTuple):
         )
         weights_s = parts.weights_s * memory
         exposed_token_s = parts.hidden_s * memory + parts.all_reduce_s + parts.all_to_all_s * engine.all_to_all_scale
-        # A dense matrix is widened once for many tokens.
-        dense_products_s = products_s(parts.products, 1.0)
-        expert_products_s = products_s(parts.expert_products, engine.widened_share)
-        expert_token_s = expert_products_s + parts.expert_copies_s * engine.expert_passes * memory
+        expert_copies_s = parts.expert_copies_s * engine.expert_passes * memory
         return cls(
             overhead_s=overhead_s,
             weights_s=weights_s,
-            token_s=dense_products_s + exposed_token_s,
+            # A dense matrix is widened once for many tokens.
+            token_s=products_s(parts.products, 1.0) + exposed_token_s,
             pair_s=parts.pair_s * compute,
             context_s=np.maximum(parts.context_s * memory, parts.context_compute_s * compute * (1 + draft_tokens)),
             limited_pair_s=parts.limited_pair_s * compute,
@@ -101,13 +95,10 @@ class StepTime(NamedTuple):
             limited_context_s=parts.limited_context_s * memory,
             limited_sequence_s=parts.limited_sequence_s * memory,
             sequence_s=engine.sequence_s + parts.recurrent_s * memory,
-            exposed_token_s=exposed_token_s + dense_products_s * engine.exposed_share,
-            small_token_s=parts.all_reduce_s * engine.small_message_scale,
-            small_tokens=engine.small_message_bytes / parts.hidden_bytes,
+            exposed_token_s=exposed_token_s,
             experts_s=parts.experts_s * memory,
             unpicked_share=parts.unpicked_share,
-            expert_token_s=expert_token_s,
-            exposed_expert_token_s=expert_token_s - expert_products_s * (1 - engine.exposed_share),
+            expert_token_s=products_s(parts.expert_products, engine.widened_share) + expert_copies_s,
             launch_s=parts.layers * engine.launch_s + parts.expert_layers * engine.expert_launch_s,
             graph_tokens=engine.graph_tokens,
             # As in EAGLE and multi-token prediction: one more layer and the head, run once for each draft token.
@@ -124,7 +115,8 @@ class StepTime(NamedTuple):
     def of_layers(cls, node: Node, layers: int, model_share: float | None) -> Self:
         """Of some layers alone. Where the model is unknown, so is its share, and only their overhead is left."""
         if model_share is None:
-            return cls(overhead_s=layers * node.gpu.layer_overhead_s * node.engine_details.overhead_scale)
+            scale = _overhead_scale(node.engine_details, bool(node.gpu.fp4_tflops))
+            return cls(overhead_s=layers * node.gpu.layer_overhead_s * scale)
         whole = cls.modelled(node)
         return whole._replace(
             **{key: value * model_share for key, value in whole._asdict().items() if key[-2:] == "_s"}
@@ -144,9 +136,7 @@ class StepTime(NamedTuple):
         tokens = prompt_tokens + decoding * (1.0 + self.draft_tokens)
         node_tokens = node_prompt_tokens + node_decoding * (1.0 + self.draft_tokens)
         dense_s = np.maximum(self.weights_s + tokens * self.exposed_token_s, tokens * self.token_s)
-        dense_s = dense_s + np.minimum(tokens, self.small_tokens) * self.small_token_s
-        read_s = self.experts_s * (1.0 - self.unpicked_share**node_tokens)
-        experts_s = np.maximum(read_s + node_tokens * self.exposed_expert_token_s, node_tokens * self.expert_token_s)
+        experts_s = self.experts_s * (1.0 - self.unpicked_share**node_tokens) + node_tokens * self.expert_token_s
         gpu_s = self.overhead_s + dense_s + experts_s + (decoding + prefilling) * self.sequence_s
         gpu_s = gpu_s + self.attention_s(prompt_tokens, pairs, decoding, context_tokens)
         gpu_s = gpu_s + (decoding > 0.0) * (gpu_s * self.draft_share + self.draft_s)
@@ -167,12 +157,6 @@ class StepTime(NamedTuple):
         """What a request spends outside the engine's iterations."""
         return self.request_overhead_s + prompt_tokens * self.tokenize_s
 
-    def time_s(self, iterations: Amount = 0, weight_reads: Amount = 0, tokens: Amount = 0, pairs: Amount = 0) -> Amount:
-        """A lower bound for some iterations that compute these tokens."""
-        return iterations * self.overhead_s + np.maximum(
-            weight_reads * self.weights_s, self.marginal_s(tokens, pairs, 0.0)
-        )
-
     def prefill_s(self, prompt_tokens: Amount, batch: int = 1) -> Amount:
         """One iteration in which one rank computes a batch of whole prompts."""
         tokens = batch * prompt_tokens
@@ -188,6 +172,9 @@ class StepTime(NamedTuple):
         """The share by which each token before it makes a prompt token slower."""
         return float(self.marginal_s(0, 1, 0) / self.marginal_s(1, 0, 0))
 
+    def behind_gateway(self, engine: Engine) -> Self:
+        return self._replace(tokenize_s=self.tokenize_s + engine.gateway_token_s)
+
     def with_streamed_weights(self, streamed_s: float) -> Self:
         """The weights outside HBM take `streamed_s` to arrive, while the others are read."""
         return self._with_one_read(streamed_s) if streamed_s > self.weights_s + self.experts_s else self
@@ -198,8 +185,7 @@ class StepTime(NamedTuple):
 
     def _with_one_read(self, weights_s: Amount) -> Self:
         token_s = self.token_s + self.expert_token_s * self.ranks
-        no_experts = {"experts_s": 0.0, "expert_token_s": 0.0, "exposed_expert_token_s": 0.0}
-        return self._replace(weights_s=weights_s, token_s=token_s, **no_experts)
+        return self._replace(weights_s=weights_s, token_s=token_s, experts_s=0.0, expert_token_s=0.0)
 
     def with_context_in_bytes(self, node: Node) -> Self:
         """For a trace that says which KV is read: `context_tokens` counts its bytes."""
@@ -209,6 +195,10 @@ class StepTime(NamedTuple):
 def attention_pairs(cached_tokens: Amount, tokens: Amount) -> Amount:
     """Of `tokens` that follow `cached_tokens`, each with all that come before it."""
     return tokens * (cached_tokens + tokens / 2)
+
+
+def _overhead_scale(engine: Engine, has_fp4: Amount) -> Amount:
+    return engine.overhead_scale * engine.fp4_gpu_overhead_share**has_fp4
 
 
 def _hbm_bytes_per_s(node: Node) -> float:
