@@ -30,6 +30,7 @@ TARGETS = {
     "llm-d routing": {"throughput": 0.1, "ttft": 0.3},
     "DeepSeek's day": {"nodes": 0.3},
 }
+DEFAULT_CHUNK = "all at the default chunk"
 #: Measured routers count as tied unless their mean TTFTs differ by this factor.
 TIE = 1.25
 #: A class of fewer runs says too little to be quoted.
@@ -96,6 +97,16 @@ def compare(data, run):
             yield fleet | label | {"figure": figure, "measured": value, "simulated": figures[figure]}
 
 
+def compare_closed_loop(data, run):
+    """The table does not record batch limits, so a row also counts without the one that is assumed for it."""
+    records = list(compare(data, run))
+    if records[0]["group"] not in ("Dense", "MoE"):
+        return records
+    options = {key: value for key, value in run.options.items() if key != "chunk_tokens"}
+    plain = records if options == run.options else compare(data, run._replace(options=options))
+    return records + [record | {"group": f"{record['group']}, {DEFAULT_CHUNK}"} for record in plain]
+
+
 def deepseek_day(data):
     """The nodes that the day's tokens take if prefill is saturated, and each user gets the day's speed."""
     (day,) = measured.read(data, "deepseek_day")
@@ -141,17 +152,20 @@ def print_router_order(records):
     """By mean TTFT. Returns how many pairs of routers that are not tied in a stage come out the wrong way round."""
     ttfts = records.filter(group="llm-d routing", figure="ttft")
     pairs = ttfts.join(ttfts, on="stage").filter(pl.col("measured") * TIE < pl.col("measured_right"))
-    wrong = len(pairs.filter(pl.col("simulated") >= pl.col("simulated_right")))
+    wrong = pairs.filter(pl.col("simulated") >= pl.col("simulated_right"))
     means = ttfts.group_by("row").agg(pl.col("measured", "simulated").mean()).sort("measured")
     rows = [[name, f"{real:.2f} s", f"{modelled:.2f} s"] for name, real, modelled in means.rows()]
     print_table(["Router, mean TTFT over the stages", "Measured", "Simulated"], rows)
-    print(f"Within a stage, {len(pairs) - wrong} of {len(pairs)} pairs of routers are in the measured order.\n")
-    return wrong
+    print(f"Within a stage, {len(pairs) - len(wrong)} of {len(pairs)} pairs of routers are in the measured order.")
+    for (quicker, slower), own in wrong.group_by("row", "row_right", maintain_order=True):
+        apart = (own["simulated"] / own["simulated_right"]).max() - 1
+        print(f"In {len(own)}, {quicker} was quicker than {slower}, and is simulated up to {apart:.1%} slower.")
+    return len(wrong)
 
 
 def write_classes(records):
     """The errors that results quote. A row that does not state its workers describes no fleet."""
-    known, classes = records.filter(~pl.col("group").str.contains("not stated|DeepSeek")), []
+    known, classes = records.filter(~pl.col("group").str.contains(f"not stated|DeepSeek|{DEFAULT_CHUNK}")), []
     for (has_experts, parallelism, engine), own in known.group_by("has_experts", "parallelism", "engine"):
         tpot, ttft = (own.filter(figure=figure)["error"] for figure in ("tpot", "ttft"))
         if len(tpot) >= FEWEST_ROWS:
@@ -178,8 +192,10 @@ def main():
         if table == "deepseek_day":
             found.append(deepseek_day(arguments.data))
         else:
-            runs = getattr(measured, table)(arguments.data)
-            found += [record for run in runs for record in compare(arguments.data, run)]
+            records_of = compare_closed_loop if table == "aiconfigurator" else compare
+            found += [
+                one for run in getattr(measured, table)(arguments.data) for one in records_of(arguments.data, run)
+            ]
     ratio = pl.col("simulated") / pl.col("measured")
     records = pl.DataFrame(found, infer_schema_length=None).with_columns(ratio=ratio, error=(ratio - 1).abs())
     missed = print_errors(records) + ("llm-d routing" in records["group"] and print_router_order(records))

@@ -3,8 +3,8 @@
 Usage: python scripts/fit_timing.py [--data FOLDER] [--write]
 
 A fit takes thousands of evaluations, too many to simulate. So it times the mean batch of each of aiconfigurator's
-closed loops with `StepTime`, and takes that batch from the row itself, by Little's law. Only the time of llm-d's gateway
-comes from other tables. scripts/check_timing.py then scores the constants through the simulator.
+closed loops with `StepTime`, and takes that batch from the row itself, by Little's law. Only the time of llm-d's
+gateway comes from other tables. scripts/check_timing.py then scores the constants through the simulator.
 """
 
 import argparse
@@ -47,6 +47,7 @@ SHARED = {
     "remote_collective_s": 20e-6,
     "all_to_all_scale": 0.5,
     "memory_scale": 1.0,
+    "exposed_share": 0.5,
     "fp8_share": 0.75,
     "fp4_share": 0.5,
     "widened_share": 0.5,
@@ -181,7 +182,7 @@ def fit_iterations(loops):
 
 
 def fit_gateway(engines, ladders):
-    """The median of what TTFT still lacks for each prompt token, in the quickest stage of each lightly loaded ladder."""
+    """The median of what TTFT still lacks for each prompt token, in the quickest stage of each ladder."""
     replays, lacking_s = Replays({name: replace(one, gateway_token_s=0) for name, one in engines.items()}), []
     for run in ladders:
         ttft_s, stage = min((float(row["ttft_mean_s"]), stage) for stage, row in enumerate(run.rows))

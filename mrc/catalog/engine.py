@@ -21,6 +21,7 @@ class Engine(Entry, frozen=True, kw_only=True):
     kernel_s: Annotated[NotNegative, doc("Each further kernel: of a latent, an indexer, a shared expert or fp4.")]
     collective_s: Annotated[NotNegative, doc("The latency of an all-reduce or all-to-all, per doubling of its GPUs.")]
     remote_collective_s: Annotated[NotNegative, doc("What PCIe or the fabric adds to that latency.")]
+    exposed_share: Annotated[Share, doc("The share of dense products that reading their weights does not hide.")]
     launch_s: Annotated[NotNegative, doc("The CPU's time for a layer outside CUDA graphs.")]
     expert_launch_s: Annotated[NotNegative, doc("What experts add to that.")]
     sequence_s: Annotated[NotNegative, doc("What each sequence adds to an iteration, to schedule and sample it.")]

@@ -82,12 +82,13 @@ class StepTime(NamedTuple):
         )
         weights_s = parts.weights_s * memory
         exposed_token_s = parts.hidden_s * memory + parts.all_reduce_s + parts.all_to_all_s * engine.all_to_all_scale
+        # A dense matrix is widened once for many tokens.
+        dense_products_s = products_s(parts.products, 1.0)
         expert_copies_s = parts.expert_copies_s * engine.expert_passes * memory
         return cls(
             overhead_s=overhead_s,
             weights_s=weights_s,
-            # A dense matrix is widened once for many tokens.
-            token_s=products_s(parts.products, 1.0) + exposed_token_s,
+            token_s=dense_products_s + exposed_token_s,
             pair_s=parts.pair_s * compute,
             context_s=np.maximum(parts.context_s * memory, parts.context_compute_s * compute * (1 + draft_tokens)),
             limited_pair_s=parts.limited_pair_s * compute,
@@ -95,7 +96,7 @@ class StepTime(NamedTuple):
             limited_context_s=parts.limited_context_s * memory,
             limited_sequence_s=parts.limited_sequence_s * memory,
             sequence_s=engine.sequence_s + parts.recurrent_s * memory,
-            exposed_token_s=exposed_token_s,
+            exposed_token_s=exposed_token_s + dense_products_s * engine.exposed_share,
             experts_s=parts.experts_s * memory,
             unpicked_share=parts.unpicked_share,
             expert_token_s=products_s(parts.expert_products, engine.widened_share) + expert_copies_s,
