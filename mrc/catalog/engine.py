@@ -14,13 +14,11 @@ class Engine(Entry, frozen=True, kw_only=True):
     graph_tokens: Annotated[WholeOrZero, doc("Iterations with a prompt chunk run as CUDA graphs up to this size.")]
     # The rest can be fitted to measurements.
     overhead_scale: Annotated[NotNegative, doc("Multiplies the GPU's `layer_overhead_s`.")]
-    fp4_gpu_overhead_share: Annotated[
-        NotNegative, doc("What is left of that on GPUs with fp4 products, for which engines fuse more kernels.")
-    ]
     expert_overhead_s: Annotated[NotNegative, doc("What routing adds to the fixed time of a layer with experts.")]
     kernel_s: Annotated[NotNegative, doc("Each further kernel: of a latent, an indexer, a shared expert or fp4.")]
     collective_s: Annotated[NotNegative, doc("The latency of an all-reduce or all-to-all, per doubling of its GPUs.")]
-    remote_collective_s: Annotated[NotNegative, doc("What PCIe or the fabric adds to that latency.")]
+    fp4_gpu_overhead_share: Annotated[NotNegative, doc("What is left of those four on the newer GPUs that have fp4.")]
+    remote_collective_s: Annotated[NotNegative, doc("What PCIe or the fabric adds to a collective's latency.")]
     exposed_share: Annotated[Share, doc("The share of dense products that reading their weights does not hide.")]
     launch_s: Annotated[NotNegative, doc("The CPU's time for a layer outside CUDA graphs.")]
     expert_launch_s: Annotated[NotNegative, doc("What experts add to that.")]

@@ -73,13 +73,14 @@ class StepTime(NamedTuple):
             quantized_s = products.fp8_s / engine.fp8_share + products.fp4_s / engine.fp4_share
             return compute * (products.bf16_s + quantized_s + products.widened_s / widened_share)
 
-        overhead_s = (
-            parts.layers_overhead_s * _overhead_scale(engine, parts.has_fp4)
+        kernels_s = (
+            parts.layers_overhead_s * engine.overhead_scale
             + parts.expert_layers * engine.expert_overhead_s
             + parts.extra_kernels * engine.kernel_s
             + parts.collective_hops * engine.collective_s
-            + parts.remote_collectives * engine.remote_collective_s
         )
+        remote_s = parts.remote_collectives * engine.remote_collective_s
+        overhead_s = kernels_s * engine.fp4_gpu_overhead_share**parts.has_fp4 + remote_s
         weights_s = parts.weights_s * memory
         exposed_token_s = parts.hidden_s * memory + parts.all_reduce_s + parts.all_to_all_s * engine.all_to_all_scale
         # A dense matrix is widened once for many tokens.
@@ -116,7 +117,8 @@ class StepTime(NamedTuple):
     def of_layers(cls, node: Node, layers: int, model_share: float | None) -> Self:
         """Of some layers alone. Where the model is unknown, so is its share, and only their overhead is left."""
         if model_share is None:
-            scale = _overhead_scale(node.engine_details, bool(node.gpu.fp4_tflops))
+            engine = node.engine_details
+            scale = engine.overhead_scale * (engine.fp4_gpu_overhead_share if node.gpu.fp4_tflops else 1)
             return cls(overhead_s=layers * node.gpu.layer_overhead_s * scale)
         whole = cls.modelled(node)
         return whole._replace(
@@ -196,10 +198,6 @@ class StepTime(NamedTuple):
 def attention_pairs(cached_tokens: Amount, tokens: Amount) -> Amount:
     """Of `tokens` that follow `cached_tokens`, each with all that come before it."""
     return tokens * (cached_tokens + tokens / 2)
-
-
-def _overhead_scale(engine: Engine, has_fp4: Amount) -> Amount:
-    return engine.overhead_scale * engine.fp4_gpu_overhead_share**has_fp4
 
 
 def _hbm_bytes_per_s(node: Node) -> float:
