@@ -49,9 +49,9 @@ def hits_of(outcome):
     return outcome.accesses.outcomes["source"] < len(outcome.tiers)
 
 
-def random_traffic(rng, groups=(), **rules):
+def random_traffic(rng, groups=(), count=40, **rules):
     """A case of requests, some with think times, and its runner."""
-    rows, has_thinks = random_requests(rng.randrange(10**6), 40), rng.random() < 0.5
+    rows, has_thinks = random_requests(rng.randrange(10**6), count), rng.random() < 0.5
     rows = [row | {"output_tokens": min(row["output_tokens"], rng.choice([3, 12, 30]))} for row in rows]
     rows = [
         row | {"output_tokens": max(row["output_tokens"], len(row["tokens"]) - row["input_tokens"])} for row in rows
@@ -75,6 +75,8 @@ def random_fleet(rng, block_tokens, least_tokens=0):
         class_order=rng.choice([(), (), ("interactive", "batch")]),
         timeout=rng.choice([None, None, "1s", "3s"]),
         retries=rng.choice([0, 2]),
+        group_delay=rng.choice([None, None, None, "2s"]),
+        prefetch_lead=rng.choice([None, None, None, "250ms", "2s"]),
         draft_tokens=rng.choice([0, 0, 0, 1]),
         draft_acceptance=0.5,
     )
@@ -151,6 +153,8 @@ def _random_router(rng):
         prefill_scale=rng.choice([1.0, 4.0]),
         match_share=rng.choice([0.25, 0.75]),
         load_gap=rng.choice([1, 64]),
+        history_tokens=rng.choice([24, 1000]),
         offload_credit=0.75,
+        estimate_history_tokens=rng.choice([24, 1000]),
         estimate_tokens=rng.choice([0, 0, 12]),
     )

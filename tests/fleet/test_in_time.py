@@ -38,6 +38,7 @@ def test_a_fleet_in_time_equals_the_naive_one(seed):
     outcome = replay_fleet(runner, naive.params, timed=True, load=naive.load)
     hits = outcome.prompts.tokens[:, :-1].sum(axis=2).tolist()
     fields = "sent_s", "node", "prefill_node", "attempts", "preemptions", "first_token_s", "finished_s"
+    fields += "prefill_s", "wasted_s", "recomputed_s"
     for request in sorted(naive.requests, key=lambda request: request.finished_s):
         row = outcome.requests[request.number]
         found = {name: row[name].item() for name in fields} | {"status": STATUSES[row["state"]]}

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 from tests.naive.checkpoints import resumed_blocks
 from tests.naive.fleet_routers import ROUTERS
@@ -31,6 +31,10 @@ class Request:
     preemptions: int = 0
     node: int = -1
     prefill_node: int = -1
+    #: The node time of its prompt, that of attempts given up, and that of what preemption made it compute again.
+    prefill_s: float = 0
+    wasted_s: float = 0
+    recomputed_s: float = 0
     #: Tokens by tier, at its last lookup that was not after a preemption.
     hits: Counter = field(default_factory=Counter)
     #: Of its latest attempt: the one that prefills, and then any that only decodes.
@@ -55,6 +59,7 @@ class Sequence:
         order = pool.options.class_order
         self.priority = order.index(row["class"]) if row["class"] in order else len(order)
         self.state, self.is_preempted, self.is_prefilled = "waiting", False, False
+        self.most_done = 0
 
 
 class Rank:
@@ -104,7 +109,7 @@ class Rank:
         is_blocked = self.preempt(now_s)
         self.chunks, budget = {}, self.pool.options.chunk_tokens
         # Within a class, prompts under way go first. The queue stops at the first request that does not fit.
-        for sequence in sorted(self.in_state("prefilling") + self.waiting, key=lambda sequence: sequence.priority):
+        for sequence in self.candidates(now_s):
             if sequence.state == "waiting" and budget:
                 is_blocked = is_blocked or not self.has_room(sequence)
                 if not is_blocked:
@@ -117,6 +122,25 @@ class Rank:
         if self.chunks and self.batch:
             self.reached["mixed" if self.pool.params.mixes_prefill else "decoding paused"] += 1
             self.batch *= self.pool.params.mixes_prefill
+
+    def candidates(self, now_s):
+        for priority in sorted({sequence.priority for sequence in self.in_flight}):
+            yield from [sequence for sequence in self.in_state("prefilling") if sequence.priority == priority]
+            queue = [sequence for sequence in self.waiting if sequence.priority == priority]
+            while sequence := queue and self.next_in(queue, now_s):
+                queue.remove(sequence)
+                yield sequence
+
+    def next_in(self, queue, now_s):
+        """Until the oldest has waited long enough: the longest prefix in the GPU, unless its next block is coming."""
+        if now_s - queue[0].queued_s >= self.pool.options.group_delay_s:
+            return queue[0]
+        cache, held = self.tiers.cache(0, self.number), {key for other in self.running for key in other.prompt}
+        lacking = {sequence: list(dropwhile(cache.get, sequence.prompt)) for sequence in queue}
+        ready = [sequence for sequence in queue if not set(lacking[sequence][:1]) & held & cache.keys()]
+        best = max(ready, key=lambda sequence: len(sequence.prompt) - len(lacking[sequence]), default=None)
+        self.reached["grouped"] += best is not queue[0]
+        return best
 
     def preempt(self, now_s):
         """The newest requests go back to the front of the queue until the next tokens fit. Returns whether any did."""
@@ -181,6 +205,14 @@ class Rank:
             sequence.state = "transferring"
             pool.fleet.transfer(sequence.request, now_s)
 
+    def fetch_ahead(self, sequence, now_s):
+        self.place(now_s)
+        keys = sequence.prompt + sequence.reply + sequence.checkpoints
+        found = self.leading(keys)
+        self.reached["fetched ahead"] += any(found)
+        self.tiers.fetch(self.number, keys[: len(found)], [], now_s)
+        self.place(now_s, keys[: len(found)], keys, sequence.reply)
+
     def publish(self, sequence):
         checkpoints = sequence.checkpoints * (sequence.done >= sequence.prompt_tokens)
         self.tiers.publish(self.number, sequence.prompt[: sequence.done // self.block_tokens] + checkpoints)
@@ -205,12 +237,21 @@ class Rank:
         own = len(self.batch), len(self.chunks), sum(self.chunks.values()), pairs, context
         return float(self.pool.timing.rank_s(*own, node_decoding, node_tokens))
 
+    def compute(self, sequence, tokens):
+        request, pairs = sequence.request, tokens * (sequence.done + tokens / 2)
+        if request.first_token_s is None and sequence.done >= sequence.most_done:
+            request.prefill_s += self.pool.timing.marginal_s(tokens, pairs, 0)
+        else:
+            request.recomputed_s += self.pool.timing.marginal_s(tokens, pairs, 0)
+        sequence.done += tokens
+        sequence.most_done = max(sequence.most_done, sequence.done)
+
     def end_iteration(self, now_s):
         for sequence in self.batch:
             sequence.decoded += 1
         for sequence in self.running:
             if sequence in self.chunks:
-                sequence.done += self.chunks[sequence]
+                self.compute(sequence, self.chunks[sequence])
                 self.publish(sequence)
                 if sequence.done == sequence.goal:
                     sequence.is_prefilled = True
@@ -239,7 +280,7 @@ class Pool:
         # Where entries can expire, caches are brought up to date before a router looks.
         for rank in self.ranks * any(tier.ttl_us for tier in self.params.tiers):
             rank.place(now_s)
-        sequence.rank = self.router.route(sequence, now_s)
+        sequence.rank, sequence.queued_s = self.router.route(sequence, now_s), now_s
         sequence.rank.waiting.append(sequence)
         request.sequences.append(sequence)
         self.wake(sequence.rank.node, now_s)
@@ -268,7 +309,6 @@ class Pool:
             self.set_timer(node, end_s)
             self.iterations[node] += 1
             self.busy_s[node] += took_s
-            self.reached["stalled by a fetch"] += end_s > now_s + took_s
             self.reached["lockstep"] += sum(bool(rank.batch or rank.chunks) for rank in ranks) > 1
         elif fetching := [sequence.joins_s for rank in ranks for sequence in rank.in_state("prefilling")]:
             self.set_timer(node, min(fetching))
@@ -294,7 +334,7 @@ class Fleet:
 
     def run(self):
         for _ in range(self.options.clients or 1):
-            self.begin_conversation(0)
+            self.begin_conversation(0, 0)
         while self.events:
             now_s, action = self.events.pop(min(self.events, key=lambda owner: (self.events[owner][0], owner)))
             action(now_s)
@@ -303,12 +343,22 @@ class Fleet:
     def at(self, time_s, action, request):
         self.events[0, request.number] = time_s, partial(action, request)
 
-    def begin_conversation(self, at_s):
+    def schedule(self, request, due_s, now_s):
+        def signal(request, now_s):
+            self.at(due_s, self.send, request)
+            if request.follows and request.follows.status == "done":
+                earlier = request.follows.sequences[0]
+                earlier.rank.fetch_ahead(earlier, now_s)
+
+        lead_s = self.options.prefetch_lead_s
+        self.at(max(now_s, due_s - lead_s), signal if lead_s else self.send, request)
+
+    def begin_conversation(self, at_s, now_s):
         conversation = self.unbegun.pop(0) if self.unbegun else []
         self.begun |= dict.fromkeys(conversation, (conversation, at_s))
         for request in conversation:
             if not self.waits(request):
-                self.at(self.logged_s(request), self.send, request)
+                self.schedule(request, self.logged_s(request), now_s)
 
     def logged_s(self, request):
         conversation, start_s = self.begun[request]
@@ -327,13 +377,13 @@ class Fleet:
             if turn.follows is request and self.waits(turn):
                 if turn.think_s is None:
                     self.reached["held for a reply"] += request.finished_s > self.logged_s(turn)
-                    self.at(max(request.finished_s, self.logged_s(turn)), self.send, turn)
+                    self.schedule(turn, max(request.finished_s, self.logged_s(turn)), now_s)
                 else:
                     self.reached["thinks"] += 1
-                    self.at(request.finished_s + turn.think_s / self.load, self.send, turn)
+                    self.schedule(turn, request.finished_s + turn.think_s / self.load, now_s)
         if all(turn.finished_s is not None for turn in conversation):
             self.reached["client goes on"] += bool(self.unbegun)
-            self.begin_conversation(request.finished_s)
+            self.begin_conversation(request.finished_s, now_s)
 
     def send(self, request, now_s):
         row, options = request.step.row, self.options
@@ -352,6 +402,7 @@ class Fleet:
         self.reached[f"timed out while {request.sequences[-1].state}"] += 1
         for sequence in request.sequences:
             self.leave(sequence, False, now_s)
+        request.wasted_s, request.prefill_s = request.wasted_s + request.prefill_s, 0
         if request.attempts > self.options.retries:
             self.end(request, "failed", now_s)
         else:

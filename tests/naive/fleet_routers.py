@@ -3,8 +3,10 @@
 A rank offers `in_flight`, `waiting`, `kv_use()`, `leading(keys)` and `backlog_s(tier, now_s)`.
 """
 
-from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import takewhile
+
+EVICTION_INTERVAL_S = 60
 
 
 class Router:
@@ -102,11 +104,14 @@ class TopologyAware(Dynamo):
 
 
 class LlmD(Router):
-    """The weighted sum of the queue, KV use and prefix scorers. The estimate's index is large enough to forget none."""
+    """The weighted sum of the queue, KV use and prefix scorers.
+
+    The estimate's index is an LRU for each rank. Of the oldest prompt it loses the tail first, and llm-d's the head.
+    """
 
     def __init__(self, *given):
         super().__init__(*given)
-        self.index = {rank: set() for rank in self.ranks}
+        self.index = {rank: {} for rank in self.ranks}
 
     def hashes(self, request):
         return request.prompt[: self.settings.estimate_tokens // self.block_tokens]
@@ -114,7 +119,7 @@ class LlmD(Router):
     def prefix_score(self, rank, request):
         if self.settings.estimate_tokens:
             hashes = self.hashes(request)
-            return Fraction(len(self.index[rank] & set(hashes)), len(hashes) or 1)
+            return Fraction(sum(key in self.index[rank] for key in hashes), len(hashes) or 1)
         found, tiers = rank.leading(request.prompt), self.params.tiers
         known = next((depth for depth, at in enumerate(found) if not tiers[at].router_credit), len(found))
         return Fraction(sum(self.settings.offload_credit if at else 1 for at in found[:known])) / (
@@ -130,48 +135,57 @@ class LlmD(Router):
         return -sum(Fraction(weight) * score for weight, score in zip(weights, scores, strict=True))
 
     def note(self, rank, request):
-        self.index[rank].update(self.hashes(request))
-
-
-@dataclass
-class Branch:
-    text: list
-    #: The worker that made it. A split leaves it to both halves.
-    last_tenant: object
-    children: dict = field(default_factory=dict)
+        remember(self.index[rank], self.hashes(request))
+        most_keys = self.settings.estimate_history_tokens // self.block_tokens
+        self.reached["estimate forgotten"] += forget(self.index[rank], most_keys)
 
 
 class Sglang(Router):
-    """`select_worker` in cache_aware.rs on the radix tree of tree.rs, with blocks for characters and no eviction."""
+    """`select_worker` in cache_aware.rs, on the tree of tree.rs with a node for each block.
+
+    So a sweep cuts a worker's history to the block, where SGLang drops whole leaves. Where SGLang takes any worker that
+    has a node, this takes the lowest.
+    """
 
     def __init__(self, *given):
         super().__init__(*given)
-        self.root = Branch([], None)
+        #: By key, the worker that made its node. No later one takes its place.
+        self.last_tenant, self.histories, self.sweeps = {}, {rank: {} for rank in self.ranks}, 0
+
+    def tenants(self, key):
+        return [rank for rank in self.ranks if key in self.histories[rank]]
 
     def route(self, request, now_s):
         settings, loads = self.settings, [len(rank.in_flight) for rank in self.ranks]
+        while (self.sweeps + 1) * EVICTION_INTERVAL_S <= now_s:
+            self.sweeps += 1
+            for history in self.histories.values():
+                self.reached["history swept"] += forget(history, settings.history_tokens // self.block_tokens)
         is_imbalanced = max(loads) - min(loads) > settings.load_gap and max(loads) > min(loads) * settings.load_ratio
-        parent, branch, shared, matched = self.match(request.prompt)
-        is_matched = matched * self.block_tokens > settings.match_share * request.input_tokens
-        rank = branch.last_tenant if is_matched and not is_imbalanced else self.ranks[loads.index(min(loads))]
+        matched, rank = list(takewhile(self.tenants, request.prompt)), self.ranks[loads.index(min(loads))]
+        is_matched = len(matched) * self.block_tokens > settings.match_share * request.input_tokens
         self.reached["imbalanced"] += is_imbalanced and is_matched
-        if shared < len(branch.text):
-            tail, branch = branch, Branch(branch.text[:shared], branch.last_tenant)
-            tail.text = tail.text[shared:]
-            parent.children[branch.text[0]], branch.children[tail.text[0]] = branch, tail
-        if rest := request.prompt[matched:]:
-            branch.children[rest[0]] = Branch(rest, rank)
+        if is_matched and not is_imbalanced:
+            rank, tenants = self.last_tenant[matched[-1]], self.tenants(matched[-1])
+            self.reached["the owner has forgotten"] += rank not in tenants
+            self.reached["the owner is not the lowest"] += rank in tenants[1:]
+            rank = rank if rank in tenants else tenants[0]
+        self.last_tenant |= dict.fromkeys(request.prompt[len(matched) :], rank)
+        remember(self.histories[rank], request.prompt)
         return rank
 
-    def match(self, text):
-        """The branch where the match ends and its parent, and the length of the match in that branch and in all."""
-        parent, branch, shared, matched = None, self.root, 0, 0
-        while shared == len(branch.text) and matched < len(text) and text[matched] in branch.children:
-            parent, branch = branch, branch.children[text[matched]]
-            # A key names its whole prefix, so none is equal behind one that differs.
-            shared = sum(own == other for own, other in zip(branch.text, text[matched:], strict=False))
-            matched += shared
-        return parent, branch, shared, matched
+
+def remember(history, keys):
+    for key in reversed(keys):
+        history[key] = history.pop(key, None)
+
+
+def forget(history, most_keys):
+    """Returns how many."""
+    oldest = list(history)[: max(0, len(history) - most_keys)]
+    for key in oldest:
+        del history[key]
+    return len(oldest)
 
 
 ROUTERS = {
