@@ -96,7 +96,7 @@ class SimulationRun:
             start_s = requests["admitted_s"]
             if self.params.decode:
                 # It may wait again, for the fabric and for room on a node that decodes.
-                start_s = np.maximum(start_s, first_s - requests["overhead_s"] - service_s)
+                start_s = np.maximum(start_s, first_s - requests["outside_s"] - service_s)
             start_s = np.where(is_done, start_s, np.where(self.is_refused, arrival_s, end_s))
             has_failed, waits = requests["state"] == FAILED, Waits.of(self.params, workload)
             logged_s, is_open = waits.logged_s[self.scored] / self.load, waits.is_open[self.scored]

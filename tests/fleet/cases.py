@@ -64,8 +64,8 @@ def random_traffic(rng, groups=(), count=40, **rules):
     return case, Runner(workload)
 
 
-def random_fleet(rng, block_tokens, least_tokens=0):
-    """Of LRU tiers. GPU memory has `least_tokens` and a little more."""
+def random_fleet(rng, block_tokens, least_tokens=32):
+    """Of LRU tiers. GPU memory has up to four times `least_tokens`."""
     scheduling = SchedulerOptions(
         chunk_tokens=rng.choice([5, 16, 500]),
         max_batch=rng.choice([3, 64, 64]),
@@ -97,7 +97,7 @@ def _random_nodes(rng, block_tokens, least_tokens, scheduling, outer_tiers):
     scopes = [1, attention_ranks, nodes * attention_ranks]
     ttl_us = rng.choice([None, None, NEVER_US])
     links = [FAST_LINK, *(_random_link(rng, rng.choice(scopes)) for _ in range(3))]
-    capacity = (least_tokens + rng.choice([32, 64, 64, 128])) // block_tokens
+    capacity = least_tokens * rng.choice([1, 2, 2, 4]) // block_tokens
     tiers = [tier(capacity, ttl_us=ttl_us, router_credit=1.0)]
     tiers += [_random_tier(rng, block_tokens, rng.choice(scopes), ttl_us) for _ in range(outer_tiers)]
     return FleetParams(

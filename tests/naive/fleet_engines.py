@@ -133,7 +133,7 @@ class Rank:
 
     def next_in(self, queue, now_s):
         """Until the oldest has waited long enough: the longest prefix in the GPU, unless its next block is coming."""
-        if now_s - queue[0].queued_s >= self.pool.options.group_delay_s:
+        if now_s >= queue[0].overdue_s:
             return queue[0]
         cache, held = self.tiers.cache(0, self.number), {key for other in self.running for key in other.prompt}
         lacking = {sequence: list(dropwhile(cache.get, sequence.prompt)) for sequence in queue}
@@ -280,7 +280,7 @@ class Pool:
         # Where entries can expire, caches are brought up to date before a router looks.
         for rank in self.ranks * any(tier.ttl_us for tier in self.params.tiers):
             rank.place(now_s)
-        sequence.rank, sequence.queued_s = self.router.route(sequence, now_s), now_s
+        sequence.rank, sequence.overdue_s = self.router.route(sequence, now_s), now_s + self.options.group_delay_s
         sequence.rank.waiting.append(sequence)
         request.sequences.append(sequence)
         self.wake(sequence.rank.node, now_s)
@@ -310,8 +310,11 @@ class Pool:
             self.iterations[node] += 1
             self.busy_s[node] += took_s
             self.reached["lockstep"] += sum(bool(rank.batch or rank.chunks) for rank in ranks) > 1
-        elif fetching := [sequence.joins_s for rank in ranks for sequence in rank.in_state("prefilling")]:
-            self.set_timer(node, min(fetching))
+        else:
+            times_s = [sequence.joins_s for rank in ranks for sequence in rank.in_state("prefilling")]
+            times_s += [sequence.overdue_s for rank in ranks for sequence in rank.waiting if sequence.overdue_s > now_s]
+            if times_s:
+                self.set_timer(node, min(times_s))
 
 
 class Fleet:

@@ -25,7 +25,7 @@ UNSENT, DUE, SENT, ARRIVING, ANSWERING, DONE, FAILED, REFUSED = range(8)
 #: state take `state_bytes` of a transfer.
 REQUEST = record(
     i8="state node prefill_node attempts preemptions kv_blocks state_bytes",
-    f8="sent_s admitted_s first_token_s finished_s deadline_s overhead_s prefill_s wasted_s recomputed_s",
+    f8="sent_s admitted_s first_token_s finished_s deadline_s outside_s prefill_s wasted_s recomputed_s",
 )
 #: When the first scored request was sent.
 CLOCK = record(f8="scored_from_s")
@@ -33,7 +33,7 @@ CLOCK = record(f8="scored_from_s")
 
 @struct(inlined=False)
 class Fleet(NamedTuple):
-    """A request's overhead delays nothing else, so it is added to the times at which its client sees results."""
+    """A request's time outside the engine delays nothing else, so it is added to the times that its client sees."""
 
     requests: Array
     arrivals: Arrivals
@@ -85,7 +85,7 @@ class Fleet(NamedTuple):
         request["node"] = self.front.submit(number, now_s)
         if self.front.role == PREFILLS:
             request["prefill_node"], request["node"] = request["node"], NONE
-        request["deadline_s"] = now_s + max(0.0, timeout_s - request["overhead_s"]) if timeout_s else np.inf
+        request["deadline_s"] = now_s + max(0.0, timeout_s - request["outside_s"]) if timeout_s else np.inf
         self.timers.set(number, request["deadline_s"])
 
     def _give_up(self, number: int, now_s: float) -> None:
@@ -99,7 +99,7 @@ class Fleet(NamedTuple):
             self._end(number, FAILED, now_s)
         else:
             backoff_s = engine["backoff_s"] * (1 << request["attempts"] - 1)
-            self.timers.set(number, now_s + request["overhead_s"] + backoff_s)
+            self.timers.set(number, now_s + request["outside_s"] + backoff_s)
 
     def _leave(self, replicas: Replicas, number: int, is_complete: bool, now_s: float) -> None:
         if replicas.scheduler.sequences[number]["state"]:
@@ -109,14 +109,14 @@ class Fleet(NamedTuple):
 
     def _end(self, number: int, state: int, now_s: float) -> None:
         request = self.requests[number]
-        request["state"], request["finished_s"] = state, now_s + request["overhead_s"]
+        request["state"], request["finished_s"] = state, now_s + request["outside_s"]
         self.arrivals.end(number, request["finished_s"], now_s)
 
     def _answer(self, replicas: Replicas, number: int, now_s: float) -> None:
         """The request's KV is whole, so it has its first token, unless it had that before it was preempted."""
         request = self.requests[number]
         if request["state"] != ANSWERING:
-            request["state"], request["first_token_s"] = ANSWERING, now_s + request["overhead_s"]
+            request["state"], request["first_token_s"] = ANSWERING, now_s + request["outside_s"]
             self.timers.set(number, np.inf)
         replicas.scheduler.start_decoding(number)
 

@@ -74,7 +74,7 @@ class Replicas(NamedTuple):
         """The oldest waiting request. With grouping, the one with the longest prefix in GPU memory, or NONE."""
         scheduler, finder = self.scheduler, self.tiers.finder
         number = as_int(scheduler.queues[rank, queue, 0])
-        if number == NONE or now_s - scheduler.sequences[number]["queued_s"] >= scheduler.engine[0]["group_delay_s"]:
+        if number == NONE or now_s >= scheduler.overdue_s(number):
             return number
         best, longest, seen = NONE, -1, 0
         while number != NONE and seen < _GROUP_WINDOW:

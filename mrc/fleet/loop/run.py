@@ -170,7 +170,7 @@ class _Replay:
 def _new_requests(params: FleetParams, workload: PrefixWorkload, scheduler: Scheduler) -> Array:
     requests, sequences, blocks = np.zeros(len(workload.steps), REQUEST), scheduler.sequences, workload.blocks
     requests["node"] = requests["prefill_node"] = NONE
-    requests["overhead_s"] = params.timing.request_s(blocks.input_tokens)
+    requests["outside_s"] = params.timing.request_s(blocks.input_tokens)
     decoded_tokens = sequences["decode_iterations"] * params.scheduling.tokens_per_iteration
     own_blocks = np.ceil((sequences["private_tokens"] + decoded_tokens) / blocks.block_tokens)
     requests["kv_blocks"] = sequences["prompt_blocks"] + own_blocks

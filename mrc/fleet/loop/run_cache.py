@@ -146,11 +146,11 @@ def apply_moves(self: KeysOfRuns) -> None:
         hits += 1
     order["hit_length"] = hits
     # Keys enter last to first, so a cache full of pinned ones would turn the head away. It overflows instead: LRU by
-    # the whole step, and any other policy by the checkpoints, as far as its capacity goes.
+    # all that it takes, and any other policy by the checkpoints, as far as its capacity goes.
     spill, end = 0, order["offered_end"]
     while spill < min(end, order["aside_blocks"]) and cache.is_checkpoint(buffers.offered[end - 1 - spill]):
         spill += 1
-    spill = end if tier["is_lru"] and order["demoted_end"] == 0 else spill
+    spill = cache.used() + order["aside_blocks"] if tier["is_lru"] and order["demoted_end"] == 0 else spill
     cache.state[USED] += order["aside_blocks"] - spill
     self.keys.apply()
     cache.state[USED] += spill

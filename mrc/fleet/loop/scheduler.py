@@ -103,6 +103,10 @@ class Scheduler(NamedTuple):
         else:
             self.sequences[sequence["newer"]]["older"] = before_newer
 
+    def overdue_s(self, number: int) -> float:
+        """From when grouping lets no other request pass this one."""
+        return float(self.sequences[number]["queued_s"] + self.engine[0]["group_delay_s"])
+
     def free_tokens(self, rank: int) -> float:
         engine, load = self.engine[0], self.ranks[rank]
         held_tokens = self.holders.blocks[rank] * engine["block_tokens"] + load["private_tokens"]
@@ -190,6 +194,10 @@ class Scheduler(NamedTuple):
                 fetched_s = max(fetched_s, sequence["ready_s"])
             elif sequence["state"] == PREFILLING and sequence["joins_s"] > now_s:
                 joins_s = min(joins_s, sequence["joins_s"])
+        for queue in range(self.queues.shape[1]):
+            oldest = self.queues[rank, queue, 0]
+            if oldest != NONE and self.overdue_s(oldest) > now_s:
+                joins_s = min(joins_s, self.overdue_s(oldest))
         if load["decoding"] and load["running"] > 1:
             iterations = max(1, as_int(min(iterations, self.free_tokens(rank) // (load["decoding"] * gain))))
         load["batch_decoding"], load["prefilling"] = load["decoding"] * decodes, prefilling
