@@ -44,6 +44,13 @@ usd_per_hour = 3.6
 [tiers.dram]
 latency_s = 0
 usd_per_gb_month = 0
+
+[engines.vllm]
+overhead_scale = 1
+memory_scale = 1
+expert_overhead_s = 0
+kernel_s = 0
+sequence_s = 0
 """
 SEQUENCES = [
     np.argsort(np.random.default_rng(seed).random((PROMPT + DECODED, LAYERS, EXPERTS)))[..., :TOP_K] for seed in (0, 1)

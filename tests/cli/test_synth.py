@@ -28,8 +28,9 @@ def test_every_preset_writes_exactly_the_requests_asked_for(run, tmp_path, prese
 
 def test_the_sample_is_what_its_recipe_makes():
     stored, made = read_trace(ROOT / "traces/sample.parquet").table, mrc.synth(ROOT / "traces/sample.toml").table
-    assert stored["time_s"].to_numpy() == pytest.approx(made["time_s"].to_numpy(), abs=1e-4)
-    assert stored.drop_columns("time_s").to_pylist() == made.drop_columns("time_s").to_pylist()
+    for name in (times := ["time_s", "think_s"]):
+        assert stored[name].to_numpy() == pytest.approx(made[name].to_numpy(), abs=1e-4, nan_ok=True)
+    assert stored.drop_columns(times).to_pylist() == made.drop_columns(times).to_pylist()
 
 
 def test_a_preset_written_as_a_recipe_gives_the_same_trace(run, tmp_path):

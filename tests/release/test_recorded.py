@@ -3,7 +3,6 @@
 import inspect
 import json
 import pkgutil
-import tomllib
 from functools import cache
 
 import pyarrow.parquet as pq
@@ -11,8 +10,9 @@ import pytest
 
 import mrc
 from tests.release import surface
+from tests.release.correct import read_corrections
 
-CORRECTIONS = tomllib.loads((surface.HERE / "corrections.toml").read_text())
+CORRECTIONS = read_corrections()
 every_release = pytest.mark.parametrize("release", surface.releases(), ids=lambda release: release.name)
 
 
@@ -92,7 +92,9 @@ def test_a_list_keeps_its_names_and_their_parameters(release, key):
 def test_a_command_line_keeps_its_status_fields_and_figures(release, key, files):
     words, run = surface.command_lines(release)[key], recorded(release, "runs")[key]
     status, document = surface.run_command(words)
-    assert status == run["status"]
+    # A verdict that has been corrected decides the status.
+    verdict = CORRECTIONS.get(release.name, {}).get(key, {}).get("passed")
+    assert status == (run["status"] if verdict is None else int(verdict == [False]))
     if "figures" not in run:
         assert document is None
         return

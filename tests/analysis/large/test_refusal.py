@@ -59,8 +59,13 @@ def test_a_replay_of_too_many_blocks_is_refused_before_any_is_kept(monkeypatch):
 
 def test_a_fleet_takes_memory_for_each_node_and_tier(monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, "64MiB")
+    trace, fleet = unshared(range(100), 64_000), {"nodes": 100, "tier": "dram=1TiB", "tipping": False}
     with pytest.raises(mrc.MrcError, match=r"through 200 caches.*fewer --nodes"):
-        mrc.simulate(unshared(range(100), 64_000), nodes=100, tier="dram=1TiB")
+        mrc.simulate(trace, policy="fifo", **fleet)
+    # LRU keeps runs of blocks, so it needs room only for each chain.
+    assert mrc.simulate(trace, **fleet).total == 100 * 64_000
+    with pytest.raises(mrc.MrcError, match="so many nodes and tiers"):
+        mrc.simulate(unshared(range(50_000), 64), **fleet)
 
 
 def test_fewer_sizes_are_replayed_at_once_where_memory_is_short(monkeypatch):
