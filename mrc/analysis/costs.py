@@ -103,6 +103,12 @@ class PrefixTariff:
         if self._model_count > 1:
             text = f"The trace names {self._model_count} models. All are sized and priced as {node.model.name}."
             found.append(ResultWarning("several-models", text))
+        if node.attention_ranks > 1:
+            text = (
+                f"This counts one cache for a node, where each of its {node.attention_ranks} attention ranks has its own "
+                "and so hits less. `mrc simulate` splits it."
+            )
+            found.append(ResultWarning("ranks-share-a-cache", text))
         groups = self._hardware.cache_groups, node.model.cache_groups_on(node.rank_gpus)
         counted_tokens, real_tokens = (vllm_block_tokens(held, DEFAULT_BLOCK_TOKENS) for held in groups)
         if node.offloads_one_copy and counted_tokens != real_tokens:

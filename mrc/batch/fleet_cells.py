@@ -20,6 +20,7 @@ from mrc.trace import Trace
 
 _AS_SIMULATED = (
     *("miss_bytes_per_token", "effective_latency_ns", "overloaded", "budgets_met"),
+    *("refused_requests", "preempted_requests", "output_tokens_per_s"),
     *("usd", "usd_per_mtok", "usd_per_output_mtok", "usd_per_month", "elastic_usd", "elastic_usd_per_mtok"),
 )
 

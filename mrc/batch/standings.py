@@ -10,7 +10,7 @@ _CONTEST = ["trace", "system", "size_given"]
 _MEASURES = (
     *("capacity", "capacity_bytes", "miss_ratio", "miss_reduction", "gap_to_opt", "gap_closed", "usd_saved"),
     *("usd_saved_over_lru", "usd_per_mtok", "system_hit_ratio", "effective_latency_ns", "prefetched_bytes"),
-    *("ttft_p99_s", "step_p99_s", "rank"),
+    *("ttft_p99_s", "tpot_p99_s", "conversation_mean_s", "refused_requests", "step_p99_s", "rank"),
 )
 _GAINS = ("rank", "miss_reduction", "gap_to_opt", "usd_saved", "usd_saved_over_lru")
 

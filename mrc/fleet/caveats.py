@@ -43,6 +43,15 @@ def _concerns(run: SimulationRun) -> Iterator[tuple[str, str]]:
             f"trace lasts. It is billed until the backlog is gone.{waits}"
         )
         yield "overloaded", text
+    elif times is not None and not times.is_open.all() and run.is_served.any():
+        sent = times.where(~run.is_refused)
+        if sent.standing_wait_s > sent.limit_s:
+            text = (
+                f"The fleet is saturated: in a quarter of the trace, most requests queue for over "
+                f"{format_duration(sent.standing_wait_s)}. The queue stops growing only because clients wait for their "
+                "replies, so the throughput is the fleet's limit and not their demand."
+            )
+            yield "saturated", text
     if reason := _why_unsteady(run):
         yield "no-steady-state", f"The trace is too short to reach a steady state: {reason}"
     if failed := run.failed_requests:

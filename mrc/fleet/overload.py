@@ -36,6 +36,16 @@ class Times(NamedTuple):
         return float((self.end_s - self.arrival_s - self.wait_s).mean())
 
     @property
+    def standing_wait_s(self) -> float:
+        """The median wait, in that quarter of the steps in which it is longest."""
+        waits_s = self.wait_s[np.argsort(self.arrival_s, kind="stable")]
+        return float(max(map(np.median, np.array_split(waits_s, min(4, len(waits_s))))))
+
+    @property
+    def limit_s(self) -> float:
+        return backlog_limit_s(float(self.service_s.mean()))
+
+    @property
     def open_span_s(self) -> float:
         """For how long work came that did not wait for the fleet."""
         return float(self.arrival_s[self.is_open].max() - self.arrival_s.min()) if self.is_open.any() else 0.0
@@ -53,11 +63,10 @@ def is_overloaded(times: Times, load: float, needed_s: Callable[[Array], float])
     """
     if not len(times.end_s) or times.has_failed.mean() > _FAILED_SHARE:
         return bool(times.has_failed.any())
-    limit_s, span_s = backlog_limit_s(float(times.service_s.mean())), times.open_span_s
+    limit_s, span_s = times.limit_s, times.open_span_s
     if not times.is_open.all() and span_s * load <= limit_s:
         return False
     last_s = times.arrival_s[times.is_open].max()
     is_sent = times.arrival_s <= last_s
-    waits_s = times.wait_s[is_sent][np.argsort(times.arrival_s[is_sent], kind="stable")]
-    has_queued = max(map(np.median, np.array_split(waits_s, min(4, len(waits_s))))) > limit_s
+    has_queued = times.where(is_sent).standing_wait_s > limit_s
     return bool(has_queued or needed_s(is_sent | (times.logged_s <= last_s)) > span_s + limit_s)

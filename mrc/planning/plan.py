@@ -120,7 +120,13 @@ class Planner:
             space = replace(space, nodes=(found.candidate.nodes,))
         self._space, self._surveyed = space, frontier.survey(search, space)
         sound = frontier.undominated(self._surveyed)
-        self._target_s = target_s = options.ttft_p99_s or (frontier.knee(sound).p99_s if sound else math.inf)
+        # The survey is coarse, and the knee may lie between its fleets.
+        knee = None
+        while sound and not options.ttft_p99_s and knee is not frontier.knee(sound):
+            knee = frontier.knee(sound)
+            self._surveyed += self._around(knee)
+            sound = frontier.undominated(self._surveyed)
+        self._target_s = target_s = options.ttft_p99_s or (knee.p99_s if knee else math.inf)
         meeting = [plan for plan in (search.cheapest(space, target_s), *sound) if plan and plan.meets(target_s)]
         self.best = min(meeting, key=Plan.usd) if meeting else frontier.quickest(self._surveyed)
         if options.current is not None and space.base.nodes:
@@ -148,7 +154,7 @@ class Planner:
             best=self._row(best),
             baseline=self._row(baseline),
             hbm_kv_router=self._row(rival) if rival else None,
-            frontier=[self._row(plan) for plan in frontier.undominated([*self._surveyed, *self._around_best()])],
+            frontier=[self._row(plan) for plan in frontier.undominated([*self._surveyed, *self._around(best)])],
             saving=saving,
             settings=settings_for(layout),
             search={"replays": search.replays, "sizes": self._space.sizes, "settings": self._space.settings},
@@ -173,11 +179,11 @@ class Planner:
         is_met, arguments = plan.meets(self._target_s), list(self.search.arguments(plan.candidate))
         return {**plan.figures, "meets_target": is_met, "broken": plan.broken, "simulate_args": arguments}
 
-    def _around_best(self) -> list[Plan]:
+    def _around(self, plan: Plan) -> list[Plan]:
         """The plan, and the same on a few more nodes."""
-        best = self.best.candidate
-        larger = [nodes for nodes in self.search.node_counts(self._space, best.gpu) if nodes > best.nodes > 1]
-        return [self.best, *(self.search.plan(best._replace(nodes=nodes)) for nodes in larger[:2])]
+        fleet = plan.candidate
+        larger = [nodes for nodes in self.search.node_counts(self._space, fleet.gpu) if nodes > fleet.nodes > 1]
+        return [plan, *(self.search.plan(fleet._replace(nodes=nodes)) for nodes in larger[:2])]
 
     def _trace_warnings(self) -> Iterator[ResultWarning]:
         simulator, workload = self.search.simulator, self.search.bounds.workload

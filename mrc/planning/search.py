@@ -38,6 +38,8 @@ _MOST_REPLAYED_BLOCKS = 2e9
 _LEAST_GAIN = 0.02
 _SPARE_FACTOR, _LEAST_MOST_NODES = 2, 32
 _MOST_DOUBLINGS, _LAYOUTS_KEPT = 6, 256
+#: A replay's latencies are differences of late times.
+_CLOCK_ROUNDING_S = 1e-6
 
 
 def _anchor(nodes: int) -> int:
@@ -155,7 +157,8 @@ class Search:
         order = count()
         queue: list[tuple[float, int, Candidate, list[int] | None]] = []
         for gpu in self.usable_gpus(space):
-            if self._exhaustive or np.percentile(self.bounds.idle_ttft_s(self._bare(space, gpu)), 99) <= target_s:
+            floor_s = np.percentile(self.bounds.idle_ttft_s(self._bare(space, gpu)), 99)
+            if self._exhaustive or floor_s <= target_s + _CLOCK_ROUNDING_S:
                 first, *later = self.node_counts(space, gpu)
                 heapq.heappush(queue, (0.0, next(order), Candidate(space, first, gpu), later))
         while queue:

@@ -18,14 +18,6 @@ FITTED = {
     "link_efficiency": (0.01, 1.0),
     "layer_overhead_s": (1e-7, 1e-1),
 }
-#: The keys of an engine that one fleet's log can settle, and their bounds.
-ENGINE_KEYS = {
-    "overhead_scale": (0.01, 100.0),
-    "memory_scale": (0.5, 20.0),
-    "compute_scale": (0.3, 20.0),
-    "sequence_s": (1e-7, 1e-2),
-    "request_s": (1e-4, 10.0),
-}
 # Errors beyond a tenth count less than squared. A weak pull to the catalog settles what the data leaves open.
 _OUTLIER_SCALE, _PULL = 0.1, 0.02
 

@@ -19,6 +19,9 @@ _DETAILS: list[Column] = [
     ("Effective latency", "effective_latency_ns", lambda time_ns: f"{format_number(time_ns)} ns"),
     "prefetched_bytes",
     ("TTFT p99", "ttft_p99_s"),
+    ("TPOT p99", "tpot_p99_s"),
+    ("Conversation", "conversation_mean_s"),
+    ("Refused", "refused_requests", format_number),
     "step_p99_s",
     ("Per Mtok", "usd_per_mtok"),
     ("Saved over no cache", "usd_saved"),
@@ -44,9 +47,9 @@ def _detail_table(result: ShootoutResult, *, has_system: bool) -> PageTable:
     rows.sort(key=lambda row: (order[trace_on_system(row)], sizes.index(row["size_given"]), row["miss_ratio"]))
     words = {"misses": "miss_ratio", "reduction": "miss_reduction"}
     shown = [row | {key: with_margin(row, field) for key, field in words.items()} for row in rows]
-    has_prefetch = any(row.get("prefetched_bytes") for row in rows)
+    is_shown = {field: any(row.get(field) for row in rows) for field in ("prefetched_bytes", "refused_requests")}
     columns: list[Column] = ["trace", "system", ("Size", "size_given"), "policy"]
-    columns += [column for column in _DETAILS if has_prefetch or column != "prefetched_bytes"]
+    columns += [column for column in _DETAILS if is_shown.get(column if isinstance(column, str) else column[1], True)]
     title = f"{'Systems' if has_system else 'One cache'}, by trace and size"
     return PageTable.of(title, shown, columns, text_columns=3 + has_system)._replace(data=rows)
 

@@ -7,6 +7,7 @@ import pytest
 import mrc
 from tests.conftest import ROOT
 from tests.policies.scenes import accesses, conversations, talk
+from tests.traffic import unshared
 
 SAMPLE = ROOT / "traces/sample.parquet"
 
@@ -114,3 +115,9 @@ def test_a_log_of_lengths_has_no_hit_rate_and_says_so_once():
     result = mrc.analyze(pa.table({"time_s": [0, 1], "input_tokens": [900, 900], "output_tokens": [5, 5]}))
     assert result.curves["hits"].null_count() == len(result.curves)
     assert sum("no hit rate can be known" in warning for warning in result.warnings) == 1
+
+
+def test_it_says_that_attention_ranks_would_split_its_one_cache():
+    fleet = {"model": "qwen3-30b-a3b", "sizes": 10}
+    whole, split = (mrc.analyze(unshared([0, 1], 640), attention_dp=ranks, **fleet) for ranks in (1, 4))
+    assert set(split["warning_codes"]) - set(whole["warning_codes"]) == {"ranks-share-a-cache"}

@@ -115,7 +115,8 @@ def test_bytes_speed_and_dollars_per_token(toy):
     token_bytes = (total - hits) * EXPERT_BYTES / (2 * DECODED)
     assert row["miss_bytes_per_token"] == token_bytes
     assert row["link_tokens_per_s"] == pytest.approx(1e9 / token_bytes)
-    assert row["tokens_per_s"] == pytest.approx(1 / (compute_s + token_bytes / 1e9))
+    # Activations add a little.
+    assert row["tokens_per_s"] == pytest.approx(1 / (compute_s + token_bytes / 1e9), rel=5e-4)
     assert row["usd_per_mtok"] == pytest.approx(1e6 * 0.001 / row["tokens_per_s"])
     for options in ({"tier": ["hbm=12", "dram=all"]}, {"tier": ["hbm=12"]}, {"tier": ["hbm=12"], "untimed": True}):
         fleet = simulate(phase="decode", context_tokens=100, **toy, **options)

@@ -36,13 +36,18 @@ def test_a_cell_is_the_row_of_analyze(trace, sizes, options, out):
     assert fields_of(expected, written(out).to_dicts()) == expected
 
 
-@pytest.mark.parametrize("options", [{}, {"untimed": True, "nodes": 2, "tier": "dram=200GB", "warmup": 50}])
+@pytest.mark.parametrize(
+    "options",
+    [{"clients": 20, "max_context": 90_000}, {"untimed": True, "nodes": 2, "tier": "dram=200GB", "warmup": 50}],
+)
 def test_a_cell_with_a_system_is_its_simulation_with_the_top_tier_changed(options, out):
     result = mrc.shootout(SAMPLE, out, policy="fifo,lru,opt", sizes="60GB", system="dram-offload", **options)
     fifo, lru, opt = result["curves"]
     tiers = ["hbm=60GB,policy=fifo", *filter(None, [options.get("tier")])]
     expected = mrc.simulate(SAMPLE, system="dram-offload", tipping=False, **options | {"tier": tiers})
     same = ["total", "ttft_p99_s", "usd_per_mtok", "elastic_usd", "miss_bytes_per_token", "effective_latency_ns"]
+    same += ["tpot_p99_s", "conversation_mean_s", "refused_requests"]
+    assert (fifo["refused_requests"] > 0) == ("max_context" in options)
     assert [fifo[field] for field in same] == [expected[field] for field in same]
     assert (fifo["hits"], fifo["system_hits"]) == (expected["tiers"][0]["hits"], expected["hits"])
     assert fifo["tier_dram_hit_ratio"] == expected["tiers"][1]["hit_ratio"]

@@ -11,7 +11,7 @@ from mrc import MrcError
 from mrc.fleet.setup import FleetSetup
 from mrc.ingest import load
 from mrc.options.serving import FleetOptions
-from tests.traffic import by_name, poisson_s, simulated, unshared
+from tests.traffic import by_name, poisson_s, requests, simulated, unshared
 
 TRUE = {"overhead_scale": 2.0, "memory_scale": 1.5, "compute_scale": 1.3, "request_s": 0.08}
 FLEET = {"model": "llama-3.1-8b", "gpus": 1, "block_size": 512}
@@ -36,9 +36,9 @@ def test_known_constants_are_recovered_and_the_file_reproduces_the_run(log, tmp_
     (tmp_path / "own.toml").write_text("[gpus.h100]\nusd_per_hour = 1.5\n[engines.VLLM]\nmax_batch = 77")
     result = simulated(log, calibrate=tmp_path / "fit.toml", catalog=tmp_path / "own.toml", **FLEET)
     fit = result.calibration
-    assert {key: fit["constants"][key] for key in ("memory_scale", "compute_scale", "request_s")} == pytest.approx(
-        {key: TRUE[key] for key in ("memory_scale", "compute_scale", "request_s")}, rel=0.1
-    )
+    # One model's log hardly tells an iteration's fixed time from that of reading the weights.
+    for key, error in (("memory_scale", 0.2), ("compute_scale", 0.1), ("request_s", 0.1)):
+        assert fit["constants"][key] == pytest.approx(TRUE[key], rel=error)
     assert [row["measure"] for row in fit["errors"]] == ["ttft", "tpot", "e2e"]
     assert all(row["held_out_median_error"] < 0.03 and row["default_median_error"] > 0.2 for row in fit["errors"])
     again = simulated(log, catalog=tmp_path / "fit.toml", **FLEET)
@@ -58,6 +58,31 @@ def test_the_second_half_is_held_out(log):
         "e2e": pytest.approx(-2 / 3, abs=0.02)
     }
     assert set(changed["warning_codes"]) - set(plain["warning_codes"]) == {"poor-calibration"}
+
+
+def test_the_log_is_fitted_as_it_was_sent(log):
+    plain, closed = (simulated(log, calibrate=True, **options, **FLEET) for options in ({}, {"clients": 2}))
+    assert closed.calibration == plain.calibration and closed.ttft_p99_s < plain.ttft_p99_s
+
+
+def test_refused_requests_count_neither_in_the_fit_nor_in_its_error(log):
+    rows = np.arange(len(log)) % 10 == 0
+    long = unshared(log["time_s"].to_numpy()[rows], 2**20, output_tokens=9, ttft_s=[9.0] * 24, e2e_s=[9.5] * 24)
+    mixed = pa.concat_tables([log, long.set_column(3, "path", requests(range(24), [[(999, 2**20)]] * 24)["path"])])
+    errors = simulated(mixed, calibrate=True, max_context=50_000, **FLEET).calibration["errors"]
+    assert all(row["requests"] == 120 and row["held_out_median_error"] < 0.03 for row in errors)
+
+
+def test_an_engine_that_launches_its_kernels_sooner_is_matched(tmp_path):
+    (tmp_path / "quick.toml").write_text("[engines.sglang]\nlaunch_s = 1e-4\nexpert_launch_s = 1e-4")
+    (tmp_path / "slow.toml").write_text("[engines.sglang]\nlaunch_s = 5e-4\nexpert_launch_s = 2e-3")
+    fleet = {"model": "qwen3-30b-a3b", "gpus": 2, "engine": "sglang"}
+    trace = unshared(poisson_s(1, 60), np.random.default_rng(0).integers(50, 900, 60), output_tokens=30)
+    served = simulated(trace, catalog=tmp_path / "quick.toml", **fleet).requests
+    trace = trace.append_column("ttft_s", [served["ttft_s"].to_numpy()])
+    trace = trace.append_column("e2e_s", [(served["end_s"] - served["sent_s"]).to_numpy()])
+    ttft, *_ = simulated(trace, calibrate=True, catalog=tmp_path / "slow.toml", **fleet).calibration["errors"]
+    assert ttft["default_median_error"] > 1 and ttft["held_out_median_error"] < 0.1
 
 
 def test_the_command_takes_a_csv_and_names_its_output_either_way(log, run, tmp_path):

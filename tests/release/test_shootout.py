@@ -29,8 +29,8 @@ def test_a_released_folder_is_run_into_again_with_every_keyword_at_its_default(r
     }
     result = mrc.shootout(Path("spec.toml"), Path("shootout"), **defaults | given)
 
-    # Modelled times and costs have been corrected since. No cell may miss more.
-    assert not result["failures"] and not [row for row in result["regressions"] if row["metric"] == "miss_ratio"]
+    # Modelled times and costs have been corrected since, but no cell misses more.
+    assert not result["failures"] and not [row for row in result["regressions"] if row["measure"] == "miss_ratio"]
     for name in ("curves", "standings", "by_size", "means", "failures", "regressions"):
         assert isinstance(getattr(result, name), pl.DataFrame)
     after = pl.read_parquet("shootout/results.parquet")

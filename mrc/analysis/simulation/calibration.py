@@ -17,7 +17,6 @@ from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload
-from mrc.pricing.calibration import ENGINE_KEYS
 from mrc.pricing.measurements import write_catalog
 from mrc.pricing.node import Node
 from mrc.progress import task
@@ -27,6 +26,16 @@ from mrc.warnings import ResultWarning
 #: Per request, NaN where unknown: `ttft`, `tpot` and `e2e`.
 Latencies = dict[str, Array]
 
+#: The keys of an engine that one fleet's log can settle, and their bounds.
+_BOUNDS = {
+    "overhead_scale": (0.01, 100.0),
+    "memory_scale": (0.5, 20.0),
+    "compute_scale": (0.3, 20.0),
+    "sequence_s": (1e-7, 1e-2),
+    "request_s": (1e-4, 10.0),
+    "launch_s": (1e-6, 0.1),
+}
+_BOUNDS_WITH_EXPERTS = _BOUNDS | {"expert_launch_s": (1e-6, 0.1)}
 _FEWEST_REQUESTS = 20
 #: A replay cannot match single requests, so the fit compares groups, by prompt length and then by time.
 _GROUPS_PER_AXIS, _LEAST_GROUP = 4, 5
@@ -61,7 +70,10 @@ class Calibrator:
         if not isinstance(workload, PrefixWorkload) or workload.time_us is None:
             raise MrcError(f"{origin}: --calibrate needs a log of requests with the times at which they were sent.")
         self._simulator, self._workload, self._logged = simulator, workload, logged_latencies(workload)
-        self._default = Node.choose(setup.catalog, setup.system).engine_details
+        node, scheduler = Node.choose(setup.catalog, setup.system), setup.system.scheduler
+        self._default, self._bounds = node.engine_details, _BOUNDS_WITH_EXPERTS if node.model.experts else _BOUNDS
+        # The engine's times are those of the traffic as it was sent, whatever that waited for.
+        self._system = setup.system.changed(scheduler=scheduler.changed(arrivals="logged", clients=None))
         rows = np.flatnonzero(~np.isnan(list(self._logged.values())).all(axis=0))
         if not len(rows):
             raise MrcError(
@@ -83,8 +95,8 @@ class Calibrator:
             engine=engine.name,
             fitted_requests=len(self._fitted_rows),
             held_out_requests=len(self._held_out_rows),
-            constants={key: getattr(engine, key) for key in ENGINE_KEYS},
-            defaults={key: getattr(self._default, key) for key in ENGINE_KEYS},
+            constants={key: getattr(engine, key) for key in self._bounds},
+            defaults={key: getattr(self._default, key) for key in self._bounds},
             errors=list(self._errors(_latencies(before), _latencies(after))),
             output=None,
         )
@@ -94,7 +106,7 @@ class Calibrator:
         setup = self._simulator.setup
         catalog = copy.copy(setup.catalog)
         catalog.engines = catalog.engines | {engine.name: engine}
-        return SimulationRun(Layout(setup.system, catalog, self._simulator.runner, setup.rules), timed=True)
+        return SimulationRun(Layout(self._system, catalog, self._simulator.runner, setup.rules), timed=True)
 
     def _groups(self) -> list[tuple[str, Array]]:
         """A whole latency counts only where it cannot be split."""
@@ -111,13 +123,13 @@ class Calibrator:
         """Later requests share batches with the fitted ones, so they are replayed too. Their times are not read."""
         from scipy.optimize import least_squares
 
-        low, high = np.log(list(ENGINE_KEYS.values())).T
-        usual = np.clip(np.log([getattr(self._default, key) or 1e-9 for key in ENGINE_KEYS]), low, high)
+        low, high = np.log(list(self._bounds.values())).T
+        usual = np.clip(np.log([getattr(self._default, key) or 1e-9 for key in self._bounds]), low, high)
         groups, replays, known = self._groups(), count(1), {}
 
         def engine_at(logs: Array) -> Engine:
             values = (float(f"{value:.4g}") for value in np.exp(logs))
-            return replace(self._default, **dict(zip(ENGINE_KEYS, values, strict=True)))
+            return replace(self._default, **dict(zip(self._bounds, values, strict=True)))
 
         def residuals(logs: Array) -> Array:
             if (engine := engine_at(logs)) not in known:
@@ -146,7 +158,7 @@ class Calibrator:
                 ftol=1e-3,
             )
         origin = Path(self._workload.trace.origin).name.encode(errors="replace").decode()
-        source = f"{', '.join(ENGINE_KEYS)}: fitted to the first half of {origin}; else {self._default.source}"
+        source = f"{', '.join(self._bounds)}: fitted to the first half of {origin}; else {self._default.source}"
         return replace(engine_at(np.clip(start + found.x, low, high)), source=source)
 
     def _errors(self, before: Latencies, after: Latencies) -> Iterator[CalibrationError]:
@@ -171,7 +183,7 @@ class Calibrator:
             text = f"Most held-out requests are still over {_POOR_ERROR:.0%} off in {' and '.join(poor)}."
             yield "poor-calibration", f"{text} {_REMEDY}"
         scales = {key: value for key, value in found["constants"].items() if key.endswith("_scale")}
-        if stuck := [key for key, value in scales.items() if np.isclose(value, ENGINE_KEYS[key], rtol=0.02).any()]:
+        if stuck := [key for key, value in scales.items() if np.isclose(value, self._bounds[key], rtol=0.02).any()]:
             yield "calibration-at-bound", f"The fit took {' and '.join(stuck)} as far as it may. {_REMEDY}"
         cached = self._workload.trace.numbers("cached_tokens", np.int64, -1)[run.scored]
         total = int(run.served.input_tokens[cached >= 0].sum())
@@ -187,8 +199,7 @@ class Calibrator:
 def _latencies(run: SimulationRun) -> Latencies:
     assert run.times is not None
     times = run.times
-    e2e = np.where(times.has_failed, np.nan, times.end_s - times.arrival_s)
-    ttft = np.where(times.has_failed, np.nan, times.latency_s)
+    ttft, e2e = (np.where(run.is_served, time_s, np.nan) for time_s in (times.latency_s, times.end_s - times.arrival_s))
     return {"ttft": _positive(ttft), "tpot": _positive((e2e - ttft) / _positive(run.output_tokens - 1.0)), "e2e": e2e}
 
 
