@@ -105,8 +105,8 @@ class PrefixTariff:
             found.append(ResultWarning("several-models", text))
         if node.attention_ranks > 1:
             text = (
-                f"This counts one cache for a node, where each of its {node.attention_ranks} attention ranks has its own "
-                "and so hits less. `mrc simulate` splits it."
+                f"This counts one cache for a node, where each of its {node.attention_ranks} attention ranks has its "
+                "own and so hits less. `mrc simulate` splits it."
             )
             found.append(ResultWarning("ranks-share-a-cache", text))
         groups = self._hardware.cache_groups, node.model.cache_groups_on(node.rank_gpus)

@@ -99,7 +99,11 @@ def test_clients_need_no_times_and_never_overload(has_times):
     assert result.ttft_p99_s > 10 and not result.overloaded and result.tipping_load is None
     assert result.usd > 0 and (result.rules["arrivals"], result.rules["clients"]) == ("closed", 40)
     assert not {"untimed", "unknown-duration", "no-steady-state"} & set(result["warning_codes"])
-    assert "saturated" in set(result["warning_codes"]) - set(simulated(trace, clients=4, **BLOCK)["warning_codes"])
+
+
+def test_clients_that_mostly_queue_are_told_that_the_fleet_is_saturated():
+    few, many = (simulated(unshared(np.zeros(900), 16_000), clients=count, **BLOCK) for count in (4, 100))
+    assert set(many["warning_codes"]) - set(few["warning_codes"]) == {"saturated"} and not many.overloaded
 
 
 def test_a_closed_loop_says_when_its_figures_are_not_those_of_a_steady_state():

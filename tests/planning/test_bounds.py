@@ -23,6 +23,7 @@ def replayed(seed):
     }
     if seed % 8 == 0:
         trace = conversations(200, 2, 3.0, pick(None, 1.0), gap_s=0.5, turn_tokens=30_000, stores_replies=True)
+        options = {key: value for key, value in options.items() if not key.startswith(("prefill", "max", "clients"))}
     drive = f"nvme={pick('2TB', '30TB', '300TB', '3000TB')},write={pick('write-back', 'write-through', 'selective')}"
     setup = FleetSetup(FleetOptions(**options, tier=["dram=64GiB", drive]))
     simulator = setup.prepare(load(trace))

@@ -1,6 +1,6 @@
 """Bring corrections.toml up to date after a change to the timing model: `python -m tests.release.correct`.
 
-It rewrites only the figures that the file lists. Others that have moved are printed, to be mended or added with a reason.
+It rewrites only the figures that the file lists. Others that moved are printed, to be mended or added with a reason.
 """
 
 import contextlib

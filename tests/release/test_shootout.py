@@ -9,6 +9,7 @@ import pytest
 
 import mrc
 from tests.release import surface
+from tests.release.correct import read_corrections
 
 pytestmark = pytest.mark.usefixtures("files")
 
@@ -35,7 +36,8 @@ def test_a_released_folder_is_run_into_again_with_every_keyword_at_its_default(r
         assert isinstance(getattr(result, name), pl.DataFrame)
     after = pl.read_parquet("shootout/results.parquet")
     assert {name: after.schema[name] for name in before.columns} == dict(before.schema)
-    counts = ["trace", "system", "seed", "policy", "size_given", "hits", "total"]
+    counts = ["trace", "system", "seed", "policy", "size_given", "total"]
+    assert after["hits"].to_list() == read_corrections()[release.name]["shootout-spec"]["curves[].hits"]
     assert after.select(counts).equals(before.select(counts))
     assert all(path.read_bytes() == content for path, content in kept.items() if path != Path(result["table"]))
     assert Path("shootout/report.html").is_file()
