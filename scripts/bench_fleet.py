@@ -1,71 +1,92 @@
-"""The timed replay on the conversation trace: against AISimulate's results and its stated time, and a whole plan.
+"""The speed, memory and compile time of `mrc simulate`, beside an earlier commit's in the same run.
 
-Usage: python scripts/bench_fleet.py [SHARED_FOLDER]
+Usage: python scripts/bench_fleet.py [--commit HASH] [--shared FOLDER] [--quick]
 
-AISimulate is not run here. Its 14 CPU seconds for one configuration, on this kind of machine, is a stated baseline.
+Run it in a git clone. The earlier commit takes about ten minutes, or three with --quick.
 """
 
-import csv
+import argparse
+import json
+import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from measuring import MRC, SHARED_DATA, measure, print_machine, print_table
 
-from mrc.fleet.setup import FleetSetup
-from mrc.ingest import load
-from mrc.options.serving import FleetOptions
-from mrc.trace.transform import scale
-
-PEER_CPU_S, REPEATS = 14, 5
-TIERS = {"pool": "pool=4096GiB", "1 TiB DRAM": "dram=1TiB", "SSD": "nvme=4TiB"}
-
-
-def replayed(trace, **options):
-    """The replay, and its least CPU time. Reading the trace and compiling are left out."""
-    simulator = FleetSetup(FleetOptions(write="write-through", **options)).prepare(trace)
-    times_s = []
-    for _ in range(REPEATS):
-        start_s = time.process_time()
-        run = simulator.run(simulator.setup.system)
-        times_s.append(time.process_time() - start_s)
-    return run, min(times_s)
+ROOT, FIRST_RELEASE = Path(__file__).resolve().parent.parent, "7fe4bfe"
+FLEET = {"nodes": 8, "tier": "dram=1TiB"}
+IN_RUNS = [{}, {"block_size": 16}, {"block_size": 512}]
+BY_BLOCK = [{"policy": "s3fifo"}, {"ttl": "1h"}]
+MOONCAKE = "data/mooncake/conversation_trace.jsonl"
+PLANS = [("Planning Mooncake, without checks", ["--no-trust"]), ("With checks", [])]
+#: One replay. A first call on a few requests loads the modules and the kernels.
+_AFTER_LOADING = """
+import json, sys, time
+import mrc, pyarrow.parquet
+trace, options = pyarrow.parquet.read_table(sys.argv[1]), json.loads(sys.argv[2])
+mrc.simulate(trace.slice(0, 100), tipping=False, **options)
+start_s = time.process_time()
+mrc.simulate(trace, tipping=False, **options)
+print(time.process_time() - start_s)
+"""
 
 
-def main(shared):
+class Version(NamedTuple):
+    source: Path
+    kernels: Path
+    #: What makes it send each request at its logged time.
+    options: dict
+
+    def run(self, command, repeats=1):
+        return measure(command, repeats, folder=self.source, variables={"MRC_CACHE_DIR": str(self.kernels)})
+
+    def simulate(self, trace, repeats=1):
+        flags = [word for name, value in (FLEET | self.options).items() for word in (f"--{name}", value)]
+        return self.run([*MRC, "simulate", trace, "--json", *flags], repeats)
+
+    def compile_s(self):
+        """Of a first run, less a later one."""
+        sample = self.source / "traces/sample.parquet"
+        self.run([sys.executable, "-m", "compileall", "-q", "mrc"])
+        return self.simulate(sample).cpu_s - self.simulate(sample).cpu_s
+
+    def replay_s(self, trace, case, repeats):
+        command = [sys.executable, "-c", _AFTER_LOADING, trace, json.dumps(FLEET | self.options | case)]
+        return min(float(self.run(command).output) for _ in range(repeats))
+
+
+def row(name, now, before):
+    return [name, f"{now:,.2f}", f"{before:,.2f}", f"{now / before:.3f}", f"{before / now:.1f}"]
+
+
+def main(arguments, folder):
     print_machine()
-    path = shared / "data/mooncake/conversation_trace.jsonl"
-    trace, accuracy, speeds = load(path), [], {512: [], 64: []}
-    with (shared / "reference/fleet.csv").open() as file:
-        for row in csv.DictReader(file):
-            tiers = [flag for words, flag in TIERS.items() if words in row["storage"]]
-            router = "kv-aware" if row["router"] == "KV router" else "round-robin"
-            for block_tokens, times_s in speeds.items():
-                run, cpu_s = replayed(
-                    trace, nodes=int(row["nodes"]), router=router, tier=tiers, block_size=block_tokens
-                )
-                times_s.append(cpu_s)
-            hits = f"{run.hits / run.total:.1%}", f"{float(row['hit_ratio']):.1%}"
-            p99s = f"{run.latency_s(99):.2f}{' (overloaded)' * run.is_overloaded}", row["ttft_p99_s"]
-            accuracy.append([row["nodes"], ", ".join(tiers) or "none", router, *hits, *p99s])
-    print_table(["Nodes", "Behind HBM", "Router", "Hits", "AISimulate", "p99 s", "AISimulate"], accuracy)
+    archive = subprocess.run(["git", "archive", arguments.commit], cwd=ROOT, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    now = Version(ROOT, folder / "kernels-now", {"arrivals": "logged"})
+    before = Version(folder, folder / "kernels", {} if arguments.commit == FIRST_RELEASE else now.options)
+    rows = [row("Compiling, at the first run, CPU s", now.compile_s(), before.compile_s())]
 
-    rows = [
-        [
-            f"One replay, blocks of {tokens}",
-            f"{min(times_s):.3f} to {max(times_s):.3f}",
-            f"{PEER_CPU_S / max(times_s):.0f} to {PEER_CPU_S / min(times_s):.0f} times faster",
-        ]
-        for tokens, times_s in speeds.items()
-    ]
-    once, once_s = replayed(trace, nodes=4, tier="dram=1TiB")
-    _, grown_s = replayed(scale(trace, once.workload.lineage.conversations, 10, 0), nodes=40, tier="dram=1TiB")
-    rows.append(["Ten times the conversations and nodes", f"{grown_s:.2f}", f"{grown_s / once_s:.1f} times one replay"])
-    for name, flags in (("The search of `plan --ttft-p99 8s`", ["--no-trust"]), ("With all its checks", [])):
-        cpu_s = measure([*MRC, "plan", path, "--ttft-p99", "8s", "--json", *flags], repeats=2).cpu_s
-        rows.append([f"{name}, as a process", f"{cpu_s:.1f}", f"{cpu_s / PEER_CPU_S:.1f} runs of AISimulate"])
-    print_table(["", "CPU s", "Ratio"], rows)
+    trace, weka = folder / "weka.parquet", arguments.shared.resolve() / "data/weka/traces-710.tar.zst"
+    before.run([*MRC, "convert", weka, "--concurrency", 64, "-o", trace])
+    new, old = now.simulate(trace, repeats=3), before.simulate(trace)
+    rows.append(row("The whole command, CPU s", new.cpu_s, old.cpu_s))
+    rows.append(row("The whole command, peak MiB", new.peak_mib, old.peak_mib))
+    for case in IN_RUNS if arguments.quick else IN_RUNS + BY_BLOCK:
+        name = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in case.items()) or "as given"
+        rows.append(row(f"After loading, {name}, CPU s", now.replay_s(trace, case, 3), before.replay_s(trace, case, 1)))
+    plan = [*MRC, "plan", arguments.shared.resolve() / MOONCAKE, "--ttft-p99", "8s", "--json"]
+    for name, flags in () if arguments.quick else PLANS:
+        rows.append(row(f"{name}, CPU s", *(each.run(plan + flags, repeats=2).cpu_s for each in (now, before))))
+    print_table(["", "Now", arguments.commit, "Ratio", "Its inverse"], rows)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else SHARED_DATA.parent)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commit", default=FIRST_RELEASE)
+    parser.add_argument("--shared", type=Path, default=SHARED_DATA.parent)
+    parser.add_argument("--quick", action="store_true", help="only `simulate`, with LRU tiers and no TTL")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), Path(scratch))

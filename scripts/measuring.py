@@ -27,13 +27,14 @@ class Measured(NamedTuple):
     output: str
 
 
-def measure(command, repeats=1):
+def measure(command, repeats=1, folder=None, variables=None):
     """The run of `command` with the least CPU time, user and system, its children included."""
     runs = []
     for _ in range(repeats):
         with tempfile.NamedTemporaryFile("r") as report:
             arguments = [sys.executable, "-c", _LAUNCHER, report.name, *map(str, command)]
-            done = subprocess.run(arguments, capture_output=True, text=True, check=False)
+            environment = os.environ | (variables or {})
+            done = subprocess.run(arguments, cwd=folder, env=environment, capture_output=True, text=True, check=False)
             if done.returncode:
                 sys.exit(f"{' '.join(arguments[4:])} failed:\n{done.stderr}")
             cpu_s, peak = map(float, report.read().split())
