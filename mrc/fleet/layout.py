@@ -47,6 +47,8 @@ class Layout:
             self.prefill = NodeGroup(system, node, system.prefill_nodes, self.workload, catalog, rules)
             self.fabric = self._fabric(self.decode)
             self.params, self.placement = self._disaggregated(self.prefill, self.params, self.placement), None
+        if "llm-d" in (router.name, self.params.router.name):
+            self.params = replace(self.params, timing=self.params.timing.behind_gateway(self.node.engine_details))
         front = self.prefill or self.decode
         self.tiers, self.links, self.spill, self.scale = front.tiers, front.links, front.spill, front.scale
         self.work, self.warnings = self.decode.work, list(dict.fromkeys([*self.decode.warnings, *front.warnings]))
