@@ -87,7 +87,8 @@ class SinceLastUse(NamedTuple):
         self.by_last_use.remove(key)
 
     def due(self, cache: Cache) -> int:
-        key = self.by_last_use.victim(cache)
+        # Passing over pinned keys that are not yet due would take most of a replay's time.
+        key = self.by_last_use.victim_up_to(cache, float(cache.now_us() - self.ttl_us))
         return key if key != NONE and cache.now_us() - self.by_last_use.score(key) >= self.ttl_us else NONE
 
 

@@ -91,13 +91,17 @@ class Heap(NamedTuple):
 
     def victim(self, cache: Cache) -> int:
         """The first key that is not pinned, or NONE."""
+        return self.victim_up_to(cache, np.inf)
+
+    def victim_up_to(self, cache: Cache, most_score: float) -> int:
+        """Like `victim`, but it stops at a pinned key with a higher score, and returns that."""
         if self.state[_END] > self.state[_COUNT] and self.state[_PARKED_EPOCH] != cache.pin_epoch():
             for place in range(self.state[_COUNT], self.state[_END]):
                 self.state[_COUNT] += 1
                 self._settle(place, self.places[place, 0], self.places[place, 1], as_int(self.places[place, 2]))
         while True:
             key = self.first()
-            if key == NONE or not cache.is_pinned(key):
+            if key == NONE or not cache.is_pinned(key) or self.score(key) > most_score:
                 return key
             self._write(self._close(0), self.ranks[key, 0], self.ranks[key, 1], key)
             self.state[_PARKED_EPOCH] = cache.pin_epoch()
