@@ -92,9 +92,10 @@ def compare(data, run):
         own = requests.filter(pl.col("stage") == stage)
         name = row.get("id") or row.get("run") or row.get("router") or f"{row['experiment']}, offload {row['offload']}"
         label = {"row": name, "stage": stage, "prompt_tokens": round(own["input_tokens"].mean())}
-        figures = simulated(own, row)
+        draws = [simulated(draw, row) for draw in own.partition_by("draw")]
         for figure, value in observed(row).items():
-            yield fleet | label | {"figure": figure, "measured": value, "simulated": figures[figure]}
+            mean = np.mean([draw[figure] for draw in draws])
+            yield fleet | label | {"figure": figure, "measured": value, "simulated": mean}
 
 
 def compare_closed_loop(data, run):

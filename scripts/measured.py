@@ -67,6 +67,8 @@ ROUTERS = {
 }
 _OFFLOAD_ROUTER = f"{_SCORERS}:estimate_tokens=40000:estimate_history_tokens=1312000"
 DAY_ROUNDS, _AMPLE_PREFILL_REPLICAS = 4, 16
+#: A stage near saturation depends on its random arrivals, so its figures are means over several.
+_LADDER_DRAWS = 5
 #: Long enough for any stage to drain.
 _STAGE_GAP_S = 3600
 #: The table leaves out the first, and contradicts its own throughput with the second.
@@ -80,8 +82,8 @@ class Run(NamedTuple):
     rows: list[dict]
     #: Keywords of `mrc.simulate`.
     options: dict
-    #: Makes the trace. Its column `stage` is the position in `rows`, or -1 in a warm-up.
-    trace: Callable[[], pa.Table]
+    #: Each makes one draw of the trace. Its column `stage` is the position in `rows`, or -1 in a warm-up.
+    traces: list[Callable[[], pa.Table]]
 
     @property
     def family(self):
@@ -123,9 +125,11 @@ class Replays:
         return path
 
     def requests(self, run):
-        trace, catalog = run.trace(), self._catalog(run.options["model"])
-        result = mrc.simulate(trace, **run.options | {"model": "measured"}, catalog=catalog, tipping=False)
-        return result.requests.with_columns(stage=trace["stage"].to_numpy(), e2e_s=pl.col("end_s") - pl.col("sent_s"))
+        options, draws = run.options | {"model": "measured", "catalog": self._catalog(run.options["model"])}, []
+        for draw, trace in enumerate(make() for make in run.traces):
+            requests = mrc.simulate(trace, **options, tipping=False).requests
+            draws.append(requests.with_columns(stage=trace["stage"].to_numpy(), draw=draw))
+        return pl.concat(draws).with_columns(e2e_s=pl.col("end_s") - pl.col("sent_s"))
 
 
 def read(data, name):
@@ -216,11 +220,15 @@ def aiconfigurator(data):
                 options["chunk_tokens"] = int(row["isl"]) + _NVIDIA_SPARE_TOKENS
         is_on_one_gpu = 1 in (options["gpus"], options.get("prefill_gpus"))
         if not (is_on_one_gpu and (row["model"], options["gpu"]) in NOT_ON_ONE_GPU):
-            yield Run("aiconfigurator", [row], options, partial(_closed_loop, row))
+            yield Run("aiconfigurator", [row], options, [partial(_closed_loop, row)])
 
 
-def _ladder(rows):
-    first, random = rows[0], np.random.default_rng(0)
+def _draws(rows):
+    return [partial(_ladder, rows, seed) for seed in range(_LADDER_DRAWS)]
+
+
+def _ladder(rows, seed):
+    first, random = rows[0], np.random.default_rng(seed)
     groups, each = int(first["groups"]), int(first["prompts_per_group"])
     prompts = random.permutation(groups * each)
     stages = [(-1, first["warmup_rate"], first["warmup_s"])] if "warmup_s" in first else []
@@ -254,12 +262,12 @@ def llmd_offload(data):
             options["tier"] = (
                 f"dram={dram * options['gpus']:g}GB" if options["engine"] == "sglang" else f"dram={dram:g}GiB"
             )
-        yield Run("llmd_offload", rows, options | {"router": _OFFLOAD_ROUTER}, partial(_ladder, rows))
+        yield Run("llmd_offload", rows, options | {"router": _OFFLOAD_ROUTER}, _draws(rows))
 
 
 def llmd_routing(data):
     for rows, options in _ladders(data, "llmd_routing", "router"):
-        yield Run("llmd_routing", rows, options | {"router": ROUTERS[rows[0]["router"]]}, partial(_ladder, rows))
+        yield Run("llmd_routing", rows, options | {"router": ROUTERS[rows[0]["router"]]}, _draws(rows))
 
 
 def _logged(data, run):
@@ -280,7 +288,7 @@ def llmservingsim(data):
         options = _node(data, row) | {"gpus": gpus, "attention_dp": int(row["dp"]), "block_size": 16}
         options |= {"max_batch": int(row["max_num_seqs"]), "chunk_tokens": int(row["max_batched_tokens"])}
         options["expert_parallel"] = gpus if row["expert_parallel"] == "True" else 1
-        yield Run("llmservingsim", [row], options, partial(_logged, data, row["run"]))
+        yield Run("llmservingsim", [row], options, [partial(_logged, data, row["run"])])
 
 
 def _day_requests(day, count, *, has_replies):
@@ -306,5 +314,8 @@ def deepseek_day(data, role, clients):
         options |= dict.fromkeys(("prefill_gpus", "prefill_attention_dp", "prefill_expert_parallel"), gpus["prefill"])
         options["prefill_nodes"] = _AMPLE_PREFILL_REPLICAS
     return Run(
-        "deepseek_day", [day], options, partial(_day_requests, day, DAY_ROUNDS * clients, has_replies=role == "decode")
+        "deepseek_day",
+        [day],
+        options,
+        [partial(_day_requests, day, DAY_ROUNDS * clients, has_replies=role == "decode")],
     )
