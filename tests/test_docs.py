@@ -52,6 +52,8 @@ def inputs(tmp_path_factory):
     (folder / "logs").mkdir()
     mrc.convert(folder / "trace.parquet", output=folder / "logs/monday.jsonl.gz")
     sample.select("time_s", "input_tokens", "output_tokens").head(50).write_csv(folder / "lengths.csv")
+    lengths = pl.read_csv(folder / "lengths.csv")
+    lengths.with_columns(ttft_s=0.05 + pl.col("input_tokens") / 15_000).write_csv(folder / "log.csv")
     (folder / "access.csv").write_text("url\n/a\n/b\n/a\n")
     (folder / "timings.csv").write_text("prompt_tokens,prefill_ms,decode_ms\n512,40,12\n8192,400,13\n")
     (folder / "mine.py").write_text(blocks(ROOT / "docs/writing-a-policy.md", "python")[0])

@@ -81,9 +81,9 @@ class Bounds:
         starts_s = waits.logged_s[scored][waits.is_open[scored]]
         return float(ends_s[scored].max() - starts_s[0]) if len(starts_s) else 0.0
 
-    def least_usd(self, layout: Layout, *factors: float) -> float:
+    def least_usd(self, layout: Layout, *factors: float, late_s: float = 0.0) -> float:
         """The GPUs and the rent, which wear and fees can only raise. `factors` scale the prices of the two."""
-        duration_s, tiers = self.least_duration_s(layout), list(layout.rented_tiers().values())
+        duration_s, tiers = self.least_duration_s(layout) + late_s, list(layout.rented_tiers().values())
         time = NodeTime(provisioned_s=duration_s * paid_nodes(layout))
         bill = Bill(layout.node, time, tiers, (), duration_s, rule=PROVISIONED, ownership=layout.system.ownership)
         return bill.usd_at(*factors)

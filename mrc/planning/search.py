@@ -1,7 +1,7 @@
 """Find the cheapest candidate that meets a target.
 
-Candidates are taken in order of what their hardware costs, which wear and fees can only raise. Which of them are worth
-a replay depends neither on prices nor on the order, so a dearer part is never bought more, and a tighter target never
+Candidates are taken in order of what their hardware costs, which wear and fees can only raise. Which of them can meet
+a target depends neither on prices nor on the order, so a dearer part is never bought more, and a tighter target never
 costs less.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,8 @@ from mrc.planning.space import NONE, Candidate, Space, Storage, size_bytes
 #: A candidate is passed over if something that should do better misses the target by more than these factors: one
 #: shared cache of its whole size, a fleet with more storage or nodes, or the same without its refinements.
 _IDEAL_MARGIN, _RICHER_MARGIN, _SETTING_MARGIN = 1.1, 1.05, 1.1
+#: Batches make the last reply end later than on an idle node. A fleet loses at least this share of what an ideal does.
+_LATE_SHARE = 0.9
 #: Larger fleets stand in for smaller ones from this size on, at three sizes for each doubling.
 _LEAST_ANCHOR = 8
 #: The search stops after this much work, which is some minutes.
@@ -40,6 +43,12 @@ _SPARE_FACTOR, _LEAST_MOST_NODES = 2, 32
 _MOST_DOUBLINGS, _LAYOUTS_KEPT = 6, 256
 #: A replay's latencies are differences of late times.
 _CLOCK_ROUNDING_S = 1e-6
+
+
+class Ideal(NamedTuple):
+    #: Infinite if it is overloaded.
+    p99_s: float
+    duration_s: float
 
 
 def _anchor(nodes: int) -> int:
@@ -57,7 +66,7 @@ class Search:
         self.node_counts, self.storages = cache(self._node_counts), cache(self._useful_storages)
         #: By their arguments, since spaces overlap.
         self._evaluations: dict[tuple[str, ...], Evaluation] = {}
-        self._ideals: dict[tuple[str, int, int], float] = {}
+        self._ideals: dict[tuple[str, int, int], Ideal] = {}
 
     def _arguments(self, candidate: Candidate) -> tuple[str, ...]:
         """Those of `mrc simulate`, the candidate's first."""
@@ -92,8 +101,12 @@ class Search:
             if not self._exhaustive and self.replays * self.bounds.blocks > _MOST_REPLAYED_BLOCKS:
                 self.was_cut_short = True
                 break
-            if not self._exhaustive and self._ideal_p99_s(self.layout(hardware)) > target_s * _IDEAL_MARGIN:
-                continue
+            if not self._exhaustive:
+                layout = self.layout(hardware)
+                if self._ideal(layout).p99_s > target_s * _IDEAL_MARGIN:
+                    continue
+                late_s = max(0.0, self._ideal(layout).duration_s - self.bounds.least_duration_s(layout))
+                floor_usd = self.bounds.least_usd(layout, *factors, late_s=_LATE_SHARE * late_s)
             for candidate in hardware.variants():
                 if lowest_usd * (1 - 1e-9) > floor_usd and self._is_promising(candidate, target_s):
                     plan = self.plan(candidate)
@@ -119,7 +132,7 @@ class Search:
         for _ in range(_MOST_DOUBLINGS):
             most *= 2
             bare = self._bare(space, gpu, most)
-            p99_s, unbounded_s = self._ideal_p99_s(bare), self._ideal_p99_s(bare, unbounded=True)
+            p99_s, unbounded_s = self._ideal(bare).p99_s, self._ideal(bare, unbounded=True).p99_s
             if unbounded_s > max(before_s, p99_s) * (1 - _LEAST_GAIN):
                 break
             before_s = unbounded_s
@@ -170,7 +183,7 @@ class Search:
                 usd = self.bounds.least_usd(self._bare(space, candidate.gpu, larger[0]), factors[0], 0)
                 heapq.heappush(queue, (usd, next(order), candidate._replace(nodes=larger[0]), larger[1:]))
             bare = self._bare(space, candidate.gpu, candidate.nodes)
-            if self._exhaustive or self._ideal_p99_s(bare, unbounded=True) <= target_s * _IDEAL_MARGIN:
+            if self._exhaustive or self._ideal(bare, unbounded=True).p99_s <= target_s * _IDEAL_MARGIN:
                 for storage in self.storages(space):
                     hardware = candidate._replace(storage=storage)
                     usd = self.bounds.least_usd(self.layout(hardware), *factors)
@@ -184,7 +197,8 @@ class Search:
         most_nodes = self.node_counts(candidate.space, candidate.gpu)[-1]
         larger = (most_nodes, 2 ** (nodes - 1).bit_length(), _anchor(nodes)) * (nodes >= _LEAST_ANCHOR)
         for better in (richest._replace(nodes=min(size, most_nodes)) for size in (*larger, nodes)):
-            if better != candidate and self.plan(better).p99_s > target_s * _RICHER_MARGIN:
+            found = self.plan(better) if better != candidate else None
+            if found and (found.is_overloaded or found.p99_s > target_s * _RICHER_MARGIN):
                 return False
         if self.bounds.wears_out(self.layout(candidate)):
             return False
@@ -196,7 +210,7 @@ class Search:
         alike = [other for other in self.storages(candidate.space) if [size == NONE for _, size in other] == kinds]
         return max(alike, key=lambda other: [size_bytes(size) for _, size in other], default=candidate.storage)
 
-    def _ideal_p99_s(self, layout: Layout, *, unbounded: bool = False) -> float:
+    def _ideal(self, layout: Layout, *, unbounded: bool = False) -> Ideal:
         """With all of the fleet's room, rounded up to a power of two, as one cache that every node reads for free."""
         nodes, whole = _anchor(layout.nodes), layout.scale.distinct_entries
         room = whole if unbounded or layout.has_backing_store else min(whole, 2 ** layout.total_capacity.bit_length())
@@ -217,6 +231,7 @@ class Search:
                 decode = replace(ideal.decode, nodes=nodes, router=RouterParams("least-loaded"), placement=None)
                 ideal = replace(ideal, decode=decode)
             run = SimulationRun(layout, timed=True, params=replace(ideal, router=RouterParams("topology-aware")))
-            self._ideals[key] = math.inf if run.is_overloaded else run.latency_s(99) or 0.0
+            p99_s = math.inf if run.is_overloaded else run.latency_s(99) or 0.0
+            self._ideals[key] = Ideal(p99_s, run.duration_s or 0.0)
             self._on_replay()
         return self._ideals[key]

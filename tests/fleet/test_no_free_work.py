@@ -85,3 +85,9 @@ def test_a_short_trace_is_planned_no_cheaper_than_a_long_one():
     short, long = (mrc.plan(long_replies(count), **options) for count in (600, 7200))
     assert short.best["usd_per_mtok"] >= 0.85 * long.best["usd_per_mtok"] and not short.best["overloaded"]
     assert "no-steady-state" in set(short["warning_codes"]) - set(long["warning_codes"])
+
+
+def test_long_replies_do_not_send_the_search_through_every_fleet():
+    options = {"ttft_p99": "10s", "trust": False, "vary": "nodes,dram", "router": "round-robin"} | BLOCK
+    quick, thorough = (mrc.plan(long_replies(200), exhaustive=flag, **options) for flag in (False, True))
+    assert quick.best == thorough.best and quick.search["replays"] < 0.75 * thorough.search["replays"]

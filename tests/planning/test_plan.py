@@ -274,7 +274,7 @@ def test_a_closed_loop_is_planned_as_by_enumeration_and_its_arguments_reproduce_
     assert plan.best["usd_per_mtok"] == min(meeting) and len(meeting) < 8 and plan.rules["arrivals"] != "logged"
     again = json.loads(run("simulate", path, *plan.best["simulate_args"], "--no-tipping", "--json").stdout)
     assert all(again[field] == plan.best[field] for field in ("ttft_p99_s", "usd_per_mtok", "conversation_mean_s"))
-    assert again["expected_error"] == plan["expected_error"]
+    assert again["expected_error"] == json.loads(plan.to_json())["expected_error"]
 
 
 def test_nodes_that_only_prefill_are_kept_and_have_commands_of_their_own(tmp_path):
