@@ -1,5 +1,6 @@
 """A system with the sizes, links and timing that a trace and a model give it."""
 
+import re
 from dataclasses import replace
 
 import msgspec
@@ -24,6 +25,7 @@ from mrc.warnings import ResultWarning
 FABRIC = "fabric"
 #: Mooncake's transfers reached 190 GB/s over 8 x 400G, as the catalog's `pool` has it.
 _FABRIC_DERATING, _FABRIC_LATENCY_S = 1 - 190 / 400, 20e-6
+_LAYOUT_FLAG = r"--(?=gpus|attention-dp|expert-parallel|kv-tokens)"
 _FOR_REQUESTS = ("max_context", "arrivals", "clients")
 
 
@@ -43,8 +45,11 @@ class Layout:
         self.params = replace(self.decode.params, router=router, seed=runner.seed)
         self.prefill, self.fabric = None, None
         if system.prefill_nodes:
-            node = _prefill_node(system, catalog)
-            self.prefill = NodeGroup(system, node, system.prefill_nodes, self.workload, catalog, rules)
+            try:
+                node = _prefill_node(system, catalog, self.node)
+                self.prefill = NodeGroup(system, node, system.prefill_nodes, self.workload, catalog, rules)
+            except MrcError as error:
+                raise MrcError(f"the nodes that prefill: {re.sub(_LAYOUT_FLAG, '--prefill-', str(error))}") from error
             self.fabric = self._fabric(self.decode)
             self.params, self.placement = self._disaggregated(self.prefill, self.params, self.placement), None
         if "llm-d" in (router.name, self.params.router.name):
@@ -144,15 +149,12 @@ class Layout:
         return found
 
 
-def _prefill_node(system: System, catalog: Catalog) -> Node:
+def _prefill_node(system: System, catalog: Catalog, decode: Node) -> Node:
     """What is not given is as on the nodes that decode. A logged room holds only for the same layout."""
     layout = {"attention_dp": system.prefill_attention_dp, "expert_parallel": system.prefill_expert_parallel}
     if system.prefill_gpus:
         layout |= {"gpus": system.prefill_gpus}
     else:
         layout = {key: value for key, value in layout.items() if value}
-    try:
-        node, decode = Node.choose(catalog, system.changed(**layout)), Node.choose(catalog, system)
-    except MrcError as error:
-        raise MrcError(f"the nodes that prefill: {error}") from error
+    node = Node.choose(catalog, system.changed(**layout))
     return replace(node, kv_tokens=system.prefill_kv_tokens or (system.kv_tokens if node == decode else None))

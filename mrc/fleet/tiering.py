@@ -174,14 +174,16 @@ class NodeGroup:
             return node.free_memory_bytes
         resident = 0 if "weight" in classes else model.dense_bytes if "expert" in classes else model.weight_bytes
         if resident >= node.usable_memory_bytes:
-            raise self._weights_refusal(node.usable_memory_bytes, "Raise --gpus, or give --tier hbm=SIZE")
+            raise self._weights_refusal(model.weight_bytes, node.usable_memory_bytes, "or give --tier hbm=SIZE")
         return node.usable_memory_bytes - resident
 
-    def _weights_refusal(self, usable_bytes: int, remedy: str) -> MrcError:
+    def _weights_refusal(self, weight_bytes: int, usable_bytes: int, other_remedies: str) -> MrcError:
         node = self.node
+        copies = f", with the copies of {self.ranks} attention ranks" * (self.ranks > 1)
+        remedies = f"Raise --gpus, {'lower --attention-dp, ' * (self.ranks > 1)}{other_remedies}"
         return MrcError(
-            f"the weights of {node.model.name} ({format_bytes(node.model.weight_bytes)}) do not fit in the "
-            f"{format_bytes(max(0, usable_bytes))} of usable HBM on {node.gpu_count} x {node.gpu.name}. {remedy}."
+            f"the weights of {node.model.name} ({format_bytes(weight_bytes)}{copies}) do not fit in the "
+            f"{format_bytes(max(0, usable_bytes))} of usable HBM on {node.gpu_count} x {node.gpu.name}. {remedies}."
         )
 
     def _find_spill(self, batch: int) -> Spill | None:
@@ -199,7 +201,8 @@ class NodeGroup:
                 )
                 self.warnings.append(ResultWarning("hbm-too-large", text))
             return None
-        stored_bytes = min(node.model.weight_bytes, kv_bytes - node.free_memory_bytes)
+        weight_bytes = node.room.weight_bytes
+        stored_bytes = min(weight_bytes, kv_bytes - node.free_memory_bytes)
         for position, config in enumerate(configs):
             if config.hardware.is_in_gpu or config.hardware.borrows:
                 continue
@@ -211,8 +214,8 @@ class NodeGroup:
                 self.warnings.append(ResultWarning("weights-offloaded", text))
                 touched_share = node.model.touched_bytes(batch) / node.model.weight_bytes
                 return Spill(position, stored_bytes, stored_bytes * touched_share)
-        remedy = f"Raise --gpus, give --kv-tokens, or add a tier behind it with over {format_bytes(stored_bytes)}"
-        raise self._weights_refusal(node.model.weight_bytes + node.free_memory_bytes, remedy)
+        remedies = f"give --kv-tokens, or add a tier behind it with over {format_bytes(stored_bytes)}"
+        raise self._weights_refusal(weight_bytes, weight_bytes + node.free_memory_bytes, remedies)
 
     def _add_tier(self, position: int, config: TierConfig) -> ResolvedTier:
         system, hardware, first = self.system, self.node.attach(config.hardware), len(self._parts)
