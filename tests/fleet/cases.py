@@ -96,7 +96,7 @@ def _random_nodes(rng, block_tokens, least_tokens, scheduling, outer_tiers):
     nodes, attention_ranks = rng.choice([(1, 1), (1, 1), (2, 1), (3, 1), (1, 2), (2, 2)])
     scopes = [1, attention_ranks, nodes * attention_ranks]
     ttl_us = rng.choice([None, None, NEVER_US])
-    links = [FAST_LINK, *(_random_link(rng, rng.choice(scopes)) for _ in range(3))]
+    links = [FAST_LINK, *(random_link(rng, rng.choice(scopes)) for _ in range(3))]
     capacity = least_tokens * rng.choice([1, 2, 2, 4]) // block_tokens
     tiers = [tier(capacity, ttl_us=ttl_us, router_credit=1.0)]
     tiers += [_random_tier(rng, block_tokens, rng.choice(scopes), ttl_us) for _ in range(outer_tiers)]
@@ -115,7 +115,7 @@ def _random_nodes(rng, block_tokens, least_tokens, scheduling, outer_tiers):
     )
 
 
-def _random_link(rng, sharing_ranks):
+def random_link(rng, sharing_ranks):
     speed = rng.choice([64, 256, 256, 1024])
     loaded_s = rng.choice([0, 2**-8])
     return LinkParams(

@@ -8,12 +8,9 @@ import numpy as np
 import pytest
 
 from mrc.fleet.loop.event_loop import DONE, FAILED
-from mrc.fleet.loop.links import READ, Links
 from mrc.fleet.loop.params import (
     CAUSES,
     ROUTERS,
-    FleetParams,
-    LinkParams,
     RouterParams,
 )
 from mrc.fleet.loop.run import replay_fleet
@@ -23,7 +20,7 @@ from mrc.options.serving import WRITES, SchedulerOptions
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.scoring import Rules
-from tests.fleet.cases import LRU, NAMES, TIMING, fleet_params, hits_of, tier
+from tests.fleet.cases import LRU, NAMES, fleet_params, hits_of, tier
 from tests.naive import fleet as naive
 from tests.policies.cases import BLOCK_TOKENS, MODELS, SHAPES, Case, small_policy
 from tests.traffic import requests
@@ -127,28 +124,6 @@ def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
                 is_served &= outcome.requests["state"] == DONE
             counted = outcome.prompts.tokens.sum(axis=(1, 2))
             assert counted[is_served].tolist() == outcome.workload.steps.input_tokens[is_served].tolist()
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_link_equals_a_timeline_of_its_transfers(seed):
-    rng, link = random.Random(seed), LinkParams(8, 8, 2, transfer_bytes=4, latency_s=0.25)
-    links, busy, now_s, free_s = (
-        Links.of(FleetParams(1, (tier(1),), (link,), TIMING), window_s=5.0),
-        Counter(),
-        0.0,
-        0.0,
-    )
-    links.state["is_counting"] = True
-    for _ in range(40):
-        now_s += rng.choice([0, 1, 4, 16])
-        size_bytes, follows = rng.choice([1, 4, 9, 60 + seed]), rng.random() < 0.5
-        transfers = -(-size_bytes // 4)
-        start_s = max(now_s, free_s)
-        free_s = start_s + transfers * 0.5 + (0 if follows else 1.5)
-        busy.update(tick // 10 for tick in range(round(2 * start_s), round(2 * free_s)))
-        with np.errstate(over="ignore"):
-            assert links.send(0, 0, READ, 1, size_bytes, follows, now_s) == free_s + 0.25
-        assert links.lanes[0]["peak_busy_s"] == max(busy.values()) / 2
 
 
 @pytest.mark.parametrize("name", ["lru", "vllm", "sglang"])
