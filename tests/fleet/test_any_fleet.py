@@ -27,7 +27,7 @@ def widened(rng, params, policy):
     for at, tier in enumerate(tiers):
         own = policy if at == chosen or rng.random() < 0.3 else LRU
         # An engine refuses a cache that is smaller than a request.
-        capacity = max(tier.capacity, 64 * own.is_engine)
+        capacity = max(tier.capacity, rng.choice([54, 64]) * own.is_engine)
         tiers[at] = replace(tier, policy=own, capacity=capacity, ttl_us=rng.choice(ttls_us))
     if rng.random() < 0.25:
         tiers.insert(1 + has_sram, TierParams(None, 0, (1,), WRITE_BACK))
@@ -72,7 +72,9 @@ def test_every_request_ends_and_gives_back_what_it_held(fleets, name, seed):
     done = outcome.requests[is_done]
     times_s = np.array([done[name] for name in ("sent_s", "admitted_s", "first_token_s", "finished_s")])
     assert (np.diff(times_s, axis=0) >= 0).all()
-    assert (outcome.engines["busy_s"] + outcome.engines["stalled_s"]).max() <= requests["finished_s"].max()
+    # An iteration goes on when its request is given up.
+    working_s = outcome.engines["busy_s"] + outcome.engines["stalled_s"]
+    assert working_s.max() <= requests["finished_s"].max() or FAILED in requests["state"]
     assert outcome.prompts.tokens.min() >= 0
     assert outcome.prompts.tokens.sum(axis=(1, 2))[is_done].tolist() == inputs[is_done].tolist()
 

@@ -10,7 +10,7 @@ from mrc.policies.engines.vllm_hybrid.pool import make_pool
 from mrc.policies.engines.vllm_hybrid.settings import DEFAULTS, LastState, Retention, Scheduling
 from mrc.policies.structures.stack import Stack
 
-_SPARE, _SLOTS_MADE = range(2)
+_SPARE, _SLOTS_MADE, _SET_ASIDE = range(3)
 _MOST_SLOTS = 2**31 - 2
 
 
@@ -40,7 +40,7 @@ class _Pool(NamedTuple):
             Queue.empty(slots),
             *links,
             *stacks,
-            np.array([setup.capacity, 0]),
+            np.array([setup.capacity, 0, 0]),
             blocks.stored_tokens,
             blocks.block_tokens,
         )
@@ -49,18 +49,23 @@ class _Pool(NamedTuple):
         """Set the request's hits aside and free slots for the rest. Returns whether it has a partial block."""
         for depth in range(cache.hit_length()):
             self.free_queue.remove(as_int(self.first_copies[cache.step_key(depth)]) - 1)
+        self.state[_SET_ASIDE] = cache.hit_length()
         has_partial = self.stored_tokens[cache.row()] % self.block_tokens > 0
-        while self.state[_SPARE] < cache.step_length() + has_partial - cache.hit_length():
+        # With its checkpoints, a request may fill the whole cache.
+        while self.state[_SPARE] < min(cache.step_length() + has_partial, cache.capacity) - cache.hit_length():
             self._reclaim()
         return bool(has_partial)
 
     def release(self, cache: Cache, key: int) -> None:
-        if cache.is_checkpoint(key):
-            self.free_queue.renew(as_int(self.first_copies[key]) - 1)
-        elif cache.depth(key) < cache.hit_length():
-            self.free_queue.push(as_int(self.first_copies[key]) - 1)
-        else:
+        """A tier that is offered only a part of a request has set nothing aside."""
+        is_checkpoint = cache.is_checkpoint(key)
+        if not is_checkpoint and cache.depth(key) >= cache.hit_length():
             self.fill(key)
+        elif is_checkpoint or self.state[_SET_ASIDE] == 0:
+            self.free_queue.renew(as_int(self.first_copies[key]) - 1)
+        else:
+            self.state[_SET_ASIDE] -= 1
+            self.free_queue.push(as_int(self.first_copies[key]) - 1)
 
     def fill(self, key: int) -> None:
         """Put a new copy of `key`, or with NONE a useless slot, at the back of the queue."""
