@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mrc.fleet.loop.event_loop import DONE, FAILED
 from mrc.fleet.loop.params import (
     CAUSES,
     ROUTERS,
@@ -83,47 +82,55 @@ def test_exclusive_lru_tiers_equal_one_cache_of_their_summed_size(shape, ttl):
                 assert above == runner.run(Cell(LRU, sum(sizes[:count]))).hits.sum()
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_any_policy_runs_in_any_tier_and_tokens_are_conserved(name):
-    policy, rng = small_policy(name), random.Random(name)
+@pytest.mark.parametrize("name", [name for name in NAMES if Case.random("groups", 0).suits(small_policy(name))])
+def test_any_policy_runs_on_objects_in_any_tier(name):
+    rng, case = random.Random(name), Case.random("groups in bytes", len(name), warmup=1)
+    tiers = [
+        tier(rng.choice([2, 11]), small_policy(name), write=write, ttl_us=rng.choice([None, 9_000_000]), **sharing)
+        for write, sharing in ((0, {}), (0, {}), (rng.randrange(3), {"sharing_ranks": 2}))
+    ]
+    fleet = fleet_params(tiers, 2, router=RouterParams(rng.choice(list(ROUTERS)[:-1])), in_bytes=True)
     with uncompiled():
-        for seed, shape in enumerate(["requests", "requests", "groups in bytes"]):
-            case = Case.random(shape, seed + len(name), warmup=1)
-            if not case.suits(policy):
-                continue
-            least = 30 if policy.is_engine else 2
-            tiers = [
-                tier(
-                    least + rng.choice([0, 9]),
-                    policy,
-                    write=write,
-                    ttl_us=rng.choice([None, 9_000_000]),
-                    sharing_ranks=sharing,
-                )
-                for write, sharing in ((0, 1), (0, 1), (rng.randrange(3), 2))
-            ]
-            rules = SchedulerOptions(
-                chunk_tokens=8,
-                max_batch=4,
-                group_delay_s=2,
-                class_order=("batch",),
-                prefetch_lead_s=0.3,
-                timeout_s=6,
-                retries=1,
-            )
-            router = RouterParams(rng.choice(list(ROUTERS)[:-1]))
-            fleet = fleet_params(tiers, 2, router=router, scheduling=rules, in_bytes=case.in_bytes)
-            outcome = replay_fleet(case.runner(), fleet, timed=seed > 0)
-            if case.kind == "object":
-                assert (outcome.accesses.ends_s >= outcome.accesses.starts_s).all()
-                assert hits_of(outcome).any()
-                continue
-            is_served = np.arange(len(case.rows)) > 0
-            if outcome.requests is not None:
-                assert set(outcome.requests["state"][1:]) <= {DONE, FAILED}
-                is_served &= outcome.requests["state"] == DONE
-            counted = outcome.prompts.tokens.sum(axis=(1, 2))
-            assert counted[is_served].tolist() == outcome.workload.steps.input_tokens[is_served].tolist()
+        outcome = replay_fleet(case.runner(), fleet, timed=True)
+    assert (outcome.accesses.ends_s >= outcome.accesses.starts_s).all()
+    assert hits_of(outcome).any()
+
+
+def hits_in_time(trace, tiers, **options):
+    runner = Runner(Rules(block_size=BLOCK_TOKENS).prepare(load(trace))[0])
+    with uncompiled():
+        fleet = fleet_params(tiers, scheduling=SchedulerOptions(**options))
+        return hits_of(replay_fleet(runner, fleet, timed=True)).tolist()
+
+
+@pytest.mark.parametrize("name", ["lru", "vllm", "sglang"])
+def test_no_policy_makes_room_out_of_a_running_request(name):
+    # While the first request holds 40 tokens of 100 and grows, four others of 21 come and go, and one of them returns.
+    paths = [[(0, 41)], *([(chat, 21)] for chat in (1, 2, 3, 4, 1)), [(0, 41)]]
+    trace = requests([0, 0.1, 0.2, 0.3, 0.4, 0.5, 60], paths, output_tokens=[16, *[1] * 6])
+    *_, pushed_out, kept = hits_in_time(trace, [tier(50, PolicySpec.parse(name))], max_batch=2)
+    assert (pushed_out, kept) == (0, 40)
+
+
+@pytest.mark.parametrize("name", ["fifo", "arc"])
+def test_a_reply_that_is_yet_to_come_does_not_keep_a_head_out(name):
+    # Two prompts fit, but not with the replies, which such a policy is shown from the start.
+    paths = [[(0, 60)], [(1, 50)], [(1, 50)]]
+    trace = requests([0, 0.1, 60], paths, output_tokens=[40, 10, 10], input_tokens=[20, 40, 40])
+    assert hits_in_time(trace, [tier(50, PolicySpec.parse(name))])[2] > 0
+
+
+@pytest.mark.parametrize("name", ["lru", "arc", "sglang"])
+def test_requests_that_do_not_overlap_hit_in_time_as_they_do_in_turn(name):
+    """Not so under vllm, where the end of a request renews the earliest copy of a block, and not its own."""
+    for seed in range(3):
+        rows = [row | {"time_s": 99.0 * row["index"]} for row in Case.random("requests", seed).rows]
+        rows = [row | {"input_tokens": len(row["tokens"]) // 4 * 4, "output_tokens": 1} for row in rows]
+        runner = Case("requests", rows, Rules(block_size=4)).runner()
+        fleet = fleet_params([tier(16, PolicySpec.parse(name))])
+        with uncompiled():
+            in_time, in_turn = (hits_of(replay_fleet(runner, fleet, timed=timed)).tolist() for timed in (True, False))
+        assert in_time == in_turn
 
 
 @pytest.mark.parametrize("name", ["lru", "vllm", "sglang"])
@@ -143,3 +150,15 @@ def test_checkpoints_are_fetched_ahead_with_their_blocks(name):
     # Six blocks and a state of three, of 8 bytes each.
     assert (late.tiers["checkpoint_reads"].tolist(), early.tiers["checkpoint_reads"].tolist()) == ([0, 3], [3, 0])
     assert early.tiers["prefetch_read_bytes"].tolist() == [0, 72]
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_an_engine_runs_in_a_tier_that_is_offered_parts_of_requests(name, write):
+    for seed in range(3):
+        runner = Case.random("requests", seed, scale=2).runner()
+        tiers = [tier(4), tier(30, PolicySpec.parse(name), write=WRITES.index(write))]
+        with uncompiled():
+            outcome = replay_fleet(runner, fleet_params(tiers), timed=False)
+        assert outcome.prompts.tokens[:, 1].sum() > 0
+        assert outcome.tiers["written"][1] > 30

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from mrc.fleet.loop.holders import Holders
+from mrc.fleet.loop.keeps_running import KeepsRunning
 from mrc.fleet.loop.key_cache import KEY, KeyCache, SinceLastUse, StepBuffers, apply_keys
 from mrc.fleet.loop.kv_finder import CHAIN, LAST_RANKS, KvFinder
 from mrc.fleet.loop.kv_tiers import KvTiers
@@ -20,6 +22,7 @@ from mrc.jit.arrays import Array
 from mrc.jit.calls import Calls
 from mrc.jit.slices import interruptible
 from mrc.policies.cache import STATE_CELLS, ByteSizes, NoPins, Pins, UnitSizes
+from mrc.policies.contract import Policy
 from mrc.policies.setup import Setup
 from mrc.policies.spec import PolicySpec
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
@@ -149,17 +152,21 @@ class Caches:
         passing_pins = setup.per_key(np.uint16)
         # An engine's own rules say what it evicts, and a step of one object has nothing to protect.
         has_pins = not policy.is_engine and (self._workload.largest_step > 1 or self._is_prefix)
+        has_running = number < params.gpu_tiers and len(self._pins) > 0
+        self.stack.tiers[number]["renews"] = policy.is_plain_lru or (policy.is_engine and has_running)
         for index in range(count):
             if by_cache:
                 setup = replace(setup, served_steps=by_cache[index])
                 preloaded = policy.preloaded(setup)
             at = self.stack.tiers[number]["first_cache"] + index
-            pins = Pins(self._pins[index] if number < params.gpu_tiers and len(self._pins) else passing_pins)
+            pins = Pins(self._pins[index] if has_running else passing_pins)
             sizes = ByteSizes(self._stored_bytes[at]) if params.in_bytes else UnitSizes()
             state = np.zeros(STATE_CELLS, np.int64)
             cache = empty_cache(setup, state, self._presence[at], sizes, pins if has_pins else NoPins())
             expiry = SinceLastUse(setup.heap(), self._buffers.keys, ttl_us) if ttl_us else NoExpiry()
-            store = Store(cache, policy.create(setup), expiry, self._buffers, self.counts[number])
+            hooks = policy.create(setup)
+            hooks = cast(Policy, KeepsRunning.create(setup, hooks, pins)) if policy.is_engine and has_running else hooks
+            store = Store(cache, hooks, expiry, self._buffers, self.counts[number])
             keys = KeyCache(store, ttl_us, policy.is_engine)
             of_runs = KeysOfRuns(keys, self._moves, self._steps, self.stack.tiers[number : number + 1])
             interruptible(partial(self._calls.add, of_runs if self._is_prefix else keys))

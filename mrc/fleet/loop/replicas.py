@@ -152,21 +152,21 @@ class Replicas(NamedTuple):
         """Take the request out of its queue, or give its KV back to the cache, with the reply if that is complete."""
         scheduler, tiers, finder = self.scheduler, self.tiers, self.tiers.finder
         sequence = scheduler.sequences[number]
-        rank, blocks = sequence["rank"], sequence["prompt_blocks"]
+        rank, blocks, shown = sequence["rank"], sequence["prompt_blocks"], sequence["shown_blocks"]
         if sequence["state"] == WAITING:
             scheduler.dequeue(number)
         elif sequence["state"]:
             self.tidy(rank, number, now_s)
             scheduler.hold(number, -1)
             self._set_aside(rank, now_s)
-            finder.open(number, sequence["shown_blocks"], 0, ALL_BLOCKS)
+            finder.open(number, shown, 0, ALL_BLOCKS)
             tiers.pin(rank, -1)
             done_blocks = min(sequence["done_tokens"] // self.prompts.block_tokens, blocks)
             ready_depth, has_reply = ALL_BLOCKS if is_complete else done_blocks, is_complete and self.role != PREFILLS
-            finder.open(number, finder.stored_blocks[number] if has_reply else blocks, 0, ready_depth)
+            finder.open(number, finder.stored_blocks[number] if has_reply else max(blocks, shown), 0, ready_depth)
             tiers.touch(rank, number, 0)
             tiers.publish(rank, now_s)
-            tiers.place(rank, number, 0, ready_depth, sequence["shown_blocks"], now_s)
+            tiers.place(rank, number, ALL_BLOCKS, ready_depth, shown, now_s)
 
     def fetch_ahead(self, number: int, now_s: float) -> None:
         """Bring what the tiers have of a request that has ended, checkpoints included, back to its rank's top tier."""

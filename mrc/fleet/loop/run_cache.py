@@ -137,9 +137,9 @@ def apply_moves(self: KeysOfRuns) -> None:
     order = buffers.orders[0]
     order["dropped_end"] = self.expand(moves.dropped, buffers.dropped, False, 0)
     order["demoted_end"] = order["left_end"] = self.expand(moves.demoted, buffers.demoted, True, 0)
-    # LRU renews a request's blocks when it ends. Any other policy is shown each block once.
+    # LRU and the engines renew a request's blocks when it ends. Any other policy is shown each block once.
     order["offered_end"] = self.expand(
-        moves.offered, buffers.offered, False, order["shown_depth"] * (1 - tier["is_lru"])
+        moves.offered, buffers.offered, False, order["shown_depth"] * (1 - tier["renews"])
     )
     asked_hits, hits, order["prefetched_end"] = order["hit_length"], 0, 0
     while hits < min(asked_hits, order["offered_end"]) and 0 < cache.presence[buffers.offered[hits]] < PENDING:

@@ -18,10 +18,10 @@ WRITE_BACKLOG_LIMIT_S = 10.0
 _COPIED = "write sharing_ranks selective_uses tracked_blocks stores_replies least_fetch_tokens"
 _COPIED_FLOATS = "bytes_factor router_credit evict_at evict_share"
 #: A step is cut to `room`, and before that to the `joint_room` of this tier and those that it overflows into. A tier
-#: `is_by_key` if its policy sees single keys. The counters leave out the warm-up, and their bytes are before
-#: `bytes_factor`.
+#: `is_by_key` if its policy sees single keys, and then `renews` if it sees a request again when that ends. The counters
+#: leave out the warm-up, and their bytes are before `bytes_factor`.
 TIER = record(
-    i8=f"""{_COPIED} kind is_by_key is_lru first_cache first_tracker room joint_room last_identity written
+    i8=f"""{_COPIED} kind is_by_key is_lru renews first_cache first_tracker room joint_room last_identity written
     written_bytes prefetch_read_bytes prefetch_written_bytes checkpoint_reads evictions expiries skipped_steps""",
     f8=f"{_COPIED_FLOATS} path_credit",
 )

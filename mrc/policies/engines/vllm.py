@@ -57,15 +57,17 @@ class _Pool(NamedTuple):
         return bool(has_partial)
 
     def release(self, cache: Cache, key: int) -> None:
-        """A tier that is offered only a part of a request has set nothing aside."""
-        is_checkpoint = cache.is_checkpoint(key)
-        if not is_checkpoint and cache.depth(key) >= cache.hit_length():
-            self.fill(key)
-        elif is_checkpoint or self.state[_SET_ASIDE] == 0:
-            self.free_queue.renew(as_int(self.first_copies[key]) - 1)
-        else:
+        """A tier that is offered only a part of a request has set nothing aside, and may just have lost the key."""
+        if self.first_copies[key] == 0:
+            return
+        is_block, is_hit = not cache.is_checkpoint(key), cache.depth(key) < cache.hit_length()
+        if is_block and is_hit and self.state[_SET_ASIDE]:
             self.state[_SET_ASIDE] -= 1
             self.free_queue.push(as_int(self.first_copies[key]) - 1)
+        elif is_block and not is_hit and self.state[_SPARE]:
+            self.fill(key)
+        else:
+            self.free_queue.renew(as_int(self.first_copies[key]) - 1)
 
     def fill(self, key: int) -> None:
         """Put a new copy of `key`, or with NONE a useless slot, at the back of the queue."""
