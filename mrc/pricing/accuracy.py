@@ -56,7 +56,7 @@ def _classes() -> list[FleetClass]:
 
 
 def _differences(measured: FleetClass, node: Node, prompt_tokens: float | None) -> list[str]:
-    found = [f"{node.engine}"] * (node.engine != measured.engine)
+    found = [node.engine] * (node.engine != measured.engine)
     found += [f"the {node.gpu.name}"] * (node.gpu.name not in measured.gpus)
     found += [f"{kind} layers" for kind in sorted(layer_kinds(node.model) - set(measured.layers))]
     shortest, longest = measured.prompt_tokens
@@ -83,12 +83,10 @@ def expected_error(node: Node, *, is_disaggregated: bool = False, prompt_tokens:
             f"time per token was {nearest.tpot_median_error:.0%} off at the median and {nearest.tpot_p90_error:.0%} "
             f"at p90, and mean TTFT {nearest.ttft_median_error:.0%} and {nearest.ttft_p90_error:.0%}"
         )
-        runs = f"{nearest.rows:,} runs on real GPUs ({nearest.name}), held out of the fit"
-        summary = f"On {runs}, {errors}."
+        summary = f"On {nearest.rows:,} runs on real GPUs ({nearest.name}), held out of the fit, {errors}."
         if differences:
-            summary = (
-                f"Nothing like this fleet was measured. The nearest lack {', '.join(differences)}: on {runs}, {errors}."
-            )
+            lacking = " or ".join(differences)
+            summary = f"Nothing like this fleet was measured: the nearest runs were not with {lacking}. {summary}"
     return {
         "is_measured": not differences,
         **{key: None if differences else getattr(nearest, key) for key in _ERRORS},
