@@ -5,26 +5,20 @@ Usage: python scripts/check_room.py [DATA_FOLDER]
 It exits 1 if a capacity that the constants were fitted to is missed by over 15%, or a measured fleet has no room.
 """
 
-import csv
 import statistics
 import sys
 from collections import Counter
 from functools import cache
 from pathlib import Path
 
+import measured
+from measured import CATALOG, LLAMA_8B, LLAMA_70B_FP8, checkpoint, config_of, engine_of, gpu_of, read
 from measuring import SHARED_DATA, print_table
 
-from mrc.catalog import Catalog
 from mrc.options.serving import NodeOptions
 from mrc.pricing.node import Node
 
-CATALOG = Catalog()
 MOST_ERROR = 0.15
-LLAMA_8B, LLAMA_70B, LLAMA_70B_FP8 = (
-    "meta-llama/Meta-Llama-3.1-8B",
-    "meta-llama/Meta-Llama-3.1-70B",
-    "nvidia/Llama-3.1-70B-Instruct-FP8",
-)
 #: Model, GPU, GPUs, engine, memory share, logged tokens. These two are from vllm-project/vllm issue 21348.
 FITTED = [
     ("Qwen/Qwen3-235B-A22B-FP8", "h100", 4, "vllm", None, 178_880),
@@ -53,53 +47,12 @@ HELD_OUT = {
     ],
     "A guide to DeepSeek R1 on SGLang, 2025-08": [("deepseek-ai/DeepSeek-R1", "b200", 8, "sglang", None, 980_344)],
 }
-GPUS = {"RTX4090": "rtx-4090", "RTXPRO6000": "rtx-pro-6000"}
-#: By a part of the measured model's name: its checkpoint in each precision, or one of the same shape.
-CHECKPOINTS = {
-    "MiniMax-M2.5": {"fp8": "MiniMaxAI/MiniMax-M2.5", "fp4": "nvidia/MiniMax-M2.5-NVFP4"},
-    "Qwen3-235B": {"fp8": "Qwen/Qwen3-235B-A22B-FP8"},
-    "Qwen3-32B": {"bf16": "Qwen/Qwen3-32B", "fp8": "Qwen/Qwen3-32B-FP8"},
-    "Qwen3-30B": {"bf16": "Qwen/Qwen3-30B-A3B"},
-    "Qwen3.5-397B": {"bf16": "Qwen/Qwen3.5-397B-A17B", "fp4": "nvidia/Qwen3.5-397B-A17B-NVFP4"},
-    "DeepSeek": {"fp8": "deepseek-ai/DeepSeek-R1", "fp4": "nvidia/DeepSeek-V3.1-NVFP4"},
-    "Llama-3.1-70B": {"bf16": LLAMA_70B, "fp8": LLAMA_70B_FP8},
-    "Llama-3.1-8B": {"bf16": LLAMA_8B},
-    "Kimi-K2.5": {"int4": "moonshotai/Kimi-K2.5", "fp4": "nvidia/Kimi-K2.5-NVFP4"},
-    # Its experts ship in four bits, whatever a row calls the precision.
-    "gpt-oss-120b": dict.fromkeys(("mxfp4", "fp4", "fp8"), "openai/gpt-oss-120b"),
-    "GLM-5": {"fp8": "zai-org/GLM-5-FP8", "fp4": "nvidia/GLM-5-NVFP4"},
-}
-#: Some rows give these a single GPU, which their weights alone exceed, so the count is wrong.
-NOT_ON_ONE_GPU = {("Qwen/Qwen3-235B-A22B-FP8", "h200"), ("deepseek-ai/DeepSeek-R1", "gb200")}
-#: Where there is no config of that precision.
-WEIGHT_BITS = {"fp8": 8, "fp4": 4.5}
 
 
 @cache
 def node_for(data, model, **options):
     """As `mrc cost` makes it. `model` is of the catalog, or a Hugging Face name. No source says that it used fp8 KV."""
-    model = data / "model-configs" / model.replace("/", "--") if "/" in model else model
-    return Node.choose(CATALOG, NodeOptions(model=model, kv_dtype="bf16", **options))
-
-
-def checkpoint(row):
-    known, precision = next(value for key, value in CHECKPOINTS.items() if key in row["model"]), row["precision"]
-    if precision in known:
-        return {"model": known[precision]}
-    return {"model": next(iter(known.values())), "weight_bits": WEIGHT_BITS[precision]}
-
-
-def read(data, name):
-    with (data / "measured" / f"{name}.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def gpu_of(row):
-    return GPUS.get(row["gpu"], row["gpu"].lower().removesuffix("_sxm"))
-
-
-def engine_of(row):
-    return row["engine"].split()[0]
+    return Node.choose(CATALOG, NodeOptions(model=config_of(data, model), kv_dtype="bf16", **options))
 
 
 def plain_runs(data):
@@ -128,24 +81,22 @@ def print_errors(data, title, capacities):
 
 
 def measured_nodes(data):
-    """Each row, with the GPUs of each kind of replica in it. Data-parallel attention stands as tensor parallelism."""
-    for row in read(data, "aiconfigurator"):
-        roles = ("prefill_", "decode_") if row["mode"] == "disagg" else ("",)
-        if not row["doubt"]:
-            gpus = [int(row[f"{role}tp_size"]) * int(row[f"{role}attention_dp_size"]) for role in roles]
-            if not (1 in gpus and (row["model"], gpu_of(row)) in NOT_ON_ONE_GPU):
-                yield row, gpus
-    for row in plain_runs(data):
-        yield row, [int(row["tp"]) * int(row.get("dp", 1))]
-    day = {"model": "DeepSeek", "gpu": "H800", "precision": "fp8", "engine": "vllm"}
-    yield day, [32, 144]
+    """Each row, with the GPUs and the attention ranks of each kind of replica in it."""
+    tables = measured.aiconfigurator, measured.llmd_offload, measured.llmd_routing, measured.llmservingsim
+    for run in (*(run for table in tables for run in table(data)), measured.deepseek_day(data, "decode", 1)):
+        roles = [role for role in ("prefill_", "") if f"{role}gpus" in run.options]
+        sizes = [(run.options[f"{role}gpus"], run.options.get(f"{role}attention_dp", 1)) for role in roles]
+        yield from (
+            ({"engine": run.options["engine"]} | row | {"precision": row["precision"].split()[0]}, sizes)
+            for row in run.rows
+        )
 
 
 def print_fleets(data):
     """Under the row's engine, and under the default. Returns how many rows have no room."""
     counts, refused = Counter(), Counter()
     for row, sizes in measured_nodes(data):
-        nodes = [checkpoint(row) | {"gpu": gpu_of(row), "gpus": gpus} for gpus in sizes]
+        nodes = [checkpoint(row) | {"gpu": gpu_of(row), "gpus": gpus, "attention_dp": ranks} for gpus, ranks in sizes]
         results = [node_for(data, **node, engine=engine) for node in nodes for engine in (engine_of(row), None)]
         counts["rows"] += 1
         counts["raised"] += any(result.room.is_share_raised for result in results)
@@ -155,7 +106,9 @@ def print_fleets(data):
         f"{counts['rows']:,} measured rows: {refused.total()} have no room, {counts['raised']} need a higher share.\n"
     )
     if refused:
-        print_table(["No room", "Precision", "GPU", "GPUs", "Rows"], [[*key, rows] for key, rows in refused.items()])
+        print_table(
+            ["No room", "Precision", "GPU", "GPUs and ranks", "Rows"], [[*key, rows] for key, rows in refused.items()]
+        )
     return refused.total()
 
 

@@ -149,11 +149,18 @@ def checkpoint(row):
     return {"model": next(iter(known.values())), "weight_bits": WEIGHT_BITS[precision]}
 
 
+def gpu_of(row):
+    return GPUS.get(row["gpu"], row["gpu"].lower().removesuffix("_sxm"))
+
+
+def engine_of(row):
+    return row["engine"].split()[0]
+
+
 def _node(data, row):
     """KV has the checkpoint's precision, or fp8 in the rows for which the README assumes so."""
-    options = checkpoint(row) | {"engine": row["engine"].split()[0]}
+    options = checkpoint(row) | {"engine": engine_of(row), "gpu": gpu_of(row)}
     options["model"] = config_of(data, options["model"])
-    options["gpu"] = GPUS.get(row["gpu"], row["gpu"].lower().removesuffix("_sxm"))
     if row["precision"] != "bf16" and (options["engine"] == "trtllm" or "70B" in row["model"]):
         options["kv_dtype"] = "fp8"
     if tokens := row.get("kv_tokens_per_replica") or row.get("kv_tokens"):
