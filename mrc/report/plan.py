@@ -6,7 +6,7 @@ from typing import Any
 
 from mrc.planning.result import FleetRow, PlannedFleet, PlanResult
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Note, Page, PageTable, Section, counted, labelled, listed, percent, usd
+from mrc.report.page import UNKNOWN, Column, Note, Page, PageTable, Section, counted, labelled, listed, percent, usd
 from mrc.results import Row
 from mrc.units import format_duration, format_number
 
@@ -132,7 +132,8 @@ def _opportunity(result: PlanResult) -> list[str]:
 def _headlines(result: PlanResult) -> list[tuple[str, str]]:
     columns = ("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_month"), ("First token, p99", "ttft_p99_s")
     baseline = dict(labelled(result.baseline, columns))
-    found = [(f"{label}\nbaseline: {baseline[label]}", value) for label, value in labelled(result.best, columns)]
+    best = labelled(result.best, columns)
+    found = [(f"{label}\nbaseline: {baseline.get(label, UNKNOWN)}", value) for label, value in best]
     return found + ([("Saving on the baseline", percent(result.saving["share"]))] if result.saving else [])
 
 

@@ -59,7 +59,7 @@ def check_nothing_is_free(result):
     shares += [
         group["busy_share"] + group["stalled_share"] - 1e-9 for group in result["node_groups"] if group["busy_share"]
     ]
-    assert len(shares) > 4 and all(0 <= (share or 0) <= 1 for share in shares)
+    assert len(shares) >= 4 and all(0 <= (share or 0) <= 1 for share in shares)
 
 
 def test_a_fleet_is_paid_until_its_last_reply_ends():

@@ -332,3 +332,12 @@ def test_the_keyword_system_is_ignored_as_in_the_first_release_but_says_so():
     plain, given = (planned(unshared([0, 9], 2048), nodes=1, vary="nodes", system=name) for name in (None, "dram-nvme"))
     assert given.best == plain.best
     assert set(given["warning_codes"]) - set(plain["warning_codes"]) == {"system-ignored"}
+
+
+def test_a_baseline_that_serves_nothing_is_reported_without_a_price(run, tmp_path):
+    mrc.convert(unshared([0, 60], 100_000), output=tmp_path / "long.parquet")
+    (tmp_path / "ours.toml").write_text("nodes = 1\ngpu = 'a100'")
+    flags = ["--current", tmp_path / "ours.toml", "--gpu", "b200", "--timeout", "10s", "--vary", "nodes", "--no-trust"]
+    assert "Run 1 node of 8 x b200" in run("plan", tmp_path / "long.parquet", *flags).stdout
+    plan = json.loads(run("plan", tmp_path / "long.parquet", *flags, "--json").stdout)
+    assert plan["baseline"]["usd_per_mtok"] is None and "baseline-misses-target" in plan["warning_codes"]
