@@ -17,7 +17,7 @@ TIMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "Whole latency"}
 
 
 def errors_of(run, data):
-    name, trace = run.rows[0]["run"], run.trace()
+    name, trace = run.rows[0]["run"], run.traces[0]()
     logged = [row for row in measured.read(data, "llmservingsim_requests") if row["run"] == name]
     for time in TIMES:
         trace = trace.append_column(f"{time}_s", [[float(row[f"{time}_s"]) for row in logged]])

@@ -1,4 +1,7 @@
 import json
+import re
+import subprocess
+import sys
 import tomllib
 
 import numpy as np
@@ -11,6 +14,7 @@ from mrc import MrcError
 from mrc.fleet.setup import FleetSetup
 from mrc.ingest import load
 from mrc.options.serving import FleetOptions
+from tests.conftest import ROOT
 from tests.traffic import by_name, poisson_s, requests, simulated, unshared
 
 TRUE = {"overhead_scale": 2.0, "memory_scale": 1.5, "compute_scale": 1.3, "request_s": 0.08}
@@ -83,6 +87,13 @@ def test_an_engine_that_launches_its_kernels_sooner_is_matched(tmp_path):
     trace = trace.append_column("e2e_s", [(served["end_s"] - served["sent_s"]).to_numpy()])
     ttft, *_ = simulated(trace, calibrate=True, catalog=tmp_path / "slow.toml", **fleet).calibration["errors"]
     assert ttft["default_median_error"] > 1 and ttft["held_out_median_error"] < 0.1
+
+
+def test_real_logs_are_matched_to_a_tenth_in_their_second_half(shared):
+    command = [sys.executable, ROOT / "scripts/check_calibration.py", "--data", shared / "data"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    whole_latency_errors = re.findall(r"to ([\d.]+)% \|$", printed, re.MULTILINE)
+    assert len(whole_latency_errors) == 4 and max(map(float, whole_latency_errors)) < 10
 
 
 def test_the_command_takes_a_csv_and_names_its_output_either_way(log, run, tmp_path):
