@@ -93,7 +93,7 @@ def test_timers_go_off_in_order_of_time_and_then_of_number(count):
 
 @pytest.mark.parametrize(("rule", "clients", "seed"), [*product(ARRIVALS, [None, 1, 3, 99], range(3))])
 def test_requests_are_sent_when_the_rules_say(rule, clients, seed):
-    rng = random.Random(seed)
+    rng = random.Random(f"{rule} {clients} {seed}")
     case, runner = random_traffic(rng)
     workload, load, count = runner.workload, rng.choice([1, 4]), len(case.rows)
     rows = [

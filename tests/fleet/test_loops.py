@@ -96,20 +96,30 @@ def test_any_policy_runs_on_objects_in_any_tier(name):
     assert hits_of(outcome).any()
 
 
-def hits_in_time(trace, tiers, **options):
+def replay_in_time(trace, tiers, **options):
     runner = Runner(Rules(block_size=BLOCK_TOKENS).prepare(load(trace))[0])
     with uncompiled():
         fleet = fleet_params(tiers, scheduling=SchedulerOptions(**options))
-        return hits_of(replay_fleet(runner, fleet, timed=True)).tolist()
+        return replay_fleet(runner, fleet, timed=True)
 
 
 @pytest.mark.parametrize("name", ["lru", "vllm", "sglang"])
 def test_no_policy_makes_room_out_of_a_running_request(name):
     # While the first request holds 40 tokens of 100 and grows, four others of 21 come and go, and one of them returns.
-    paths = [[(0, 41)], *([(chat, 21)] for chat in (1, 2, 3, 4, 1)), [(0, 41)]]
-    trace = requests([0, 0.1, 0.2, 0.3, 0.4, 0.5, 60], paths, output_tokens=[16, *[1] * 6])
-    *_, pushed_out, kept = hits_in_time(trace, [tier(50, PolicySpec.parse(name))], max_batch=2)
-    assert (pushed_out, kept) == (0, 40)
+    paths = [[(0, 41)], *([(chat, 21)] for chat in (1, 2, 3, 4, 1))]
+    # Once it has ended its blocks are the newest, so they outlast 50 further tokens, but not 99.
+    for further_tokens, kept_tokens in ((50, 40), (99, 0)):
+        later = [[(5, further_tokens)], [(0, 41)]]
+        trace = requests([0, 0.1, 0.2, 0.3, 0.4, 0.5, 60, 90], paths + later, output_tokens=[16, *[1] * 7])
+        hits = hits_of(replay_in_time(trace, [tier(50, PolicySpec.parse(name))], max_batch=2))
+        assert hits.tolist() == [0] * 7 + [kept_tokens]
+
+
+def test_grouping_holds_a_request_no_longer_than_its_delay_while_others_only_decode():
+    # The last has the longest prefix, and no room until the first has ended.
+    trace = requests([0, 2, 2], [[(0, 20)], [(1, 4)], [(0, 98)]], output_tokens=[60, 1, 1])
+    first, passed, _ = replay_in_time(trace, [tier(50)], group_delay="1s").requests
+    assert 3 <= passed["admitted_s"] < 3.2 < 5 < first["finished_s"]
 
 
 @pytest.mark.parametrize("name", ["fifo", "arc"])
@@ -117,7 +127,7 @@ def test_a_reply_that_is_yet_to_come_does_not_keep_a_head_out(name):
     # Two prompts fit, but not with the replies, which such a policy is shown from the start.
     paths = [[(0, 60)], [(1, 50)], [(1, 50)]]
     trace = requests([0, 0.1, 60], paths, output_tokens=[40, 10, 10], input_tokens=[20, 40, 40])
-    assert hits_in_time(trace, [tier(50, PolicySpec.parse(name))])[2] > 0
+    assert hits_of(replay_in_time(trace, [tier(50, PolicySpec.parse(name))]))[2] > 0
 
 
 @pytest.mark.parametrize("name", ["lru", "arc", "sglang"])
@@ -157,8 +167,10 @@ def test_checkpoints_are_fetched_ahead_with_their_blocks(name):
 def test_an_engine_runs_in_a_tier_that_is_offered_parts_of_requests(name, write):
     for seed in range(3):
         runner = Case.random("requests", seed, scale=2).runner()
-        tiers = [tier(4), tier(30, PolicySpec.parse(name), write=WRITES.index(write))]
+        fleets = [
+            fleet_params([tier(4), tier(30, policy, write=WRITES.index(write))])
+            for policy in (PolicySpec.parse(name), LRU)
+        ]
         with uncompiled():
-            outcome = replay_fleet(runner, fleet_params(tiers), timed=False)
-        assert outcome.prompts.tokens[:, 1].sum() > 0
-        assert outcome.tiers["written"][1] > 30
+            own, of_lru = (hits_of(replay_fleet(runner, fleet, timed=False)).sum() for fleet in fleets)
+        assert 0.8 * of_lru < own <= of_lru
