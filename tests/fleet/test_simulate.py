@@ -56,11 +56,10 @@ def test_hits_are_within_a_point_of_the_reference_fleets(shared, conversation, k
         router, tiers = "kv-aware" if row["router"] == "KV router" else "round-robin", STORAGE[row["storage"]]
         run = simulator.run(FleetSetup(options.changed(nodes=row["nodes"], router=router, tier=tiers)).system)
         assert run.hit_ratio == pytest.approx(float(row["hit_ratio"]), abs=0.01)
-        # The reference is a simulator with step times of its own, and two nodes are at their limit.
-        if int(row["nodes"]) > 2:
-            assert run.latency_s(99) == pytest.approx(float(row["ttft_p99_s"]), rel=0.25) and not run.is_overloaded
-        else:
-            assert run.is_overloaded or tiers
+        assert (run.is_overloaded or tiers) if row["nodes"] == "2" else not run.is_overloaded
+        # The reference is a simulator with quicker steps, a difference that grows near a fleet's limit.
+        if row["nodes"] == "4":
+            assert run.latency_s(99) == pytest.approx(float(row["ttft_p99_s"]), rel=0.25)
 
 
 def test_the_reference_row_with_nodes(shared, conversation):
