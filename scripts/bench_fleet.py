@@ -18,7 +18,7 @@ from measuring import MRC, SHARED_DATA, measure, print_machine, print_table
 ROOT, FIRST_RELEASE = Path(__file__).resolve().parent.parent, "7fe4bfe"
 FLEET = {"nodes": 8, "tier": "dram=1TiB"}
 IN_RUNS = [{}, {"block_size": 16}, {"block_size": 512}]
-BY_BLOCK = [{"policy": "s3fifo"}, {"ttl": "1h"}]
+BY_BLOCK = [{"policy": "s3fifo"}]
 MOONCAKE = "data/mooncake/conversation_trace.jsonl"
 PLANS = [("Planning Mooncake, without checks", ["--no-trust"]), ("With checks", [])]
 #: One replay. A first call on a few requests loads the modules and the kernels.
@@ -87,6 +87,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default=FIRST_RELEASE)
     parser.add_argument("--shared", type=Path, default=SHARED_DATA.parent)
-    parser.add_argument("--quick", action="store_true", help="only `simulate`, with LRU tiers and no TTL")
+    parser.add_argument("--quick", action="store_true", help="only `simulate`, with LRU tiers")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))

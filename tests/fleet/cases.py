@@ -31,8 +31,13 @@ TIMING = StepTime(
     tokenize_s=2**-16,
 )
 FAST_LINK = LinkParams(1e4, 1e4, 1e4, latency_s=1e-3)
-#: A TTL that never comes, with which LRU sees single keys.
+#: A TTL that never comes.
 NEVER_US = 10**15
+
+
+def see_single_keys(monkeypatch):
+    """Put LRU tiers on the path of every other policy."""
+    monkeypatch.setattr("mrc.fleet.loop.build._sees_single_keys", lambda stack: stack.tiers["is_by_key"])
 
 
 def fleet_params(tiers, nodes=1, **others):

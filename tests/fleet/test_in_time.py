@@ -16,7 +16,7 @@ import pytest
 from mrc.fleet.loop.event_loop import DONE, FAILED, REFUSED
 from mrc.fleet.loop.links import READ, WRITE
 from mrc.fleet.loop.run import replay_fleet
-from tests.fleet.cases import random_fleet, random_traffic
+from tests.fleet.cases import random_fleet, random_traffic, see_single_keys
 from tests.naive.fleet_engines import Fleet
 from tests.policies.cases import MODELS
 
@@ -52,7 +52,9 @@ def naive_run(seed, router=None):
 
 
 @pytest.mark.parametrize(("seed", "router"), CASES)
-def test_a_fleet_in_time_equals_the_naive_one(seed, router):
+def test_a_fleet_in_time_equals_the_naive_one(seed, router, monkeypatch):
+    if seed % 3 == 0:
+        see_single_keys(monkeypatch)
     runner, naive = naive_run(seed, router)
     outcome = replay_fleet(runner, naive.params, timed=True, load=naive.load)
     hits = outcome.prompts.tokens[:, :-1].sum(axis=2).tolist()
@@ -70,6 +72,21 @@ def test_a_fleet_in_time_equals_the_naive_one(seed, router):
         for link in range(1, len(pool.params.links)):
             found = [links.lanes_of(link, direction)["bytes"].sum() for direction in (READ, WRITE)]
             assert found == [pool.tiers.links.bytes[link, direction] for direction in ("read", "write")]
+
+
+def test_runs_of_blocks_expire_as_single_keys_do(monkeypatch):
+    def replayed(seed):
+        runner, naive = naive_run(seed, None)
+        rng = random.Random(seed)
+        tiers = [replace(tier, ttl_us=rng.choice([None, 500_000, 2_000_000, 6_000_000])) for tier in naive.params.tiers]
+        outcome = replay_fleet(runner, replace(naive.params, tiers=tuple(tiers)), timed=True, load=naive.load)
+        counters = [outcome.tiers[name].tolist() for name in ("expiries", "written")]
+        return counters, outcome.requests.tolist(), outcome.prompts.tokens.tolist()
+
+    in_runs = [replayed(seed) for seed in range(150)]
+    see_single_keys(monkeypatch)
+    assert [seed for seed, found in enumerate(in_runs) if found != replayed(seed)] == []
+    assert sum(any(counters[0][1:]) for counters, _, _ in in_runs) > 20
 
 
 def test_several_cases_reach_each_rule():

@@ -19,7 +19,7 @@ from mrc.options.serving import WRITES, SchedulerOptions
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.scoring import Rules
-from tests.fleet.cases import LRU, NAMES, fleet_params, hits_of, tier
+from tests.fleet.cases import LRU, NAMES, fleet_params, hits_of, see_single_keys, tier
 from tests.naive import fleet as naive
 from tests.policies.cases import BLOCK_TOKENS, MODELS, SHAPES, Case, small_policy
 from tests.traffic import requests
@@ -31,11 +31,12 @@ def unlogged(case):
 
 
 @pytest.mark.parametrize("seed", range(90))
-def test_tiers_on_nodes_equal_the_naive_ones(seed):
+def test_tiers_on_nodes_equal_the_naive_ones(seed, monkeypatch):
+    if seed % 5 == 0:
+        see_single_keys(monkeypatch)
     case = Case.random(SHAPES[seed % 2], seed, scale=2) if seed < 60 else Case.with_checkpoints(seed)
     rng = random.Random(seed)
     case = replace(unlogged(case), rules=replace(case.rules, block_size=rng.choice([1, 2, 2, 3, 5])))
-    # Without any TTL, LRU works on runs of blocks. With one, it sees single keys.
     nodes, ttls_us = rng.choice([1, 2, 3]), [None, None, 4_000_000, 20_000_000] if seed % 3 else [None]
     naive_tiers = [
         naive.Tier(

@@ -9,12 +9,13 @@ import numpy as np
 from mrc.fleet.loop.holders import Holders
 from mrc.fleet.loop.keeps_running import KeepsRunning
 from mrc.fleet.loop.key_cache import KEY, KeyCache, SinceLastUse, StepBuffers, apply_keys
-from mrc.fleet.loop.kv_finder import CHAIN, LAST_RANKS, KvFinder
+from mrc.fleet.loop.kv_finder import CHAIN, FIRST_CACHE_TABLE, KvFinder
 from mrc.fleet.loop.kv_tiers import KvTiers
 from mrc.fleet.loop.links import Links
 from mrc.fleet.loop.object_tiers import ObjectTiers
 from mrc.fleet.loop.params import CAPACITY, SELECTIVE, FleetParams
 from mrc.fleet.loop.run_cache import KeysOfRuns, LruRuns, Moves, apply_moves
+from mrc.fleet.loop.run_expiry import RunExpiry
 from mrc.fleet.loop.runs import RunList, RunTables
 from mrc.fleet.loop.stack import Stack
 from mrc.fleet.loop.steps import Steps
@@ -38,6 +39,16 @@ def steps_by_node(placement: Array, nodes: int) -> list[Array]:
     return np.split(np.argsort(placement, kind="stable"), np.cumsum(np.bincount(placement, minlength=nodes))[:-1])
 
 
+def _sees_single_keys(stack: Stack) -> Array:
+    """By tier, for requests."""
+    tiers, is_cache = stack.tiers, stack.tiers["is_by_key"] != 0
+    # Running requests pin runs in one tier only.
+    is_pinned_apart = (np.arange(len(tiers)) < stack.gpu_tiers) & (stack.is_timed and stack.gpu_tiers > 1)
+    is_by_key = is_cache & ((tiers["is_lru"] == 0) | is_pinned_apart)
+    # Why a block left is known by key or by run, not both.
+    return np.asarray(is_cache if stack.has_ttl and is_by_key.any() else is_by_key)
+
+
 class Caches:
     """The loops know caches that see single keys only by address, so this must outlive them."""
 
@@ -58,20 +69,19 @@ class Caches:
         block_s = params.timing.marginal_s(Setup(workload, 1).block_tokens, 0, 0) * params.attention_ranks
         self.stack = stack = Stack.of(params, links, float(block_s) if is_prefix else None, timed=timed)
         tiers, counts = stack.tiers, np.array(params.cache_counts)
-        if is_prefix and not stack.has_ttl:
-            # Running requests pin runs in one tier only.
-            is_pinned_apart = (np.arange(len(tiers)) < params.gpu_tiers) & (timed and params.gpu_tiers > 1)
-            tiers["is_by_key"] &= (tiers["is_lru"] == 0) | is_pinned_apart
+        if is_prefix:
+            tiers["is_by_key"] = _sees_single_keys(stack)
         key_counts, run_counts = counts * tiers["is_by_key"], counts * (1 - tiers["is_by_key"])
         by_key = [number for number, count in enumerate(key_counts) if count]
         first_rows, first_tables = (
             np.cumsum(key_counts) - key_counts,
-            1 + LAST_RANKS + np.cumsum(run_counts) - run_counts,
+            FIRST_CACHE_TABLE + np.cumsum(run_counts) - run_counts,
         )
         tiers["first_cache"] = np.where(tiers["is_by_key"], first_rows, first_tables)
         trackers = np.where(tiers["tracked_blocks"], counts, 1) * (tiers["write"] == SELECTIVE)
-        tiers["first_tracker"] = 1 + run_counts.sum() + np.cumsum(trackers) - trackers
-        tables = int(1 + run_counts.sum() + trackers.sum())
+        tiers["times_offset"], cache_tables = run_counts.sum(), run_counts.sum() * (1 + stack.has_ttl)
+        tiers["first_tracker"] = FIRST_CACHE_TABLE + cache_tables + np.cumsum(trackers) - trackers
+        tables = int(FIRST_CACHE_TABLE + cache_tables + trackers.sum())
 
         pin_sets = params.ranks * (timed and is_prefix and any(number < params.gpu_tiers for number in by_key))
         key_count = workload.steps.key_count if by_key else 0
@@ -105,7 +115,7 @@ class Caches:
         lists = RunList.empty(self._most_runs), RunList.empty(self._most_runs)
         finder = KvFinder(self.stack, steps, *lengths, self._chains, tables, self._presence, self._buffers.keys, *lists)
         holders, aside_blocks = Holders.empty(steps, params.ranks), np.zeros(params.ranks, np.int64)
-        lru = LruRuns(tables, self._moves, holders)
+        lru = LruRuns(tables, self._moves, RunExpiry(tables, holders, self.stack.has_ttl))
         return KvTiers(finder, lru, self._calls.table, holders, self._pins, aside_blocks, params.block_bytes)
 
     def _policy(self, number: int) -> PolicySpec:

@@ -127,13 +127,13 @@ class KeyCache(NamedTuple):
         cache.state[NOW_US] = order["now_us"]
         cache.state[STEP] = order["step"]
         cache.state[PIN_EPOCH] += 1
+        first_offered, end_offered = as_int(order["offered_start"]), as_int(order["offered_end"])
+        for index in range(first_offered, end_offered):
+            cache.pins.add(as_int(buffers.offered[index]), 1)
         store.expire()
         for index in range(order["dropped_end"]):
             if cache.holds(as_int(buffers.dropped[index])):
                 store.remove(as_int(buffers.dropped[index]))
-        first_offered, end_offered = as_int(order["offered_start"]), as_int(order["offered_end"])
-        for index in range(first_offered, end_offered):
-            cache.pins.add(as_int(buffers.offered[index]), 1)
         start, is_demoting = 0, True
         # One call of `serve` serves both, since each call would be compiled with all of the policy's hooks.
         while is_demoting:

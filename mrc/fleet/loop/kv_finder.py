@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mrc.fleet.loop.links import READ
-from mrc.fleet.loop.params import CAPACITY, COLD, ROUTING
+from mrc.fleet.loop.params import CAPACITY, COLD, EXPIRY, ROUTING
 from mrc.fleet.loop.runs import RunList, RunTables
 from mrc.fleet.loop.stack import CACHE, COMPLETE, Stack
 from mrc.fleet.loop.steps import Steps
@@ -15,8 +15,9 @@ from mrc.policies.cache import ABSENT, PENDING, RESIDENT
 #: A chain's keys before each stop have been computed, have been asked for, or are of the request at hand. Its latest
 #: fetch brings those from `fetch_start` on to `fetch_rank`.
 CHAIN = record(i8="computed_stop used_stop step_stop fetch_start fetch_rank", f8="fetched_s")
-#: The table that has 1 + the last rank to use each block. Those of caches and of trackers follow it.
-LAST_RANKS = 0
+#: The tables of the whole fleet: 1 + the last rank to use each block and, for TTLs, 1 + when that was and whether the
+#: block last left a cache by expiring. Those of single caches follow them.
+LAST_RANKS, LAST_USES, EXPIRED, FIRST_CACHE_TABLE = range(4)
 #: Added to the value of a run of `KvFinder.step` that belongs to the reply.
 OF_REPLY = 8
 
@@ -110,6 +111,9 @@ class KvFinder(NamedTuple):
         is_elsewhere, stop = self._is_elsewhere(rank, chain, key, min(stop, computed_stop), source)
         if is_elsewhere or not self.stack.has_ttl:
             return (ROUTING if is_elsewhere else CAPACITY), stop
+        if len(self.keys) == 0:
+            has_expired, stop = self.tables.at(EXPIRED, chain, key, stop)
+            return (EXPIRY if has_expired else CAPACITY), stop
         cause, end = self.keys[key]["miss_cause"], key + 1
         while end < stop and self.keys[end]["miss_cause"] == cause:
             end += 1

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from mrc.fleet.loop.holders import Holders
-from mrc.fleet.loop.kv_finder import LAST_RANKS, OF_REPLY, KvFinder
+from mrc.fleet.loop.kv_finder import EXPIRED, LAST_RANKS, LAST_USES, OF_REPLY, KvFinder
 from mrc.fleet.loop.params import CAPACITY, SELECTIVE, WRITE_BACK
 from mrc.fleet.loop.run_cache import LruRuns
 from mrc.fleet.loop.stack import CACHE
@@ -40,6 +40,9 @@ class KvTiers(NamedTuple):
             chain, start, stop = run["chain"], run["start"], run["stop"]
             finder.chains[chain]["used_stop"] = max(finder.chains[chain]["used_stop"], stop)
             finder.tables.assign(LAST_RANKS, chain, start, stop, rank + 1, rank + 1)
+            if stack.has_ttl:
+                used = stack.orders[0]["now_us"] + 1
+                finder.tables.assign(LAST_USES, chain, start, stop, used, used)
             for tier in range(len(stack.tiers) * uses):
                 params = stack.tiers[tier]
                 if params["write"] == SELECTIVE:
@@ -79,6 +82,7 @@ class KvTiers(NamedTuple):
             end = run["stop"] if run["value"] % OF_REPLY == RESIDENT else 0
             created += max(0, end - max(start, known["computed_stop"]))
             known["computed_stop"] = max(known["computed_stop"], end)
+            finder.tables.assign(EXPIRED, chain, start, end * stack.has_ttl, 0, 0)
             for key in range(start, min(end, len(finder.keys))):
                 finder.keys[key]["miss_cause"] = CAPACITY
             for tier in range(len(stack.tiers) * stack.is_timed):

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from mrc.fleet.loop.holders import Holders
+from mrc.fleet.loop.run_expiry import RunExpiry
 from mrc.fleet.loop.runs import RunList, RunTables
 from mrc.fleet.loop.steps import Steps
 from mrc.jit import helper, struct
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, PENDING, RESIDENT, USED
+from mrc.policies.cache import PENDING, RESIDENT, USED
 
 
 @struct
@@ -31,11 +31,14 @@ class LruRuns(NamedTuple):
 
     tables: RunTables
     moves: Moves
-    holders: Holders
+    expiry: RunExpiry
 
     def apply(self, table: int, tier: Any, order: Any, pinning_rank: int) -> None:
         """`pinning_rank` is the rank whose running requests pin blocks here, or NONE."""
         tables, moves, room = self.tables, self.moves, tier["room"] - order["aside_blocks"]
+        times, until_us = table + tier["times_offset"], order["now_us"] - tier["ttl_us"]
+        if tier["ttl_us"]:
+            self.expiry.expire(table, times, until_us, order, pinning_rank, moves.left)
         for index in range(moves.dropped.length[0]):
             run = moves.dropped.runs[index]
             tables.assign(table, run["chain"], run["start"], run["stop"], 0, 0)
@@ -51,11 +54,15 @@ class LruRuns(NamedTuple):
             run = moves.demoted.runs[index] if is_demoted else moves.offered.runs[demoted + offered - 1 - index]
             chain, stop = run["chain"], run["stop"]
             while stop > run["start"]:
-                presence, start = tables.take(table, chain, run["start"], stop)
+                start, may_write = run["start"], order["may_write"] != 0
+                if tier["ttl_us"]:
+                    used_us, start = self.expiry.note(times, chain, start, stop)
+                    may_write = may_write and used_us > until_us
+                presence, start = tables.take(table, chain, start, stop)
                 is_stuck = tables.blocks[table] >= room and tables.runs[1 + table]["newer"] == 1 + table
                 if presence:
                     tables.push(table, chain, start, stop, presence)
-                elif order["may_write"] and not (is_demoted and is_stuck):
+                elif may_write and not (is_demoted and is_stuck):
                     tables.push(table, chain, start, stop, run["value"])
                     order["written"] += stop - start
                     self._evict(table, room, order, pinning_rank)
@@ -73,15 +80,14 @@ class LruRuns(NamedTuple):
             run = tables.runs[number]
             chain, stop = as_int(run["chain"]), run["stop"]
             start = max(run["start"], stop - (tables.blocks[table] - room))
-            if pinning_rank != NONE:
-                start = max(start, self.holders.steps.first_keys[chain] + self.holders.held(pinning_rank, chain))
+            start = max(start, self.expiry.first_unpinned(pinning_rank, chain))
             if start >= stop:
                 # The last request to let go of it renews it.
                 tables.shield(number)
             else:
                 order["evictions"] += stop - start
                 if tables.take(table, chain, start, stop)[0] != PENDING:
-                    self.moves.left.add(chain, start, stop, RESIDENT)
+                    self.expiry.leave(chain, start, stop, 0, self.moves.left)
 
 
 @helper

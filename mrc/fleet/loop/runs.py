@@ -13,7 +13,7 @@ from mrc.jit.bits import as_int
 
 RUN = record(i8="chain start stop value")
 #: `deeper` and `shallower` are its neighbours in its chain, `older` and `newer` those in the order of use.
-_LINKED_RUN = record(i8="start stop", i4="chain value deeper shallower older newer")
+_LINKED_RUN = record(i8="start stop value", i4="chain deeper shallower older newer")
 
 
 class OutOfRunsError(Exception):
@@ -121,12 +121,22 @@ class RunTables(NamedTuple):
 
     def push(self, table: int, chain: int, start: int, stop: int, value: int) -> None:
         """Add blocks that the table lacks, as the newest."""
-        newest = self.runs[self.runs[1 + table]["older"]]
+        self._add(table, chain, start, stop, value, 1 + table)
+
+    def push_sorted(self, table: int, chain: int, start: int, stop: int, value: int) -> None:
+        """For a table whose order is by value: as the newest of those with theirs."""
+        newer = 1 + table
+        while self.runs[self.runs[newer]["older"]]["value"] > value:
+            newer = as_int(self.runs[newer]["older"])
+        self._add(table, chain, start, stop, value, newer)
+
+    def _add(self, table: int, chain: int, start: int, stop: int, value: int, newer: int) -> None:
+        older = self.runs[self.runs[newer]["older"]]
         self.blocks[table] += stop - start
-        if newest["start"] == stop and newest["chain"] == chain and newest["value"] == value:
-            newest["start"] = start
+        if older["start"] == stop and older["chain"] == chain and older["value"] == value:
+            older["start"] = start
         else:
-            self._insert(table, chain, start, stop, value, 1 + table)
+            self._insert(table, chain, start, stop, value, newer)
 
     def shield(self, number: int) -> None:
         """Take a run out of the order of use, until its blocks are pushed again."""

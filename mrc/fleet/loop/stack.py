@@ -18,11 +18,13 @@ WRITE_BACKLOG_LIMIT_S = 10.0
 _COPIED = "write sharing_ranks selective_uses tracked_blocks stores_replies least_fetch_tokens"
 _COPIED_FLOATS = "bytes_factor router_credit evict_at evict_share"
 #: A step is cut to `room`, and before that to the `joint_room` of this tier and those that it overflows into. A tier
-#: `is_by_key` if its policy sees single keys, and then `renews` if it sees a request again when that ends. The counters
-#: leave out the warm-up, and their bytes are before `bytes_factor`.
+#: `is_by_key` if its policy sees single keys, and then `renews` if it sees a request again when that ends. Otherwise a
+#: cache's table of times for `ttl_us` is `times_offset` after its own. The counters leave out the warm-up, and their
+#: bytes are before `bytes_factor`.
 TIER = record(
-    i8=f"""{_COPIED} kind is_by_key is_lru renews first_cache first_tracker room joint_room last_identity written
-    written_bytes prefetch_read_bytes prefetch_written_bytes checkpoint_reads evictions expiries skipped_steps""",
+    i8=f"""{_COPIED} kind is_by_key is_lru renews first_cache times_offset first_tracker ttl_us room joint_room
+    last_identity written written_bytes prefetch_read_bytes prefetch_written_bytes checkpoint_reads evictions expiries
+    skipped_steps""",
     f8=f"{_COPIED_FLOATS} path_credit",
 )
 #: What the fleet asks of one cache, and in the last line what the cache reports. `hit_length` counts leading hits, and
@@ -63,6 +65,7 @@ class Stack(NamedTuple):
             row["path_credit"] = 1.0 if number < params.top_tiers else _path_credit(params, tier, block_s)
             if tier.policy:
                 row["is_by_key"], row["is_lru"] = True, tier.policy.is_plain_lru
+                row["ttl_us"] = min(tier.ttl_us or 0, NO_LIMIT)
                 row["room"] = NO_LIMIT if tier.is_pinned else tier.capacity
                 row["joint_room"] = min(NO_LIMIT, int(row["room"]) + below)
                 below = int(row["joint_room"]) if tier.write == WRITE_BACK else 0
