@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import mrc
+from mrc.fleet.setup import FleetSetup
+from mrc.ingest import load
+from mrc.options.serving import FleetOptions
 from tests.traffic import by_name, conversations, picker, poisson_s, random_fleet, requests, simulated, unshared
 
 BLOCK = {"block_size": 1024}
@@ -50,6 +53,18 @@ def test_the_same_holds_in_closed_loops_under_preemption_and_in_every_layout():
         check_nothing_is_free(result)
         seen |= {*result["warning_codes"], result.rules["arrivals"], *by_name(result["node_groups"], "nodes", "role")}
     assert seen >= {"preempted", "refused", "timed-out", "overloaded", "think", "closed", "prefill"}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_loop_itself_works_no_longer_than_is_paid_for(seed):
+    """Results cap these times, for the sake of a warm-up that outlasts the scored requests."""
+    pick = picker(seed)
+    trace = conversations(pick(1, 8, 40), pick(1, 5), pick(0.1, 20.0), pick(None, 2.0), pick(1, 300, 3000))
+    setup = FleetSetup(FleetOptions(**BLOCK, **random_fleet(pick), tier="dram=1TiB"))
+    run = setup.prepare(load(trace)).run(setup.system)
+    engines, requests = run.outcome.engines, run.outcome.requests
+    assert (engines["busy_s"] + engines["stalled_s"]).max() <= (run.duration_s or 0) * (1 + 1e-9)
+    assert (requests["prefill_s"] + requests["recomputed_s"]).sum() <= engines["busy_s"].sum() * (1 + 1e-9)
 
 
 def check_nothing_is_free(result):
