@@ -103,9 +103,8 @@ def _suspected_fork(ablation: Ablation) -> None:
         "or nonce stands there, up to all that follows is lost; unrelated prompts would look the same.",
         "Diagnose the text log to find out.",
     )
-    saved_s = float(ablation.first.layout.params.timing.marginal_s(behind_tokens, 0, 0)) * prefill_weight(
-        ablation.first.layout
-    )
+    layout = ablation.first.layout
+    saved_s = float(layout.params.timing.marginal_s(behind_tokens, 0, 0)) * prefill_weight(layout)
     evidence = Evidence(depth_tokens=depth, fan_out=fan_out, requests=fan_out, is_upper_bound=True)
     ablation.note("volatile-prefix", behind_tokens, saved_s, advice, **evidence)
 

@@ -41,14 +41,11 @@ def find_missing_checkpoints(ablation: Ablation) -> None:
 
 
 def _try_intervals(run: SimulationRun) -> list[Interval]:
-    """By vLLM's own rules, with each node's requests in one pool of all its bytes. Empty if that cannot run."""
-    layout, workload, by_node = (
-        run.layout,
-        run.layout.workload,
-        steps_by_node(run.outcome.ranks, run.layout.params.ranks),
-    )
+    """By vLLM's own rules, with each rank's requests in one pool of all its bytes. Empty if that cannot run."""
+    layout, workload, ranks = run.layout, run.layout.workload, run.layout.params.ranks
+    by_node = steps_by_node(run.outcome.ranks, ranks)
     assert isinstance(workload, PrefixWorkload)
-    capacity = _UNBOUNDED_BLOCKS if layout.has_backing_store else layout.total_capacity // layout.nodes
+    capacity = _UNBOUNDED_BLOCKS if layout.has_backing_store else layout.total_capacity // ranks
     tried: list[Interval] = []
     try:
         for interval_tokens, chunk_tokens in _settings(workload, layout.params.scheduling.chunk_tokens):
