@@ -87,6 +87,11 @@ def compare(data, run):
     parallelism = parallelism_of(node, is_disaggregated="prefill_nodes" in run.options)
     fleet = {"has_experts": bool(node.model.experts), "parallelism": parallelism, "engine": node.engine}
     fleet |= {"gpu": node.gpu.name, "layers": " ".join(sorted(layer_kinds(node.model))), "family": run.family}
+    fleet |= {
+        "gpus": node.gpu_count,
+        "weight_bits": float(node.model.weight_bits),
+        "kv_bits": float(node.model.kv_bits),
+    }
     fleet |= {"group": group_of(run, parallelism, fleet["has_experts"])}
     for stage, row in enumerate(run.rows):
         own = requests.filter(pl.col("stage") == stage)
@@ -173,7 +178,8 @@ def write_classes(records):
             errors = [round(error.quantile(share), 3) for error in (tpot, ttft) for share in (0.5, 0.9)]
             gpus, layers = sorted(set(own["gpu"])), sorted(set(" ".join(own["layers"]).split()))
             lengths = own["prompt_tokens"].min(), own["prompt_tokens"].max()
-            classes.append(FleetClass(has_experts, parallelism, engine, len(tpot), gpus, layers, lengths, *errors))
+            reach = lengths, own["gpus"].max(), round(own["weight_bits"].min(), 2), round(own["kv_bits"].min(), 2)
+            classes.append(FleetClass(has_experts, parallelism, engine, len(tpot), gpus, layers, *reach, *errors))
     path = Path(mrc.catalog.__file__).with_name("accuracy.toml")
     document = tomlkit.parse(path.read_text())
     del document["classes"]

@@ -15,6 +15,8 @@ from mrc.warnings import ResultWarning
 
 #: The batch is still filling for most of a trace whose requests each run for this share of it.
 _UNSTEADY_SHARE = 0.5
+#: Of the time over which a closed loop sends, new conversations must come for so much.
+_LEAST_OPEN_SHARE = 0.8
 #: Of the clients, so many must be running on average. Of the scored requests, so many more may be of the warm-up.
 _LEAST_ACTIVE_SHARE, _MOST_OVERLAP_SHARE = 0.75, 0.1
 
@@ -27,7 +29,13 @@ def expected_error(layout: Layout) -> Row:
         summary = "Nothing like this fleet was measured: none replayed a trace of objects."
         return unknown | {"is_measured": False, "not_measured": ["a trace of objects"], "summary": summary}
     typical_tokens = float(np.median(workload.steps.input_tokens[workload.scored_steps]))
-    return accuracy.expected_error(layout.node, is_disaggregated=bool(layout.prefill), prompt_tokens=typical_tokens)
+    uses = {"speculation": layout.system.scheduler.draft_tokens, "weights outside HBM": layout.spill}
+    return accuracy.expected_error(
+        layout.node,
+        is_disaggregated=bool(layout.prefill),
+        prompt_tokens=typical_tokens,
+        unmeasured=[feature for feature, is_used in uses.items() if is_used],
+    )
 
 
 def service_warnings(run: SimulationRun) -> list[ResultWarning]:
@@ -95,9 +103,12 @@ def _why_unsteady(run: SimulationRun) -> str | None:
             f"{format_duration(times.running_s)}. Longer traffic would have larger batches, and less of its bill would "
             "go to finishing the last replies."
         )
-    if times.open_span_s < _UNSTEADY_SHARE * span_s:
+    # A queue that draws conversations out has a warning of its own.
+    if times.open_span_s < _LEAST_OPEN_SHARE * span_s and times.standing_wait_s <= times.limit_s:
         return (
             f"its conversations all start within {format_duration(times.open_span_s)} and go on for "
-            f"{format_duration(span_s)}, so the load dwindles as they end. --clients N holds it steady."
+            f"{format_duration(span_s)}. The load dwindles as they end while the whole fleet is paid for, so "
+            "throughput is too low and the cost per token too high. --clients N holds the load steady, and "
+            "--arrivals logged keeps to the log's own span."
         )
     return None

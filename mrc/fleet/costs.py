@@ -26,7 +26,7 @@ class Ledger:
 
     @cached_property
     def work(self) -> NodeTime:
-        """At the usual batch, and as if no fetch overlapped with anything. Prefill includes what was repeated."""
+        """In full batches, and as if no fetch overlapped with anything. Prefill includes what was repeated."""
         run, requests = self._run, self._run.outcome.requests
         lower_tiers = list(enumerate(self._layout.tiers))[1:]
         reads_s = (read_time_s(tier.hardware, tier_traffic(run, at, with_weights=False)) for at, tier in lower_tiers)

@@ -215,7 +215,7 @@ class SimulationRun:
 
     @cached_property
     def work_time(self) -> NodeTime:
-        """The computing that was asked for, at the usual batch."""
+        """The computing that was asked for, in full batches."""
         if self.layout.work:
             return self.served.elastic_time(self.layout)
         return NodeTime(decode_s=self.layout.system.scheduler.step_compute_s * len(self.step_classes))

@@ -55,7 +55,7 @@ class Served(NamedTuple):
         return int(verified - (self.output_tokens - 1).clip(0).sum())
 
     def elastic_time(self, layout: Layout) -> NodeTime:
-        """As `analyze` prices it: at the usual batch, and with no waiting."""
+        """As `analyze` prices it: in full batches, and with no waiting."""
         assert layout.work is not None
         work = GpuWork.of_requests(layout.node, self.input_tokens, self.output_tokens)
         work = replace(work, timing=layout.work.timing)

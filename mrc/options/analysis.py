@@ -6,7 +6,6 @@ from mrc.options.serving import NodeOptions, RoutingOptions, WorkloadOptions
 from mrc.options.structs import ListOption, Option, Options, option
 from mrc.units import Size
 
-DEFAULT_DECODE_BATCH = 64
 THREADS = whole(1, 4096)
 
 
@@ -34,7 +33,7 @@ class CacheOptions(RoutingOptions, NodeOptions, TtlOption, HitRuleOption, Offloa
         whole(1, MOST_TOKENS),
         "Sequences per decode iteration.",
         default=None,
-        default_text=f"what fits, up to {DEFAULT_DECODE_BATCH}",
+        default_text="what fits, up to the engine's limit",
     )
     stream: Option[bool | None] = option(
         SWITCH, "Read a Parquet trace in pieces: exact LRU in little memory.", default=None, default_text="if large"

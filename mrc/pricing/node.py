@@ -1,6 +1,5 @@
 """One serving node: a model on some GPUs, with the prices and speeds that follow."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -79,11 +78,6 @@ class Node:
     @property
     def engine_details(self) -> Engine:
         return next(entry for entry in self.engines if entry.name == self.engine)
-
-    def with_engine(self, **keys: Any) -> "Node":
-        """With other values for some keys of its engine's entry."""
-        engines = tuple(replace(entry, **keys) if entry.name == self.engine else entry for entry in self.engines)
-        return dataclasses.replace(self, engines=engines)
 
     @property
     def default_max_batch(self) -> int:

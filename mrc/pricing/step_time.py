@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mrc.catalog import Engine
-from mrc.options.analysis import DEFAULT_DECODE_BATCH
 from mrc.pricing.node import GB, Node
 from mrc.pricing.step_parts import Products, StepParts
 
 #: A number, or an array of them.
 Amount: TypeAlias = Any
+#: Of a rank whose weights leave no room to go by.
+_BATCH_WITHOUT_ROOM = 64
 
 
 class StepTime(NamedTuple):
@@ -227,7 +228,7 @@ class GpuWork:
         if decode_batch is None:
             sequence_bytes = context_tokens / max(output_tokens, 1) * node.resident_kv_bytes_per_token
             fitting = node.free_memory_bytes // max(sequence_bytes + node.model.fixed_bytes_per_sequence, 1)
-            most = DEFAULT_DECODE_BATCH * node.attention_ranks
+            most = (node.default_max_batch if fitting >= 0 else _BATCH_WITHOUT_ROOM) * node.attention_ranks
             decode_batch = int(np.clip(fitting, 1, most)) if fitting >= 0 else most
         return cls(StepTime.modelled(node), decode_batch, np.zeros(0), output_tokens, context_tokens)
 

@@ -31,13 +31,13 @@ def describe(result: SimulationResult) -> Page:
     tables += [_account_table(result), _class_table(result), _budget_table(result["budgets"]), _observed_table(result)]
     tables += [_calibration_table(result)]
     sayings = _calibration, _hits, _latency, _sending, _load, _money, _work, _budgets, _observed, _accuracy
-    node = describe_node(result.assumptions)
+    node, kind = describe_node(result.assumptions), "node that decodes" if result.assumptions["prefill"] else "node"
     return Page(
         title="Fleet simulation",
         subject=describe_subject(result.trace, result.rules),
         answers=[text for say in sayings for text in say(result)],
         tables=tables,
-        basis=f"Times and costs are modelled: {_describe_fleet(result)}; each node runs {node}.",
+        basis=f"Times and costs are modelled: {_describe_fleet(result)}; each {kind} runs {node}.",
         headlines=labelled(result.to_dict(), _HEADLINES),
     )
 

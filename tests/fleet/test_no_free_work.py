@@ -77,6 +77,20 @@ def check_nothing_is_free(result):
     assert len(shares) >= 4 and all(0 <= (share or 0) <= 1 for share in shares)
 
 
+@pytest.mark.parametrize("model", [{}, {"model": "qwen3-235b-a22b", "gpu": "h200"}])
+def test_a_busy_fleet_of_short_requests_costs_no_less_than_analyze_says(model):
+    trace = unshared(np.arange(3000) * 0.03, 200, output_tokens=500)
+    elastic = mrc.analyze(trace, policy="lru", sizes=1, **model)["curves"][0]["usd_per_mtok"]
+    for nodes in (1, 2):
+        result = simulated(trace, nodes=nodes, **model)
+        assert elastic <= result.usd_per_mtok and result.elastic_usd_per_mtok == pytest.approx(elastic, rel=0.01)
+
+
+def test_a_closed_loop_that_is_long_in_ending_is_warned_of():
+    trace = conversations(100, 8, gap_s=1.0, think_s=6.0)
+    assert "no-steady-state" in simulated(trace)["warning_codes"]
+
+
 def test_a_fleet_is_paid_until_its_last_reply_ends():
     result = simulated(unshared([0, 10], 1024, output_tokens=[1, 5001]), **BLOCK)
     assert result.duration_s == pytest.approx(10 + result.ttft_p99_s + 5000 * result.token_p50_s, rel=1e-3)

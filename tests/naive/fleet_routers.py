@@ -18,7 +18,9 @@ class Router:
 
     def route(self, request, now_s):
         first, self.turn = self.turn % len(self.ranks), self.turn + 1
-        rank = min(self.ranks[first:] + self.ranks[:first], key=lambda rank: self.cost(rank, request, now_s))
+        each = self.params.attention_ranks
+        turns = [rank for place in range(each) for rank in self.ranks[place::each]]
+        rank = min(turns[first:] + turns[:first], key=lambda rank: self.cost(rank, request, now_s))
         self.note(rank, request)
         return rank
 

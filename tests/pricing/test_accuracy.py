@@ -13,8 +13,9 @@ from tests.conftest import ROOT
 CATALOG = Catalog()
 
 
-def error_of(model="llama-3.1-70b", gpu="h100", engine="vllm", ranks=1, **others):
-    return expected_error(Node(CATALOG.model(model), CATALOG.gpu(gpu), 8, engine, attention_ranks=ranks), **others)
+def error_of(model="llama-3.1-70b", gpu="h100", engine="vllm", ranks=1, gpus=8, weight_bits=None, **others):
+    model = CATALOG.model(model).with_weight_bits(weight_bits) if weight_bits else CATALOG.model(model)
+    return expected_error(Node(model, CATALOG.gpu(gpu), gpus, engine, attention_ranks=ranks), **others)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,9 @@ def test_a_measured_fleet_quotes_the_errors_of_its_own_class(fleet, kind):
     [
         ({"gpu": "mi300x"}, "the mi300x"),
         ({"prompt_tokens": 100_000}, "prompts of 100,000 tokens"),
+        ({"gpus": 32}, "32 GPUs a node"),
+        ({"weight_bits": 2}, "2-bit weights"),
+        ({"unmeasured": ["speculation"]}, "speculation"),
         ({"prompt_tokens": 20}, "prompts of 20 tokens"),
         ({"model": "deepseek-v3", "gpu": "b200", "ranks": 8, "engine": "sglang"}, "sglang"),
         ({"is_disaggregated": True}, "a dense model that is disaggregated"),

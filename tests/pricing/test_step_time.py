@@ -50,8 +50,8 @@ def random_node(draw, shape):
         "expert_groups": draw.choice(divisors) if "experts" in shape else 1,
     }
     model, gpu = msgspec.convert(shape | {"name": "drawn"}, Model), CATALOG.gpu(draw.choice(sorted(CATALOG.gpus)))
-    node = Node(model, gpu, gpus, draw.choice(ENGINES), **layout)
-    return node.with_engine(compute_scale=draw.uniform(0.8, 2))
+    engine = msgspec.structs.replace(CATALOG.engines[draw.choice(ENGINES)], compute_scale=draw.uniform(0.8, 2))
+    return Node(model, gpu, gpus, engine.name, **layout, engines=(engine,))
 
 
 def test_an_iteration_takes_what_its_layers_do_one_by_one():

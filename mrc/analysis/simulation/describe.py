@@ -120,8 +120,9 @@ def describe_run(
 
 def run_warnings(run: SimulationRun, tiers: list[TierRow], earlier: Iterable[ResultWarning]) -> list[ResultWarning]:
     """Behind the `earlier` ones of the trace. Steps that run back to back give a duration to a trace without any."""
-    kept = (warning for warning in earlier if not (run.duration_s and warning.code == "unknown-duration"))
-    concerns = (ResultWarning(code, text) for code, text in _concerns(run, tiers))
+    kept = [warning for warning in earlier if not (run.duration_s and warning.code == "unknown-duration")]
+    said = {warning.code for warning in kept}
+    concerns = (ResultWarning(code, text) for code, text in _concerns(run, tiers) if code not in said)
     return [*kept, *run.layout.warnings, *service_warnings(run), *concerns]
 
 

@@ -75,6 +75,7 @@ class Router(NamedTuple):
             "rule": rule,
             "role": params.role,
             "turn": 0,
+            "nodes": params.nodes,
             "draws": params.seed << 40 & (2**62 - 1),
             "next_sweep_s": _SWEEP_S,
             "block_tokens": block_tokens,
@@ -111,7 +112,7 @@ class Router(NamedTuple):
         """Choose a rank for a prompt of so many full blocks and tokens, which `caches` has open, and book it there."""
         settings, ranks = self.settings[0], len(self.loads)
         rule, conversation = settings["rule"], fact(self.conversations, step)
-        rank, credit, remembered = settings["turn"] % ranks, 0.0, min(blocks, settings["remembered_blocks"])
+        rank, credit, remembered = self._in_turn(settings["turn"]), 0.0, min(blocks, settings["remembered_blocks"])
         matched = self._match(step, remembered, now_s) if settings["remembered_blocks"] else 0
         if rule == RECORDED:
             rank = rank if fact(self.placement, step) < 0 else fact(self.placement, step)
@@ -137,6 +138,12 @@ class Router(NamedTuple):
         load["prefill_tokens"] += booking["prefill_tokens"]
         return as_int(rank)
 
+    def _in_turn(self, turn: int) -> int:
+        """Each node's first rank, then each one's second, and so on."""
+        nodes = self.settings[0]["nodes"]
+        node_ranks = len(self.loads) // nodes
+        return as_int(turn % nodes * node_ranks + turn // nodes % node_ranks)
+
     def end_prefill(self, step: int) -> None:
         booking = self.bookings[step]
         self.loads[booking["rank"]]["prefill_tokens"] -= booking["prefill_tokens"]
@@ -161,7 +168,7 @@ class Router(NamedTuple):
             waiting = self.loads[rank]["waiting"]
             longest_queue, shortest_queue = max(longest_queue, waiting), min(shortest_queue, waiting)
         for offset in range(ranks):
-            rank = (settings["turn"] + offset) % ranks
+            rank = self._in_turn(settings["turn"] + offset)
             load, credit, wait_s = self.loads[rank], 0.0, 0.0
             if settings["looks_inside"]:
                 credit, wait_s = caches.credit(rank, self.credits, now_s)
