@@ -7,6 +7,7 @@ Run it in a git clone. The earlier commit takes about ten minutes, or three with
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -49,7 +50,7 @@ class Version(NamedTuple):
     def compile_s(self):
         """Of a first run, less a later one."""
         sample = self.source / "traces/sample.parquet"
-        self.run([sys.executable, "-m", "compileall", "-q", "mrc"])
+        shutil.rmtree(self.kernels, ignore_errors=True)
         return self.simulate(sample).cpu_s - self.simulate(sample).cpu_s
 
     def replay_s(self, trace, case, repeats):
@@ -67,7 +68,8 @@ def main(arguments, folder):
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     now = Version(ROOT, folder / "kernels-now", {"arrivals": "logged"})
     before = Version(folder, folder / "kernels", {} if arguments.commit == FIRST_RELEASE else now.options)
-    rows = [row("Compiling, at the first run, CPU s", now.compile_s(), before.compile_s())]
+    compiles_s = [(now.compile_s(), before.compile_s()) for _ in range(3)]
+    rows = [row("Compiling, at the first run, CPU s", *map(min, zip(*compiles_s, strict=True)))]
 
     trace, weka = folder / "weka.parquet", arguments.shared.resolve() / "data/weka/traces-710.tar.zst"
     before.run([*MRC, "convert", weka, "--concurrency", 64, "-o", trace])

@@ -1,7 +1,6 @@
 """The decorators that compile, cache and inline."""
 
 import functools
-import gc
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +20,7 @@ from numba.extending import register_jitable
 from mrc.jit.folder import load, save, turn_to_compile
 from mrc.jit.inlining import INLINED
 from mrc.jit.reach import kernel_key
+from mrc.jit.shortcuts import compiling_quickly
 from mrc.jit.structs import image_of, is_struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -105,14 +105,8 @@ def compile_for(function: Any, signature: tuple[Any, ...], *, allocates: bool, f
 
 
 def _compile(function: Any, signature: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Numba makes millions of objects that stay alive, and the garbage collector would go through them many times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with compiling_quickly():
         return numba.njit(signature, **options)(function).overloads[signature]
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _rebuild(stored: bytes) -> Any:
