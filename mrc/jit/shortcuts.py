@@ -12,7 +12,7 @@ from numba.core.lowering import Lower
 from numba.core.targetconfig import ConfigStack
 from numba.core.types.functions import BaseFunction
 
-_resolve_call, _delete_variable = BaseFunction.get_call_type, Lower.delvar
+_resolve_call, _delete_variable, _broadcast = BaseFunction.get_call_type, Lower.delvar, event.broadcast
 _resolved: dict[tuple[Any, ...], Any] = {}
 
 
@@ -34,12 +34,17 @@ def _delete_counted_variable(lowering: Any, name: str) -> None:
         _delete_variable(lowering, name)
 
 
+def _broadcast_unless_of_llvm(happening: Any) -> None:
+    """The timer of each compile under way would hear of every call to LLVM."""
+    if happening.kind != "numba:llvm_lock":
+        _broadcast(happening)
+
+
 _SHORTCUTS = [
     (BaseFunction, "get_call_type", _resolve_call_once),
     (BaseContext, "get_abi_sizeof", functools.cache(BaseContext.get_abi_sizeof)),
     (Lower, "delvar", _delete_counted_variable),
-    # Timers hear of every call to LLVM.
-    (event, "broadcast", lambda _: None),
+    (event, "broadcast", _broadcast_unless_of_llvm),
 ]
 
 
