@@ -2,7 +2,7 @@
 
 Usage: python scripts/bench_fleet.py [--commit HASH] [--shared FOLDER] [--quick]
 
-Run it in a git clone. The earlier commit takes about ten minutes, or three with --quick.
+Run it in a git clone. It takes about twelve minutes, or six with --quick.
 """
 
 import argparse
@@ -53,9 +53,12 @@ class Version(NamedTuple):
         shutil.rmtree(self.kernels, ignore_errors=True)
         return self.simulate(sample).cpu_s - self.simulate(sample).cpu_s
 
-    def replay_s(self, trace, case, repeats):
-        command = [sys.executable, "-c", _AFTER_LOADING, trace, json.dumps(FLEET | self.options | case)]
-        return min(float(self.run(command).output) for _ in range(repeats))
+    def replays_s(self, trace, cases, rounds):
+        """The least of each. They take turns, since a busy machine's speed drifts."""
+        options = [json.dumps(FLEET | self.options | case) for case in cases]
+        commands = [[sys.executable, "-c", _AFTER_LOADING, trace, each] for each in options]
+        times_s = [[float(self.run(command).output) for command in commands] for _ in range(rounds)]
+        return list(map(min, zip(*times_s, strict=True)))
 
 
 def row(name, now, before):
@@ -76,9 +79,11 @@ def main(arguments, folder):
     new, old = now.simulate(trace, repeats=3), before.simulate(trace)
     rows.append(row("The whole command, CPU s", new.cpu_s, old.cpu_s))
     rows.append(row("The whole command, peak MiB", new.peak_mib, old.peak_mib))
-    for case in IN_RUNS if arguments.quick else IN_RUNS + BY_BLOCK:
+    by_block = [] if arguments.quick else BY_BLOCK
+    now_s = now.replays_s(trace, IN_RUNS, 7) + now.replays_s(trace, by_block, 1)
+    for case, *times_s in zip(IN_RUNS + by_block, now_s, before.replays_s(trace, IN_RUNS + by_block, 1), strict=True):
         name = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in case.items()) or "as given"
-        rows.append(row(f"After loading, {name}, CPU s", now.replay_s(trace, case, 3), before.replay_s(trace, case, 1)))
+        rows.append(row(f"After loading, {name}, CPU s", *times_s))
     plan = [*MRC, "plan", arguments.shared.resolve() / MOONCAKE, "--ttft-p99", "8s", "--json"]
     for name, flags in () if arguments.quick else PLANS:
         rows.append(row(f"{name}, CPU s", *(each.run(plan + flags, repeats=2).cpu_s for each in (now, before))))
