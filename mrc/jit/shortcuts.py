@@ -21,7 +21,7 @@ def _resolve_call_once(function: Any, context: Any, arguments: Any, keywords: An
     flags = ConfigStack.top_or_none()
     key = function, context, tuple(arguments), tuple(keywords.items()), flags and (flags.nrt, flags.boundscheck)
     if key not in _resolved:
-        signature = _resolve_call(function, context, arguments, keywords)
+        signature: Any = _resolve_call(function, context, arguments, keywords)
         _resolved[key] = signature, function._impl_keys[signature.args]
     signature, implementation = _resolved[key]
     function._impl_keys[signature.args] = implementation
