@@ -46,6 +46,8 @@ class Budget(Strict, frozen=True, kw_only=True):
     shares: Annotated[dict[str, Share], doc("By tier, or `recompute`: the most of its tokens served there.")] = {}  # noqa: RUF012
     p50_s: Annotated[Positive | None, doc("The median TTFT, or time of a step of objects.")] = None
     p99_s: Annotated[Positive | None, doc("The p99 TTFT, or time of a step of objects.")] = None
+    tpot_p50_s: Annotated[Positive | None, doc("The median TPOT.")] = None
+    tpot_p99_s: Annotated[Positive | None, doc("The p99 TPOT.")] = None
 
 
 class Accounting(Strict, frozen=True, kw_only=True):

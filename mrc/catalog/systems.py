@@ -229,10 +229,15 @@ def _budget_flag(text: str) -> Table:
 
 
 def _budget(table: Table, where: str) -> Budget:
-    """Any key but the class and percentiles, such as p99, is a tier."""
-    tiers = [key for key in table if not re.fullmatch(r"class|p\d+(_s)?", key)]
+    """Any key but the class and percentiles, such as p99 or tpot_p99, is a tier. ttft_p99 is p99."""
+    tiers = [key for key in table if not re.fullmatch(r"(?i)class|((ttft|tpot)[-_])?p\d+(_s)?", key)]
     shares = {key.lower(): parse_share(table[key], f"{where}: {key}") for key in tiers}
-    return checked({key: table[key] for key in table if key not in tiers} | {"shares": shares}, Budget, where)
+    limits: Table = {}
+    for key in (key for key in table if key not in tiers):
+        if (name := re.sub(r"(?i)^ttft[-_]", "", key)) in limits:
+            raise MrcError(f"{where}: {name} is given twice, as it is the TTFT's.")
+        limits[name] = table[key]
+    return checked(limits | {"shares": shares}, Budget, where)
 
 
 def _check_stack(system: System, catalog: Catalog, where: str) -> None:

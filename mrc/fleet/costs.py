@@ -6,6 +6,7 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
+from mrc.fleet.latency import tpots_s
 from mrc.fleet.rows import CostPart, NodeGroupRow
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import link_traffic, tier_traffic
@@ -75,14 +76,16 @@ class Ledger:
 
     @cached_property
     def _is_on_time(self) -> Array:
-        """Served, and within the p99 of every budget for its class."""
+        """Served, and within the p99 TTFT and TPOT of every budget for its class."""
         run = self._run
         if run.times is None or run.outcome.prompts is None:
             return np.ones(len(self._input_tokens), bool)
-        budgets = [budget for budget in self._layout.system.budgets if budget.p99_s]
-        by_class = ([budget.p99_s for budget in budgets if budget.class_name in (name, "*")] for name in run.classes[1])
-        limits_s = np.array([min(filter(None, limits), default=np.inf) for limits in by_class])
-        return np.asarray(run.is_served & (run.times.latency_s <= limits_s[run.step_classes]))
+        is_late, per_token_s = ~run.is_served, tpots_s(run)
+        for budget in self._layout.system.budgets:
+            is_bound = np.array([budget.class_name in (name, "*") for name in run.classes[1]])[run.step_classes]
+            for times_s, limit_s in ((run.times.latency_s, budget.p99_s), (per_token_s, budget.tpot_p99_s)):
+                is_late |= is_bound & (times_s > (limit_s or np.inf))
+        return np.asarray(~is_late)
 
     @cached_property
     def elastic(self) -> Bill:

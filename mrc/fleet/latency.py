@@ -16,15 +16,27 @@ _WINDOWS, _STEPS_PER_WINDOW = 48, 20
 _PERCENTS = 50, 90, 99
 
 
+def tpots_s(run: SimulationRun) -> Array:
+    """Per scored step, the mean time of a reply's tokens after the first. NaN where there are none, or no times."""
+    if run.outcome.requests is None:
+        return np.full(len(run.is_refused), np.nan)
+    requests, gaps = run.outcome.requests, run.output_tokens - 1
+    decoding_s = requests["finished_s"][run.scored] - requests["first_token_s"][run.scored]
+    return np.asarray(decoding_s / np.where(gaps > 0, gaps, np.nan))
+
+
+def _known(values: Array) -> Array:
+    return np.asarray(values[~np.isnan(values)])
+
+
 def describe_latency(run: SimulationRun) -> dict[str, float | None]:
-    """A request's TPOT is the mean over its reply. `token` is an older name for it."""
+    """`token` is an older name for TPOT."""
     times, found = run.times, {}
     times_s = dict.fromkeys(("ttft", "tpot", "e2e", "conversation", "step"), np.zeros(0))
     if times is not None:
         times_s["step" if run.outcome.prompts is None else "ttft"] = times.latency_s[~run.is_refused]
     if times is not None and run.outcome.requests is not None:
-        has_reply, first_s = run.output_tokens > 1, run.outcome.requests["first_token_s"][run.scored]
-        times_s["tpot"] = (times.end_s - first_s)[has_reply] / (run.output_tokens[has_reply] - 1)
+        times_s["tpot"] = _known(tpots_s(run))
         times_s["e2e"] = (times.end_s - times.arrival_s)[run.is_served]
         spans_s, is_whole = conversation_spans_s(run)
         times_s["conversation"] = spans_s[is_whole]
@@ -52,9 +64,11 @@ def _describe_group(run: SimulationRun, steps: Array, by_tier: Array) -> GroupRo
 
 def describe_classes(run: SimulationRun) -> list[ClassRow]:
     rows: list[ClassRow] = []
+    per_token_s = tpots_s(run)
     for code, (name, by_tier) in enumerate(zip(run.classes[1], run.counts.sum(axis=2), strict=True)):
         group = _describe_group(run, run.step_classes == code, by_tier)
-        rows.append({"name": name, "hits": int(by_tier[:-1].sum()), "total": int(by_tier.sum()), **group})
+        hits, tpot_p99_s = int(by_tier[:-1].sum()), percentile(_known(per_token_s[run.step_classes == code]), 99)
+        rows.append({"name": name, "hits": hits, "total": int(by_tier.sum()), **group, "tpot_p99_s": tpot_p99_s})
     return rows
 
 
@@ -64,8 +78,8 @@ def check_budgets(system: System, *, timed: bool, other_tiers: Iterable[str] = (
     for budget in system.budgets:
         for name in budget.shares:
             if name not in sources:
-                raise unknown_name("tier in a budget:", name, [*sources, "p50", "p99"])
-        if (budget.p50_s or budget.p99_s) and not timed:
+                raise unknown_name("tier in a budget:", name, [*sources, "p50", "p99", "tpot_p50", "tpot_p99"])
+        if (budget.p50_s or budget.p99_s or budget.tpot_p50_s or budget.tpot_p99_s) and not timed:
             raise MrcError("a budget on latency cannot be judged without times. Leave out --untimed, or give --rate.")
 
 
@@ -83,6 +97,9 @@ def describe_budgets(run: SimulationRun, requests: Array | None = None) -> list[
         for percent, limit_s in ((50, budget.p50_s), (99, budget.p99_s)):
             if limit_s is not None:
                 measured.append((f"p{percent}", "s", limit_s, run.latency_s(percent, chosen)))
+        for percent, limit_s in ((50, budget.tpot_p50_s), (99, budget.tpot_p99_s)):
+            if limit_s is not None:
+                measured.append((f"tpot_p{percent}", "s", limit_s, percentile(_known(tpots_s(run)[chosen]), percent)))
         for name, unit, limit, value in measured:
             scope, is_met = budget.class_name, (value or 0) <= limit
             rows.append({"class": scope, "measure": name, "unit": unit, "limit": limit, "value": value, "met": is_met})

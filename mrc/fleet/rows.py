@@ -74,6 +74,7 @@ class ClassRow(GroupRow):
     name: str | None
     hits: int
     total: int
+    tpot_p99_s: float | None
 
 
 class WindowRow(GroupRow):

@@ -15,7 +15,7 @@ from mrc.options.serving import FleetOptions
 from mrc.replay.preparation import prepare_workload, read_options
 from mrc.replay.runner import Runner
 from mrc.replay.scoring import Rules
-from mrc.trace import Trace
+from mrc.trace import PrefixTrace, Trace
 
 
 class FleetSetup:
@@ -35,6 +35,7 @@ class FleetSetup:
         """For the user's trace. One that is sampled from it may lose a rare class, and is not checked."""
         simulator = Simulator(self, trace, self.rules)
         _check_classes(self.system, simulator.workload.trace)
+        _check_replies(self.system, simulator.workload.trace)
         return simulator
 
 
@@ -71,6 +72,14 @@ class Simulator:
 
     def run(self, system: System, *, timed: bool = True, load: float = 1.0) -> SimulationRun:
         return SimulationRun(self.lay_out(system), timed=timed, load=load)
+
+
+def _check_replies(system: System, trace: Trace) -> None:
+    if any(budget.tpot_p50_s or budget.tpot_p99_s for budget in system.budgets):
+        if not isinstance(trace, PrefixTrace):
+            raise MrcError(f"{trace.origin} has no requests, and so no TPOT. Limit the time of a step with p50 or p99.")
+        if not trace.has("output_tokens"):
+            raise MrcError(f"{trace.origin} has no output lengths, so a limit on TPOT cannot be judged.")
 
 
 def _check_classes(system: System, trace: Trace) -> None:

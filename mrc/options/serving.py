@@ -192,7 +192,9 @@ class WorkloadOptions(ModelOptions, CatalogOption, CountingOptions, ForwardPassO
 class ServiceOptions(SchedulerOptions, WorkloadOptions):
     section = "Fleet"
 
-    budget: ListOption[str] = option(repeated("CLASS:LIMITS"), "Such as chat:nvme=0.5%,p99=2s.", default=())
+    budget: ListOption[str] = option(
+        repeated("CLASS:LIMITS"), "Such as chat:nvme=0.5%,p99=2s,tpot_p99=50ms.", default=()
+    )
 
 
 class FleetOptions(SystemOption, SystemSettings, ServiceOptions):

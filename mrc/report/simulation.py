@@ -236,6 +236,7 @@ def _account_table(result: SimulationResult) -> PageTable:
 def _class_table(result: SimulationResult) -> PageTable:
     rows = sorted(result["classes"], key=lambda row: -row["total"]) if len(result["classes"]) > 1 else []
     columns: list[Column] = [("Class", "name"), "steps", "hit_ratio", ("p50", "p50_s"), ("p99", "p99_s")]
+    columns += [("TPOT p99", "tpot_p99_s")]
     return PageTable.of("Classes", rows[:_CLASSES_SHOWN], columns)
 
 
@@ -244,7 +245,7 @@ def _class_name(row: Row) -> str:
 
 
 def _measure(row: Row) -> str:
-    return f"from {row['measure']}" if row["unit"] == "share" else str(row["measure"])
+    return f"from {row['measure']}" if row["unit"] == "share" else str(row["measure"]).replace("tpot_", "TPOT ")
 
 
 def _budget_table(rows: list[Row]) -> PageTable:

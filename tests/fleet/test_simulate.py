@@ -343,6 +343,30 @@ def test_neighbouring_objects_are_read_at_the_sequential_speed_and_load_adds_lat
     assert 4 * 100e-6 < duration_s(np.arange(4000), system="pcie-swap") - calm_s < 4 * 176e-6
 
 
+def test_a_budget_on_tpot_judges_its_class_and_decides_what_is_on_time(tmp_path):
+    classes, outputs = np.array(["chat", "batch"] * 15), np.array([1, 200, 200] * 10)
+    trace = unshared(np.arange(30) * 0.7, 9000, output_tokens=outputs.tolist(), **{"class": classes.tolist()})
+    rows = simulated(trace).requests
+    sent_s, ttft_s, end_s = (np.array(rows[name]) for name in ("sent_s", "ttft_s", "end_s"))
+    tpots_s, is_judged = (end_s - sent_s - ttft_s) / 199, (classes == "chat") & (outputs > 1)
+    p50_s, p99_s = np.percentile(tpots_s[is_judged], [50, 99])
+    result = simulated(trace, budget=f"chat:ttft_p99=1h,tpot_p50=1s,tpot_p99={p50_s}s")
+    assert by_name(result["budgets"], "met", "measure") == {"p99": True, "tpot_p50": True, "tpot_p99": False}
+    assert [row["value"] for row in result["budgets"][1:]] == pytest.approx([p50_s, p99_s])
+    assert by_name(result["classes"], "tpot_p99_s")["chat"] == pytest.approx(p99_s)
+    assert result.throughput["effective_output_tokens"] == outputs.sum() - 5 * 200
+    system = tmp_path / "fleet.toml"
+    system.write_text(f"[[budget]]\nclass = 'chat'\nttft_p99 = '1h'\ntpot_p50_s = 1\ntpot_p99 = '{p50_s}s'")
+    assert simulated(trace, system=system)["budgets"] == result["budgets"]
+
+
+def test_a_budget_on_tpot_needs_replies():
+    with pytest.raises(MrcError, match="no output lengths"):
+        simulated(pa.table({"input_tokens": [64, 64], "timestamp": [0, 1]}), budget="tpot_p99=1s")
+    with pytest.raises(MrcError, match="no TPOT"):
+        simulated(pa.table({"key": [1, 2]}), object_size="4KiB", budget="tpot_p99=1s")
+
+
 def test_a_broken_budget_is_shown_and_exits_1(run, tmp_path):
     flags = ["simulate", SAMPLE, "--no-tipping", "--tier", "hbm=1000", "--tier", "nvme=1TiB"]
     assert "BROKEN" in run(*flags, "--budget", "chat:nvme=0.5%", "--html", tmp_path / "report.html", status=1).stdout
@@ -381,6 +405,9 @@ def test_a_broken_budget_is_shown_and_exits_1(run, tmp_path):
         ({"budget": "p98=1s"}, "Did you mean 'p99_s'"),
         ({"budget": "nvme=1%"}, "unknown tier in a budget"),
         ({"budget": "p99=1s", "untimed": True}, "cannot be judged"),
+        ({"budget": "tpot_p99=1s", "untimed": True}, "cannot be judged"),
+        ({"budget": "tpot_p98=1s"}, "Did you mean 'tpot_p99_s'"),
+        ({"budget": "p99=1s,ttft_p99=2s"}, "p99 is given twice"),
         ({"system": "cxl"}, "unknown system"),
         ({"observed_hit_rate": "120%"}, "not a share"),
     ],

@@ -12,6 +12,7 @@ from mrc.analysis.simulation.result import Calibration, CalibrationError
 from mrc.catalog import Engine
 from mrc.errors import MrcError
 from mrc.files import atomic_output, read_toml
+from mrc.fleet.latency import tpots_s
 from mrc.fleet.layout import Layout
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
@@ -200,7 +201,7 @@ def _latencies(run: SimulationRun) -> Latencies:
     assert run.times is not None
     times = run.times
     ttft, e2e = (np.where(run.is_served, time_s, np.nan) for time_s in (times.latency_s, times.end_s - times.arrival_s))
-    return {"ttft": _positive(ttft), "tpot": _positive((e2e - ttft) / _positive(run.output_tokens - 1.0)), "e2e": e2e}
+    return {"ttft": _positive(ttft), "tpot": _positive(tpots_s(run)), "e2e": e2e}
 
 
 def write_calibrated(engine: Engine, output: str, catalog: str | None) -> None:
