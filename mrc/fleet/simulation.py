@@ -11,7 +11,7 @@ from mrc.fleet.layout import Layout
 from mrc.fleet.loop.event_loop import DONE, FAILED, REFUSED
 from mrc.fleet.loop.links import READ, WRITE
 from mrc.fleet.loop.params import CAUSES, LATEST_S, FleetParams
-from mrc.fleet.loop.run import FleetOutcome, replay_fleet
+from mrc.fleet.loop.run import FleetOutcome, Watch, replay_fleet
 from mrc.fleet.overload import Times, is_overloaded
 from mrc.fleet.work import Served, paid_nodes, prefill_weight
 from mrc.jit.arrays import Array
@@ -58,6 +58,7 @@ class SimulationRun:
         load: float = 1.0,
         placement: Array | None = None,
         params: FleetParams | None = None,
+        watch: Watch | None = None,
     ) -> None:
         """A `placement` of each step takes the place of the router, and `params` that of the layout's."""
         self.layout, self.is_timed, self.load = layout, timed, load
@@ -67,7 +68,8 @@ class SimulationRun:
             placement = layout.placement
         last_us = len(layout.workload.steps) * UNTIMED_STEP_US if time_us is None else int(time_us[-1])
         _require_in_range(last_us / 1e6 / load, "Raise --load-factor")
-        self.outcome = outcome = replay_fleet(layout.runner, params, timed=timed, load=load, placement=placement)
+        outcome = replay_fleet(layout.runner, params, timed=timed, load=load, placement=placement, watch=watch)
+        self.outcome = outcome
         _require_in_range(_last_end_s(outcome), "Check the speeds of links and GPUs, the timeout and the backoff")
         self.workload = outcome.workload
         self.scored, self.scored_rows = self.workload.scored_steps, self.workload.scored_rows

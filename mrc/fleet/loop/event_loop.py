@@ -241,5 +241,8 @@ def serve_requests(fleet: Fleet, part: Slice) -> None:
                 fleet.fill(replicas, rank, now_s)
             timers.set(timer, replicas.iterations.plan(node, now_s))
         # Requests may be under way after the last is admitted.
-        if part.ends_at(min(front.tiers.finder.stack.orders[0]["step"], requests - 1)):
+        admitted = min(front.tiers.finder.stack.orders[0]["step"], requests - 1)
+        if admitted >= part.stop:
+            part.expire()
+        if part.ends_at(admitted):
             return

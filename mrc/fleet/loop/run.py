@@ -35,6 +35,11 @@ from mrc.replay.store import FETCHED_AHEAD, USED_AHEAD
 LRU = PolicySpec.parse("lru")
 #: Room for runs, for each span of the trace. Unused room takes no memory, and a replay that lacks some starts again.
 RUNS_PER_SPAN = 8
+#: A watched replay pauses so many times, but not within fewer requests.
+_PAUSES, _LEAST_PAUSE_REQUESTS = 16, 250
+
+#: Is shown each `REQUEST` and the time, now and then. It may raise to end the replay.
+Watch = Callable[[Array, float], None]
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,13 @@ class FleetOutcome:
 
 
 def replay_fleet(
-    runner: Runner, params: FleetParams, *, timed: bool, load: float = 1.0, placement: Array | None = None
+    runner: Runner,
+    params: FleetParams,
+    *,
+    timed: bool,
+    load: float = 1.0,
+    placement: Array | None = None,
+    watch: Watch | None = None,
 ) -> FleetOutcome:
     """`load` shortens every gap between arrivals. A `placement` of each step on a rank overrides the router."""
     is_foreseen = params.router.name == "recorded"
@@ -85,7 +96,9 @@ def replay_fleet(
             replay = _Replay(params, workload, steps, placement, is_foreseen, most_runs, timed)
             for cell in _cells(params):
                 faults.enter_context(explained(cell.policy))
-            return replay.objects(workload) if isinstance(workload, ObjectWorkload) else replay.requests(workload, load)
+            if isinstance(workload, ObjectWorkload):
+                return replay.objects(workload)
+            return replay.requests(workload, load, watch)
         most_runs *= 4
 
 
@@ -117,7 +130,7 @@ class _Replay:
         loop = partial(serve_objects, self._caches[0].object_tiers(), self._router, accesses)
         return replace(self._run(workload, loop), accesses=accesses)
 
-    def requests(self, workload: PrefixWorkload, load: float) -> FleetOutcome:
+    def requests(self, workload: PrefixWorkload, load: float, watch: Watch | None) -> FleetOutcome:
         params, steps, count, first_step = self._params, self._steps, len(workload.steps), self._caches[0].first_step
         decode = params.decode if self._timed else None
         timers, first_timer = Timers.stopped(count), decode.nodes if decode else 0
@@ -133,6 +146,11 @@ class _Replay:
         requests, clocks = _new_requests(params, workload, back.scheduler), np.array([(np.inf,)], CLOCK)
         transfer = float(params.transfer_token_bytes), bool(params.decode_reuses_prefix)
         loop = partial(serve_requests, Fleet(requests, arrivals, front, back, timers, clocks, *transfer))
+        if watch and self._timed:
+            every = max(_LEAST_PAUSE_REQUESTS, count // _PAUSES)
+            for stop in range(workload.first_scored + every // 2, count - every // 2, every):
+                run_in_slices("Simulating", partial(self._run_slice, loop), stop)
+                watch(requests, front.tiers.finder.stack.orders[0]["now_us"] / 1e6)
         outcome = replace(self._run(workload, loop), prompts=front.prompts)
         if not self._timed:
             return outcome
