@@ -94,3 +94,30 @@ class CostPart(TypedDict):
     part: str
     provisioned_usd: float | None
     elastic_usd: float | None
+
+
+class Tokens(TypedDict):
+    cached_input: int
+    #: Not cached.
+    input: int
+    output: int
+
+
+class Prices(TypedDict):
+    """In dollars per million tokens."""
+
+    cached_input: float | None
+    input: float | None
+    output: float | None
+
+
+class BillRow(TypedDict):
+    name: str | None
+    requests: int
+    cached_input_tokens: int
+    #: Not cached.
+    input_tokens: int
+    output_tokens: int
+    usd: float | None
+    usd_per_month: float | None
+    share: float | None

@@ -16,6 +16,7 @@ from mrc.report.page import (
     spoken,
     usd,
 )
+from mrc.report.prices import bill_tables, price_table, say_prices
 from mrc.results import Row
 from mrc.units import format_duration, format_number
 
@@ -28,6 +29,8 @@ _HEADLINES += [("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_mo
 
 def describe(result: SimulationResult) -> Page:
     tables = [tier_table(result), link_table(result), _group_table(result), _miss_table(result), _cost_table(result)]
+    tables += [price_table(result.prices, result["tokens"], result.usd_per_month)]
+    tables += bill_tables(result["by_tenant"], result["by_class"])
     tables += [_account_table(result), _class_table(result), _budget_table(result["budgets"]), _observed_table(result)]
     tables += [_calibration_table(result)]
     sayings = _calibration, _hits, _latency, _sending, _load, _money, _work, _budgets, _observed, _accuracy
@@ -128,7 +131,8 @@ def _money(result: SimulationResult) -> list[str]:
     output = "" if per_output is None else f" ({usd(per_output)} per million output)"
     return [
         f"Cost: {usd(result.usd_per_mtok)} per million tokens{output}, or {usd(result.usd_per_month)} a month. "
-        f"Paying only for the work done, {usd(result.elastic_usd_per_mtok)}."
+        f"Paying only for the work done, {usd(result.elastic_usd_per_mtok)}.",
+        *say_prices(result.prices, result["tokens"]),
     ]
 
 

@@ -13,6 +13,7 @@ from mrc.fleet.costs import Ledger
 from mrc.fleet.latency import describe_budgets, describe_classes, describe_latency, describe_windows
 from mrc.fleet.layout import Layout
 from mrc.fleet.loop.stack import WRITE_BACKLOG_LIMIT_S
+from mrc.fleet.prices import prices_of, split_bill, token_counts
 from mrc.fleet.requests import request_table
 from mrc.fleet.rows import TierRow
 from mrc.fleet.setup import Simulator
@@ -102,6 +103,10 @@ def describe_run(
         expected_error=expected_error(layout),
         gpu_hours=ledger.bill.gpu_hours,
         cost_parts=ledger.cost_parts(),
+        prices=prices_of(run, ledger.bill),
+        tokens=token_counts(run),
+        by_tenant=split_bill(run, "tenant", ledger.bill),
+        by_class=split_bill(run, "class", ledger.bill),
         accounts=ledger.accounts(),
         node_time_s=ledger.time._asdict(),
         throughput=throughput,

@@ -2,7 +2,19 @@
 
 from typing import TypedDict
 
-from mrc.fleet.rows import BudgetRow, ClassRow, CostPart, LinkRow, Misses, NodeGroupRow, TierRow, WindowRow
+from mrc.fleet.rows import (
+    BillRow,
+    BudgetRow,
+    ClassRow,
+    CostPart,
+    LinkRow,
+    Misses,
+    NodeGroupRow,
+    Prices,
+    TierRow,
+    Tokens,
+    WindowRow,
+)
 from mrc.results import LargeTable, Result, Row, Table
 from mrc.warnings import ResultWarning
 
@@ -120,6 +132,10 @@ class SimulationResult(FleetResult):
     elastic_usd_per_mtok: float | None
     gpu_hours: float | None
     cost_parts: Table[CostPart]
+    prices: Prices
+    tokens: Tokens
+    by_tenant: Table[BillRow]
+    by_class: Table[BillRow]
     #: Each has the keys of its accounting rule, and what that rule counts.
     accounts: Table[Row]
     node_time_s: dict[str, float | None]
