@@ -5,6 +5,7 @@ from mrc.analysis.caveats import bound_warnings, checkpoint_warnings
 from mrc.analysis.setup import AnalysisSetup, PreparedTrace
 from mrc.analysis.summary import shows_no_sharing
 from mrc.ingest import ReadOptions
+from mrc.ingest.paths import Input
 from mrc.options.analysis import AnalysisOptions, OffloadOptions
 from mrc.policies.spec import PolicySpec
 from mrc.results import Row
@@ -13,7 +14,7 @@ from mrc.units import parse_size
 
 
 class CacheCells:
-    def __init__(self, trace: Trace | list[str], options: AnalysisOptions) -> None:
+    def __init__(self, trace: Trace | list[Input], options: AnalysisOptions) -> None:
         """`trace` is one that has been read, or the paths of one to stream or sample."""
         self._trace, self._options, self._prepared = trace, options, None
         if not isinstance(trace, list):

@@ -90,7 +90,7 @@ class CellRunner:
         if not isinstance(options := cell.setting.options, AnalysisOptions):
             return FleetCells(self._once("trace", load), options, cell.setting.system)
         files = self._left_on_disk(cell.setting)
-        return CacheCells(list(files.inputs) if files else self._once("trace", load), options)
+        return CacheCells(files.labelled if files else self._once("trace", load), options)
 
     def _left_on_disk(self, setting: Setting) -> Files | None:
         """A trace that is streamed or sampled may not fit in memory, so `analyze` reads it in pieces for each cell."""

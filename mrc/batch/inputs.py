@@ -18,7 +18,7 @@ from mrc.generators.keys import Document
 from mrc.generators.overrides import Overrides
 from mrc.generators.recipe import parse_recipe
 from mrc.generators.sources import load_document, presets
-from mrc.ingest.paths import STDIN, as_inputs, is_path
+from mrc.ingest.paths import STDIN, Input, as_inputs, is_path, with_labels
 from mrc.options.commands import CellOptions
 from mrc.options.generating import RecipeScaleOptions
 from mrc.options.tables import with_known_keys
@@ -91,17 +91,18 @@ def _as_table(number: int, item: Any, folder: Path) -> tuple[str, str, dict[str,
     table = with_known_keys(item, _TRACE_KEYS, where) if isinstance(item, Mapping) else {"path": item}
     if ("path" in table) == ("recipe" in table):
         raise MrcError(f"{where} needs exactly one of path and recipe.")
-    parts = [table["recipe"]] if "recipe" in table else as_inputs(table.pop("path"))
+    given = [Input(table["recipe"])] if "recipe" in table else with_labels(table.pop("path"), folder)
+    parts, labels = [part.item for part in given], [part.label for part in given]
     if not parts or (isinstance(parts[0], str) and not parts[0]) or not is_path(table.get("recipe", "")):
         raise MrcError(f"{where} names no file, URL, preset or recipe.")
     long_name = without_secrets(str(parts[0])) if is_path(parts[0]) else f"table {number}"
     name = PurePosixPath(long_name).name or long_name
     inputs = [_located(part, folder) for part in parts]
     is_preset = long_name in presets() and ("recipe" in table or not Path(inputs[0]).exists())
-    if "recipe" in table or (len(inputs) == 1 and (is_preset or is_toml(long_name))):
+    if "recipe" in table or (labels == [None] and (is_preset or is_toml(long_name))):
         name, table["recipe"] = PurePosixPath(name).stem, long_name if is_preset else inputs[0]
     else:
-        table["path"] = inputs
+        table["path"] = list(map(Input, inputs, labels))
     if "name" in table:
         name = long_name = str(table.pop("name"))
     return name, long_name, table

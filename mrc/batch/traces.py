@@ -6,7 +6,6 @@ import tempfile
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import pyarrow as pa
 
@@ -18,7 +17,7 @@ from mrc.generators.synthesis import synthesize
 from mrc.ingest import ReadOptions, input_paths, load
 from mrc.ingest.footprint import require_room_to_load, trace_files
 from mrc.ingest.loading import reshape
-from mrc.ingest.paths import STDIN, expand, is_clutter, is_path, reading_order
+from mrc.ingest.paths import STDIN, Input, expand, is_clutter, is_path, reading_order
 from mrc.options.commands import SynthOptions
 from mrc.trace import ObjectTrace, PrefixTrace, Trace
 
@@ -30,12 +29,18 @@ class Files:
     inputs: tuple[str, ...]
     reading: ReadOptions
     content: str
+    labels: tuple[str | None, ...]
 
     @cached_property
     def digest(self) -> str:
         tokenizer = Path(self.reading.tokenizer or "")
         vocabulary = sorted(tokenizer.glob("*token*")) if tokenizer.name else []
-        return digest_of(self.content, self.reading, [file_digest(path) for path in vocabulary if path.is_file()])
+        words = [file_digest(path) for path in vocabulary if path.is_file()]
+        return digest_of(self.content, self.reading, words, *[self.labels] * any(self.labels))
+
+    @property
+    def labelled(self) -> list[Input]:
+        return list(map(Input, self.inputs, self.labels))
 
     @property
     def local_paths(self) -> list[Path]:
@@ -45,7 +50,7 @@ class Files:
         with tempfile.TemporaryDirectory(prefix="mrc-") as scratch:
             folders = {item: Path(scratch, str(at)) for at, item in enumerate(self.inputs) if is_url(item)}
             copied = {item: _contents(item, folder) for item, folder in folders.items()}
-            paths = [folders.get(item, item) for item in self.inputs]
+            paths = [Input(folders.get(given.item, given.item), given.label) for given in self.labelled]
             advice = "Give --sample, or --stream with --policy lru, and the trace as one local Parquet file."
             require_room_to_load(trace_files(paths), advice)
             trace = load(paths, self.reading)
@@ -89,13 +94,15 @@ class Held:
 Source = Files | Generated | Held
 
 
-def source_of(inputs: list[Any], reading: ReadOptions) -> Files | Held:
+def source_of(given: list[Input], reading: ReadOptions) -> Files | Held:
+    inputs, labels = [part.item for part in given], tuple(part.label for part in given)
     is_named = all(is_path(item) and item != STDIN for item in inputs)
     if is_named and all(path.is_file() for item in inputs if not is_url(item) for path in expand(item)):
         content = digest_of([part for item in inputs for part in _contents(str(item))])
         # A worker has its own current folder.
-        return Files(tuple(item if is_url(item) else str(Path(item).absolute()) for item in inputs), reading, content)
-    trace, sink = load(inputs, reading), pa.BufferOutputStream()
+        located = tuple(item if is_url(item) else str(Path(item).absolute()) for item in inputs)
+        return Files(located, reading, content, labels)
+    trace, sink = load(given, reading), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, trace.table.schema) as writer:
         writer.write_table(trace.table.combine_chunks())
     return Held(digest_of(hashlib.sha256(sink.getvalue()).hexdigest(), trace.provenance), trace)

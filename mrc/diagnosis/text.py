@@ -9,7 +9,7 @@ from mrc.diagnosis.result import Evidence
 from mrc.diagnosis.spans import Fixer, Sampler, Span, find_spans
 from mrc.ingest import ReadOptions, load
 from mrc.ingest.job import Alteration, IncompletePromptsError
-from mrc.ingest.paths import STDIN, as_inputs
+from mrc.ingest.paths import STDIN, with_labels
 from mrc.ingest.trace.prompt_stores import BYTES_PER_TOKEN
 from mrc.results import Row
 from mrc.trace import Trace
@@ -21,10 +21,10 @@ _SHOWN_VALUES, _SHOWN_CONTEXT_BYTES = 3, 40
 
 class Log:
     def __init__(self, inputs: Any, options: ReadOptions, *, show_text: bool = False) -> None:
-        self._inputs, self._options, self._show_text = as_inputs(inputs), options, show_text
+        self._inputs, self._options, self._show_text = with_labels(inputs), options, show_text
         self._sample, self._alteration = Sampler(), Alteration()
         self.warnings: list[ResultWarning] = []
-        self._can_reread = not any(isinstance(item, str) and item == STDIN for item in self._inputs)
+        self._can_reread = not any(isinstance(given.item, str) and given.item == STDIN for given in self._inputs)
         try:
             self.trace = load(self._inputs, options, Alteration(self._sample))
         except IncompletePromptsError as error:

@@ -19,11 +19,12 @@ from mrc.ingest.files.report import BadRecordError, shown
 from mrc.ingest.files.sources import DamagedFileError, Source, open_sources
 from mrc.ingest.job import Alteration, Reader, ReadJob
 from mrc.ingest.options import ReadOptions
-from mrc.ingest.paths import STDIN, as_inputs, expand, is_path, oldest_first
+from mrc.ingest.paths import STDIN, Input, expand, is_path, oldest_first, with_labels
 from mrc.ingest.records.content import Content, no_such_column
 from mrc.ingest.registry import FORMATS, Format
 from mrc.ingest.trace import merge
 from mrc.trace import ObjectTrace, PrefixTrace, Provenance, Trace
+from mrc.trace.columns import same_label, with_column
 from mrc.trace.transform import isolate, run_at_once
 
 _KV_EVENTS = re.compile(
@@ -33,9 +34,12 @@ _LEAST_COMPARED_BYTES, _COMPARED_BYTES = 1 << 10, 1 << 16
 
 
 def load(inputs: Any, options: ReadOptions | None = None, alteration: Alteration | None = None) -> Trace:
-    """Read `inputs` as one trace: paths, patterns, `-` for standard input, traces, Arrow tables or Polars frames."""
+    """Read `inputs` as one trace: paths, patterns, `-` for standard input, traces, Arrow tables or Polars frames.
+
+    `"chat=a.jsonl"` or `{"chat": "a.jsonl"}` gives an input's requests that class.
+    """
     options = options or ReadOptions()
-    return reshape(_Loading(options, alteration or Alteration()).run(as_inputs(inputs)), options)
+    return reshape(_Loading(options, alteration or Alteration()).run(with_labels(inputs)), options)
 
 
 def reshape(trace: Trace, options: ReadOptions) -> Trace:
@@ -53,19 +57,23 @@ class _Loading:
         self.stated_format = _format_named(options.format) if options.format else None
         self.readers: dict[str, Reader] = {}
         self.input_names: list[str] = []
+        #: Of each file or table, in reading order.
+        self.labels: list[str | None] = []
         self.file_names: list[str] = []
         self.column_names: set[str] = set()
         self.empty_names: list[str] = []
         self.beginnings: dict[tuple[int, int], str] = {}
 
-    def run(self, inputs: list[Any]) -> Trace:
+    def run(self, inputs: list[Input]) -> Trace:
         if not inputs:
             raise MrcError("no input was given.")
-        items = self._expanded(inputs)
+        inputs = self._expanded(inputs)
+        items, self.labels = [given.item for given in inputs], [given.label for given in inputs]
         sizes_bytes = [item.stat().st_size if isinstance(item, Path) else 0 for item in items]
         with progress.task("Reading", sum(sizes_bytes) or None) as advance:
             for index, (item, done_bytes) in enumerate(zip(items, accumulate([0, *sizes_bytes]), strict=False)):
                 self.input_names.append(_name_of(item))
+                earlier = len(self.job.traces)
                 if isinstance(item, Trace):
                     self.job.traces.append(item)
                 elif is_path(item):
@@ -73,26 +81,33 @@ class _Loading:
                 else:
                     source = Source(_name_of(item), io.BytesIO(), (index,), lambda _: None)
                     self._read(Content(source, self.job.options, self.job.report, _as_table(item)))
+                self.job.traces[earlier:] = [
+                    _labelled(trace, self.labels[index]) for trace in self.job.traces[earlier:]
+                ]
         for reader in self.readers.values():
             reader.finish()
         self.job.finish()
         self._require_named_columns()
         return self._assemble()
 
-    def _expanded(self, inputs: list[Any]) -> list[Any]:
+    def _expanded(self, inputs: list[Input]) -> list[Input]:
         """Every input is looked up before any is read, so that a mistyped name costs no time."""
-        items, seen = [], set()
-        for item in inputs:
-            if not is_path(item) or item == STDIN:
-                items.append(item)
+        items: list[Input | Path] = []
+        labels: dict[Path, str | None] = {}
+        for given in inputs:
+            if not is_path(given.item) or given.item == STDIN:
+                items.append(given)
                 continue
-            for path in expand(item):
-                if path.resolve() in seen:
+            for path in expand(given.item):
+                if (file := path.resolve()) not in labels:
+                    labels[file] = given.label
+                    items.append(path)
+                elif labels[file] == given.label:
                     self.job.report.tally("repeated-files", "Files named more than once, and read once", str(path))
                 else:
-                    seen.add(path.resolve())
-                    items.append(path)
-        return oldest_first(items)
+                    both = " and ".join(f"as {label}" if label else "bare" for label in (labels[file], given.label))
+                    raise MrcError(f"{path} is given {both}. A file is read once, so it can have only one label.")
+        return [Input(item, labels[item.resolve()]) if isinstance(item, Path) else item for item in oldest_first(items)]
 
     def _read_path(self, path: Any, index: int, done_bytes: int, advance: Callable[[int], None]) -> None:
         options, report = self.job.options, self.job.report
@@ -141,11 +156,12 @@ class _Loading:
             return self._with_provenance(job.traces[0], job.traces)
         prefixes = [trace for trace in job.traces if isinstance(trace, PrefixTrace)]
         accesses = [(trace.origin, trace.table) for trace in job.traces if isinstance(trace, ObjectTrace)]
-        accesses += [(name, table) for _, name, table in sorted(job.accesses, key=lambda part: part[0])]
+        for order, name, table in sorted(job.accesses, key=lambda part: part[0]):
+            accesses.append((name, _labelled_accesses(table, self.labels[order[0]], name)))
         if accesses and (prefixes or job.has_requests):
             requests = prefixes[0].origin if prefixes else job.requests.place(0)
             raise MrcError(f"{accesses[0][0]} holds keys and {requests} holds LLM requests. They cannot be one trace.")
-        if job.has_requests and (table := job.requests.to_table()).num_rows:
+        if job.has_requests and (table := job.requests.to_table(self.labels)).num_rows:
             prefixes.append(PrefixTrace.build(table, Provenance(estimated=job.requests.is_estimated), origin))
         trace: Trace
         if accesses:
@@ -175,6 +191,22 @@ class _Loading:
             warnings=tuple(dict.fromkeys([*inherited, *self.job.report.warnings()])),
         )
         return replace(trace, provenance=provenance)
+
+
+def _labelled(trace: Trace, label: str | None) -> Trace:
+    if label is None:
+        return trace
+    if isinstance(trace, ObjectTrace):
+        return replace(trace, table=_labelled_accesses(trace.table, label, trace.origin))
+    return replace(trace, table=with_column(trace.table, "class", same_label(label, len(trace))))
+
+
+def _labelled_accesses(table: pa.Table, label: str | None, name: str) -> pa.Table:
+    if label is None:
+        return table
+    if "class" in table.column_names and table["class"].null_count < len(table):
+        raise MrcError(f"{name} has keys whose classes say what they hold, so it cannot be labelled {label}.")
+    return with_column(table, "class", same_label(label, len(table)))
 
 
 def _format_named(name: str) -> Format:

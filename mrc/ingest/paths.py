@@ -1,9 +1,10 @@
-"""Which files the inputs name."""
+"""Which files the inputs name, and under which labels."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,14 +13,47 @@ from mrc.errors import MrcError
 
 STDIN = "-"
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|_success)(\W.*)?|.*\.(md|rst|html|png|pdf)", re.I)
+_LABELLED = re.compile(r"(\w[\w .+-]*)=(.+)", re.S)
 _ROTATED = re.compile(
     r"(.*\.(?:log|jsonl?|txt|out|csv))(?:\.(\d{1,4})|[-.](\d{4}[-\d_T]{4,}))?(?:\.(?:gz|zst|xz|bz2))?"
 )
 
 
+@dataclass(frozen=True)
+class Input:
+    item: Any
+    #: The class of its requests. None keeps what is logged.
+    label: str | None = None
+
+
 def as_inputs(inputs: Any) -> list[Any]:
     is_several = isinstance(inputs, list | tuple | Iterator)
     return list(inputs) if is_several else [inputs]
+
+
+def with_labels(inputs: Any, folder: Path = Path()) -> list[Input]:
+    """A label is given as LABEL=PATH, where no file in `folder` has that whole name, or as the key of a mapping."""
+    found = []
+    for item in as_inputs(inputs):
+        if isinstance(item, Mapping):
+            for label, parts in item.items():
+                if not isinstance(label, str) or label.strip() in ("", "*"):
+                    raise MrcError(f"an input's label names a class, such as chat, and cannot be {label!r}.")
+                if not (parts := as_inputs(parts)):
+                    raise MrcError(f"the label {label} has no input.")
+                found += [Input(part, label) for part in parts]
+        elif isinstance(item, str) and (match := _LABELLED.fullmatch(item)) and not _names_files(item, folder):
+            if not (match[2] == STDIN or "://" in match[2] or _names_files(match[2], folder)):
+                raise MrcError(f"{item}: no such file or folder, nor is there {match[2]} to label {match[1]}.")
+            found.append(Input(match[2], match[1]))
+        else:
+            found.append(item if isinstance(item, Input) else Input(item))
+    return found
+
+
+def _names_files(text: str, folder: Path) -> bool:
+    text = os.path.expanduser(text)  # noqa: PTH111
+    return os.path.lexists(folder / text) or any(glob.iglob(text, root_dir=folder, recursive=True))  # noqa: PTH207
 
 
 def is_path(item: object) -> bool:
@@ -28,7 +62,8 @@ def is_path(item: object) -> bool:
 
 def input_paths(inputs: Any) -> list[Path]:
     """Every file that reading `inputs` opens: paths, the matches of patterns, and the contents of folders."""
-    named = [path for item in as_inputs(inputs) if is_path(item) and item != STDIN for path in expand(item)]
+    items = [given.item for given in with_labels(inputs)]
+    named = [path for item in items if is_path(item) and item != STDIN for path in expand(item)]
     return list(dict.fromkeys([*named, *(side for path in named for side in side_files(path))]))
 
 

@@ -7,7 +7,20 @@ from mrc.errors import MrcError
 from mrc.options.analysis import THREADS, AnalysisOptions, CacheOptions
 from mrc.options.counting import MOST_TOKENS, SEED, ForwardPassOptions
 from mrc.options.generating import ANY_SEED, FACTOR, RecipeOptions, RecipeScaleOptions
-from mrc.options.kinds import OBJECT, SIZES, SWITCH, Kind, as_given, duration, listed, repeated, share, text, whole
+from mrc.options.kinds import (
+    OBJECT,
+    SIZES,
+    SWITCH,
+    Kind,
+    as_given,
+    duration,
+    inputs,
+    listed,
+    repeated,
+    share,
+    text,
+    whole,
+)
 from mrc.options.reading import ReadingOptions
 from mrc.options.serving import (
     DEFAULT_GPU,
@@ -22,7 +35,10 @@ from mrc.options.serving import (
 from mrc.options.structs import ListOption, Option, Options, option
 from mrc.units import Size, as_list, parse_share, split_quantity
 
-_INPUTS = "Logs or traces in any supported format, read as one. From Python, also an Arrow table or a Polars frame."
+_INPUTS = (
+    "Logs or traces in any supported format, read as one. chat=FILE gives its requests that class. From Python, also "
+    "an Arrow table, a Polars frame, or a dict by class."
+)
 
 
 def _hit_rate(value: Any, name: str) -> float:
@@ -49,7 +65,7 @@ def _table_file(value: Any, name: str) -> str:
 
 
 class TraceCommand(Options):
-    trace: Option[Any] = option(as_given("TRACE...", repeats=True), _INPUTS, kw_only=False, is_argument=True)
+    trace: Option[Any] = option(inputs("TRACE..."), _INPUTS, kw_only=False, is_argument=True)
     html: Option[str | None] = option(text("FILE"), "Also write a report that opens offline.", default=None)
 
 
@@ -148,7 +164,7 @@ class CostOptions(NodeOptions, CatalogOption, SystemOption):
 class ConvertOptions(ReadingOptions):
     section = "Cutting, scaling and writing"
 
-    inputs: Option[Any] = option(as_given("INPUT...", repeats=True), _INPUTS, kw_only=False, is_argument=True)
+    inputs: Option[Any] = option(inputs("INPUT..."), _INPUTS, kw_only=False, is_argument=True)
     output: Option[str] = option(text("FILE"), "The trace to write.", other_flags=("-o",), kw_only=False)
     to: Option[str | None] = option(
         text("parquet|mooncake|oracleGeneral"), "The output's format.", default=None, default_text="by its name"
@@ -184,7 +200,7 @@ class SynthOptions(RecipeOptions):
     output: Option[str | None] = option(
         text("FILE"), "A trace (.parquet), or its recipe (.toml).", other_flags=("-o",), kw_only=False, default=None
     )
-    like: Option[Any] = option(as_given("TRACE", repeats=True), "Fit a recipe to a real trace.", default=None)
+    like: Option[Any] = option(inputs("TRACE"), "Fit a recipe to a real trace.", default=None)
     save_recipe: Option[str | None] = option(text("FILE"), "Also write the recipe, options applied.", default=None)
 
 

@@ -29,6 +29,8 @@ class Kind(NamedTuple):
     is_plain_list: bool = False
     #: The value of the flag where it stands alone, if it may.
     bare: str | None = None
+    #: A mapping stands for LABEL=INPUT texts.
+    has_labels: bool = False
 
 
 def _converted(annotation: Any, metavar: str, expected: str, limits: str = "") -> Kind:
@@ -113,6 +115,11 @@ def text(metavar: str = "NAME") -> Kind:
 def as_given(metavar: str, *, repeats: bool = False) -> Kind:
     """For a value that only its use can check, such as a size that depends on the trace."""
     return Kind(lambda value, _: value, metavar, repeats=repeats)
+
+
+def inputs(metavar: str) -> Kind:
+    """Logs that are read as one trace."""
+    return as_given(metavar, repeats=True)._replace(has_labels=True)
 
 
 def repeated(metavar: str) -> Kind:

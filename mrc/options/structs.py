@@ -154,16 +154,25 @@ class Options:
         arguments, flags = [], []
         for keyword, value in self._given.items():
             if (entry := self.declared[keyword]).is_argument:
-                inputs = value.values() if isinstance(value, dict) else value
-                inputs = inputs if isinstance(value, dict | list | tuple) else [value]
-                arguments += [os.fspath(item) if isinstance(item, str | os.PathLike) else "TABLE" for item in inputs]
+                arguments += _input_words(value, entry.kind)
             else:
                 flags += entry.as_flags(value)
         return arguments + flags
+
+
+def _input_words(value: Any, kind: Kind) -> list[str]:
+    if isinstance(value, Mapping) and kind.has_labels:
+        return [f"{label}={word}" for label, part in value.items() for word in _input_words(part, kind)]
+    if isinstance(value, list | tuple) and kind.has_labels:
+        return [word for part in value for word in _input_words(part, kind)]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(item) if isinstance(item, str | os.PathLike) else "TABLE" for item in items]
 
 
 def _lasting(value: Any, kind: Kind) -> Any:
     """A value that can be read again, and a NumPy scalar as Python's own."""
     if isinstance(value, Iterator) or (isinstance(value, Mapping) and kind.is_plain_list):
         return tuple(value)
+    if isinstance(value, Mapping) and kind.has_labels:
+        return {label: _lasting(part, kind) for label, part in value.items()}
     return value.item() if type(value).__module__ == "numpy" and not value.shape else value

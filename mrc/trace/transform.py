@@ -94,7 +94,10 @@ def common_tokens(paths: Entries, conversations: Array) -> Array:
 
 
 def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
-    """Start the conversations in turn, each when one of the `concurrency` running makes its last request."""
+    """Start the conversations in turn, each when one of the `concurrency` running makes its last request.
+
+    Timed requests of no conversation, as those of another log in a mix, keep their pace and start with the first.
+    """
     if not isinstance(trace, PrefixTrace) or not trace.has("conversation"):
         raise MrcError(f"{trace.origin}: --concurrency needs conversations, and this trace names none.")
     conversations = np.unique(group_codes(trace, "conversation"), return_inverse=True)[1]
@@ -103,9 +106,10 @@ def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
     # Without times, conversations take turns.
     clock = trace.numbers("time_s", np.float64) if trace.has("time_s") else np.argsort(order).astype(np.float64)
     starts, ends = clock[order[firsts]], np.maximum.reduceat(clock[order], firsts)
-    free_at = [0.0] * min(concurrency, len(firsts))
-    lengths = (ends - starts + (not trace.has("time_s"))).tolist()
-    moved = np.array([heapq.heapreplace(free_at, free_at[0] + length) for length in lengths])
+    is_loose = trace.table["conversation"].is_null().to_numpy()[order[firsts]] & trace.has("time_s")
+    free_at, moved = [0.0] * min(concurrency, len(firsts)), starts - starts[is_loose].min(initial=np.inf)
+    lengths = (ends - starts + (not trace.has("time_s")))[~is_loose].tolist()
+    moved[~is_loose] = [heapq.heapreplace(free_at, free_at[0] + length) for length in lengths]
     clock = clock - starts[conversations] + moved[conversations]
     table = _as_modelled(with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table)
     lifted = NO_COMMON_CLOCK.code, ONE_AT_A_TIME.code

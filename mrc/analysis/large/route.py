@@ -11,6 +11,7 @@ from mrc.curves.sampling import Sample
 from mrc.errors import MrcError
 from mrc.ingest import ReadOptions, input_paths
 from mrc.ingest.footprint import in_memory_bytes, require_room_to_load, trace_files
+from mrc.ingest.paths import with_labels
 from mrc.options.analysis import AnalysisOptions
 from mrc.options.counting import ForwardPassOptions
 from mrc.options.serving import RoutingOptions
@@ -40,11 +41,13 @@ _STREAMED = ResultWarning(
 def analyze_past_memory(inputs: list[Any], setup: AnalysisSetup, progress: Progress) -> AnalysisResult | None:
     """None if the trace is to be analyzed in memory, where it then fits."""
     options, files = setup.options, trace_files(inputs)
-    is_one_file = len(files) == len(inputs) == 1 and len(input_paths(inputs)) == 1
+    is_one_file = len(files) == len(inputs) == 1 and len(input_paths(inputs)) == 1 and not with_labels(inputs)[0].label
     pieces = files[0] if is_one_file and not options.part(ReadOptions).changed_flags() else None
     if options.sample is not None:
         sample = Sample(options.sample, options.seed)
-        advice = "--sample streams only one Parquet trace, without --no-stream or options that read or reshape it."
+        advice = (
+            "--sample streams only one Parquet trace, without a label, --no-stream or options that read or reshape it."
+        )
         if pieces is not None and options.stream is not False:
             try:
                 return _run(pieces, sample, setup, progress)
@@ -70,8 +73,8 @@ def analyze_past_memory(inputs: list[Any], setup: AnalysisSetup, progress: Progr
 def _streamable(pieces: Pieces | None, setup: AnalysisSetup) -> Pieces:
     if pieces is None:
         raise NotStreamableError(
-            "Only one Parquet trace, without options that read or reshape it, can be streamed. Make one with "
-            "`mrc convert`."
+            "Only one Parquet trace, without a label or options that read or reshape it, can be streamed. Make one "
+            "with `mrc convert`."
         )
     if obstacle := _obstacle(pieces, setup.options):
         raise NotStreamableError(f"A trace cannot be streamed {obstacle}.")

@@ -1,7 +1,7 @@
 """The requests of every log in a run, gathered into one prefix trace."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import product
 from typing import Any, ClassVar, TypeVar
 
@@ -169,8 +169,12 @@ class RequestLog:
         self["source"][rows] = self.code("source", (source.order, source.name, source.unit))
         return rows
 
-    def to_table(self) -> pa.Table:
-        """The rows in the order of their files, except those marked `dropped`."""
+    def to_table(self, labels: Sequence[str | None]) -> pa.Table:
+        """The rows in the order of their files, except those marked `dropped`. An input's label is its rows' class."""
+        if any(labels):
+            codes = np.array([self.code("class", labels[order[0]]) for order, _, _ in self._codes["source"]])
+            given = codes[self["source"].astype(np.int64)]
+            self["class"][:] = np.where(np.isnan(given), self["class"], given)
         ranks = np.argsort([code for _, code in sorted(self._codes["source"].items())])
         rows = np.argsort(ranks[self["source"].astype(np.int64)], kind="stable")
         rows = rows[np.isnan(self["dropped"][rows])]
