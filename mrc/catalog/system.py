@@ -7,7 +7,7 @@ from msgspec import Meta, field
 from mrc.catalog.entry import NotNegative, Positive, Share, Strict, doc
 from mrc.catalog.hardware import Link, Tier
 from mrc.options.kinds import OBJECT, text
-from mrc.options.serving import COUNT, DELAY, SchedulerOptions, SystemSettings, Write
+from mrc.options.serving import COUNT, SchedulerOptions, SystemSettings, Write
 from mrc.options.structs import Option, option
 
 SYSTEM_VERSION = 1
@@ -76,7 +76,6 @@ class System(SystemSettings):
     name: Option[str] = option(text(), "What results call it.", default="flags", default_text="the file's name")
     summary: Option[str] = option(text("TEXT"), "A line that describes it.", default="")
     rack_nodes: Option[int] = option(COUNT, "The nodes that share a tier or a link of scope rack.", default=4)
-    startup_s: Option[float] = option(DELAY, "How long a node is paid for before it serves.", default=0.0)
     tiers: Option[tuple[TierConfig, ...]] = option(OBJECT, "[[tier]]", default=())
     links: Option[dict[str, Link]] = option(OBJECT, "[link.NAME]", default={})
     scheduler: Option[SchedulerOptions] = option(OBJECT, "[scheduler]", default=SchedulerOptions())

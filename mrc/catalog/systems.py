@@ -18,6 +18,7 @@ from mrc.options.serving import (
     DEFAULT_GPU,
     DEFAULT_GPU_COUNT,
     DEFAULT_MODEL,
+    SCHEDULES,
     FleetOptions,
     PrefillOptions,
     SchedulerOptions,
@@ -67,7 +68,7 @@ def load_system(options: FleetOptions, catalog: Catalog) -> System:
         tiers = [tier | {"capacity": None} if tier["name"] == "hbm" else tier for tier in tiers]
     budgets = [*_tables(table, "budget", where), *map(_budget_flag, options.budget)]
     system = System(
-        **{**settings, **flags},
+        **_with_peaks(settings, flags),
         tiers=tuple(_tier(tier, catalog, where) for tier in _with_flags(tiers, options.tier, catalog)),
         links={name: _link(name, link, where) for name, link in _by_name(table, "link", where).items()},
         scheduler=SchedulerOptions(**{**scheduler, **options.part(SchedulerOptions).given}),
@@ -120,6 +121,17 @@ def _read(name_or_path: str | None) -> tuple[str, Table]:
     if isinstance(model := table.get("model"), str) and (path.parent / model).exists():
         table["model"] = str(path.parent / model)
     return str(path), table
+
+
+def _with_peaks(settings: Table, flags: Mapping[str, Any]) -> Table:
+    """A flag for a number of nodes, or for its schedule, overrides both of the file's."""
+    merged = {**settings, **flags}
+    for key, by_hour in SCHEDULES.items():
+        if flags.keys() & {key, by_hour}:
+            merged |= {key: flags.get(key), by_hour: flags.get(by_hour)}
+        if merged.get(by_hour) is not None and merged.get(key) is None:
+            merged[key] = max(SystemSettings.declared[by_hour].kind.read(merged[by_hour], by_hour))
+    return merged
 
 
 def _check_logged_room(settings: Table, flags: Mapping[str, Any], where: str) -> None:

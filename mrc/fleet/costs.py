@@ -6,14 +6,16 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
+from mrc.catalog import Link
 from mrc.fleet.latency import tpots_s
 from mrc.fleet.rows import CostPart, NodeGroupRow
 from mrc.fleet.simulation import SimulationRun
+from mrc.fleet.tiering import NodeGroup
 from mrc.fleet.traffic import link_traffic, tier_traffic
-from mrc.fleet.work import paid_nodes, prefill_weight
+from mrc.fleet.work import prefill_weight
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload
-from mrc.pricing.bill import ELASTIC, PROVISIONED, RULES, Bill, LinkUsage, NodeTime
+from mrc.pricing.bill import ELASTIC, PROVISIONED, RULES, Bill, LinkUsage, NodeTime, TierUsage
 from mrc.pricing.step_time import attention_pairs
 from mrc.pricing.tiers import Traffic, read_time_s
 from mrc.results import Row, ratio
@@ -47,29 +49,29 @@ class Ledger:
     @cached_property
     def time(self) -> NodeTime:
         """A real run can beat `work`, and is then not charged more than its nodes spent."""
-        run, layout = self._run, self._layout
-        has_times = run.workload.time_us is not None or run.outcome.requests is not None
-        before_s = float(run.outcome.arrivals_s[run.workload.first_scored :].min()) * has_times
+        run = self._run
         return (self.work if run.spent_s is None else self.work.within(run.spent_s))._replace(
-            provisioned_s=run.duration_s and run.duration_s * paid_nodes(layout),
-            warmup_s=paid_nodes(layout) * (before_s + layout.system.startup_s),
+            provisioned_s=run.duration_s and run.duration_s * run.paid_nodes, warmup_s=run.warmup_node_s
         )
+
+    def _rented_links(self, group: NodeGroup, link: Link) -> float:
+        return self._run.mean_count(group, link.link_scope, -(-group.nodes // group.sharing_nodes(link.link_scope)))
 
     @cached_property
     def bill(self) -> Bill:
         run, layout = self._run, self._layout
         links = [
-            LinkUsage(link, link_traffic(run, number), count)
-            for number, (link, count) in enumerate(zip(layout.links, layout.link_counts, strict=True))
+            LinkUsage(link, link_traffic(run, number), self._rented_links(layout.front, link))
+            for number, link in enumerate(layout.links)
         ]
         if fabric := layout.fabric:
             # Nodes that reach a tier over it already pay for it.
             sides = [layout.decode, *[layout.prefill] * all(link.name != fabric.name for link in layout.links)]
-            count = sum(-(-side.nodes // side.sharing_nodes(fabric.link_scope)) for side in sides if side)
+            count = sum(self._rented_links(side, fabric) for side in sides if side)
             moved = link_traffic(run, len(links)) if len(links) < len(run.links) else Traffic()
             links.append(LinkUsage(fabric, moved, count))
         rented = layout.rented_tiers()
-        tiers = [usage._replace(traffic=tier_traffic(run, position)) for position, usage in rented.items()]
+        tiers = [TierUsage(usage.tier, run.rented_bytes(at), tier_traffic(run, at)) for at, usage in rented.items()]
         has_sizes = run.has_bytes and all(layout.tiers[position].rented_bytes is not None for position in rented)
         duration_s, tokens = run.duration_s if has_sizes else None, (int(self._input_tokens.sum()), self._output_tokens)
         return Bill(layout.node, self.time, tiers, links, duration_s, *tokens, PROVISIONED, layout.system.ownership)
@@ -144,7 +146,9 @@ class Ledger:
         for role, side in (sides if layout.prefill else {"prefill and decode": layout.decode}).items():
             assert side is not None
             own = engines[engines["is_prefill"] == (role == "prefill")]
-            busy, stalled = (float(np.minimum(own[key] / duration_s, 1).mean()) for key in ("busy_s", "stalled_s"))
+            paid = self._run.paid_shares(side)
+            used = (np.minimum(own[key] / duration_s, paid) for key in ("busy_s", "stalled_s"))
+            busy, stalled = (float(shares.sum() / paid.sum()) for shares in used)
             gpus = side.node.gpu_count
             rows.append(NodeGroupRow(role=role, nodes=side.nodes, gpus=gpus, busy_share=busy, stalled_share=stalled))
         return rows

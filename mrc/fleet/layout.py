@@ -12,7 +12,7 @@ from mrc.fleet.loop.params import DECODES, PREFILLS, FleetParams, RouterParams
 from mrc.fleet.routing import choose_router, parse_router, spread_over_ranks
 from mrc.fleet.tiering import NodeGroup
 from mrc.jit.arrays import Array
-from mrc.options.serving import DEFAULT_ENGINE, DEFAULT_GPU_COUNT, MOST_NODES
+from mrc.options.serving import DEFAULT_ENGINE, DEFAULT_GPU_COUNT, MOST_NODES, SCHEDULES
 from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.bill import TierUsage
 from mrc.pricing.node import Node
@@ -35,11 +35,12 @@ class Layout:
     def __init__(self, system: System, catalog: Catalog, runner: Runner, rules: Rules) -> None:
         self.system, self.runner, self.workload = system, runner, runner.workload
         self.node = Node.choose(catalog, system)
-        router, self.nodes, logged_nodes = choose_router(system.router, system.nodes, self.workload)
-        self._check()
+        nodes = max(system.nodes_by_hour, default=system.nodes)
+        router, self.nodes, logged_nodes = choose_router(system.router, nodes, self.workload)
+        self._check(router)
         in_gpu = tuple(tier for tier in system.tiers if tier.hardware.is_in_gpu)
         own = system.changed(tiers=in_gpu) if system.prefill_nodes else system
-        self.decode = NodeGroup(own, self.node, self.nodes, self.workload, catalog, rules)
+        self.decode = NodeGroup(own, self.node, system.nodes_by_hour or (self.nodes,), self.workload, catalog, rules)
         #: `placement` is the logged rank of each step, for the `recorded` router.
         self.placement = None if logged_nodes is None else spread_over_ranks(logged_nodes, self.decode.ranks)
         self.params = replace(self.decode.params, router=router, seed=runner.seed)
@@ -47,18 +48,18 @@ class Layout:
         if system.prefill_nodes:
             try:
                 node = _prefill_node(system, catalog, self.node)
-                self.prefill = NodeGroup(system, node, system.prefill_nodes, self.workload, catalog, rules)
+                by_hour = system.prefill_nodes_by_hour or (system.prefill_nodes,)
+                self.prefill = NodeGroup(system, node, by_hour, self.workload, catalog, rules)
             except MrcError as error:
                 raise MrcError(f"the nodes that prefill: {re.sub(_LAYOUT_FLAG, '--prefill-', str(error))}") from error
             self.fabric = self._fabric(self.decode)
             self.params, self.placement = self._disaggregated(self.prefill, self.params, self.placement), None
         if "llm-d" in (router.name, self.params.router.name):
             self.params = replace(self.params, timing=self.params.timing.behind_gateway(self.node.engine_details))
-        front = self.prefill or self.decode
+        #: The nodes that requests reach first.
+        self.front = front = self.prefill or self.decode
         self.tiers, self.links, self.spill, self.scale = front.tiers, front.links, front.spill, front.scale
         self.work, self.warnings = self.decode.work, list(dict.fromkeys([*self.decode.warnings, *front.warnings]))
-        #: By link, how many of them there are to rent.
-        self.link_counts = [-(-front.nodes // front.sharing_nodes(link.link_scope)) for link in self.links]
         if isinstance(self.workload, PrefixWorkload) and self.workload.checkpoints:
             self.warnings += self._checkpoint_warnings(front.node)
 
@@ -83,10 +84,13 @@ class Layout:
             prefill = {key: node[key] for key in ("gpus", "attention_dp", "expert_parallel", "hbm_kv_tokens")}
             prefill |= {"nodes": self.prefill.nodes, "router": self.params.router.name}
             prefill |= {"fabric": msgspec.to_builtins(self.fabric)}
+            prefill |= {"nodes_by_hour": list(system.prefill_nodes_by_hour) or None}
         return self.node.describe() | {
             "model_is_default": system.model is None,
             "system": system.name,
             "nodes": self.nodes,
+            "nodes_by_hour": list(system.nodes_by_hour) or None,
+            "startup_s": system.startup_s,
             "router": system.router,
             "prefill": prefill,
             "scheduler": msgspec.to_builtins(scheduling.to_dict()) | {"arrivals": scheduling.arrival_rule},
@@ -96,12 +100,19 @@ class Layout:
             "links": {link.name: msgspec.to_builtins(link) for link in self.links if link.name in system.links},
         }
 
-    def _check(self) -> None:
+    def _check(self, router: RouterParams) -> None:
         system = self.system
         given = [f"--{key.replace('_', '-')}" for key in _FOR_REQUESTS if key in system.scheduler.given]
-        given += ["--prefill-nodes"] * bool(system.prefill_nodes)
+        schedules = [system.declared[key].flag for key in SCHEDULES.values() if getattr(system, key)]
+        given += schedules + ["--prefill-nodes"] * bool(system.prefill_nodes)
         if given and not isinstance(self.workload, PrefixWorkload):
             raise MrcError(f"{given[0]} is for requests, and {self.workload.trace.origin} is a trace of objects.")
+        if schedules and self.workload.time_us is None and not system.scheduler.clients:
+            raise MrcError(f"{schedules[0]} needs times, and the trace has none. Give --rate or --clients.")
+        if system.nodes_by_hour and router.name == "recorded":
+            raise MrcError(
+                "the recorded router keeps each request on its logged node, so it cannot follow --nodes-by-hour."
+            )
         prefill_ranks = system.prefill_nodes * (system.prefill_attention_dp or self.node.attention_ranks)
         if (ranks := max(self.nodes * self.node.attention_ranks, prefill_ranks)) > MOST_NODES:
             raise MrcError(f"{ranks:,} attention ranks are more than the {MOST_NODES:,} that a fleet can have.")

@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from mrc.fleet.loop.event_loop import DONE, FAILED, REFUSED, UNSENT
 from mrc.fleet.simulation import SimulationRun
+from mrc.fleet.tiering import NodeGroup
 from mrc.jit.arrays import Array
 
 #: A warm-up that a policy preloads is not replayed, and the replay may end before the last of a warm-up does.
@@ -28,6 +29,12 @@ def request_table(run: SimulationRun) -> pa.Table | None:
         states, sent_s, end_s = requests["state"], requests["sent_s"], requests["finished_s"]
         ttft_s, preemptions = requests["first_token_s"] - sent_s, requests["preemptions"]
         nodes, prefill_nodes = requests["node"], requests["prefill_node"]
+
+    def places(starts: Array, group: NodeGroup | None) -> Array:
+        """A node that is started again has its old number."""
+        return np.where(starts < 0, -1, group.schedule.places[starts]) if group and group.schedule else starts
+
+    nodes, prefill_nodes = places(nodes, run.layout.decode), places(prefill_nodes, run.layout.prefill)
 
     def if_served(values: Array, kind: type) -> pa.Array:
         return pa.array(values.astype(kind), mask=(states != DONE) | (values < 0))

@@ -62,6 +62,10 @@ class Simulator:
                 "--untimed has none" if untimed else f"{self.workload.trace.origin} has none. Give --rate or --clients"
             )
             raise MrcError(f"{flag} sends requests as replies end, so it needs times, and {lack}.")
+        if untimed and (system.nodes_by_hour or system.prefill_nodes_by_hour):
+            raise MrcError(
+                "nodes by hour finish their requests before they go, which takes times. Leave out --untimed."
+            )
         check_budgets(system, timed=timed)
         return timed
 

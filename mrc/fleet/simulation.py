@@ -1,5 +1,6 @@
 """One replay of one system, and the figures that every command reads from it."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ from mrc.fleet.loop.links import READ, WRITE
 from mrc.fleet.loop.params import CAUSES, LATEST_S, FleetParams
 from mrc.fleet.loop.run import FleetOutcome, Watch, replay_fleet
 from mrc.fleet.overload import Times, is_overloaded
+from mrc.fleet.tiering import NodeGroup
 from mrc.fleet.work import Served, paid_nodes, prefill_weight
 from mrc.jit.arrays import Array
 from mrc.options.serving import SchedulerOptions
@@ -133,12 +135,71 @@ class SimulationRun:
             return self._paid_s(engines["busy_s"] + engines["stalled_s"])
         if self.times is not None:
             return self.host_read_s + float(self.times.service_s.sum())
-        return self.duration_s and self.duration_s * paid_nodes(self.layout)
+        return self.duration_s and self.duration_s * self.paid_nodes
 
     def _paid_s(self, by_node_s: Array) -> float:
         """A request of the warm-up may outlast the scored ones."""
-        paid_s, decoding = np.minimum(by_node_s, self.duration_s or 0), self.layout.nodes
+        paid_s, decoding = np.minimum(by_node_s, self.duration_s or 0), self.layout.decode.params.nodes
         return float(paid_s[:decoding].sum() + paid_s[decoding:].sum() * prefill_weight(self.layout))
+
+    @cached_property
+    def scored_from_s(self) -> float:
+        """When the bill starts."""
+        has_times = self.workload.time_us is not None or self.outcome.requests is not None
+        return float(self.outcome.arrivals_s[self.workload.first_scored :].min()) * has_times
+
+    def _rented_s(self, group: NodeGroup, from_s: float, until_s: float) -> Array:
+        """By start of a node, its time within those bounds: from its start-up until its last request has left."""
+        assert group.schedule is not None
+        schedule, engines = group.schedule.at_load(self.load), self.outcome.engines
+        ends_s = schedule.stops_s
+        if engines is not None:
+            ends_s = np.maximum(
+                ends_s, engines["stretch_start_s"][engines["is_prefill"] == (group is self.layout.prefill)]
+            )
+        begins_s = schedule.starts_s - self.layout.system.startup_s
+        return np.asarray(ends_s.clip(from_s, until_s) - begins_s.clip(from_s, until_s))
+
+    def paid_shares(self, group: NodeGroup) -> Array:
+        """By start of a node, the share of `duration_s` that it is paid for."""
+        if group.schedule is None:
+            return np.ones(group.nodes)
+        if not self.duration_s:
+            return np.asarray(group.schedule.starts_s == 0, float)
+        return self._rented_s(group, self.scored_from_s, self.scored_from_s + self.duration_s) / self.duration_s
+
+    def mean_nodes(self, group: NodeGroup) -> float:
+        """That are paid for."""
+        return float(self.paid_shares(group).sum())
+
+    def mean_count(self, group: NodeGroup, scope: str, most: int) -> float:
+        """Of some tier or link. A node's own comes and goes with it, and what nodes share stays."""
+        return self.mean_nodes(group) if scope == "node" and most == group.nodes else most
+
+    def _both_roles(self, amount: Callable[[NodeGroup], float]) -> float:
+        prefill = self.layout.prefill
+        return amount(self.layout.decode) + (amount(prefill) * prefill_weight(self.layout) if prefill else 0)
+
+    @property
+    def paid_nodes(self) -> float:
+        """On average."""
+        return self._both_roles(self.mean_nodes)
+
+    @property
+    def warmup_node_s(self) -> float:
+        """The node time before the bill starts."""
+
+        def before_s(group: NodeGroup) -> float:
+            if group.schedule is None:
+                return group.nodes * (self.scored_from_s + self.layout.system.startup_s)
+            return float(self._rented_s(group, -np.inf, self.scored_from_s).sum())
+
+        return self._both_roles(before_s)
+
+    def rented_bytes(self, position: int) -> float:
+        """Of a tier, over all its instances and on average."""
+        tier = self.layout.tiers[position]
+        return (tier.rented_bytes or 0) * self.mean_count(self.layout.front, tier.hardware.scope, tier.instances)
 
     @cached_property
     def is_overloaded(self) -> bool:
@@ -156,7 +217,15 @@ class SimulationRun:
         if not isinstance(self.workload, PrefixWorkload):
             return 0.0
         served, block_tokens = self.served.where(~self.is_refused).where(chosen), self.workload.steps.block_tokens
-        return max(served.least_s(side, block_tokens) for side in (self.params, self.params.decode) if side)
+        sides = filter(None, (self.params, self.params.decode))
+        return max(served.least_s(side, block_tokens) / self._live_share(side, chosen) for side in sides)
+
+    def _live_share(self, side: FleetParams, chosen: Array) -> float:
+        """Of the starts of nodes, on average while the chosen steps came."""
+        if side.schedule is None:
+            return 1.0
+        sent_s = self.outcome.arrivals_s[self.scored][~self.is_refused][chosen]
+        return side.schedule.at_load(self.load).mean_nodes(sent_s.min(), sent_s.max()) / side.nodes
 
     @cached_property
     def duration_s(self) -> float | None:
@@ -187,6 +256,17 @@ class SimulationRun:
             return far.lanes_of(len(far.links) - 1, READ), own.lanes_of(link, WRITE)
         return own.lanes_of(link, READ), own.lanes_of(link, WRITE)
 
+    def mean_lanes(self, link: int) -> tuple[float, float]:
+        """How many of `lanes` are paid for, on average."""
+        layout, (reads, writes) = self.layout, self.lanes(link)
+        reading = layout.decode if link == len(layout.links) else layout.front
+
+        def mean(lanes: Array, group: NodeGroup) -> float:
+            is_own = group.schedule is not None and self.links[link].link_scope == "node"
+            return len(lanes) * (float(self.paid_shares(group).mean()) if is_own else 1)
+
+        return mean(reads, reading), mean(writes, layout.front)
+
     def link_busy_s(self, link: int) -> float:
         """Of its busiest lane, with that lane's part of the streamed weights."""
         reads, writes = (lanes["busy_s"] for lanes in self.lanes(link))
@@ -202,7 +282,7 @@ class SimulationRun:
         if layout.spill is None or layout.work is None:
             return 0
         if engines is not None:
-            iterations = engines["iterations"][layout.nodes if layout.prefill else 0 :]
+            iterations = engines["iterations"][layout.decode.params.nodes if layout.prefill else 0 :]
             return round(float(iterations.sum()) * layout.spill.iteration_bytes)
         chunks = (self.total - self.hits) / layout.params.scheduling.chunk_tokens
         return round((chunks + int(self.output_tokens.sum()) / layout.work.decode_batch) * layout.spill.iteration_bytes)

@@ -1,6 +1,7 @@
 """The nodes of one role, with the tiers, links and timing that a trace and a model give them."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from mrc.catalog import Catalog, Link, Tier
@@ -10,8 +11,9 @@ from mrc.catalog.systems import find_link
 from mrc.errors import MrcError
 from mrc.fleet.loop.params import WRITE_BACK, FleetParams, LinkParams, TierParams
 from mrc.fleet.loop.pinned import Pinned
+from mrc.fleet.loop.schedule import Schedule
 from mrc.fleet.rows import TierSize
-from mrc.options.serving import WRITES
+from mrc.options.serving import MOST_NODES, WRITES
 from mrc.policies.spec import Layer, PolicySpec
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
 from mrc.pricing.node import GB, Node
@@ -68,15 +70,23 @@ class Spill(NamedTuple):
 
 
 class NodeGroup:
-    """`system` gives the tiers and the scheduler, and `node` the rest."""
+    """`system` gives the tiers and the scheduler, and `node` the rest. `nodes` is the most that run in any hour."""
 
     def __init__(
-        self, system: System, node: Node, nodes: int, workload: Workload, catalog: Catalog, rules: Rules
+        self,
+        system: System,
+        node: Node,
+        nodes_by_hour: tuple[int, ...],
+        workload: Workload,
+        catalog: Catalog,
+        rules: Rules,
     ) -> None:
-        self.system, self.node, self.nodes, self.workload = system, node, nodes, workload
+        self.system, self.node, self.nodes, self.workload = system, node, max(nodes_by_hour), workload
         self._catalog, self._rules = catalog, rules
         #: Of each node. Objects are cached by the node as a whole.
         self.ranks = node.attention_ranks if isinstance(workload, PrefixWorkload) else 1
+        self.nodes_by_hour, self.schedule = nodes_by_hour, self._schedule(nodes_by_hour)
+        self._starts = len(self.schedule.places) if self.schedule else self.nodes
         self.warnings: list[ResultWarning] = []
         #: `work` is of a prefix trace.
         self.work, timing, self._block_bytes = None, StepTime.modelled(node), 0
@@ -109,7 +119,7 @@ class NodeGroup:
         engine = node.engine_details
         #: With the default router and seed, for nodes that both prefill and decode.
         self.params = FleetParams(
-            nodes=nodes,
+            nodes=self._starts,
             tiers=tuple(self._parts),
             links=links,
             timing=timing,
@@ -121,14 +131,29 @@ class NodeGroup:
             attention_ranks=self.ranks,
             mixes_prefill=engine.mixes_prefill,
             reply_reserve=engine.reply_reserve,
+            schedule=self.schedule,
         )
+
+    def _schedule(self, nodes_by_hour: tuple[int, ...]) -> Schedule | None:
+        if min(nodes_by_hour) == self.nodes:
+            return None
+        starts = sum(max(0, later - earlier) for earlier, later in pairwise((0, *nodes_by_hour)))
+        if starts * self.ranks > MOST_NODES:
+            raise MrcError(
+                f"the schedule starts {starts * self.ranks:,} attention ranks, and {MOST_NODES:,} is the most."
+            )
+        scopes = [tier.hardware.scope for tier in self.system.tiers]
+        names = (name for tier in self.system.tiers for name in (tier.name, *tier.hardware.via))
+        links = [*self.system.links.values(), *(find_link(self.system, self._catalog, name) for name in names)]
+        has_racks = "rack" in [*scopes, *(link.link_scope for link in links)]
+        return Schedule.of(nodes_by_hour, self.system.rack_nodes if has_racks else self.nodes)
 
     def link_params(self, link: Link, *, is_per_gpu: bool) -> LinkParams:
         """Of a link whose speeds are a node's. Where each GPU has a part of it, a rank has only its own GPUs' parts."""
         parts = self.ranks if is_per_gpu and link.link_scope == "node" else 1
         speeds = link.read_gb_s, link.write_gb_s, link.random_read_gb_s or link.read_gb_s
         read, write, random = ((speed or 0) * GB * (1 - link.derating) / parts for speed in speeds)
-        sharing = self.sharing_nodes(link.link_scope) * self.ranks // parts
+        sharing = self._sharing_starts(link.link_scope) * self.ranks // parts
         return LinkParams(read, write, random, link.transfer_bytes, link.latency_s, sharing, link.loaded_ranges_s)
 
     def _scale(self, bytes_factor: float) -> Scale:
@@ -142,6 +167,12 @@ class NodeGroup:
 
     def sharing_nodes(self, scope: str) -> int:
         return {"node": 1, "rack": min(self.system.rack_nodes, self.nodes), "fleet": self.nodes}[scope]
+
+    def _sharing_starts(self, scope: str) -> int:
+        """Of the replay's nodes, which are one for each start."""
+        if self.schedule is None:
+            return self.sharing_nodes(scope)
+        return {"node": 1, "rack": self.schedule.rack_starts, "fleet": self._starts}[scope]
 
     def _resolve(self, config: TierConfig, size: str | int, less_bytes: int = 0) -> tuple[Capacity, int]:
         """A size as the user would name it, and the same in the replay's unit."""
@@ -236,7 +267,7 @@ class NodeGroup:
             capacity=0,
             route=tuple(map(self._link_number, dict.fromkeys((config.name, *hardware.via)))),
             write=WRITES.index(write) if first else WRITE_BACK,
-            sharing_ranks=sharing * self.ranks // caches,
+            sharing_ranks=self._sharing_starts(hardware.scope) * self.ranks // caches,
             bytes_factor=self._bytes_factor(config),
             is_complete=config.backing,
             router_credit=hardware.router_credit,

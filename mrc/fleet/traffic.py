@@ -45,7 +45,7 @@ def _describe_tier(run: SimulationRun, position: int) -> TierRow:
     tier, hits, traffic = run.layout.tiers[position], run.tier_hits[position], tier_traffic(run, position)
     hardware, counters, daily = tier.hardware, run.outcome.tiers[tier.parts], None
     if hardware.rated_drive_writes_per_day and tier.rented_bytes and run.duration_s:
-        daily = traffic.written_bytes / tier.total_bytes * 86400 / run.duration_s
+        daily = traffic.written_bytes / run.rented_bytes(position) * 86400 / run.duration_s
     worn_years = ratio(hardware.rated_years * (hardware.rated_drive_writes_per_day or 0), daily)
     return {
         **tier.describe(),
@@ -85,7 +85,9 @@ def link_use(run: SimulationRun, link: int) -> tuple[float | None, float | None]
         return None, None
     streamed_bytes = link_traffic(run, link).read_bytes - round(reads["bytes"].sum())
     streamed_s = streamed_bytes / run.layout.params.links[link].read_bytes_per_s
-    mean = float(max(reads["busy_s"].mean() + streamed_s / len(reads), writes["busy_s"].mean()) / duration_s)
+    reading, writing = run.mean_lanes(link)
+    read_s = reads["busy_s"].sum() / reading + streamed_s / reading
+    mean = float(max(read_s, writes["busy_s"].sum() / writing) / duration_s)
     peak = float(max(reads["peak_busy_s"].max(), writes["peak_busy_s"].max()) / run.outcome.links.window_s)
     return mean, min(1.0, max(mean, peak))
 

@@ -21,6 +21,7 @@ def prefill_weight(layout: Layout) -> float:
 
 
 def paid_nodes(layout: Layout) -> float:
+    """Under a schedule, the most in any hour."""
     return layout.nodes + layout.system.prefill_nodes * prefill_weight(layout)
 
 

@@ -71,6 +71,17 @@ def logged_whole(least: int, most: int) -> Kind:
     return kind._replace(read=read)
 
 
+def wholes(least: int, most: int) -> Kind:
+    """Between commas. An empty item is refused, since it would shift those after it."""
+    kind = whole(least, most)
+
+    def read(value: Any, name: str) -> tuple[int, ...]:
+        items = [part for item in _items(value) for part in str(item).split(",")] or [""]
+        return tuple(kind.read(item, f"each item of {name}") for item in items)
+
+    return Kind(read, "N,N,...", f"each {kind.limits}", repeats=True, is_plain_list=True)
+
+
 def number(least: float, most: float, metavar: str = "X") -> Kind:
     return _ranged(float, "a number", least, most, metavar)
 

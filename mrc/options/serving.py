@@ -2,8 +2,21 @@
 
 from typing import Literal, get_args
 
+from mrc.errors import MrcError
 from mrc.options.counting import CountingOptions, ForwardPassOptions, TtlOption
-from mrc.options.kinds import SWITCH, duration, listed, logged_whole, number, one_of, repeated, share, text, whole
+from mrc.options.kinds import (
+    SWITCH,
+    duration,
+    listed,
+    logged_whole,
+    number,
+    one_of,
+    repeated,
+    share,
+    text,
+    whole,
+    wholes,
+)
 from mrc.options.reading import ReadingOptions
 from mrc.options.structs import ListOption, Option, Options, option
 
@@ -15,6 +28,8 @@ Write = Literal["write-back", "write-through", "selective"]
 WRITES: tuple[str, ...] = get_args(Write)
 ARRIVALS = ("logged", "think", "closed")
 MOST_NODES = 60_000
+#: Each number of nodes, and the option that gives it by hour. Where both are given, it is the largest of those.
+SCHEDULES = {"nodes": "nodes_by_hour", "prefill_nodes": "prefill_nodes_by_hour"}
 COUNT = whole(1, MOST_NODES)
 KV_TOKENS = logged_whole(1, 10**12)
 DELAY = duration(allow_zero=True, most_s=10_000 * 86400)
@@ -123,10 +138,32 @@ class WriteOption(Options):
     )
 
 
-class SystemSettings(NodeOptions, RoutingOptions, PrefillOptions, WriteOption, TtlOption):
+class ScheduleOptions(Options):
+    section = "Fleet"
+
+    nodes_by_hour: ListOption[int] = option(
+        wholes(1, MOST_NODES), "In place of --nodes: those of each hour. The last number holds on.", default=()
+    )
+    prefill_nodes_by_hour: ListOption[int] = option(
+        wholes(1, MOST_NODES), "The same in place of --prefill-nodes.", default=()
+    )
+    startup_s: Option[float] = option(
+        DELAY, "How long a node is paid for before it serves.", alias="startup", default=0.0
+    )
+
+
+class SystemSettings(NodeOptions, RoutingOptions, PrefillOptions, ScheduleOptions, WriteOption, TtlOption):
     section = "Fleet"
 
     policy: Option[str] = option(text(), "The policy of every tier.", default="lru")
+
+    def check(self) -> None:
+        super().check()
+        for key, by_hour in SCHEDULES.items():
+            nodes, counts = getattr(self, key), getattr(self, by_hour)
+            if counts and key in self.given and nodes != max(counts):
+                flag, other = self.declared[key].flag, self.declared[by_hour].flag
+                raise MrcError(f"{flag} is {nodes:,}, while {other} goes up to {max(counts):,}. Give one of them.")
 
 
 class SystemOption(Options):

@@ -77,8 +77,8 @@ class TierUsage(NamedTuple):
 class LinkUsage(NamedTuple):
     link: Link
     traffic: Traffic
-    #: How many of them are rented by the hour. One cache, priced apart from any fleet, rents none.
-    rented: int = 0
+    #: How many of them are rented by the hour, on average. One cache, priced apart from any fleet, rents none.
+    rented: float = 0
 
 
 @dataclass(frozen=True)

@@ -45,13 +45,21 @@ def describe(result: SimulationResult) -> Page:
     )
 
 
+def _fewest(group: Row) -> str:
+    """What stands before the most nodes that a schedule has."""
+    by_hour = group.get("nodes_by_hour") or [0]
+    return f"by the hour, {min(by_hour):,} to " * (min(by_hour) < max(by_hour))
+
+
 def _describe_fleet(result: SimulationResult) -> str:
     nodes, tiers = result.nodes, [" ".join(filter(None, (tier["size"], tier["name"]))) for tier in result["tiers"]]
     prefill, ranks = result.assumptions["prefill"], result.assumptions["attention_dp"]
-    text = counted(nodes, "node") + f" of {ranks} attention ranks" * (ranks > 1)
+    text = _fewest(result.assumptions) + counted(nodes, "node") + f" of {ranks} attention ranks" * (ranks > 1)
     text += f" behind a {result.assumptions['router']} router" * (nodes * ranks > 1)
     if prefill:
-        text += f" to decode, and {prefill['nodes']:,} of {counted(prefill['gpus'], 'GPU')} to prefill"
+        text += (
+            f" to decode, and {_fewest(prefill)}{prefill['nodes']:,} of {counted(prefill['gpus'], 'GPU')} to prefill"
+        )
     return f"{text}, with {listed(tiers)}"
 
 

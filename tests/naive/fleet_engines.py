@@ -11,6 +11,9 @@ from tests.naive.checkpoints import resumed_blocks
 from tests.naive.fleet_routers import ROUTERS
 from tests.naive.fleet_tiers import Tiers
 
+#: Under a schedule, a node's number is its place in the fleet times this, plus the hour in which it started.
+MOST_HOURS = 1000
+
 
 @dataclass(eq=False)
 class Request:
@@ -229,7 +232,7 @@ class Rank:
             computed = keys if is_complete else keys[: sequence.done // self.block_tokens]
             self.tiers.publish(self.number, computed)
             self.place(now_s, keys, computed, sequence.reply)
-        sequence.state = "gone"
+        sequence.state, self.pool.left_s[self.node] = "gone", now_s
 
     def iteration_s(self, node_decoding, node_tokens):
         pairs = sum(tokens * (sequence.done + tokens / 2) for sequence, tokens in self.chunks.items())
@@ -266,14 +269,35 @@ class Rank:
 class Pool:
     """The nodes of one role: "both", "prefill" or "decode"."""
 
-    def __init__(self, fleet, params, role):
+    def __init__(self, fleet, params, role, nodes_by_hour):
         self.fleet, self.params, self.role = fleet, params, role
         self.options, self.timing, self.gain = params.scheduling, params.timing, params.scheduling.tokens_per_iteration
         self.block_tokens, self.state_blocks, self.reached = fleet.block_tokens, fleet.state_blocks, fleet.reached
         self.tiers = Tiers(params, self.block_tokens, self.reached)
-        self.ranks = [Rank(self, number) for number in range(params.nodes * params.attention_ranks)]
+        #: The ranks that get requests, and by node those of all that ever started.
+        self.ranks, self.nodes, self.nodes_by_hour, self.hour = [], {}, nodes_by_hour, 0
+        for node in range(0 if nodes_by_hour else params.nodes):
+            self.start(node)
         self.router = ROUTERS[params.router.name](params, self.ranks, self.block_tokens, role, self.reached)
-        self.is_busy, self.iterations, self.busy_s = ([0] * params.nodes for _ in range(3))
+        self.is_busy, self.iterations, self.busy_s = Counter(), Counter(), Counter()
+        #: By node, when a request last left it.
+        self.left_s = Counter()
+
+    def start(self, node):
+        each = self.params.attention_ranks
+        self.nodes[node] = [Rank(self, node * each + place) for place in range(each)]
+        self.ranks += self.nodes[node]
+
+    def scale(self, now_s):
+        each, fleet = self.params.attention_ranks, self.fleet
+        while self.hour < len(self.nodes_by_hour) and self.hour * fleet.hour_s / fleet.load <= now_s:
+            nodes = self.nodes_by_hour[self.hour]
+            self.reached["drained"] += any(rank.in_flight for rank in self.ranks[nodes * each :])
+            del self.ranks[nodes * each :]
+            for place in range(len(self.ranks) // each, nodes):
+                self.reached["started again"] += any(node // MOST_HOURS == place for node in self.nodes)
+                self.start(place * MOST_HOURS + self.hour)
+            self.hour += 1
 
     def submit(self, request, now_s):
         sequence = Sequence(request, self)
@@ -296,7 +320,7 @@ class Pool:
 
     def iterate(self, node, now_s):
         """The ranks of a node end an iteration together, and the next lasts as long as the slowest needs."""
-        ranks = [rank for rank in self.ranks if rank.node == node]
+        ranks = self.nodes[node]
         for rank in ranks * self.is_busy[node]:
             rank.end_iteration(now_s)
         for rank in ranks:
@@ -318,13 +342,18 @@ class Pool:
 
 
 class Fleet:
-    """`state_blocks` gives the size of the windows and state of a request with so many tokens."""
+    """`state_blocks` gives the size of the windows and state of a request with so many tokens.
 
-    def __init__(self, params, steps, follows, thinks_s, block_tokens, state_blocks, load=1):
-        self.params, self.options, self.load = params, params.scheduling, load
+    `by_hour` has the numbers of nodes that requests reach first, and of any that only decode.
+    """
+
+    def __init__(
+        self, params, steps, follows, thinks_s, block_tokens, state_blocks, load=1, by_hour=((), ()), hour_s=0
+    ):
+        self.params, self.options, self.load, self.hour_s = params, params.scheduling, load, hour_s
         self.block_tokens, self.state_blocks, self.reached = block_tokens, state_blocks, Counter()
-        self.front = Pool(self, params, "prefill" if params.decode else "both")
-        self.back = Pool(self, params.decode, "decode") if params.decode else self.front
+        self.front = Pool(self, params, "prefill" if params.decode else "both", by_hour[0])
+        self.back = Pool(self, params.decode, "decode", by_hour[1]) if params.decode else self.front
         #: One at most for each request and node. Of those at one time, requests go first and nodes that prefill last.
         self.events, self.requests, conversations = {}, [], {}
         for number, (step, earlier, think_s) in enumerate(zip(steps, follows, thinks_s, strict=True)):
@@ -340,6 +369,8 @@ class Fleet:
             self.begin_conversation(0, 0)
         while self.events:
             now_s, action = self.events.pop(min(self.events, key=lambda owner: (self.events[owner][0], owner)))
+            self.front.scale(now_s)
+            self.back.scale(now_s)
             action(now_s)
         return self
 
@@ -351,7 +382,10 @@ class Fleet:
             self.at(due_s, self.send, request)
             if request.follows and request.follows.status == "done":
                 earlier = request.follows.sequences[0]
-                earlier.rank.fetch_ahead(earlier, now_s)
+                if earlier.rank in self.front.ranks:
+                    earlier.rank.fetch_ahead(earlier, now_s)
+                else:
+                    self.reached["nowhere to fetch ahead to"] += 1
 
         lead_s = self.options.prefetch_lead_s
         self.at(max(now_s, due_s - lead_s), signal if lead_s else self.send, request)

@@ -3,6 +3,7 @@
 A rank offers `in_flight`, `waiting`, `kv_use()`, `leading(keys)` and `backlog_s(tier, now_s)`.
 """
 
+from collections import defaultdict
 from fractions import Fraction
 from itertools import takewhile
 
@@ -113,7 +114,7 @@ class LlmD(Router):
 
     def __init__(self, *given):
         super().__init__(*given)
-        self.index = {rank: {} for rank in self.ranks}
+        self.index = defaultdict(dict)
 
     def hashes(self, request):
         return request.prompt[: self.settings.estimate_tokens // self.block_tokens]
@@ -152,7 +153,7 @@ class Sglang(Router):
     def __init__(self, *given):
         super().__init__(*given)
         #: By key, the worker that made its node. No later one takes its place.
-        self.last_tenant, self.histories, self.sweeps = {}, {rank: {} for rank in self.ranks}, 0
+        self.last_tenant, self.histories, self.sweeps = {}, defaultdict(dict), 0
 
     def tenants(self, key):
         return [rank for rank in self.ranks if key in self.histories[rank]]

@@ -17,6 +17,7 @@ from mrc.fleet.loop.params import CAPACITY, SELECTIVE, FleetParams
 from mrc.fleet.loop.run_cache import KeysOfRuns, LruRuns, Moves, apply_moves
 from mrc.fleet.loop.run_expiry import RunExpiry
 from mrc.fleet.loop.runs import RunList, RunTables
+from mrc.fleet.loop.schedule import LiveRanks, Schedule
 from mrc.fleet.loop.stack import Stack
 from mrc.fleet.loop.steps import Steps
 from mrc.jit.arrays import Array
@@ -65,6 +66,8 @@ class Caches:
         """A `placement` is each step's rank, for policies that need to know it beforehand."""
         self._params, self._workload, self._steps, self._placement = params, workload, steps, placement
         self._is_prefix = is_prefix = isinstance(workload, PrefixWorkload)
+        self._schedule = params.schedule or Schedule.fixed(params.nodes)
+        self.live = LiveRanks.of(self._schedule, params.attention_ranks)
         links = Links.of(params, min(_PEAK_WINDOW_S, float(steps.time_us[-1]) / 1e7) or _PEAK_WINDOW_S)
         block_s = params.timing.marginal_s(Setup(workload, 1).block_tokens, 0, 0) * params.attention_ranks
         self.stack = stack = Stack.of(params, links, float(block_s) if is_prefix else None, timed=timed)
@@ -113,7 +116,8 @@ class Caches:
         tables = RunTables.empty(self._tables, steps.chain_count, self._most_runs)
         lengths = blocks.lookup_blocks.astype(np.int64), blocks.stored_blocks.astype(np.int64)
         lists = RunList.empty(self._most_runs), RunList.empty(self._most_runs)
-        finder = KvFinder(self.stack, steps, *lengths, self._chains, tables, self._presence, self._buffers.keys, *lists)
+        held = self._chains, tables, self._presence, self._buffers.keys
+        finder = KvFinder(self.stack, steps, *lengths, *held, *lists, self.live.is_live)
         holders, aside_blocks = Holders.empty(steps, params.ranks), np.zeros(params.ranks, np.int64)
         lru = LruRuns(tables, self._moves, RunExpiry(tables, holders, self.stack.has_ttl))
         return KvTiers(finder, lru, self._calls.table, holders, self._pins, aside_blocks, params.block_bytes)
@@ -164,6 +168,8 @@ class Caches:
         has_pins = not policy.is_engine and (self._workload.largest_step > 1 or self._is_prefix)
         has_running = number < params.gpu_tiers and len(self._pins) > 0
         self.stack.tiers[number]["renews"] = policy.is_plain_lru or (policy.is_engine and has_running)
+        starts_s = np.repeat(self._schedule.starts_s, params.attention_ranks)[:: tier.sharing_ranks]
+        is_warmed = starts_s <= self._steps.time_us[self._workload.first_scored] / 1e6
         for index in range(count):
             if by_cache:
                 setup = replace(setup, served_steps=by_cache[index])
@@ -180,7 +186,7 @@ class Caches:
             keys = KeyCache(store, ttl_us, policy.is_engine)
             of_runs = KeysOfRuns(keys, self._moves, self._steps, self.stack.tiers[number : number + 1])
             interruptible(partial(self._calls.add, of_runs if self._is_prefix else keys))
-            if preloaded is not None:
+            if preloaded is not None and is_warmed[index]:
                 self._preload(store, *preloaded)
 
     def _preload(self, store: Store, keys: Array, sizes: Array) -> None:

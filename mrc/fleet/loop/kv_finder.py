@@ -40,6 +40,8 @@ class KvFinder(NamedTuple):
     step: RunList
     #: The same as `survey` found it, with the nearest tier for a value.
     found: RunList
+    #: By rank. One that has been taken away lends nothing to others.
+    is_live: Array
 
     def open(self, step: int, blocks: int, checkpoint_blocks: int, ready_depth: int) -> None:
         """Make the first blocks of a request, and the first of its checkpoints, the step at hand."""
@@ -122,7 +124,7 @@ class KvFinder(NamedTuple):
     def _is_elsewhere(self, rank: int, chain: int, key: int, stop: int, above: int) -> tuple[bool, int]:
         """Whether the last rank to use the key holds it, out of this one's reach, in a tier above that one."""
         other, stop = self.tables.at(LAST_RANKS, chain, key, stop)
-        for tier in range(above if other else 0):
+        for tier in range(above if other and self.is_live[other - 1] else 0):
             if self.stack.cache_number(tier, other - 1) != self.stack.cache_number(tier, rank):
                 presence, stop = self.presence_at(tier, other - 1, chain, key, stop)
                 if ABSENT < presence < PENDING:

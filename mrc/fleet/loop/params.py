@@ -1,6 +1,6 @@
 """A fleet in the replay's own terms: counts, bytes and seconds, with no names from any catalog."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Annotated, Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta
 
 from mrc.catalog.entry import NotNegative, Share, Strict, Whole, WholeOrZero
+from mrc.fleet.loop.schedule import Schedule
 from mrc.jit import helper, struct
 from mrc.jit.arrays import Array
 from mrc.options.serving import SchedulerOptions
@@ -112,6 +113,7 @@ class RouterParams(Strict, frozen=True):
 
 @dataclass(frozen=True)
 class FleetParams:
+    #: With a `schedule`, its starts of nodes.
     nodes: int
     tiers: tuple[TierParams, ...]
     links: tuple[LinkParams, ...]
@@ -141,6 +143,12 @@ class FleetParams:
     transfer_token_bytes: float = 0.0
     #: Whether decode nodes are sent only the KV that they lack.
     decode_reuses_prefix: bool = True
+    #: None where all nodes run throughout.
+    schedule: Schedule | None = None
+
+    def at_load(self, load: float) -> "FleetParams":
+        decode = self.decode and self.decode.at_load(load)
+        return replace(self, schedule=self.schedule and self.schedule.at_load(load), decode=decode)
 
     @property
     def ranks(self) -> int:

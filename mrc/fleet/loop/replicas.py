@@ -30,21 +30,23 @@ class Replicas(NamedTuple):
     first_timer: int
 
     def focus(self, is_scored: bool, now_s: float) -> None:
-        """Set the caches' clock, and whether what follows is counted."""
+        """Set the clock of the caches and of the schedule, and whether what follows is counted."""
+        self.router.live.update(now_s)
         stack = self.tiers.finder.stack
         stack.orders[0]["now_us"] = as_int(min(now_s, LATEST_S) * 1e6 + 0.5)
         stack.links.state[0]["is_counting"] = is_scored
 
     def route(self, number: int, now_s: float) -> int:
-        for rank in range(len(self.router.loads) * self.tiers.finder.stack.has_ttl):
-            self.tidy(rank, number, now_s)
+        for place in range(self.router.live.count() * self.tiers.finder.stack.has_ttl):
+            self.tidy(self.router.live.by_place[place], number, now_s)
         blocks, tokens = self.prompts.open(number), self.prompts.prompts[number]["input_tokens"]
         return self.router.route(self.tiers.finder, number, blocks, tokens, now_s)
 
     def submit(self, number: int, now_s: float) -> int:
         """Queue the request on the rank that the router picks. Returns that rank's node."""
         scheduler, sequence, engine = self.scheduler, self.scheduler.sequences[number], self.scheduler.engine[0]
-        for rank in range(len(scheduler.ranks) * (self.router.settings[0]["rule"] == LLM_D)):
+        for place in range(self.router.live.count() * (self.router.settings[0]["rule"] == LLM_D)):
+            rank = self.router.live.by_place[place]
             load, metrics = scheduler.ranks[rank], self.router.loads[rank]
             free_tokens = scheduler.free_tokens(rank) - self.iterations.grown_tokens(rank, now_s)
             metrics["waiting"], metrics["kv_use"] = load["waiting"], 1 - free_tokens / engine["capacity_tokens"]
@@ -171,6 +173,8 @@ class Replicas(NamedTuple):
     def fetch_ahead(self, number: int, now_s: float) -> None:
         """Bring what the tiers have of a request that has ended, checkpoints included, back to its rank's top tier."""
         finder, rank = self.tiers.finder, self.scheduler.sequences[number]["rank"]
+        if not finder.is_live[rank]:
+            return
         stored_blocks = finder.stored_blocks[number]
         self.tidy(rank, number, now_s)
         finder.open(number, stored_blocks, ALL_BLOCKS, ALL_BLOCKS)

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from mrc.fleet.loop.holders import Holders
 from mrc.fleet.loop.params import DECODES, PREFILLS, ROUTERS, FleetParams, as_record
 from mrc.fleet.loop.runs import RunTables
+from mrc.fleet.loop.schedule import LiveRanks
 from mrc.fleet.loop.stack import Stack
 from mrc.fleet.loop.steps import Steps
 from mrc.jit import struct
@@ -36,11 +37,14 @@ class Router(NamedTuple):
     #: One record: the fields of `RouterParams`, and those added in `of`.
     settings: Array
     steps: Steps
+    live: LiveRanks
     loads: Array
     bookings: Array
     #: Per step, or one for all: its conversation, and its rank where that is known beforehand.
     conversations: Array
     placement: Array
+    #: Per step, for `prefix-hash`: the hash of its head, or 0 for none.
+    hashes: Array
     #: Per conversation, 1 + its rank.
     homes: Array
     #: Per tier, and then 0 for none: what a block there is worth.
@@ -57,17 +61,17 @@ class Router(NamedTuple):
         workload: Workload,
         steps: Steps,
         stack: Stack,
+        live: LiveRanks,
         placement: Array | None,
         most_runs: int,
     ) -> Self:
         router, ranks, rule = params.router, params.ranks, list(ROUTERS).index(params.router.name)
         block_tokens = workload.steps.block_tokens if isinstance(workload, PrefixWorkload) else 1
-        if rule == PREFIX_HASH and placement is None:
-            placement = _hashed_ranks(workload, max(1, router.hash_tokens // block_tokens), ranks)
         if placement is not None or ranks == 1:
             rule = ROUND_ROBIN if placement is None else RECORDED
         elif rule == TOPOLOGY_AWARE and params.role == DECODES:
             rule = LEAST_LOADED
+        hash_blocks = max(1, router.hash_tokens // block_tokens)
         estimates = rule == LLM_D and router.estimate_tokens > 0
         keeps_history = rule == CACHE_AWARE or estimates
         shares_blocks = rule == KV_AWARE and params.role not in (PREFILLS, DECODES)
@@ -75,7 +79,7 @@ class Router(NamedTuple):
             "rule": rule,
             "role": params.role,
             "turn": 0,
-            "nodes": params.nodes,
+            "attention_ranks": params.attention_ranks,
             "draws": params.seed << 40 & (2**62 - 1),
             "next_sweep_s": _SWEEP_S,
             "block_tokens": block_tokens,
@@ -98,10 +102,12 @@ class Router(NamedTuple):
         return cls(
             as_record(settings),
             steps,
+            live,
             np.zeros(ranks, _LOAD),
             np.zeros(len(steps.time_us), _BOOKING),
             conversations,
             np.full(1, -1, np.int32) if placement is None else placement.astype(np.int32),
+            _hashes(workload, hash_blocks) if rule == PREFIX_HASH else np.zeros(1, np.uint64),
             np.zeros(int(conversations.max()) + 1, np.int32),
             np.append(credits, 0.0),
             Holders.empty(steps, ranks * shares_blocks),
@@ -110,15 +116,17 @@ class Router(NamedTuple):
 
     def route(self, caches: Any, step: int, blocks: int, tokens: int, now_s: float) -> int:
         """Choose a rank for a prompt of so many full blocks and tokens, which `caches` has open, and book it there."""
-        settings, ranks = self.settings[0], len(self.loads)
+        settings, live = self.settings[0], self.live
         rule, conversation = settings["rule"], fact(self.conversations, step)
         rank, credit, remembered = self._in_turn(settings["turn"]), 0.0, min(blocks, settings["remembered_blocks"])
         matched = self._match(step, remembered, now_s) if settings["remembered_blocks"] else 0
         if rule == RECORDED:
             rank = rank if fact(self.placement, step) < 0 else fact(self.placement, step)
         elif rule == RANDOM:
-            rank = as_int(mix(settings["draws"] + settings["turn"]) % np.uint64(ranks))
-        elif rule == STICKY and self.homes[conversation]:
+            rank = live.by_place[as_int(mix(settings["draws"] + settings["turn"]) % np.uint64(live.count()))]
+        elif rule == PREFIX_HASH:
+            rank = self._hashed(self.hashes[step]) if self.hashes[step] else rank
+        elif rule == STICKY and self.homes[conversation] and live.is_live[self.homes[conversation] - 1]:
             rank = as_int(self.homes[conversation]) - 1
         elif rule == CACHE_AWARE:
             rank = self._owner_or_least_loaded(step, matched, tokens)
@@ -140,9 +148,16 @@ class Router(NamedTuple):
 
     def _in_turn(self, turn: int) -> int:
         """Each node's first rank, then each one's second, and so on."""
-        nodes = self.settings[0]["nodes"]
-        node_ranks = len(self.loads) // nodes
-        return as_int(turn % nodes * node_ranks + turn // nodes % node_ranks)
+        node_ranks = self.settings[0]["attention_ranks"]
+        nodes = self.live.count() // node_ranks
+        return as_int(self.live.by_place[turn % nodes * node_ranks + turn // nodes % node_ranks])
+
+    def _hashed(self, word: Any) -> int:
+        """A hash that falls on an empty place is drawn again, so only prefixes of nodes that come or go are moved."""
+        places = np.uint64(len(self.live.by_place))
+        while as_int(word % places) >= self.live.count():
+            word = mix(word)
+        return as_int(self.live.by_place[as_int(word % places)])
 
     def end_prefill(self, step: int) -> None:
         booking = self.bookings[step]
@@ -161,11 +176,11 @@ class Router(NamedTuple):
 
     def _cheapest(self, caches: Any, step: int, blocks: int, tokens: int, now_s: float) -> tuple[int, float]:
         """The rank, and the credit for the blocks that it has."""
-        settings, ranks = self.settings[0], len(self.loads)
+        settings, ranks = self.settings[0], self.live.count()
         rule, best, best_credit, lowest, fewest = settings["rule"], 0, 0.0, np.inf, 0
         longest_queue, shortest_queue = 0, 2**62
-        for rank in range(ranks * (rule == LLM_D)):
-            waiting = self.loads[rank]["waiting"]
+        for place in range(ranks * (rule == LLM_D)):
+            waiting = self.loads[self.live.by_place[place]]["waiting"]
             longest_queue, shortest_queue = max(longest_queue, waiting), min(shortest_queue, waiting)
         for offset in range(ranks):
             rank = self._in_turn(settings["turn"] + offset)
@@ -193,7 +208,8 @@ class Router(NamedTuple):
         settings, steps, most = self.settings[0], self.steps, 0
         sweeps = settings["rule"] == LLM_D or now_s >= settings["next_sweep_s"]
         settings["next_sweep_s"] = (now_s // _SWEEP_S + 1) * _SWEEP_S
-        for rank in range(len(self.loads)):
+        for place in range(self.live.count()):
+            rank = self.live.by_place[place]
             if sweeps:
                 self.history.trim(rank, settings["history_blocks"])
             matched, value = 0, 1
@@ -208,21 +224,22 @@ class Router(NamedTuple):
 
     def _owner_or_least_loaded(self, step: int, matched: int, tokens: int) -> int:
         """The first rank to get the last matched block, or else the lowest that has it. Ties go to the lowest."""
-        settings, loads, steps = self.settings[0], self.loads, self.steps
-        least, most_requests, owner = 0, 0, 0
-        for rank in range(len(loads) - 1, -1, -1):
-            least = rank if rank == len(loads) - 1 or loads[rank]["requests"] <= loads[least]["requests"] else least
+        settings, loads, steps, live = self.settings[0], self.loads, self.steps, self.live
+        least, most_requests, owner = live.by_place[live.count() - 1], 0, 0
+        for place in range(live.count() - 1, -1, -1):
+            rank = live.by_place[place]
+            least = rank if loads[rank]["requests"] <= loads[least]["requests"] else least
             owner = rank if loads[rank]["matched"] == matched else owner
             most_requests = max(most_requests, loads[rank]["requests"])
         fewest = loads[least]["requests"]
         is_uneven = most_requests - fewest > settings["load_gap"] and most_requests > settings["load_ratio"] * fewest
         if is_uneven or min(tokens, matched * settings["block_tokens"]) <= settings["match_share"] * tokens:
-            return least
+            return as_int(least)
         span, key = steps.offsets[step], matched - 1
         while key >= steps.span_keys(span):
             span, key = span + 1, key - steps.span_keys(span)
         first = self.history.at(len(loads), as_int(steps.chains[span]), key, key + 1)[0] - 1
-        return first if loads[first]["matched"] == matched else owner
+        return first if live.is_live[first] and loads[first]["matched"] == matched else owner
 
     def _remember(self, rank: int, step: int, blocks: int, matched: int) -> None:
         """Deepest first, so that tails are forgotten before heads."""
@@ -238,8 +255,8 @@ class Router(NamedTuple):
             self.history.assign(len(self.loads), chain, max(0, matched - depth), stop, rank + 1, rank + 1)
 
 
-def _hashed_ranks(workload: Workload, hash_blocks: int, ranks: int) -> Array:
-    """By the identity of each step's last hashed key. -1 for a step without any."""
+def _hashes(workload: Workload, hash_blocks: int) -> Array:
+    """Of the identity of each step's last hashed key. 0 for a step without any."""
     if isinstance(workload, PrefixWorkload):
         depths = np.minimum(workload.blocks.lookup_blocks, hash_blocks) - 1
         identities = _block_makers(workload, depths) << 32 | depths
@@ -248,7 +265,7 @@ def _hashed_ranks(workload: Workload, hash_blocks: int, ranks: int) -> Array:
         lasts = slice(None) if offsets is None else np.minimum(offsets[:-1] + hash_blocks, offsets[1:]) - 1
         identities, depths = workload.facts.identities[workload.steps.keys[lasts]], np.zeros(1)
     hashes = mix((identities & (2**63 - 1)).astype(np.uint64))
-    return np.where(depths < 0, -1, (hashes % np.uint64(ranks)).astype(np.int64))
+    return np.where(depths < 0, np.uint64(0), hashes)
 
 
 def _block_makers(workload: PrefixWorkload, depths: Array) -> Array:

@@ -91,6 +91,7 @@ def replay_fleet(
     time_us = np.arange(len(workload.steps)) * UNTIMED_STEP_US if workload.time_us is None else workload.time_us
     steps = Steps.of(workload, np.rint(time_us / load).astype(np.int64))
     most_runs = RUNS_PER_SPAN * (len(steps.chains) + 1)
+    params = params.at_load(load)
     while True:
         with ExitStack() as faults, suppress(OutOfRunsError):
             replay = _Replay(params, workload, steps, placement, is_foreseen, most_runs, timed)
@@ -123,7 +124,11 @@ class _Replay:
     ) -> None:
         self._params, self._steps, self._most_runs, self._timed = params, steps, most_runs, timed
         self._caches = [Caches(params, workload, steps, placement if is_foreseen else None, most_runs, timed=timed)]
-        self._router = Router.of(params, workload, steps, self._caches[0].stack, placement, most_runs)
+        self._router = self._new_router(params, workload, placement)
+
+    def _new_router(self, params: FleetParams, workload: Workload, placement: Array | None) -> Router:
+        caches = self._caches[-1]
+        return Router.of(params, workload, self._steps, caches.stack, caches.live, placement, self._most_runs)
 
     def objects(self, workload: ObjectWorkload) -> FleetOutcome:
         accesses = ObjectLookups.of(self._params, workload, timed=self._timed)
@@ -138,7 +143,7 @@ class _Replay:
         front = back = self._replicas(params, workload, self._router, node_timers, first_timer)
         if decode:
             self._caches.append(Caches(decode, workload, steps, None, self._most_runs, timed=True))
-            router = Router.of(decode, workload, steps, self._caches[1].stack, decode.placement, self._most_runs)
+            router = self._new_router(decode, workload, decode.placement)
             back = self._replicas(decode, workload, router, node_timers, 0)
         front.tiers.finder.stack.orders["step"] = first_step
         logged_s = steps.time_us / 1e6 * (workload.time_us is not None)
