@@ -8,7 +8,7 @@ import numpy as np
 from mrc.fleet.costs import Ledger
 from mrc.fleet.rows import BillRow, Prices, Tokens
 from mrc.fleet.simulation import SimulationRun
-from mrc.fleet.work import paid_nodes, prefill_node_s
+from mrc.fleet.work import prefill_node_s
 from mrc.jit.arrays import Array
 from mrc.pricing.bill import Bill, LinkUsage, NodeTime, TierUsage, per_month
 from mrc.pricing.tiers import Traffic
@@ -80,7 +80,7 @@ def _usd_by_kind(run: SimulationRun, bill: Bill, tokens: Array) -> Array:
     # Each cost, and what it is shared by.
     costs = [(max(caches, 0.0), _CACHED), (weights, work_s)]
     if layout.prefill:
-        decoding = gpus * layout.nodes / paid_nodes(layout)
+        decoding = gpus * run.mean_nodes(layout.decode) / run.paid_nodes
         costs += [(decoding, _OUTPUT), (gpus - decoding + fabric, work_s * (1 - _OUTPUT))]
     else:
         costs += [(gpus, work_s)]

@@ -47,7 +47,7 @@ def describe(result: SimulationResult) -> Page:
 
 def _fewest(group: Row) -> str:
     """What stands before the most nodes that a schedule has."""
-    by_hour = group.get("nodes_by_hour") or [0]
+    by_hour: list[int] = group.get("nodes_by_hour") or [0]
     return f"by the hour, {min(by_hour):,} to " * (min(by_hour) < max(by_hour))
 
 

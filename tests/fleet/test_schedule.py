@@ -21,10 +21,10 @@ def twice(chats=2, hours=(0, 2)):
 
 
 def column(result, name):
-    return np.array([row[name] for row in result["requests"]])
+    return result.requests[name].to_numpy()
 
 
-@pytest.mark.parametrize("tiers", [[], ["dram=1TiB", "nvme=4TiB"], ["peer"]])
+@pytest.mark.parametrize("tiers", [[], ["dram=1TiB", "nvme=4TiB"], ["peer-node"]])
 def test_a_node_that_is_started_again_is_cold(tiers):
     options = {"tier": tiers, "write": "write-through"} | BLOCK
     assert simulated(twice(), nodes=2, **options).hits == 2 * 4096
@@ -44,7 +44,7 @@ def test_what_nodes_share_stays_and_is_rented_throughout(pool):
 
 
 def test_a_policy_fills_only_the_nodes_that_ran_in_the_warm_up():
-    options = {"policy": "static", "warmup": 4, "kv_tokens": 20_000} | BLOCK
+    options = {"policy": "lru+warm", "warmup": 4, "kv_tokens": 20_000} | BLOCK
     with uncompiled():
         result = simulated(twice(hours=(0, 0.5, 1.5, 3)), nodes_by_hour="2,2,1,2", **options)
     assert column(result, "hit_tokens")[4:].tolist() == [4096, 4096, 4096, 0]
@@ -140,4 +140,4 @@ def test_a_schedule_that_cannot_be_followed_is_refused(options, message):
 
 def test_a_schedule_needs_times():
     with pytest.raises(MrcError, match="--nodes-by-hour needs times"):
-        simulated(unshared([0, 0], 1024), nodes_by_hour="1,2")
+        simulated(unshared([0, 0], 1024).drop_columns("time_s"), nodes_by_hour="1,2")

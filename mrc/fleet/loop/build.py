@@ -116,8 +116,8 @@ class Caches:
         tables = RunTables.empty(self._tables, steps.chain_count, self._most_runs)
         lengths = blocks.lookup_blocks.astype(np.int64), blocks.stored_blocks.astype(np.int64)
         lists = RunList.empty(self._most_runs), RunList.empty(self._most_runs)
-        held = self._chains, tables, self._presence, self._buffers.keys
-        finder = KvFinder(self.stack, steps, *lengths, *held, *lists, self.live.is_live)
+        keys = self._presence, self._buffers.keys
+        finder = KvFinder(self.stack, steps, *lengths, self._chains, tables, *keys, *lists, self.live.is_live)
         holders, aside_blocks = Holders.empty(steps, params.ranks), np.zeros(params.ranks, np.int64)
         lru = LruRuns(tables, self._moves, RunExpiry(tables, holders, self.stack.has_ttl))
         return KvTiers(finder, lru, self._calls.table, holders, self._pins, aside_blocks, params.block_bytes)

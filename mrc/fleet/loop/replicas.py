@@ -37,7 +37,7 @@ class Replicas(NamedTuple):
         stack.links.state[0]["is_counting"] = is_scored
 
     def route(self, number: int, now_s: float) -> int:
-        for place in range(self.router.live.count() * self.tiers.finder.stack.has_ttl):
+        for place in range(self.router.live.ranks() * self.tiers.finder.stack.has_ttl):
             self.tidy(self.router.live.by_place[place], number, now_s)
         blocks, tokens = self.prompts.open(number), self.prompts.prompts[number]["input_tokens"]
         return self.router.route(self.tiers.finder, number, blocks, tokens, now_s)
@@ -45,7 +45,7 @@ class Replicas(NamedTuple):
     def submit(self, number: int, now_s: float) -> int:
         """Queue the request on the rank that the router picks. Returns that rank's node."""
         scheduler, sequence, engine = self.scheduler, self.scheduler.sequences[number], self.scheduler.engine[0]
-        for place in range(self.router.live.count() * (self.router.settings[0]["rule"] == LLM_D)):
+        for place in range(self.router.live.ranks() * (self.router.settings[0]["rule"] == LLM_D)):
             rank = self.router.live.by_place[place]
             load, metrics = scheduler.ranks[rank], self.router.loads[rank]
             free_tokens = scheduler.free_tokens(rank) - self.iterations.grown_tokens(rank, now_s)

@@ -123,7 +123,7 @@ class Router(NamedTuple):
         if rule == RECORDED:
             rank = rank if fact(self.placement, step) < 0 else fact(self.placement, step)
         elif rule == RANDOM:
-            rank = live.by_place[as_int(mix(settings["draws"] + settings["turn"]) % np.uint64(live.count()))]
+            rank = live.by_place[as_int(mix(settings["draws"] + settings["turn"]) % np.uint64(live.ranks()))]
         elif rule == PREFIX_HASH:
             rank = self._hashed(self.hashes[step]) if self.hashes[step] else rank
         elif rule == STICKY and self.homes[conversation] and live.is_live[self.homes[conversation] - 1]:
@@ -149,13 +149,13 @@ class Router(NamedTuple):
     def _in_turn(self, turn: int) -> int:
         """Each node's first rank, then each one's second, and so on."""
         node_ranks = self.settings[0]["attention_ranks"]
-        nodes = self.live.count() // node_ranks
+        nodes = self.live.ranks() // node_ranks
         return as_int(self.live.by_place[turn % nodes * node_ranks + turn // nodes % node_ranks])
 
     def _hashed(self, word: Any) -> int:
         """A hash that falls on an empty place is drawn again, so only prefixes of nodes that come or go are moved."""
         places = np.uint64(len(self.live.by_place))
-        while as_int(word % places) >= self.live.count():
+        while as_int(word % places) >= self.live.ranks():
             word = mix(word)
         return as_int(self.live.by_place[as_int(word % places)])
 
@@ -176,7 +176,7 @@ class Router(NamedTuple):
 
     def _cheapest(self, caches: Any, step: int, blocks: int, tokens: int, now_s: float) -> tuple[int, float]:
         """The rank, and the credit for the blocks that it has."""
-        settings, ranks = self.settings[0], self.live.count()
+        settings, ranks = self.settings[0], self.live.ranks()
         rule, best, best_credit, lowest, fewest = settings["rule"], 0, 0.0, np.inf, 0
         longest_queue, shortest_queue = 0, 2**62
         for place in range(ranks * (rule == LLM_D)):
@@ -208,7 +208,7 @@ class Router(NamedTuple):
         settings, steps, most = self.settings[0], self.steps, 0
         sweeps = settings["rule"] == LLM_D or now_s >= settings["next_sweep_s"]
         settings["next_sweep_s"] = (now_s // _SWEEP_S + 1) * _SWEEP_S
-        for place in range(self.live.count()):
+        for place in range(self.live.ranks()):
             rank = self.live.by_place[place]
             if sweeps:
                 self.history.trim(rank, settings["history_blocks"])
@@ -225,8 +225,8 @@ class Router(NamedTuple):
     def _owner_or_least_loaded(self, step: int, matched: int, tokens: int) -> int:
         """The first rank to get the last matched block, or else the lowest that has it. Ties go to the lowest."""
         settings, loads, steps, live = self.settings[0], self.loads, self.steps, self.live
-        least, most_requests, owner = live.by_place[live.count() - 1], 0, 0
-        for place in range(live.count() - 1, -1, -1):
+        least, most_requests, owner = live.by_place[live.ranks() - 1], 0, 0
+        for place in range(live.ranks() - 1, -1, -1):
             rank = live.by_place[place]
             least = rank if loads[rank]["requests"] <= loads[least]["requests"] else least
             owner = rank if loads[rank]["matched"] == matched else owner

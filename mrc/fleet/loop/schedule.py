@@ -7,6 +7,7 @@ import numpy as np
 
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
+from mrc.jit.bits import as_int
 
 HOUR_S = 3600.0
 #: From `at_s` on so many ranks are live, and `rank` is or is not among them, at `place`.
@@ -60,7 +61,7 @@ class Schedule:
 class LiveRanks(NamedTuple):
     """Those that get new requests."""
 
-    #: The first `count()` are live, in rising order.
+    #: The first `ranks()` are live, in rising order.
     by_place: Array
     #: By rank.
     is_live: Array
@@ -82,8 +83,8 @@ class LiveRanks(NamedTuple):
         changes["live_ranks"], changes["at_s"][-1] = len(first) + np.cumsum(2 * changes["is_live"] - 1), np.inf
         return cls(by_place, starts_s == 0, changes, np.array([(len(first), 0, changes["at_s"][0])], _STATE))
 
-    def count(self) -> int:
-        return int(self.state[0]["live_ranks"])
+    def ranks(self) -> int:
+        return as_int(self.state[0]["live_ranks"])
 
     def update(self, now_s: float) -> None:
         state = self.state[0]
