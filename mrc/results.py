@@ -73,6 +73,17 @@ class Result:
     def changed(self, **fields: Any) -> Self:
         return type(self)(**self._fields | fields)
 
+    @classmethod
+    def of(cls, result: "Result", **fields: Any) -> Self:
+        """With the fields of `result`, and more or other ones."""
+        return cls(**result._fields | fields)
+
+    @classmethod
+    def from_dict(cls, document: Row) -> Self:
+        fields = dict(document)
+        warnings = map(ResultWarning, fields.pop("warning_codes"), fields["warnings"])
+        return cls(**fields | {"warnings": list(warnings)})
+
     def to_dict(self) -> dict[str, Any]:
         return self._document
 

@@ -11,21 +11,28 @@ from mrc.options.analysis import AnalysisOptions
 from mrc.options.commands import PlanOptions
 from mrc.options.counting import CountingOptions
 from mrc.options.serving import NodeOptions
-from mrc.planning.plan import Planner, plan_fleet
+from mrc.planning.models import FLEETS_SHOWN, ModelsReport, ModelsResult, plan_models
+from mrc.planning.plan import Planner
 from mrc.planning.result import PlanReport, PlanResult
 
 
 @command(PlanOptions)
 def plan(options: PlanOptions) -> PlanResult:
-    """Find the cheapest fleet that meets a target."""
+    """Find the cheapest fleet that meets a target, or one for each model of the log."""
     check_report(options)
-    result, planner = plan_fleet(options)
-    if options.html is not None:
-        from mrc.report.plan_html import as_html
+    result, plans = plan_models(options)
+    if options.html is None:
+        return result
+    from mrc.report import plan_html
+    from mrc.report import plan_models as several
 
-        result = _with_background(result, planner)
-        write_report(options.html, as_html(result, command_line("plan", options)))
-    return result
+    reports, made_by = [_with_background(*planned) for planned in plans[:FLEETS_SHOWN]], command_line("plan", options)
+    if not isinstance(result, ModelsResult):
+        write_report(options.html, plan_html.as_html(reports[0], made_by))
+        return reports[0]
+    write_report(options.html, several.as_html(result, [plan_html.as_html(report, "") for report in reports], made_by))
+    background = {name: value for name, value in reports[0].to_dict().items() if name not in result.to_dict()}
+    return ModelsReport.of(result, **background)
 
 
 def _with_background(result: PlanResult, planner: Planner) -> PlanReport:

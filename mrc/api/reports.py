@@ -20,6 +20,7 @@ def check_report(options: TraceCommand, *others: str | None) -> None:
         settings = [options.given[name] for name in _NAMING_FILES if name in options.given]
         policies = parse_policies(options.given.get("policy") or "lru")
         policy_files = [file for policy in policies for file in policy.user_files]
+        settings += [text.partition("=")[2] for text in getattr(options, "serve", ())]
         inputs = [*input_paths(options.trace), *settings, *policy_files]
         if len({check_output(path, inputs).resolve() for path in outputs}) < len(outputs):
             raise MrcError(f"two of the outputs {', '.join(outputs)} are the same file. Give each a name of its own.")

@@ -45,13 +45,17 @@ class Catalog:
             self._found[str(name)] = self._find_model(Path(name), str(name), may_download)
         return self._found[str(name)]
 
+    def listed_model(self, name: str) -> Model | None:
+        """The entry that a name stands for, in any letter case and with any publisher. No file is read."""
+        plain = re.sub(r"^meta-|(-(instruct|chat|it|hf|v0\.1|\d{4}))+$", "", Path(name).name.lower())
+        # A quantized checkpoint is listed with its publisher, since another's of the same name may differ.
+        unprefixed = (model for model in self.models.values() if model.short_name == name.lower())
+        return self.models.get(name.lower()) or self.models.get(plain) or next(unprefixed, None)
+
     def _find_model(self, path: Path, text: str, may_download: bool) -> Model:
         if path.suffix.lower() == ".json" or (path / "config.json").is_file():
             return read_config(path / "config.json" if path.is_dir() else path)
-        plain = re.sub(r"^meta-|(-(instruct|chat|it|hf|v0\.1|\d{4}))+$", "", path.name.lower())
-        # A quantized checkpoint is listed with its publisher, since another's of the same name may differ.
-        unprefixed = (model for model in self.models.values() if model.short_name == text.lower())
-        if found := self.models.get(text.lower()) or self.models.get(plain) or next(unprefixed, None):
+        if found := self.listed_model(text):
             return found
         hint = "Or give the path of a config.json."
         if HUB_NAME.fullmatch(text) and not path.exists():

@@ -16,16 +16,17 @@ from mrc.progress import on_terminal
 def plan(options: dict[str, Any], as_json: bool) -> None:
     """Find the cheapest fleet that meets a target.
 
-    It exits 1 if none does.
+    A log with several models gets a fleet for each, unless you name a model. It exits 1 if a target is not met.
 
     \b
     mrc plan trace.parquet --ttft-p99 8s --html plan.html
     mrc plan trace.parquet --ttft-p99 2s --current fleet.toml --vary dram,nodes --purchase dram=9
     """
-    from mrc.report.plan import describe
+    from mrc.report import plan, plan_models
 
     with on_terminal():
         result = mrc.plan(**options)
+    describe = plan_models.describe if "models" in result.to_dict() else plan.describe
     print_result(result, describe, as_json=as_json, html=options.get("html"))
     if as_json and result["binds"]:
         click.echo(f"No fleet meets the target. {result['binds']['message']}", err=True)

@@ -34,7 +34,7 @@ class FleetSetup:
     def prepare(self, trace: Trace) -> "Simulator":
         """For the user's trace. One that is sampled from it may lose a rare class, and is not checked."""
         simulator = Simulator(self, trace, self.rules)
-        _check_classes(self.system, simulator.workload.trace)
+        check_classes(self.system, simulator.workload.trace)
         _check_replies(self.system, simulator.workload.trace)
         return simulator
 
@@ -86,8 +86,8 @@ def _check_replies(system: System, trace: Trace) -> None:
             raise MrcError(f"{trace.origin} has no output lengths, so a limit on TPOT cannot be judged.")
 
 
-def _check_classes(system: System, trace: Trace) -> None:
-    known = [name for name in trace.labels("class")[1] if name]
+def check_classes(system: System, trace: Trace) -> None:
+    known = list(trace.provenance.whole_log_classes or filter(None, trace.labels("class")[1]))
     # Presets pin weights by default, which does no harm to a trace without any.
     pinning = (tier for tier in system.tiers if tier.pinned_classes != ("weight",))
     named = {

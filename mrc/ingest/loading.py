@@ -189,6 +189,7 @@ class _Loading:
             format="+".join(dict.fromkeys(formats)),
             estimated=any(part.provenance.estimated for part in parts),
             warnings=tuple(dict.fromkeys([*inherited, *self.job.report.warnings()])),
+            whole_log_classes=trace.provenance.whole_log_classes,
         )
         return replace(trace, provenance=provenance)
 

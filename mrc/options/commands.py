@@ -73,11 +73,21 @@ class ProgressOption(Options):
     progress: Option[Any] = option(OBJECT, "Called with the work done and the total, None if unknown.", default=None)
 
 
+class OnlyModelOption(Options):
+    section = "Reading logs"
+
+    only_model: ListOption[str] = option(
+        repeated("NAMES")._replace(metavar="LOGGED"),
+        "Keep the requests of this logged model. It may have wildcards, and (none) is those that name none.",
+        default=(),
+    )
+
+
 class AnalyzeOptions(TraceCommand, AnalysisOptions, ProgressOption):
     pass
 
 
-class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions):
+class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions, OnlyModelOption):
     section = "Arrivals"
 
     tipping: Option[bool] = option(SWITCH, "Search for the load that saturates the fleet.", default=True)
@@ -114,7 +124,7 @@ class DiagnoseOptions(TraceCommand, FleetOptions):
     show_text: Option[bool] = option(SWITCH, "Quote the part of the prompts that breaks sharing.", default=False)
 
 
-class PlanOptions(TraceCommand, ServiceOptions, ProgressOption):
+class PlanOptions(TraceCommand, ServiceOptions, OnlyModelOption, ProgressOption):
     section = "Target and search"
     unlisted = (ForwardPassOptions,)
 
@@ -138,6 +148,9 @@ class PlanOptions(TraceCommand, ServiceOptions, ProgressOption):
     price: ListOption[str] = option(repeated("NAME=USD"), "A tier's rent per GB-month, such as dram=2.5.", default=())
     purchase: ListOption[str] = option(
         repeated("NAME=USD"), "The price per GB or GPU bought, such as dram=9,gpu=32000.", default=()
+    )
+    serve: ListOption[str] = option(
+        repeated("LOGGED=MODEL"), "What serves a logged model, such as 'claude-*=deepseek-v3'.", default=()
     )
     exhaustive: Option[bool] = option(SWITCH, "Replay every fleet that could be cheaper.", default=False)
     trust: Option[bool] = option(SWITCH, "Test the plan under growth, faults and other prices.", default=True)

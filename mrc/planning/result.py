@@ -1,7 +1,7 @@
 """What `mrc plan` returns."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from mrc.analysis.simulation.result import FleetResult
 from mrc.fleet.rows import TierRow
@@ -119,7 +119,3 @@ class PlanReport(PlanResult):
     analysis: Row
     explorer: Row | None
     findings: Table[Mapping[str, Any]]
-
-    @classmethod
-    def of(cls, plan: PlanResult, **background: Any) -> Self:
-        return cls(**plan._fields, **background)

@@ -76,6 +76,11 @@ class Rules(CountingOptions, TtlOption, HitRuleOption, ForwardPassOptions):
             raise MrcError(f"--phase {self.phase} leaves nothing to score: {trace.origin} has no such step{after}.")
         return workload, warnings
 
+    def schedule(self, trace: PrefixTrace) -> tuple[Array | None, int]:
+        """Each request's time in microseconds, if they take any time, and the first that is scored."""
+        time_us = self._times_us(trace, trace.numbers("time_s", np.float64))
+        return time_us, self._warmup_steps(len(trace), time_us)
+
     def describe(self, workload: Workload) -> dict[str, Any]:
         described: dict[str, Any] = {
             "order": "by time, ties in input order, into an empty cache",

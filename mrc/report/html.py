@@ -15,13 +15,25 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 SETTINGS = {"rules": "Counting rules", "assumptions": "Assumptions"}
 
 
-def render(result: Result, page: Page, figures: list[Figure], command: str, settings: Row | None = None) -> bytes:
-    """`settings` are (name, value) lines by title, in place of the result's rules and assumptions."""
+def render(
+    result: Result,
+    page: Page,
+    figures: list[Figure],
+    command: str,
+    settings: Row | None = None,
+    framed: Row | None = None,
+) -> bytes:
+    """`settings` are (name, value) lines by title, in place of the result's rules and assumptions.
+
+    `framed` are whole reports by title, to show within this one.
+    """
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mrc.report"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    settings = settings or {title: flatten(result[field]) for field, title in SETTINGS.items()}
+    if settings is None:
+        settings = {title: flatten(result[field]) for field, title in SETTINGS.items()}
     parts = {"page": page, "figures": figures, "settings": settings, "command": command, "csv_link": _csv_link}
+    parts["framed"] = framed or {}
     text = templates.get_template("page.html").render({"explorer": None} | result.to_dict() | parts)
     return text.encode(errors="backslashreplace")
 

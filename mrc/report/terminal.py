@@ -38,6 +38,9 @@ def print_page(page: Page) -> None:
     if page.bars:
         _print_bars(console, page.bars_title, page.bars)
     console.print(Text(f"\n{printable(page.basis)}", "dim"), soft_wrap=True)
+    for follower in page.followers:
+        console.print(Text(f"\n{printable(follower.title)}", "bold underline"), soft_wrap=True)
+        print_page(follower)
 
 
 def _draw(table: PageTable) -> Table:

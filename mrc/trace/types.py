@@ -26,6 +26,8 @@ class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
     estimated: bool = False
     #: Caveats that every result on this trace repeats.
     warnings: tuple[str, ...] = ()
+    #: Where the rows are one model's part of a log. A budget may name any of them.
+    whole_log_classes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "warnings", self.coded_warnings)

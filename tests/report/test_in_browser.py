@@ -63,6 +63,16 @@ def test_a_report_is_small_quiet_offline_and_fits_a_phone(browser, reports, name
     assert page.locator("pre").last.inner_text().startswith(f"mrc {name} TABLE")
 
 
+def test_the_plans_of_several_models_are_shown_whole(browser, trace, tmp_path):
+    STUDIES["plan"](trace.append_column("model", trace["tenant"]), path := tmp_path / "plan.html")
+    page, faults = opened(browser, path, width=375)
+    assert set(NAMES) <= set(page.locator("td").all_inner_texts())
+    assert [frame.locator("figure").count() > 0 for frame in page.frames[1:]] == [True, True]
+    page.wait_for_function("[...Array(frames.length).keys()].every(at => frames[at].innerHeight > 1600)")
+    for frame in page.frames:
+        assert frame.evaluate("document.documentElement.scrollWidth <= innerWidth") and faults == []
+
+
 def test_the_sliders_agree_with_the_library(browser, reports, trace):
     path, result = reports["plan"]
     page, faults = opened(browser, path)

@@ -6,6 +6,7 @@ from mrc.analysis.simulation.describe import describe_run, explore_sizes
 from mrc.analysis.simulation.result import SimulationResult
 from mrc.analysis.simulation.what_if import explain_observed
 from mrc.errors import MrcError
+from mrc.fleet.models import MixedLog, logged_models, matching, served_as_one
 from mrc.fleet.setup import FleetSetup
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import SimulateOptions
@@ -18,7 +19,13 @@ _UNTIMED = ResultWarning(
 
 def simulate_fleet(options: SimulateOptions) -> SimulationResult:
     setup, observed = FleetSetup(options), options.observed_hit_rate
-    simulator = setup.prepare(trace := load_if_it_fits(options.trace, setup.read))
+    trace = load_if_it_fits(options.trace, setup.read)
+    models = list(logged_models(trace))
+    if options.only_model:
+        log, models = MixedLog(trace, setup.rules), matching(options.only_model, models, "--only-model")
+        trace, changes = log.only(models)
+        setup = FleetSetup(options.changed(**changes))
+    simulator = setup.prepare(trace)
     if options.requests_out and trace.kind != "prefix":
         raise MrcError(f"--requests-out is for requests, and {trace.origin} is a trace of objects.")
     calibration, doubts = None, list[ResultWarning]()
@@ -32,6 +39,8 @@ def simulate_fleet(options: SimulateOptions) -> SimulationResult:
     timed = simulator.is_timed(untimed=options.untimed)
     run = simulator.run(setup.system, timed=timed, load=options.load_factor)
     warnings = simulator.warnings + doubts + [_UNTIMED] * (not timed and not options.untimed)
+    if trace.kind == "prefix" and not options.only_model:
+        warnings += served_as_one(models, run.layout.node.model.name, "--only-model keeps the requests of one.")
     if observed is None and simulator.workload.trace.has("cached_tokens"):
         logged = summary.compare_with_engine(simulator.workload, simulator.runner.reuse().seen_before)
         observed = logged["hit_ratio"] if logged else None
