@@ -234,7 +234,8 @@ def gpus_of(fleet: PlannedFleet) -> int:
 
 
 def _monthly_usd(row: ModelRow) -> float:
-    return (_headline_of(row["plan"])["usd_per_month"] or 0) if row["plan"] else -1
+    """To the cent, so that equal fleets tie."""
+    return round(_headline_of(row["plan"])["usd_per_month"] or 0, 2) if row["plan"] else -1
 
 
 def _binds_of(row: ModelRow) -> Row:

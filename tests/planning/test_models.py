@@ -144,6 +144,7 @@ def test_beyond_the_most_fleets_the_rarest_unknown_names_share_one(monkeypatch):
     result = planned(log_of("busy", "busy", "x", "y", "z", SMALL))
     assert set(fleets_of(result)) == {("busy",), ("x", "y", "z"), (SMALL,)}
     page = plan_models.describe(result)
+    assert [row["requests"] for row in result["models"]] == [18, 12, 6]
     assert "3 rarest share" in codes(result)["unknown-models"]
     assert (len(page.followers), len(page.tables[0].cells)) == (2, 3)
 
