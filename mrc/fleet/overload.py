@@ -9,7 +9,7 @@ from mrc.jit.arrays import Array
 
 #: A backlog counts once it is longer than both of these.
 OVERLOAD_WAIT_S, OVERLOAD_SERVICE_TIMES = 10.0, 20
-_FAILED_SHARE = 0.01
+FAILED_SHARE = 0.01
 
 
 class Times(NamedTuple):
@@ -61,7 +61,7 @@ def is_overloaded(times: Times, load: float, needed_s: Callable[[Array], float])
     A closed loop is judged only while new conversations still come. Turns that the log has by then count as work that
     has arrived, even if a slow fleet has held them back.
     """
-    if not len(times.end_s) or times.has_failed.mean() > _FAILED_SHARE:
+    if not len(times.end_s) or times.has_failed.mean() > FAILED_SHARE:
         return bool(times.has_failed.any())
     limit_s, span_s = times.limit_s, times.open_span_s
     if not times.is_open.all() and span_s * load <= limit_s:

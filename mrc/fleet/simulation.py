@@ -216,16 +216,21 @@ class SimulationRun:
         """`chosen` is among those not refused. Steps of objects are not batched, so their backlog is all queued."""
         if not isinstance(self.workload, PrefixWorkload):
             return 0.0
-        served, block_tokens = self.served.where(~self.is_refused).where(chosen), self.workload.steps.block_tokens
-        sides = filter(None, (self.params, self.params.decode))
-        return max(served.least_s(side, block_tokens) / self._live_share(side, chosen) for side in sides)
+        return self.least_s(np.flatnonzero(~self.is_refused)[chosen])
 
-    def _live_share(self, side: FleetParams, chosen: Array) -> float:
-        """Of the starts of nodes, on average while the chosen steps came."""
+    def least_s(self, rows: Array) -> float:
+        """The least time in which the fleet could serve those of the scored requests."""
+        assert isinstance(self.workload, PrefixWorkload)
+        served, block_tokens = self.served.where(rows), self.workload.steps.block_tokens
+        sides = filter(None, (self.params, self.params.decode))
+        return max(served.least_s(side, block_tokens) / self._live_share(side) for side in sides)
+
+    def _live_share(self, side: FleetParams) -> float:
+        """Of the starts of nodes, on average while work came that did not wait for the fleet."""
         if side.schedule is None:
             return 1.0
-        sent_s = self.outcome.arrivals_s[self.scored][~self.is_refused][chosen]
-        return side.schedule.at_load(self.load).mean_nodes(sent_s.min(), sent_s.max()) / side.nodes
+        until_s = self.outcome.arrivals_s[-1] if self.times is None else self.scored_from_s + self.times.open_span_s
+        return side.schedule.at_load(self.load).mean_nodes(self.scored_from_s, until_s) / side.nodes
 
     @cached_property
     def duration_s(self) -> float | None:
