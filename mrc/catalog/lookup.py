@@ -47,7 +47,7 @@ class Catalog:
 
     def listed_model(self, name: str) -> Model | None:
         """The entry that a name stands for, in any letter case and with any publisher. No file is read."""
-        plain = re.sub(r"^meta-|(-(instruct|chat|it|hf|v0\.1|\d{4}))+$", "", Path(name).name.lower())
+        plain = plain_name(Path(name).name.lower())
         # A quantized checkpoint is listed with its publisher, since another's of the same name may differ.
         unprefixed = (model for model in self.models.values() if model.short_name == name.lower())
         return self.models.get(name.lower()) or self.models.get(plain) or next(unprefixed, None)
@@ -70,6 +70,11 @@ class Catalog:
 
     def tier(self, name: str) -> Tier:
         return _find("tier", name, self.tiers)
+
+
+def plain_name(name: str) -> str:
+    """Without what marks a variant of the same sizes."""
+    return re.sub(r"^meta-|(-(instruct|chat|it|hf|v0\.1|\d{4}))+$", "", name)
 
 
 def _find(what: str, name: str, entries: dict[str, Found]) -> Found:

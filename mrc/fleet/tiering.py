@@ -162,7 +162,7 @@ class NodeGroup:
         return Scale.of_blocks(self.workload.steps, max(1, round(self._block_bytes * bytes_factor)))
 
     def _bytes_factor(self, config: TierConfig) -> float:
-        copies = self.node.kv_bytes_per_token(config.hardware) / self.node.model.kv_bytes_per_token
+        copies = self.node.kv_bytes_per_token(config.hardware, config.rules) / self.node.model.kv_bytes_per_token
         return (copies if self._block_bytes else 1.0) / config.compression
 
     def sharing_nodes(self, scope: str) -> int:

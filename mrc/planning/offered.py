@@ -1,4 +1,4 @@
-"""What each engine can be started with: vLLM 0.35.0, SGLang 1.0.1 and TensorRT-LLM."""
+"""What each engine can be started with: vLLM 0.35.0, SGLang 1.0.1, LMCache 0.5.7 and TensorRT-LLM."""
 
 from collections.abc import Sequence
 
@@ -7,24 +7,36 @@ ROUTERS = ("kv-aware", "cache-aware", "sticky", "round-robin")
 #: Those whose hits were matched with an engine's. vLLM's ARC is another policy than `arc`.
 POLICIES = ("lru",)
 
-#: By engine and the tiers behind HBM.
-_WRITES: dict[str, dict[frozenset[str], tuple[str, ...]]] = {
-    "vllm": {
-        frozenset({"dram"}): ("write-through", "selective"),
-        frozenset({"dram", "nvme"}): ("write-through",),
-        frozenset({"pool"}): ("write-through",),
-    },
-    "sglang": {
-        frozenset({"dram"}): ("write-through", "write-back", "selective"),
-        frozenset({"dram", "nvme"}): ("write-through", "selective"),
-        frozenset({"dram", "pool"}): ("write-through", "selective"),
-    },
-    "trtllm": {frozenset({"dram"}): ("write-back",)},
+_THROUGH, _SELECTIVE = ("write-through",), ("write-through", "selective")
+#: By connector, and by the tiers behind HBM in alphabetical order. vLLM's own disk tier has no size and never evicts.
+_WRITES: dict[str, dict[str, tuple[str, ...]]] = {
+    "vllm": {"dram": _SELECTIVE, "pool": _THROUGH, "dram pool": _THROUGH},
+    "lmcache": dict.fromkeys(("dram", "nvme", "pool", "dram nvme", "dram pool", "dram nvme pool"), _THROUGH),
+    "sglang": {"dram": ("write-through", "write-back", "selective"), "nvme": _THROUGH, "pool": _THROUGH}
+    # What it writes to host memory goes on to storage at once.
+    | dict.fromkeys(("dram nvme", "dram pool"), _SELECTIVE),
+    "trtllm": {"dram": ("write-back",)},
 }
+#: What can run an engine's tiers, its own first.
+CONNECTORS = {"vllm": ("vllm", "lmcache"), "sglang": ("sglang",), "trtllm": ("trtllm",)}
+
+
+def connector_writes(connector: str, tiers: Sequence[str]) -> tuple[str, ...]:
+    return _WRITES[connector].get(" ".join(sorted(tiers)), ()) if tiers else _THROUGH
 
 
 def writes(
     engine: str, tiers: Sequence[str], *, attention_ranks: int = 1, is_disaggregated: bool = False
 ) -> tuple[str, ...]:
-    """How `engine` can fill these tiers behind HBM, the usual way first. Empty if it cannot run them."""
-    return _WRITES[engine].get(frozenset(tiers), ()) if tiers else ("write-through",)
+    """How `engine` can fill these tiers behind HBM, the usual way first. Empty if it cannot run them.
+
+    No engine's choice narrows with attention ranks, or on nodes that only prefill.
+    """
+    return tuple(dict.fromkeys(write for name in CONNECTORS[engine] for write in connector_writes(name, tiers)))
+
+
+def routers(engine: str, *, attention_ranks: int = 1, is_disaggregated: bool = False) -> tuple[str, ...]:
+    """Those of `ROUTERS` that can be put in front of `engine`."""
+    # SGLang's router pairs only SGLang's nodes, and reaches an attention rank only on a port of its own, as in vLLM.
+    is_reached = (attention_ranks == 1 or engine == "vllm") and (not is_disaggregated or engine == "sglang")
+    return tuple(name for name in ROUTERS if name != "cache-aware" or is_reached)

@@ -51,7 +51,10 @@ class Bottleneck(TypedDict):
 class EngineSettings(TypedDict):
     engine: str
     commands: list[str]
+    #: For each command, the servers that run it, such as 1-3,5.
+    servers: list[str]
     lacks: list[str]
+    notes: list[str]
 
 
 class NextTib(TypedDict):

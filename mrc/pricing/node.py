@@ -12,7 +12,7 @@ from mrc.catalog.cache_groups import CacheGroup
 from mrc.catalog.lookup import built_in_engines
 from mrc.errors import MrcError
 from mrc.options.serving import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_GPU_COUNT, DEFAULT_MODEL, KV_BITS, NodeOptions
-from mrc.pricing.room import USUAL_SHARE, Room, estimate_room, kept_latent_copies
+from mrc.pricing.room import USUAL_SHARE, Room, copies_kept, estimate_room
 from mrc.units import format_bytes
 from mrc.warnings import ResultWarning
 
@@ -115,18 +115,18 @@ class Node:
     def hbm_kv_tokens(self) -> int:
         return max(0, self.free_memory_bytes) // self.resident_kv_bytes_per_token
 
-    def kv_bytes_per_token(self, tier: Tier) -> int:
-        """With the copies that `tier` holds."""
-        copies = self.kept_copies(tier)
+    def kv_bytes_per_token(self, tier: Tier, rules: str | None = None) -> int:
+        """With the copies that `tier` holds. Of a tier's `rules`, only LMCache's take the place of the engine's."""
+        copies = self.kept_copies(tier, rules)
         return self.resident_kv_bytes_per_token if copies is None else copies * self.model.kv_bytes_per_token
 
-    def kept_copies(self, tier: Tier) -> int | None:
+    def kept_copies(self, tier: Tier, rules: str | None = None) -> int | None:
         """Where copies are dropped on the way to `tier`, those that remain. None if it holds all that the GPUs do."""
         if tier.is_gpu_memory:
             return None
         if self.offloads_one_copy:
             return 1
-        return kept_latent_copies(self.model, self.gpu, self.rank_gpus, self.engine, tier)
+        return copies_kept(self.model, self.gpu, self.rank_gpus, rules if rules == "lmcache" else self.engine, tier)
 
     def cache_groups(self, tier: Tier) -> tuple[CacheGroup, ...]:
         """With the copies that `tier` holds."""

@@ -17,7 +17,8 @@ _LEAST_KV_SHARE, _HIGHEST_SHARE = 0.05, 0.97
 _DRIVER_BYTES, _NVLINK_BYTES = _GIB // 2, _GIB
 #: vLLM's profiling run peaks when it samples a full batch, which takes several fp32 copies of the logits.
 _BYTES_PER_LOGIT = 38
-_HOST_GPUS = 8
+#: In a usual server, and in each server of an NVL72 rack.
+_HOST_GPUS, _TRAY_GPUS = 8, 4
 
 
 class Room(NamedTuple):
@@ -85,13 +86,24 @@ def _sglang_share(model: Model, gpu: Gpu, gpus: int) -> float:
     return max(0.0, round(1 - (512 + 1.5 * chunk_tokens + 128 * gpus + graphs_mib) / memory_mib, 3))
 
 
-def kept_latent_copies(model: Model, gpu: Gpu, gpus: int, engine: str, tier: Tier) -> int | None:
-    """Where the engine drops copies of a latent on the way to `tier`, those that remain. Else each GPU's is stored."""
+def server_gpus(gpu: Gpu) -> int:
+    """Those that share one host's memory."""
+    return _TRAY_GPUS if gpu.peer_gpus > 2 * _HOST_GPUS else gpu.peer_gpus
+
+
+def copies_kept(model: Model, gpu: Gpu, gpus: int, connector: str, tier: Tier) -> int | None:
+    """Where an engine or LMCache drops copies on the way to `tier`, those that remain. Else each GPU's is stored."""
     is_host_memory, groups = tier.path == "next-tier", model.cache_groups
-    # vLLM drops them only if every GPU holds the same in every layer, and then keeps one on each host.
-    if engine == "vllm" and all(group.is_latent for group in groups):
-        return 1 if not is_host_memory else math.ceil(gpus / _HOST_GPUS) if gpu.platform == "cuda" else None
+    is_latent, servers = all(group.is_latent for group in groups), math.ceil(gpus / server_gpus(gpu))
+    # Of the GPUs that hold the same heads or the same latent, vLLM lets only one write each block to Mooncake.
+    if connector == "vllm" and tier.path == "fabric" and not tier.borrows:
+        return 1
+    # Elsewhere it drops copies only if every GPU holds the same in every layer, and then keeps one on each host.
+    if connector == "vllm" and is_latent:
+        return 1 if not is_host_memory else servers if gpu.platform == "cuda" else None
+    if connector == "lmcache" and is_latent:
+        return servers if tier.scope == "node" else 1
     # In SGLang each GPU has a host pool of its own, and only the first writes a latent on to storage.
-    if engine == "sglang" and all(group.is_latent or group.kind == "state" for group in groups):
+    if connector == "sglang" and all(group.is_latent or group.kind == "state" for group in groups):
         return None if is_host_memory else 1
     return None
