@@ -98,10 +98,10 @@ def copies_kept(model: Model, gpu: Gpu, gpus: int, connector: str, tier: Tier) -
     # Of the GPUs that hold the same heads or the same latent, vLLM lets only one write each block to Mooncake.
     if connector == "vllm" and tier.path == "fabric" and not tier.borrows:
         return 1
-    # Elsewhere it drops copies only if every GPU holds the same in every layer, and then keeps one on each host.
-    if connector == "vllm" and is_latent:
-        return 1 if not is_host_memory else servers if gpu.platform == "cuda" else None
-    if connector == "lmcache" and is_latent:
+    if connector == "vllm" and is_host_memory and gpu.platform == "rocm":
+        return None
+    # Elsewhere both drop copies only if every GPU holds the same in every layer. Each server reads its own copy.
+    if connector in ("vllm", "lmcache") and is_latent:
         return servers if tier.scope == "node" else 1
     # In SGLang each GPU has a host pool of its own, and only the first writes a latent on to storage.
     if connector == "sglang" and all(group.is_latent or group.kind == "state" for group in groups):

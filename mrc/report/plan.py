@@ -27,7 +27,12 @@ def describe(result: PlanResult) -> Page:
         tables=[table(result) for table in (_comparison, _frontier, _next_tib, _stress, _prices, _other_gpus)],
         basis=f"Times and costs are modelled, with whole nodes paid for, busy or idle: {node}.",
         headlines=_headlines(result),
-        sections=[Section("Settings to paste", [*map(_settings, result["settings"]), reproduce])],
+        sections=[
+            Section(
+                "Settings to paste",
+                [*(_settings(row) for row in result["settings"] if row["engine"] != "Router"), reproduce],
+            )
+        ],
     )
 
 
@@ -138,7 +143,12 @@ def _headlines(result: PlanResult) -> list[tuple[str, str]]:
 
 
 def _settings(row: Row) -> Note:
-    return Note(row["engine"], [f"It does not offer {listed(row['lacks'])}."] if row["lacks"] else [], row["commands"])
+    lacks = [f"It does not offer {listed(row['lacks'])}."] if row["lacks"] else []
+    lines, last = [], "1" if set(row["servers"]) == {"1"} else None
+    for command, servers in zip(row["commands"], row["servers"], strict=True):
+        lines += [f"# On server{'s' * (not servers.isdecimal())} {servers}"] * (servers != last) + [command]
+        last = servers
+    return Note(row["engine"], [*lacks, *row["notes"]], lines)
 
 
 def _scalars(row: Mapping[str, Any]) -> Row:

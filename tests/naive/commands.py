@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 from typing import NamedTuple
 
-#: From each config.json: layers whose KV grows, KV heads, a token's values in one head, and whether it has other layers.
+#: From each config.json: layers whose KV grows, KV heads, a token's values in one head, and whether it has others.
 GEOMETRY = {
     "llama-3.1-70b": (80, 8, 2 * 128, False),
     "llama-3.1-8b": (32, 8, 2 * 128, False),
@@ -56,7 +56,7 @@ class Started(NamedTuple):
     def layout(self):
         """Its replica's GPUs, attention ranks and servers."""
         if self.engine == "sglang":
-            return self.number("--tp-size"), self.number("--dp-size"), self.number("--nnodes")
+            return self.number("--tp-size"), self.number("--attn-dp-size"), self.number("--nnodes")
         if self.engine == "trtllm":
             gpus = self.options["tensor_parallel_size"]
             servers = len(self.value("--host").split(",")) if self.words[0] == "mpirun" else 1
@@ -137,7 +137,9 @@ def outer_tokens(processes, model):
         if worker.is_first and (extra := worker.connectors.get("OffloadingConnector")):
             tokens["dram"] += extra["cpu_bytes_to_use"] // (one_gpu * rank_servers if is_latent else every_gpu) * ranks
         if worker.is_first and "MooncakeStoreConnector" in worker.connectors:
-            tokens["pool"] += worker.files[worker.variables["MOONCAKE_CONFIG_PATH"]]["global_segment_size"] * gpus // one_copy
+            tokens["pool"] += (
+                worker.files[worker.variables["MOONCAKE_CONFIG_PATH"]]["global_segment_size"] * gpus // one_copy
+            )
         if extra := worker.connectors.get("LMCacheMPConnector"):
             port = str(extra.get("lmcache.mp.port") or extra["lmcache.mp.server_urls"][0].rpartition(":")[2])
             (cache,) = (

@@ -12,7 +12,7 @@ import pytest
 
 from mrc.catalog import Catalog
 from mrc.fleet.setup import FleetSetup
-from mrc.ingest.loading import load
+from mrc.ingest import load
 from mrc.options.serving import ENGINES, FleetOptions
 from mrc.planning import offered
 from mrc.planning.engines import settings_for
@@ -91,7 +91,9 @@ def test_the_room_worked_back_from_the_flags_is_what_was_simulated(engine, node)
                 if said:
                     assert share == pytest.approx(int(said[1]) / 100, abs=0.011)
                 elif row is rows[0]:
-                    assert share == pytest.approx(1, abs=0.01)
+                    # SGLang takes each GPU's host memory in whole GB.
+                    rounded = front.gpu_count * 1e9 / 2**41 * (engine == "sglang" and name == "dram")
+                    assert share == pytest.approx(1, abs=0.002 + rounded)
                 else:
                     assert share > 0.95 or (name == "nvme" and "a size limit for nvme, which fills up" in row["lacks"])
 
@@ -190,8 +192,8 @@ def test_a_block_divides_the_simulated_one(simulated, expected):
         ([], {"policy": "hazard"}, "hazard for hbm"),
         (["dram=1TiB,ttl=5m"], {}, "a TTL on dram"),
         (["dram"], {"write": "write-back"}, "write-back for dram"),
-        (["dram", "nvme=4TB,write=selective"], {"engine": "sglang"}, "selective for nvme"),
-        (["dram", "nvme", "pool"], {"engine": "sglang"}, "both nvme and pool"),
+        (["dram", "nvme=4TB,write=selective"], {"engine": "sglang", "router": "sticky"}, "selective for nvme"),
+        (["dram", "nvme", "pool"], {"engine": "sglang", "router": "sticky"}, "both nvme and pool"),
         (["dram", "nvme"], {}, "the router's credit for blocks in nvme"),
         (["pool"], {"engine": "trtllm", "write": "write-back"}, "the pool tier"),
         (["cxl=1TiB"], {}, "the cxl tier"),
@@ -211,6 +213,14 @@ def test_what_cannot_be_started_is_named(tiers, options, lack):
 def test_another_engine_says_how_little_the_same_memory_holds():
     lacks = by_name(settings_for(laid_out("dram", write="write-through", **LATENT)), "lacks", "engine")
     assert lacks["SGLang HiCache"] == ["over 12% of the simulated room in dram (plan with --engine sglang)"]
+
+
+def test_a_tier_under_the_rules_of_lmcache_is_started_with_it():
+    layout = laid_out("pool=4TiB,rules=lmcache", **NODES["copied heads"])
+    row, pool = settings_for(layout)[0], layout.tiers[1].params
+    assert outer_tokens(started(row), "qwen3-235b-a22b")["pool"] == pytest.approx(pool.capacity * 256, rel=0.001)
+    assert (row["engine"], row["lacks"]) == ("vLLM with LMCache", [])
+    assert "mooncake_master --eviction_high_watermark_ratio=0.8 --eviction_ratio=0.2" in row["commands"]
 
 
 def test_a_checkpoint_is_named_where_it_is_known():
@@ -254,7 +264,11 @@ def test_the_engines_own_parsers_take_every_command():
     wrong = {each["words"][2]: each | {"words": [*each["words"], "--no-such-flag"]} for each in found.values()}
     script, given = Path(__file__).parents[2] / "scripts/parse_commands.py", [*found.values(), *wrong.values()]
     result = subprocess.run(
-        [os.environ["MRC_ENGINE_PYTHON"], script], input=json.dumps(given), stdout=subprocess.PIPE, text=True, check=True
+        [os.environ["MRC_ENGINE_PYTHON"], script],
+        input=json.dumps(given),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
     )
     errors = json.loads(result.stdout)
     print(f"{len(found)} distinct commands")

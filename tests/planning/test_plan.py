@@ -1,5 +1,4 @@
 import json
-import shlex
 from itertools import pairwise, product
 
 import numpy as np
@@ -215,56 +214,6 @@ def test_warming_the_shared_prefixes_softens_a_rollout():
     assert cold == pytest.approx(calm * 65 / 75) and warmed == calm
 
 
-def test_settings_carry_the_plan_and_say_what_an_engine_lacks(agents):
-    plan = planned(
-        agents,
-        ttft_p99="60s",
-        nodes=2,
-        tier={"dram": "1TiB", "nvme": 0, "pool": 0},
-        write="write-back",
-        policy="lru",
-        router="kv-aware",
-    )
-    commands, lacks = (by_name(plan["settings"], field, "engine") for field in ("commands", "lacks"))
-    size_bytes = plan.best["tiers"][1]["capacity_bytes"]
-    assert (
-        json.loads(shlex.split(commands["vLLM"][0])[-1])["kv_connector_extra_config"]["cpu_bytes_to_use"] == size_bytes
-    )
-    assert "--hicache-size 137 --hicache-write-policy write_back" in commands["SGLang HiCache"][0]
-    assert lacks == {
-        "vLLM": ["write-back for dram"],
-        "SGLang HiCache": [],
-        "vLLM with LMCache": ["write-back for dram"],
-        "Router": [],
-    }
-
-
-def settings_of(**options):
-    fleet = {
-        "nodes": 1,
-        "vary": "nodes",
-        "gpu": "h200",
-        "tier": {"dram": "1TiB", "nvme": "4TB"},
-        "write": "write-through",
-    }
-    plan = mrc.plan(unshared([0, 1], 640), ttft_p99="60s", trust=False, **fleet | options)
-    return plan, *(by_name(plan["settings"], field, "engine") for field in ("commands", "lacks"))
-
-
-def test_settings_hold_what_was_simulated_or_say_that_they_do_not():
-    *_, lacks = settings_of(model="deepseek-v3")
-    assert lacks["SGLang HiCache"] == ["over 12% of the simulated room in dram (plan with --engine sglang)"]
-
-    plan, commands, lacks = settings_of(model="deepseek-v3", engine="sglang")
-    tokens = {tier["name"]: tier["capacity"] * plan.rules["block_size"] for tier in plan.best["tiers"]}
-    words = commands["SGLang HiCache"][0].split()
-    assert lacks["SGLang HiCache"] == []
-    # Each rank's pool holds the whole latent, and one rank writes the files.
-    assert int(words[words.index("--hicache-size") + 1]) * 1e9 / 70_272 == pytest.approx(tokens["dram"], rel=0.01)
-    assert int(words[1].partition("MAX_SIZE=")[2]) / 70_272 == pytest.approx(tokens["nvme"], rel=0.01)
-    assert "sglang" in plan.best["simulate_args"]
-
-
 @pytest.mark.parametrize("loop", [{}, {"arrivals": "closed", "max_context": 60_000}, {"clients": 12}])
 def test_a_closed_loop_is_planned_as_by_enumeration_and_its_arguments_reproduce_it(loop, run, tmp_path):
     mrc.convert(conversations(60, 4, 20.0, 15.0, turn_tokens=16_000), output=(path := tmp_path / "trace.parquet"))
@@ -277,26 +226,11 @@ def test_a_closed_loop_is_planned_as_by_enumeration_and_its_arguments_reproduce_
     assert again["expected_error"] == json.loads(plan.to_json())["expected_error"]
 
 
-def test_nodes_that_only_prefill_are_kept_and_have_commands_of_their_own(tmp_path):
+def test_nodes_that_only_prefill_are_kept(tmp_path):
     (tmp_path / "ours.toml").write_text("nodes = 5\nprefill_nodes = 2\nprefill_gpus = 2\nprefill_expert_parallel = 2")
     trace, fleet = conversations(40, 3), {"model": "qwen3-30b-a3b", "gpus": 4, "attention_dp": 4, "max_context": 9000}
     plan = planned(trace, ttft_p99="5s", current=tmp_path / "ours.toml", tier="dram=1TiB", vary="nodes", **fleet)
     assert (plan.best["nodes"], plan.best["prefill_nodes"], plan.baseline["nodes"]) == (1, 2, 5)
-    commands = by_name(plan["settings"], "commands", "engine")
-    prefill, decode = commands["vLLM"]
-    assert "--tensor-parallel-size 2 --enable-expert-parallel" in prefill and "--data-parallel-size 4" in decode
-    assert all("NixlConnector" in line and "--max-model-len 9000" in line for line in (prefill, decode))
-    assert "OffloadingConnector" in prefill and "OffloadingConnector" not in decode
-    prefill, decode = commands["SGLang HiCache"]
-    assert "--disaggregation-mode prefill --enable-hierarchical-cache" in prefill
-    assert decode.endswith("--context-length 9000 --disaggregation-mode decode")
-
-
-def test_settings_ask_for_the_room_that_was_simulated():
-    assert "--kv-cache-memory-bytes 2621440000 " in settings_of(kv_tokens=64_000)[1]["vLLM"][0]
-    assert "--max-total-tokens 64000 " in settings_of(kv_tokens=64_000, engine="sglang")[1]["SGLang HiCache"][0]
-    share = mrc.cost(model="kimi-k2", gpu="h200").room["memory_share"]
-    assert share > 0.9 and f"--gpu-memory-utilization {share} " in settings_of(model="kimi-k2")[1]["vLLM"][0]
 
 
 @pytest.mark.parametrize(

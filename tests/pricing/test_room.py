@@ -82,19 +82,21 @@ def test_larger_weights_never_leave_more_room(engine):
 @pytest.mark.parametrize(
     ("options", "copies"),
     [
-        ({"model": "llama-3.1-70b", "engine": "sglang"}, [1, 1, 1, 1]),
-        ({"model": "qwen3-235b-a22b"}, [2, 2, 2, 2]),
-        ({"model": "qwen3-235b-a22b", "engine": "sglang"}, [2, 2, 2, 2]),
-        ({"model": "deepseek-v3"}, [8, 8, 1, 1]),
-        ({"model": "deepseek-v3", "gpus": 16}, [16, 16, 2, 1]),
-        ({"model": "deepseek-v3", "gpu": "mi300x"}, [8, 8, 8, 1]),
-        ({"model": "deepseek-v3", "engine": "sglang"}, [8, 8, 8, 1]),
-        ({"model": "deepseek-v3", "engine": "trtllm"}, [8, 8, 8, 8]),
+        ({"model": "llama-3.1-70b", "engine": "sglang"}, [1, 1, 1, 1, 1]),
+        ({"model": "qwen3-235b-a22b"}, [2, 2, 2, 2, 1]),
+        ({"model": "qwen3-235b-a22b", "engine": "sglang"}, [2, 2, 2, 2, 2]),
+        ({"model": "deepseek-v3"}, [8, 8, 1, 1, 1]),
+        ({"model": "deepseek-v3", "gpus": 16}, [16, 16, 2, 2, 1]),
+        ({"model": "deepseek-v3", "gpu": "gb200"}, [8, 8, 2, 2, 1]),
+        ({"model": "deepseek-v3", "gpu": "mi300x"}, [8, 8, 8, 1, 1]),
+        ({"model": "deepseek-v3", "engine": "sglang"}, [8, 8, 8, 1, 1]),
+        ({"model": "deepseek-v3", "engine": "trtllm"}, [8, 8, 8, 8, 8]),
     ],
 )
 def test_the_copies_in_each_tier(options, copies):
     catalog = Catalog()
-    node, tiers = Node.choose(catalog, NodeOptions(**options)), map(catalog.tier, ("hbm", "peer", "dram", "nvme"))
+    node = Node.choose(catalog, NodeOptions(**options))
+    tiers = map(catalog.tier, ("hbm", "peer", "dram", "nvme", "pool"))
     for tier, expected in zip(tiers, copies, strict=True):
         in_groups = sum(group.total_bytes for group in node.cache_groups(tier))
         assert node.kv_bytes_per_token(tier) == in_groups == expected * node.model.kv_bytes_per_token

@@ -73,9 +73,11 @@ class Routing:
         return [line(["etcd", *urls])] * ("ETCD_ENDPOINTS" in self.variables)
 
     def after(self) -> list[str]:
+        if not self.routers:
+            return []
         if self.is_by_url:
             return [line(["python", "-m", "sglang_router.launch_router", *self._sglang_flags()])]
-        return [line(["python", "-m", "dynamo.frontend", *self._dynamo_flags(0)], self.variables)] * self.is_dynamo
+        return [line(["python", "-m", "dynamo.frontend", *self._dynamo_flags(0)], self.variables)]
 
     def notes(self) -> list[str]:
         names = {router.name for router in self.routers}

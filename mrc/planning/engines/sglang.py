@@ -19,7 +19,7 @@ def commands(side: Replicas, process: Process, routing: Routing) -> list[str]:
     if routing.routers:
         # Under Dynamo too, its own ports follow from this one, and the transfer of KV listens on this host.
         words += flags(host=side.address(), port=process.port(HTTP_PORT))
-    words += flags(tp_size=side.gpus) + flags(dp_size=ranks, enable_dp_attention=True) * (ranks > 1)
+    words += flags(tp_size=side.gpus) + flags(attn_dp_size=ranks) * (ranks > 1)
     words += flags(ep_size=node.expert_groups) * (node.expert_groups > 1)
     if side.parts > 1:
         words += flags(nnodes=side.parts, node_rank=process.part, dist_init_addr=at(LEADER, _GROUP_PORT))

@@ -29,7 +29,8 @@ def commands(side: Replicas, process: Process, routing: Routing) -> list[str]:
 def lacks(side: Replicas, routing: Routing) -> list[str]:
     found = ["a size limit for nvme, which fills up"] * ("nvme" in side.tiers)
     found += ["nvme for an attention rank that spans servers"] * ("nvme" in side.tiers and side.rank_parts > 1)
-    stored = {name: side.node.kv_bytes_per_token(tier.hardware) for name, tier in side.tiers.items()}
+    sized = {name: tier for name, tier in side.tiers.items() if name != "nvme"}
+    stored = {name: side.node.kv_bytes_per_token(tier.hardware) for name, tier in sized.items()}
     return found + engine_lacks(side) + lacking_room(side, stored) + lacking_credit(side, routing, "dram")
 
 
