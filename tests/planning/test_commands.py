@@ -95,7 +95,7 @@ def test_the_room_worked_back_from_the_flags_is_what_was_simulated(engine, node)
                     rounded = front.gpu_count * 1e9 / 2**41 * (engine == "sglang" and name == "dram")
                     assert share == pytest.approx(1, abs=0.002 + rounded)
                 else:
-                    assert share > 0.95 or (name == "nvme" and "a size limit for nvme, which fills up" in row["lacks"])
+                    assert share > 0.95 or (name == "nvme" and "a size limit for nvme" in row["lacks"])
 
 
 @pytest.mark.parametrize(("engine", "node"), list(product(ENGINES, NODES)))

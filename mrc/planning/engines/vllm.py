@@ -27,7 +27,7 @@ def commands(side: Replicas, process: Process, routing: Routing) -> list[str]:
 
 
 def lacks(side: Replicas, routing: Routing) -> list[str]:
-    found = ["a size limit for nvme, which fills up"] * ("nvme" in side.tiers)
+    found = ["a size limit for nvme"] * ("nvme" in side.tiers)
     found += ["nvme for an attention rank that spans servers"] * ("nvme" in side.tiers and side.rank_parts > 1)
     sized = {name: tier for name, tier in side.tiers.items() if name != "nvme"}
     stored = {name: side.node.kv_bytes_per_token(tier.hardware) for name, tier in sized.items()}
