@@ -149,6 +149,9 @@ class Router(NamedTuple):
     def _in_turn(self, turn: int) -> int:
         """Each node's first rank, then each one's second, and so on."""
         node_ranks = self.settings[0]["attention_ranks"]
+        if node_ranks == 1:
+            # It is asked for every rank and request, and divisions are slow.
+            return as_int(self.live.by_place[turn % self.live.ranks()])
         nodes = self.live.ranks() // node_ranks
         return as_int(self.live.by_place[turn % nodes * node_ranks + turn // nodes % node_ranks])
 
