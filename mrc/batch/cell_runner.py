@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from mrc.batch.cache_cells import CacheCells
 from mrc.batch.cells import Setting, ShootoutCell
-from mrc.batch.digests import digest_of, policy_digest
 from mrc.batch.fleet_cells import FleetCells
+from mrc.batch.policy_sources import policy_digest
 from mrc.batch.storage import is_url
 from mrc.batch.traces import Files, Held, Source
 from mrc.batch.user_files import paths_holding
+from mrc.digests import digest_of
 from mrc.errors import MrcError
 from mrc.options.analysis import AnalysisOptions
 from mrc.results import Row

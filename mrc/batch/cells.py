@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from mrc.analysis.setup import AnalysisSetup
-from mrc.batch.digests import code_version, digest_of, policy_digest
 from mrc.batch.fleet_cells import FleetCellOptions, choose_system
 from mrc.batch.inputs import TraceInput
+from mrc.batch.policy_sources import policy_digest
 from mrc.batch.result import CellNames, describe_cell
 from mrc.batch.traces import Source
 from mrc.batch.user_files import Rename, file_named, with_policy_files, with_system_files
 from mrc.catalog.system import System
+from mrc.digests import code_version, digest_of
 from mrc.errors import MrcError
 from mrc.options.analysis import AnalysisOptions
 from mrc.options.commands import CellOptions

@@ -10,8 +10,9 @@ from functools import lru_cache, partial
 from typing import Any
 
 from mrc.batch.cell_runner import CellRunners, Finished, Task
-from mrc.batch.digests import code_version
 from mrc.batch.traces import Held
+from mrc.dask_client import connect
+from mrc.digests import code_version
 from mrc.errors import MrcError
 from mrc.trace import Trace
 from mrc.warnings import ResultWarning
@@ -24,16 +25,7 @@ _NO_WORKER = ResultWarning("no-workers", "waiting for a worker")
 
 class Cluster:
     def __init__(self, scheduler: Any, say: Callable[[str], None]) -> None:
-        """`scheduler` is an address, or a Dask cluster or client."""
-        try:
-            import distributed
-        except ImportError as error:
-            raise MrcError('--scheduler needs Dask. Install the extra: pip install ".[dask]".') from error
-        self._is_borrowed = isinstance(scheduler, distributed.Client)
-        try:
-            self._client: Any = scheduler if self._is_borrowed else distributed.Client(scheduler, set_as_default=False)
-        except (OSError, ValueError, TypeError) as error:
-            raise MrcError(f"cannot reach the Dask scheduler at {scheduler}: {error}.") from error
+        self._client, self._is_borrowed = connect(scheduler)
         self._job_id, self._say, self._threads, self._asked_s = secrets.token_hex(8), say, -1, -_ASK_EVERY_S
         #: Dask's futures, by the digest of a trace and by the key of a cell.
         self._rows: dict[str, Any] = {}

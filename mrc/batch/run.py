@@ -7,7 +7,6 @@ from contextlib import closing
 
 from mrc.analysis.setup import with_baselines
 from mrc.batch.cells import make_cells
-from mrc.batch.digests import code_version, digest_of
 from mrc.batch.dispatch import Dispatch
 from mrc.batch.inputs import TraceInput, find_policies, find_systems, find_traces
 from mrc.batch.regression import RESULTS, Baseline
@@ -18,6 +17,7 @@ from mrc.batch.storage import StoragePath
 from mrc.batch.store import CellStore
 from mrc.batch.table import as_frame, make_rows
 from mrc.batch.traces import Files
+from mrc.digests import code_version, digest_of
 from mrc.errors import MrcError
 from mrc.files import check_output
 from mrc.options.commands import ShootoutOptions

@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from mrc.batch.digests import digest_of
 from mrc.batch.storage import StoragePath
+from mrc.digests import digest_of
 from mrc.results import Row
 
 if sys.platform != "win32":

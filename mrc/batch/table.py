@@ -8,8 +8,8 @@ import polars as pl
 
 from mrc.analysis.comparison import against_baselines
 from mrc.batch.cells import ShootoutCell
-from mrc.batch.digests import code_version
 from mrc.batch.result import NAMES, cell_id
+from mrc.digests import code_version
 from mrc.policies.spec import OPT, PolicySpec
 from mrc.replay.capacities import Capacity, told_apart
 from mrc.results import Row, ratio

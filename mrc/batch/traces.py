@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 
-from mrc.batch.digests import digest_of, file_digest
 from mrc.batch.storage import StoragePath, is_url, without_secrets
+from mrc.digests import digest_of, file_digest
 from mrc.errors import MrcError
 from mrc.generators.keys import Document
 from mrc.generators.synthesis import synthesize

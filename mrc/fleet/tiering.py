@@ -166,7 +166,7 @@ class NodeGroup:
         return (copies if self._block_bytes else 1.0) / config.compression
 
     def sharing_nodes(self, scope: str) -> int:
-        return {"node": 1, "rack": min(self.system.rack_nodes, self.nodes), "fleet": self.nodes}[scope]
+        return nodes_sharing(self.system, scope, self.nodes)
 
     def _sharing_starts(self, scope: str) -> int:
         """Of the replay's nodes, which are one for each start."""
@@ -327,6 +327,11 @@ class NodeGroup:
             self.links.append(self.node.connect(link))
             self._link_params.append(self.link_params(self.links[-1], is_per_gpu=link.read_gb_s is None))
         return [link.name for link in self.links].index(name)
+
+
+def nodes_sharing(system: System, scope: str, nodes: int) -> int:
+    """How many of the `nodes` have one instance of a tier or a link between them."""
+    return {"node": 1, "rack": min(system.rack_nodes, nodes), "fleet": nodes}[scope]
 
 
 def parse_tier_policy(text: str, rules: Rules) -> PolicySpec:

@@ -39,9 +39,10 @@ _INPUTS = (
     "Logs or traces in any supported format, read as one. chat=FILE gives its requests that class. From Python, also "
     "an Arrow table, a Polars frame, or a dict by class."
 )
+_MOST_CONFIDENCE = 0.99
 
 
-def _hit_rate(value: Any, name: str) -> float:
+def _percentage(value: Any, name: str) -> float:
     """A bare number above 1 can only be a percentage."""
     amount, unit = split_quantity(value) or (0, "?")
     return parse_share(f"{value}%" if amount > 1 and not unit else value, name)
@@ -62,6 +63,38 @@ def _table_file(value: Any, name: str) -> str:
     if not path.lower().endswith((".csv", ".parquet")):
         raise MrcError(f"{name} writes a file that ends in .csv or .parquet, not {path!r}.")
     return path
+
+
+def _targets(value: Any, name: str) -> dict[str, float]:
+    """Seconds by class, with `*` for all requests."""
+    found: dict[str, float] = {}
+    pairs = value.items() if isinstance(value, Mapping) else ()
+    for class_name, limit in pairs or (text.rpartition("=")[::2] for text in listed("A=B").read(value, name)):
+        if (class_name := str(class_name).strip() or "*") in found:
+            raise MrcError(f"{name} has two targets for {'all requests' if class_name == '*' else class_name}.")
+        found[class_name] = duration().read(limit, name)
+    return found or {"*": duration().read(value, name)}
+
+
+_TARGETS = Kind(_targets, "[CLASS=]T", repeats=True)
+
+
+def _confidence(value: Any, name: str) -> float:
+    if (chance := _percentage(value, name)) > _MOST_CONFIDENCE:
+        raise MrcError(
+            f"{name} can be at most {_MOST_CONFIDENCE:.0%}, not {value}: each step nearer 100% takes more replays."
+        )
+    return chance
+
+
+def _scheduler_option() -> Any:
+    text = "Run on this Dask cluster. From Python, also a cluster or a client."
+    return option(as_given("ADDRESS"), text, default=None, default_text="local threads")
+
+
+def _check_workers(threads: int | None, scheduler: Any) -> None:
+    if threads and scheduler is not None:
+        raise MrcError("--threads is for local runs: a cluster's workers have their own.")
 
 
 class TraceCommand(Options):
@@ -92,7 +125,7 @@ class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions, OnlyModelOptio
 
     tipping: Option[bool] = option(SWITCH, "Search for the load that saturates the fleet.", default=True)
     observed_hit_rate: Option[float | None] = option(
-        share()._replace(read=_hit_rate), "What production hits, to explain the gap.", default=None
+        share()._replace(read=_percentage), "What production hits, to explain the gap.", default=None
     )
     requests_out: Option[str | None] = option(
         Kind(_table_file, "FILE.csv|FILE.parquet"), "Write each request's times, node and hits.", default=None
@@ -128,22 +161,45 @@ class PlanOptions(TraceCommand, ServiceOptions, OnlyModelOption, ProgressOption)
     section = "Target and search"
     unlisted = (ForwardPassOptions,)
 
-    ttft_p99_s: Option[float | None] = option(
-        duration(), "The target for TTFT.", alias="ttft_p99", default=None, default_text="the knee of the frontier"
+    ttft_p99_s: Option[Any] = option(
+        _TARGETS,
+        "The target for TTFT, of all requests or of a class, such as 8s or 8s,chat=2s.",
+        alias="ttft_p99",
+        default=None,
+        default_text="the knee of the frontier, if there is no other target",
     )
+    tpot_p99_s: Option[Any] = option(
+        _TARGETS, "The target for TPOT, such as 50ms or chat=30ms.", alias="tpot_p99", default=None
+    )
+    confidence: Option[float] = option(
+        Kind(_confidence, "SHARE", "0% to 99%"),
+        "How surely the recommended fleet holds on other traffic of this kind.",
+        default=0.9,
+    )
+    spare: Option[int] = option(whole(0, 1000), "It also holds with N nodes lost.", default=0)
     current: Option[str | None] = option(text("NAME|FILE"), "Your system, as the start and the baseline.", default=None)
     system: Option[Any] = option(OBJECT, "Ignored, with a warning. Give `current`.", default=None)
     vary: Option[Any] = option(
-        listed(), "Change only these of nodes,gpu,dram,nvme,pool,router,write,policy,ttl.", default=None
+        listed(),
+        "Change only these of nodes, gpu, gpus, attention-dp, expert-parallel, prefill-nodes, dram, nvme, pool, router, "
+        "write, policy, ttl.",
+        default=None,
+        default_text="all but gpu and ttl",
     )
     nodes: ListOption[str] = option(
         listed("COUNTS"), "Fleet sizes to try, such as 2-8.", default=(), default_text="any"
     )
+    prefill_nodes: ListOption[str] = option(
+        listed("COUNTS"), "Numbers of nodes that only prefill to try, such as 0-4.", default=(), default_text="any"
+    )
+    allow_fp8_kv: Option[bool] = option(SWITCH, "Also try keeping the KV in fp8.", default=False)
     gpu: ListOption[str] = option(listed("NAMES|all"), "GPUs to try.", default=(), default_text=DEFAULT_GPU)
     tier: ListOption[str] = option(repeated("NAME=SIZES"), "Sizes to try, such as dram=0,768GiB,1.5TiB.", default=())
     router: ListOption[str] = option(listed(), "Routers to try.", default=(), default_text="those that engines ship")
-    write: ListOption[str] = option(listed(), "Ways to fill a tier to try.", default=(), default_text="all")
-    policy: ListOption[str] = option(listed(), "Policies to try behind HBM.", default=(), default_text="lru,arc")
+    write: ListOption[str] = option(
+        listed(), "Ways to fill a tier to try.", default=(), default_text="those of the engine"
+    )
+    policy: ListOption[str] = option(listed(), "Policies to try behind HBM.", default=(), default_text="lru")
     ttl: ListOption[str] = option(listed("TIMES"), "TTLs to try behind HBM, such as none,5m,1h.", default=())
     price: ListOption[str] = option(repeated("NAME=USD"), "A tier's rent per GB-month, such as dram=2.5.", default=())
     purchase: ListOption[str] = option(
@@ -154,6 +210,12 @@ class PlanOptions(TraceCommand, ServiceOptions, OnlyModelOption, ProgressOption)
     )
     exhaustive: Option[bool] = option(SWITCH, "Replay every fleet that could be cheaper.", default=False)
     trust: Option[bool] = option(SWITCH, "Test the plan under growth, faults and other prices.", default=True)
+    threads: Option[int | None] = option(THREADS, "Fleets to replay at once.", default=None, default_text="all cores")
+    scheduler: Option[Any] = _scheduler_option()
+
+    def check(self) -> None:
+        super().check()
+        _check_workers(self.threads, self.scheduler)
 
 
 class CostOptions(NodeOptions, CatalogOption, SystemOption):
@@ -272,12 +334,7 @@ class ShootoutOptions(SweepOptions, CellOptions):
         is_argument=True,
     )
     out: Option[str] = option(text("DIR"), "A folder or URL for the results.", other_flags=("-o",), kw_only=False)
-    scheduler: Option[Any] = option(
-        as_given("ADDRESS"),
-        "Run on this Dask cluster. From Python, also a cluster or a client.",
-        default=None,
-        default_text="local threads",
-    )
+    scheduler: Option[Any] = _scheduler_option()
     threads: Option[int | None] = option(THREADS, "Cells to run at once.", default=None, default_text="all cores")
     figures: Option[str | None] = option(text("DIR"), "Also write PDF and SVG figures, with their data.", default=None)
     against: Option[str | None] = option(
@@ -290,8 +347,7 @@ class ShootoutOptions(SweepOptions, CellOptions):
 
     def check(self) -> None:
         super().check()
-        if self.threads and self.scheduler is not None:
-            raise MrcError("--threads is for local runs: a cluster's workers have their own.")
+        _check_workers(self.threads, self.scheduler)
         if self.seeds and "seed" in self.given:
             raise MrcError("give seed or seeds, not both.")
 

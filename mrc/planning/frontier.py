@@ -1,36 +1,77 @@
 """Cost against p99: the fleets that nothing beats on both, and the knee among them."""
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from mrc.planning.boxes import Box
 from mrc.planning.evaluation import Plan
 from mrc.planning.search import Search
-from mrc.planning.space import Candidate, Space
+from mrc.planning.serving import Serving
+from mrc.planning.space import NONE, Candidate, Space
+from mrc.planning.targets import TTFT, Latencies
 
-_FLEET_SIZES, _STORAGES = 7, 4
+_STORAGES = 4
+#: More nodes have stopped helping once a step gains less than this share of the latency.
+_LEAST_GAIN = 0.02
 
 
-def survey(search: Search, space: Space) -> list[Plan]:
-    """A spread of fleet sizes, each with a few kinds of storage under the usual settings."""
-    plans = []
-    for gpu in search.usable_gpus(space):
-        counts = search.node_counts(space, gpu)
-        wanted = np.geomspace(counts[0], search.helpful_nodes(space, gpu), _FLEET_SIZES)
-        for nodes in sorted({min(counts, key=lambda count: abs(count - goal)) for goal in wanted}):
-            fleets = [next(Candidate(space, nodes, gpu, storage).variants()) for storage in search.storages(space)]
-            fleets = [fleet for fleet in fleets if not search.bounds.wears_out(search.layout(fleet))] or fleets[:1]
-            fleets.sort(key=lambda fleet: sum(tier.total_bytes for tier in search.layout(fleet).tiers))
-            places = np.linspace(0, len(fleets) - 1, len(fleets) if len(counts) == 1 else _STORAGES)
-            plans += [search.plan(fleets[place]) for place in np.unique(places.round().astype(int))]
+def survey(search: Search, space: Space, serving: Serving, limits: Latencies, step: float) -> list[Plan]:
+    """Ever larger fleets, each `step` times the one before, with a few kinds of storage under the usual settings."""
+    plans: list[Plan] = []
+    before = math.inf
+    for counts in _growing(search, space, serving, step):
+        fleets = _spread(search, space, serving, counts)
+        plans += (found := search.plan_all(fleets))
+        lateness = min((_lateness(plan, limits) for plan in found if not plan.is_overloaded), default=math.inf)
+        if lateness < math.inf and lateness > before * (1 - _LEAST_GAIN) and lateness <= 2 * _idle(found[0], limits):
+            break
+        before = lateness
     return plans
 
 
-def undominated(plans: list[Plan]) -> list[Plan]:
-    """From the cheapest to the quickest."""
+def _growing(search: Search, space: Space, serving: Serving, step: float) -> Iterator[dict[str, tuple[int]]]:
+    roles, factor, before = search.counts(space, serving), 1.0, None
+    while True:
+        counts = {
+            name: (next((count for count in values if count >= values[0] * factor), values[-1]),)
+            for name, values in roles.items()
+        }
+        if counts != before:
+            yield counts
+        if all(counts[name][0] == values[-1] for name, values in roles.items()):
+            return
+        before, factor = counts, factor * step
+
+
+def _spread(search: Search, space: Space, serving: Serving, counts: dict[str, tuple[int]]) -> list[Candidate]:
+    """From the least storage to the most."""
+    usual = {
+        tuple(size == NONE for _, size in design.storage): design for design in search.designs(space, serving)[::-1]
+    }
+    fleets = [fleet for design in usual.values() for fleet in Box.of([design], dict(counts), 0).fleets()]
+    fleets.sort(key=search.prices.least_usd_per_s)
+    places = np.linspace(0, len(fleets) - 1, len(fleets) if space.nodes and len(space.nodes) == 1 else _STORAGES)
+    chosen = [fleets[place] for place in np.unique(places.round().astype(int))]
+    return [fleet for fleet in chosen if not search.wears_out(fleet)] or fleets[:1]
+
+
+def _lateness(plan: Plan, limits: Latencies) -> float:
+    return max(plan.latencies_s[key] / limit_s for key, limit_s in (limits or {TTFT: 1}).items())
+
+
+def _idle(plan: Plan, limits: Latencies) -> float:
+    return _lateness(replace(plan, latencies_s=plan.floors_s), limits)
+
+
+def undominated(plans: Iterable[Plan], limits: Latencies) -> list[Plan]:
+    """From the cheapest to the quickest, of those that keep every limit but that on the fleet's TTFT."""
     found: list[Plan] = []
+    others = {key: limit_s for key, limit_s in limits.items() if key != TTFT}
     for plan in sorted(plans, key=lambda plan: (plan.usd(), plan.p99_s)):
-        if plan.meets(math.inf) and (not found or plan.p99_s < found[-1].p99_s):
+        if plan.meets(others) and (not found or plan.p99_s < found[-1].p99_s):
             found.append(plan)
     return found
 
@@ -40,13 +81,18 @@ def knee(frontier: list[Plan]) -> Plan:
     return min(frontier, key=lambda plan: plan.usd() * plan.p99_s)
 
 
-def quickest(plans: list[Plan]) -> Plan:
-    """The cheapest within 2% of the best p99, among those that break least."""
+def nearest(search: Search, space: Space, limits: Latencies) -> Plan:
+    """For limits that no fleet keeps: the cheapest within 2% of the best latency, among those that break least."""
+
+    def reach(serving: Serving) -> tuple[bool, float]:
+        bare = search.bare(space, serving)
+        floors_s = search.bounds_of(bare).idle_on(bare).floors_s
+        return search.lacks_room(space, serving), max(
+            [1, *(floors_s[key] / limit_s for key, limit_s in limits.items())]
+        )
+
+    plans = survey(search, space, min(space.servings, key=reach), limits, step=2)
     fewest = min((plan.is_overloaded, len(plan.broken)) for plan in plans)
     sound = [plan for plan in plans if (plan.is_overloaded, len(plan.broken)) == fewest]
-    least_s = min(plan.p99_s for plan in sound)
-    return min((plan for plan in sound if plan.p99_s <= 1.02 * least_s), key=Plan.usd)
-
-
-def cheapest_or_quickest(search: Search, space: Space, target_s: float) -> Plan:
-    return search.cheapest(space, target_s) or quickest(survey(search, space))
+    least = min(_lateness(plan, limits) for plan in sound)
+    return min((plan for plan in sound if _lateness(plan, limits) <= (1 + _LEAST_GAIN) * least), key=Plan.usd)

@@ -1,230 +1,223 @@
 """`mrc plan`."""
 
-import math
-from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from itertools import count
 
-import numpy as np
-
 from mrc.analysis import summary
-from mrc.analysis.caveats import length_warnings
-from mrc.analysis.over_time import Windows
 from mrc.analysis.simulation.describe import assumptions_of, rules_of
-from mrc.curves.lifetimes import ttl_keeping_s
-from mrc.errors import MrcError, unknown_name
 from mrc.fleet.caveats import expected_error
-from mrc.fleet.latency import check_budgets
-from mrc.fleet.setup import FleetSetup, Simulator
+from mrc.fleet.prices import split_bill
+from mrc.fleet.routing import parse_router
+from mrc.fleet.simulation import SimulationRun
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import PlanOptions
-from mrc.options.serving import DEFAULT_GPU, FleetOptions
-from mrc.planning import frontier, savings
+from mrc.planning import caveats, frontier, savings
 from mrc.planning.engines import settings_for
 from mrc.planning.evaluation import Plan
-from mrc.planning.result import Bottleneck, PlannedFleet, PlanResult
+from mrc.planning.margin import Recommender, sample_count
+from mrc.planning.preparation import complete_space, prepare, set_up
+from mrc.planning.replays import Replays
+from mrc.planning.result import Comparison, Limit, PlannedFleet, PlanResult
 from mrc.planning.search import Search
 from mrc.planning.sensitivity import SensitivityChecks
-from mrc.planning.space import Candidate, Space, choose_space, varied_dimensions
-from mrc.policies.workload import PrefixWorkload
+from mrc.planning.serving import Serving
+from mrc.planning.space import Space, choose_space, varied_dimensions
+from mrc.planning.targets import TPOT, TTFT, limits_of
+from mrc.planning.trials import Replayer
 from mrc.progress import task
-from mrc.replay.scoring import scored_duration_s
-from mrc.results import ratio
-from mrc.trace import PrefixTrace, Trace
-from mrc.units import as_list, format_duration, split_quantity
+from mrc.results import Row, ratio
 from mrc.warnings import ResultWarning
 
-#: Without --block-size, blocks are made larger until one replay has no more than this many, or until what
-#: each prompt loses at its end, half a block, is this share of the misses that no cache saves.
-_MOST_BLOCKS, _MOST_ADDED_MISSES = 1_000_000, 0.1
-_HIGHEST_PRICE_USD = 1e9
+_CACHE_AWARE_ROUTERS = ("kv-aware", "cache-aware")
+_KNEE_STEP = 1.5
 
 
 def plan_fleet(options: PlanOptions) -> tuple[PlanResult, "Planner"]:
-    setup = FleetSetup(options.part(FleetOptions).changed(system=options.current))
-    bought = _prices(options.purchase, setup, "--purchase")
-    prices = {name: savings.rent_of(name, usd) for name, usd in bought.items()}
-    prices |= _prices(options.price, setup, "--price")
-    setup = FleetSetup(setup.options.changed(gpu_price=prices.pop("gpu"))) if "gpu" in prices else setup
-    space = choose_space(setup, options, prices)
-    if len(space.gpus) > 1 and (setup.system.gpu_price or setup.system.ownership):
-        raise MrcError("one GPU price cannot stand for several GPUs. Give each its own in a --catalog file.")
-    if setup.system.kv_tokens and _changes_gpu(space, options):
-        raise MrcError("kv_tokens holds for the GPU that logged it. Leave it out to plan for other GPUs.")
-    check_budgets(setup.system, timed=True, other_tiers=setup.catalog.tiers)
-
-    simulator, replays = _prepare(setup, load_if_it_fits(options.trace, setup.read)), count(1)
-    if not options.ttl and "ttl" in varied_dimensions(options):
-        ttl_s = ttl_keeping_s(simulator.runner.reuse().reuses(), 0.99)
-        space = replace(space, settings=space.settings | {"ttl": ("none", f"{ttl_s}s")})
+    setup, rents, bought = set_up(options)
+    space, numbers = choose_space(setup, options, rents), count(1)
+    replayer = Replayer(prepare(setup, load_if_it_fits(options.trace, setup.read), options))
     with task("Replaying fleets") as advance:
         progress = options.progress or advance
-        search = Search(simulator, lambda: progress(next(replays), None), exhaustive=options.exhaustive)
-        if not len(search.bounds.input_tokens):
-            raise MrcError("--max-context refuses every request, which leaves nothing to plan for.")
-        planner = Planner(search, space, options)
-        return planner.describe(bought), planner
-
-
-def _changes_gpu(space: Space, options: PlanOptions) -> bool:
-    """Without a current system, the one GPU that is named is the one that logged."""
-    own = (space.base.gpu or DEFAULT_GPU).lower()
-    return len(space.gpus) > 1 or (options.current is not None and space.gpus[0] not in (None, own))
-
-
-def _prices(flags: Iterable[str], setup: FleetSetup, option: str) -> dict[str, float]:
-    """A pool is made of DRAM, so it takes DRAM's price unless it has its own."""
-    prices = {}
-    for name, _, text in (str(item).partition("=") for flag in flags for item in as_list(flag)):
-        amount, unit = split_quantity(text.removeprefix("$")) or (0, "")
-        if name not in ("gpu", *setup.catalog.tiers):
-            raise unknown_name(f"part in {option}:", name, ["gpu", *setup.catalog.tiers])
-        if unit or not 0 < amount <= _HIGHEST_PRICE_USD:
-            raise MrcError(f"{option} {name}={text} is not a price above zero and up to 1e9, as in {option} dram=2.5.")
-        prices[name] = float(amount)
-    return ({"pool": prices["dram"]} if "dram" in prices else {}) | prices
-
-
-def _prepare(setup: FleetSetup, trace: Trace) -> Simulator:
-    if not isinstance(trace, PrefixTrace):
-        raise MrcError(f"a plan needs requests, and {trace.origin} is an object trace. `mrc analyze` sizes its cache.")
-    simulator = setup.prepare(trace)
-    assert isinstance(simulator.workload, PrefixWorkload)
-    blocks = simulator.workload.steps
-    if not (scored_duration_s(simulator.workload) or setup.system.scheduler.clients):
-        raise MrcError(f"a plan needs to know how fast requests come, and {trace.origin} does not say. Give --rate.")
-    if not blocks.input_tokens[simulator.workload.scored_steps].any():
-        raise MrcError(f"{trace.origin} has no input tokens to plan for.")
-    largest_tokens = 2 * _MOST_ADDED_MISSES * (blocks.input_tokens - simulator.runner.reuse().seen_before).mean()
-    excess = min(blocks.stored_blocks.sum() / _MOST_BLOCKS, largest_tokens / blocks.block_tokens)
-    if setup.rules.block_size is None and excess >= 2:
-        block_tokens = blocks.block_tokens * 2 ** int(math.log2(excess))
-        simulator = FleetSetup(setup.options.changed(block_size=block_tokens)).prepare(trace)
-        text = (
-            f"To search quickly, blocks are {block_tokens:,} tokens here. Smaller ones hit a little more; "
-            "give --block-size to choose."
-        )
-        simulator.warnings.append(ResultWarning("larger-blocks", text))
-    return simulator
+        replays = Replays(replayer, options.threads, options.scheduler, lambda: progress(next(numbers), None))
+        with closing(replays):
+            search = Search(replays, exhaustive=options.exhaustive)
+            planner = Planner(search, complete_space(search, space, options), options)
+            return planner.describe(bought), planner
 
 
 class Planner:
     def __init__(self, search: Search, space: Space, options: PlanOptions) -> None:
-        self.search, self._options = search, options
-        if options.current is None:
-            reference = space.hbm_only("round-robin", search.usable_gpus(space)[0])
-        else:
-            reference = Space(space.base, None, prices=space.prices)
+        self.search, self._options, base = search, options, space.base
+        targets_s = ((targets or {}).get("*") for targets in (options.ttft_p99_s, options.tpot_p99_s))
+        self._limits = self._promised = limits_of(base, *targets_s)
+        self._is_knee = not (options.ttft_p99_s or options.tpot_p99_s)
+        reference = self._reference(space)
         if space.nodes is None and "nodes" not in varied_dimensions(options):
-            found = frontier.cheapest_or_quickest(search, reference, options.ttft_p99_s or math.inf)
-            space = replace(space, nodes=(found.candidate.nodes,))
-        self._space, self._surveyed = space, frontier.survey(search, space)
-        sound = frontier.undominated(self._surveyed)
-        # The survey is coarse, and the knee may lie between its fleets.
-        knee = None
-        while sound and not options.ttft_p99_s and knee is not frontier.knee(sound):
-            knee = frontier.knee(sound)
-            self._surveyed += self._around(knee)
-            sound = frontier.undominated(self._surveyed)
-        self._target_s = target_s = options.ttft_p99_s or (knee.p99_s if knee else math.inf)
-        meeting = [plan for plan in (search.cheapest(space, target_s), *sound) if plan and plan.meets(target_s)]
-        self.best = min(meeting, key=Plan.usd) if meeting else frontier.quickest(self._surveyed)
-        if options.current is not None and space.base.nodes:
-            self.baseline = search.plan(Candidate(reference, space.base.nodes))
+            space = replace(space, nodes=(self._cheapest_or_nearest(reference).candidate.nodes,))
+        self._space = space
+        knee = self._knee() if self._is_knee else None
+        self._limits = {**self._limits, TTFT: knee.p99_s} if knee else self._limits
+        found, self._untried_usd = search.find(space, self._limits, known=knee)
+        self.best = found or frontier.nearest(search, space, self._limits)
+        if options.current is not None and base.nodes:
+            self.baseline = search.plan_all(
+                [search.designs(reference, reference.servings[0])[0]._replace(**self._own_counts)]
+            )[0]
         else:
-            self.baseline = frontier.cheapest_or_quickest(search, reference, target_s)
+            self.baseline = self._cheapest_or_nearest(reference)
+        # A logged placement holds only for the logged requests and nodes.
+        self._is_recorded = "recorded" in (
+            parse_router(name).name for name in space.settings.get("router", [base.router])
+        )
+        margins = (0.0, 0) if self._is_recorded else (options.confidence, options.spare)
+        self._recommender = Recommender(search, space, self._limits, self._promised, *margins)
+        self._recommended = self._recommender.recommend(self.best) if self.best.meets(self._limits) else None
+        #: The fleet that the plan leads with.
+        self.chosen = self._recommended.plan if self._recommended else self.best
+
+    @property
+    def _own_counts(self) -> dict[str, int]:
+        return {"nodes": self._space.base.nodes or 1, "prefill_nodes": self._space.base.prefill_nodes}
+
+    def _reference(self, space: Space) -> Space:
+        """The current system, or else HBM-only nodes behind a round-robin router."""
+        if self._options.current is None:
+            return space.hbm_only(["round-robin"], [_plainest(space)])
+        own = Serving(is_disaggregated=bool(space.base.prefill_nodes))
+        return Space(space.base, None, (space.base.prefill_nodes,), (own,), prices=space.prices)
+
+    def _cheapest_or_nearest(self, space: Space) -> Plan:
+        return self.search.cheapest(space, self._limits) or frontier.nearest(self.search, space, self._limits)
+
+    def _knee(self) -> Plan | None:
+        """Among the plainest replicas on each GPU. The search then finds the cheapest fleet that is as quick."""
+        space, knee, plans = self._space, None, []
+        for gpu in dict.fromkeys(serving.gpu for serving in space.servings):
+            on_gpu = replace(space, servings=tuple(serving for serving in space.servings if serving.gpu == gpu))
+            plans += frontier.survey(self.search, space, _plainest(on_gpu), {}, _KNEE_STEP)
+        # The survey is coarse, and the knee may lie between its fleets.
+        while (sound := frontier.undominated(plans, self._limits)) and knee is not frontier.knee(sound):
+            knee = frontier.knee(sound)
+            plans += self._neighbours(knee, (-1, 1, 2))
+        return knee
+
+    def _neighbours(self, plan: Plan, steps: tuple[int, ...]) -> list[Plan]:
+        """The same on a few other numbers of nodes."""
+        fleet = plan.candidate
+        counts = self.search.counts(self._space, fleet.serving)["nodes"]
+        others = [fleet.nodes + step for step in steps if fleet.nodes + step in counts]
+        return self.search.plan_all([fleet._replace(nodes=nodes) for nodes in others])
 
     def describe(self, purchase: dict[str, float]) -> PlanResult:
-        search, best, baseline, target_s = self.search, self.best, self.baseline, self._target_s
-        layout, is_met, saving = search.layout(best.candidate), best.meets(target_s), None
-        kv_space = self._space.hbm_only("kv-aware", baseline.candidate.gpu)
-        rival = search.cheapest(kv_space, target_s) if search.fits(kv_space, baseline.candidate.gpu) else None
-        if is_met:
-            saving = savings.split_saving(search, baseline, best, target_s) | savings.pay_back(baseline, best, purchase)
-            rival_usd = rival.usd_per_month if rival else 0.0
-            saving["share_over_hbm_kv_router"] = ratio(rival_usd - best.usd_per_month, rival_usd)
-        checks, is_checked = SensitivityChecks(search, best, target_s), self._options.trust and is_met
+        search, best, chosen, limits, found = self.search, self.best, self.chosen, self._limits, self._recommended
+        layout, is_met, trust = search.layout(chosen.candidate), best.meets(limits), self._options.trust
+        rival_space = self._space.hbm_only(_CACHE_AWARE_ROUTERS, self._space.servings)
+        usable = (serving for serving in rival_space.servings if search.fits(rival_space, serving))
+        rival = search.cheapest(replace(rival_space, servings=tuple(usable)), limits)
+        self._neighbours(best, (1, 2))
+        in_space = [plan for plan in search.plans.values() if plan.candidate.space is self._space]
+        checks, is_checked = SensitivityChecks(search, best, limits), trust and is_met
+        run, samples = SimulationRun(layout, timed=True), sample_count(self._options.confidence)
         return PlanResult(
             trace=summary.describe_trace(layout.workload, layout.scale),
-            rules=rules_of(search.simulator, layout, timed=True),
+            rules=rules_of(search.replayer.traffic(layout.system).simulator, layout, timed=True),
             assumptions=assumptions_of(layout),
-            target={"ttft_p99_s": None if target_s == math.inf else target_s, "is_knee": not self._options.ttft_p99_s},
+            target={"ttft_p99_s": limits.get(TTFT), "tpot_p99_s": limits.get(TPOT), "is_knee": self._is_knee},
             meets_target=is_met,
-            binds=None if is_met else self._bottleneck(),
+            binds=None if is_met else caveats.bottleneck(search, best, limits),
+            recommended=found and self._row(chosen),
+            margin=found and self._recommender.describe(best, found),
+            comparison=self._comparison(rival, purchase),
             best=self._row(best),
-            baseline=self._row(baseline),
+            baseline=self._row(self.baseline),
             hbm_kv_router=self._row(rival) if rival else None,
-            frontier=[self._row(plan) for plan in frontier.undominated([*self._surveyed, *self._around(best)])],
-            saving=saving,
+            frontier=[self._row(plan) for plan in frontier.undominated([best, *in_space], limits)],
+            saving=self._saving(rival, purchase) if is_met else None,
+            limits=[
+                Limit(
+                    measure=key.measure,
+                    percent=key.percent,
+                    class_name=key.class_name,
+                    limit_s=limit_s,
+                    value_s=chosen.latencies_s[key],
+                )
+                for key, limit_s in limits.items()
+            ],
+            by_tenant=split_bill(run, "tenant", chosen.bill),
+            by_class=split_bill(run, "class", chosen.bill),
             settings=settings_for(layout),
-            search={"replays": search.replays, "sizes": self._space.sizes, "settings": self._space.settings},
             expected_error=expected_error(layout),
+            if_slower=list(self._recommender.if_slower(chosen, resizes=trust and not self._is_recorded))
+            if found
+            else [],
             next_tib=checks.next_tib() if is_checked else [],
-            stress=checks.growth(rival) + checks.faults() if is_checked else [],
+            stress=checks.growth(rival) + checks.faults(chosen) if is_checked else [],
             prices=checks.prices() if is_checked else [],
-            resampled=checks.resampled() if is_checked else None,
+            resampled=checks.resampled(samples) if is_checked else None,
             opportunity=checks.opportunity() if is_checked else None,
             other_gpus=checks.other_gpus() if is_checked else [],
-            # Last, since the checks too may cut the search short.
+            # Last, since the checks too replay, and may cut a search short.
+            search=self._describe_search(),
             warnings=[
-                *self._trace_warnings(),
+                *caveats.trace_warnings(search),
                 *layout.warnings,
-                *best.warnings,
-                *checks.length_warning(),
-                *self._search_warnings(),
+                *chosen.warnings,
+                *caveats.slow_tier_warning(search, best),
+                *self._warnings(),
             ],
         )
 
     def _row(self, plan: Plan) -> PlannedFleet:
-        is_met, arguments = plan.meets(self._target_s), list(self.search.arguments(plan.candidate))
+        is_met, arguments = plan.meets(self._limits), self.search.arguments(plan.candidate)
         return {**plan.figures, "meets_target": is_met, "broken": plan.broken, "simulate_args": arguments}
 
-    def _around(self, plan: Plan) -> list[Plan]:
-        """The plan, and the same on a few more nodes."""
-        fleet = plan.candidate
-        larger = [nodes for nodes in self.search.node_counts(self._space, fleet.gpu) if nodes > fleet.nodes > 1]
-        return [plan, *(self.search.plan(fleet._replace(nodes=nodes)) for nodes in larger[:2])]
+    def _comparison(self, rival: Plan | None, purchase: dict[str, float]) -> Comparison | None:
+        if not self._recommended:
+            return None
+        if self._options.current is not None and self.baseline.meets(self._limits):
+            return savings.compare("baseline", self.baseline, self.best, self.chosen, purchase)
+        return rival and savings.compare("hbm_kv_router", rival, self.best, self.chosen, purchase)
 
-    def _trace_warnings(self) -> Iterator[ResultWarning]:
-        simulator, workload = self.search.simulator, self.search.bounds.workload
-        yield from simulator.warnings
-        windows = Windows(workload, workload.steps.input_tokens).with_unbounded(simulator.runner.reuse().seen_before)
-        yield from length_warnings(len(workload.steps) - workload.first_scored, windows)
-        if summary.shows_no_sharing(workload):
-            text = "The log shows no sharing, so the plan counts on no hits. `mrc synth --like` can model some."
-            yield ResultWarning("lengths-only", text)
+    def _saving(self, rival: Plan | None, purchase: dict[str, float]) -> dict[str, float | None]:
+        """Of `best` against `baseline`."""
+        best, baseline, rival_usd = self.best, self.baseline, rival.usd_per_month if rival else 0.0
+        saving = savings.split_saving(self.search, baseline, best, self._limits) | savings.pay_back(
+            baseline, best, purchase
+        )
+        saving |= {} if baseline.meets(self._limits) else {"payback_months": None}
+        return saving | {"share_over_hbm_kv_router": ratio(rival_usd - best.usd_per_month, rival_usd)}
 
-    def _search_warnings(self) -> Iterator[ResultWarning]:
-        if self._options.system is not None:
-            yield ResultWarning("system-ignored", "A plan ignores `system`. To start from yours, give it as `current`.")
-        if self.search.was_cut_short:
-            text = (
-                f"The search was cut short after {self.search.replays:,} replays, so a cheaper fleet may exist. Plan "
-                "on the busiest hour (mrc convert --start, --end), or narrow the choice with --nodes, --tier or "
-                "--router."
-            )
-            yield ResultWarning("search-cut-short", text)
-        if not self.baseline.meets(self._target_s):
-            text = "The baseline does not meet the target, so the two are not alike in service."
-            yield ResultWarning("baseline-misses-target", text)
+    def _describe_search(self) -> Row:
+        space, search = self._space, self.search
+        return {
+            "replays": search.replays.count,
+            "sizes": space.sizes,
+            "settings": space.settings,
+            "layouts": len(space.servings),
+            "exhaustive": search.exhaustive,
+            "cut_short": search.was_cut_short,
+            "gap_share": self._gap_share,
+        }
 
-    def _bottleneck(self) -> Bottleneck:
-        bounds, best, target_s = self.search.bounds, self.best, self._target_s
-        idle_s = bounds.idle_ttft_s(self.search.layout(best.candidate))
-        if (floor_s := float(np.percentile(idle_s, 99))) > target_s:
-            kind, cold_tokens = "cold-prompt", bounds.cold_tokens[np.argmin(np.abs(idle_s - floor_s))]
-            message = (
-                f"Long cold prompts: {np.count_nonzero(idle_s > target_s):,} requests take over "
-                f"{format_duration(target_s)} alone on an idle node with an unbounded cache. The one at p99 has "
-                f"{cold_tokens:,} new tokens and takes {format_duration(floor_s)}. Neither nodes nor cache can help; "
-                "faster GPUs, more of them per node, or a looser target can."
-            )
-        elif best.broken:
-            kind = "budget"
-            message = f"Every fleet tried breaks a limit; the nearest breaks {' and '.join(best.broken)}."
-        elif best.is_overloaded:
-            kind, message = "load", "The nodes allowed cannot keep up with the work. Let their number vary."
-        else:
-            kind = "queueing"
-            message = "Requests wait behind others or miss the cache in every fleet tried, the largest too."
-        return {"kind": kind, "message": message, "floor_ttft_p99_s": floor_s}
+    @property
+    def _gap_share(self) -> float | None:
+        """How much less than `best` a fleet that was not tried could cost. None if none was found to compare with."""
+        if self._untried_usd is None:
+            return 0.0
+        return 1 - self._untried_usd / self.best.usd() if self.best.meets(self._limits) else None
+
+    def _warnings(self) -> list[ResultWarning]:
+        options, found = self._options, self._recommended
+        margin = found and self._recommender.describe(self.best, found)
+        return [
+            *caveats.option_warnings(options, is_recorded=self._is_recorded),
+            *caveats.search_warning(self.search, self._gap_share),
+            *(caveats.margin_warning(margin, options.spare) if self.best.meets(self._limits) else []),
+            *[caveats.BASELINE_MISSES] * (not self.baseline.meets(self._limits)),
+        ]
+
+
+def _plainest(space: Space) -> Serving:
+    """The system's own if that can run."""
+    return min(space.servings, key=lambda one: (one.is_disaggregated, len(one._replace(gpu=None).changes())))

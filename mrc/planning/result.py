@@ -1,10 +1,10 @@
 """What `mrc plan` returns."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from mrc.analysis.simulation.result import FleetResult
-from mrc.fleet.rows import TierRow
+from mrc.fleet.rows import BillRow, Prices, TierRow, Tokens
 from mrc.pricing.bill import Parts
 from mrc.results import Row, Table
 
@@ -13,20 +13,30 @@ class FleetRow(TypedDict):
     nodes: int
     gpu: str
     gpus: int
+    attention_dp: int
+    expert_parallel: int
+    kv_bits: float
     prefill_nodes: int
     prefill_gpus: int | None
+    prefill_attention_dp: int | None
+    total_gpus: int
     router: str
     tiers: list[TierRow]
     hit_ratio: float | None
     ttft_p50_s: float | None
     ttft_p99_s: float
+    tpot_p50_s: float | None
+    tpot_p99_s: float | None
     busiest_hour_ttft_p99_s: float | None
+    busiest_hour_tpot_p99_s: float | None
     conversation_mean_s: float | None
     overloaded: bool
     usd: float | None
     usd_per_mtok: float | None
     usd_per_output_mtok: float | None
     usd_per_month: float | None
+    prices: Prices
+    tokens: Tokens
     cost_parts: Parts
     work_node_s: float
 
@@ -39,7 +49,61 @@ class PlannedFleet(FleetRow):
 
 class Target(TypedDict):
     ttft_p99_s: float | None
+    tpot_p99_s: float | None
     is_knee: bool
+
+
+class Limit(TypedDict):
+    """A target or a budget on latency, with the headline fleet's figure: its worse of the trace and its busiest hour."""
+
+    measure: str
+    percent: int
+    class_name: str
+    limit_s: float
+    value_s: float
+
+
+class Margin(TypedDict):
+    """Of `recommended` over `best`."""
+
+    confidence: float
+    spare_nodes: int
+    samples: int
+    meeting_target: int
+    #: It met the targets on every resampling.
+    holds: bool
+    #: The worst over the resamplings, with the spare nodes lost.
+    ttft_p99_s: float
+    tpot_p99_s: float | None
+    usd_per_month: float
+    share: float | None
+
+
+class Comparison(TypedDict):
+    """Of `recommended` with a fleet that meets the targets and that someone would run."""
+
+    #: The field of the result that holds that fleet.
+    against: Literal["baseline", "hbm_kv_router"]
+    usd_per_month: float
+    share: float | None
+    #: Of `best`, which has no more margin than that fleet.
+    best_usd_per_month: float
+    best_share: float | None
+    purchase_usd: float | None
+    payback_months: float | None
+
+
+class SlowerCase(TypedDict):
+    """`recommended` on GPUs that are as much slower as the model was wrong on measured fleets."""
+
+    error: Literal["median", "p90"]
+    slower_share: float
+    ttft_p99_s: float
+    tpot_p99_s: float | None
+    meets_target: bool
+    #: Of the same fleet at the size that then meets the targets. None if there is none, or with --no-trust.
+    needed_gpus: int | None
+    needed_usd_per_month: float | None
 
 
 class Bottleneck(TypedDict):
@@ -79,6 +143,7 @@ class StressCase(TypedDict):
     nodes: int
     ttft_p99_s: float | None
     meets_target: bool
+    tpot_p99_s: NotRequired[float | None]
     hit_ratio: NotRequired[float | None]
     usd_per_mtok: NotRequired[float | None]
     overloaded: NotRequired[bool]
@@ -99,6 +164,15 @@ class PlanResult(FleetResult):
     meets_target: bool
     binds: Bottleneck | None
     best: PlannedFleet
+    #: None, like the margin, if no fleet meets the targets, or none does with the spare nodes lost.
+    recommended: PlannedFleet | None
+    margin: Margin | None
+    comparison: Comparison | None
+    # These are of the headline fleet: `recommended`, or else `best`.
+    limits: Table[Limit]
+    by_tenant: Table[BillRow]
+    by_class: Table[BillRow]
+    if_slower: Table[SlowerCase]
     baseline: PlannedFleet
     hbm_kv_router: PlannedFleet | None
     frontier: Table[PlannedFleet]

@@ -1,12 +1,13 @@
 """What each kind of change saves on the baseline, and when a purchase pays back."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 from mrc.planning.evaluation import Plan
-from mrc.planning.result import FleetRow
+from mrc.planning.result import Comparison, FleetRow
 from mrc.planning.search import Search
+from mrc.planning.targets import Latencies
 from mrc.pricing.node import GB, HOURS_PER_MONTH
 from mrc.results import ratio
 
@@ -14,18 +15,25 @@ from mrc.results import ratio
 LIFE_MONTHS = 48
 
 
-def split_saving(search: Search, baseline: Plan, best: Plan, target_s: float) -> dict[str, float | None]:
+def split_saving(search: Search, baseline: Plan, best: Plan, limits: Latencies) -> dict[str, float | None]:
     """Each kind of change is made on top of those before: the number of nodes, routing, hardware, then policy."""
-    whole = best.candidate.space
+    whole, chosen = best.candidate.space, best.candidate
     resized = replace(baseline.candidate.space, nodes=whole.nodes)
-    router = {name: values for name, values in whole.settings.items() if name == "router"}
-    routed = replace(resized, settings=resized.settings | router)
-    usual = {name: values[:1] for name, values in whole.settings.items()} | router
+    routed = replace(
+        resized, settings=resized.settings | {"router": whole.settings.get("router") or (resized.base.router,)}
+    )
+    spaces = [resized, routed if "router" in whole.settings else resized]
+    policies = {tier["policy"] for tier in baseline.figures["tiers"] if tier["policy"]}
+    has_other_policy = chosen.policy not in (None, *policies) or chosen.ttl not in (None, "none")
+    if has_other_policy:
+        usual = {"policy": tuple(sorted(policies)), "ttl": ("none",)}
+        spaces.append(replace(whole, settings=whole.settings | usual))
     monthly = [baseline.usd_per_month]
-    for space in (resized, routed, replace(whole, settings=usual)):
+    for space in spaces:
         # From a baseline that misses the target, a step can cost more. It is then credited with nothing.
-        monthly.append(min(monthly[-1], (search.cheapest(space, target_s) or baseline).usd_per_month))
-    monthly.append(best.usd_per_month)
+        found = search.cheapest(space, limits) or baseline
+        monthly.append(min(monthly[-1], max(found.usd_per_month, best.usd_per_month)))
+    monthly += [best.usd_per_month] * (5 - len(monthly))
     return {
         "usd_per_month": monthly[0] - monthly[4],
         "share": ratio(monthly[0] - monthly[4], monthly[0]),
@@ -35,22 +43,40 @@ def split_saving(search: Search, baseline: Plan, best: Plan, target_s: float) ->
     }
 
 
+def compare(
+    against: Literal["baseline", "hbm_kv_router"],
+    other: Plan,
+    best: Plan,
+    recommended: Plan,
+    purchase: Mapping[str, float],
+) -> Comparison:
+    saved_usd, best_saved_usd = (other.usd_per_month - plan.usd_per_month for plan in (recommended, best))
+    bought = pay_back(other, recommended, purchase)
+    return Comparison(
+        against=against,
+        usd_per_month=saved_usd,
+        share=ratio(saved_usd, other.usd_per_month),
+        best_usd_per_month=best_saved_usd,
+        best_share=ratio(best_saved_usd, other.usd_per_month),
+        purchase_usd=bought["purchase_usd"],
+        payback_months=bought["payback_months"],
+    )
+
+
 def pay_back(baseline: Plan, best: Plan, purchase: Mapping[str, float]) -> dict[str, float | None]:
     """What the plan has beyond the baseline is bought outright, and so costs no rent."""
 
     def amounts(figures: FleetRow) -> dict[str, float]:
         sizes_gb = {tier["name"]: (tier["capacity_bytes"] or 0) * tier["instances"] / GB for tier in figures["tiers"]}
-        prefill_gpus = figures["prefill_nodes"] * (figures["prefill_gpus"] or 0)
-        return sizes_gb | {"gpu": figures["nodes"] * figures["gpus"] + prefill_gpus}
+        return sizes_gb | {"gpu": figures["total_gpus"]}
 
     before, after = amounts(baseline.figures), amounts(best.figures)
     before["gpu"] *= baseline.figures["gpu"] == best.figures["gpu"]
     spent_usd = sum(price * max(0, after.get(name, 0) - before.get(name, 0)) for name, price in purchase.items())
     gain_usd = baseline.usd_per_month - best.usd_per_month + spent_usd / LIFE_MONTHS
-    months = 0.0 if not spent_usd else spent_usd / gain_usd if gain_usd > 0 else math.inf
     return {
         "purchase_usd": spent_usd if purchase else None,
-        "payback_months": months if purchase and months < math.inf else None,
+        "payback_months": spent_usd / gain_usd if spent_usd and gain_usd > 0 else None,
     }
 
 

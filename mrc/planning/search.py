@@ -1,237 +1,276 @@
-"""Find the cheapest candidate that meets a target.
+"""Find the cheapest fleet that keeps some limits, by branch and bound over boxes of fleets.
 
-Candidates are taken in order of what their hardware costs, which wear and fees can only raise. Which of them can meet
-a target depends neither on prices nor on the order, so a dearer part is never bought more, and a tighter target never
-costs less.
+Boxes are taken in order of the least that they can cost. If the richest fleet of a box, or an ideal that stands for it,
+misses the limits by a clear margin, the box is dropped. Otherwise it is cut up, so that near misses are replayed one by
+one. An exhaustive search drops only what `Bounds` rules out.
 """
 
 import heapq
-import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
-from mrc.catalog.system import System
-from mrc.catalog.systems import load_system
+from mrc.catalog.system import TierConfig
 from mrc.errors import MrcError
 from mrc.fleet.layout import Layout
-from mrc.fleet.loop.params import WRITE_THROUGH, RouterParams, TierParams
-from mrc.fleet.loop.run import LRU
-from mrc.fleet.setup import Simulator
-from mrc.fleet.simulation import SimulationRun
-from mrc.options.serving import FleetOptions
+from mrc.options.serving import MOST_NODES, FleetOptions
 from mrc.planning.bounds import Bounds
-from mrc.planning.evaluation import Evaluation, Plan, evaluate
-from mrc.planning.space import NONE, Candidate, Space, Storage, size_bytes
+from mrc.planning.boxes import COUNTS, Box
+from mrc.planning.evaluation import Evaluation, Plan, lacks_room
+from mrc.planning.price_list import Factors, PriceList
+from mrc.planning.replays import Job, Replays
+from mrc.planning.serving import Serving
+from mrc.planning.space import Candidate, Space
+from mrc.planning.targets import Latencies, Service, out_of_reach
+from mrc.planning.trials import AS_LOGGED, Conditions, Ideal, Trial
 
-#: A candidate is passed over if something that should do better misses the target by more than these factors: one
-#: shared cache of its whole size, a fleet with more storage or nodes, or the same without its refinements.
-_IDEAL_MARGIN, _RICHER_MARGIN, _SETTING_MARGIN = 1.1, 1.05, 1.1
-#: Batches make the last reply end later than on an idle node. A fleet loses at least this share of what an ideal does.
-_LATE_SHARE = 0.9
-#: Larger fleets stand in for smaller ones from this size on, at three sizes for each doubling.
-_LEAST_ANCHOR = 8
-#: The search stops after this much work, which is some minutes.
-_MOST_REPLAYED_BLOCKS = 2e9
-#: More nodes have stopped helping once doubling them gains less than this share of the p99.
-_LEAST_GAIN = 0.02
-_SPARE_FACTOR, _LEAST_MOST_NODES = 2, 32
-_MOST_DOUBLINGS, _LAYOUTS_KEPT = 6, 256
-#: A replay's latencies are differences of late times.
-_CLOCK_ROUNDING_S = 1e-6
-
-
-class Ideal(NamedTuple):
-    #: Infinite if it is overloaded.
-    p99_s: float
-    duration_s: float
+#: Tails are noisy, and more so between fleets of unlike size, whose routers place every request differently.
+_MARGIN, _MARGIN_ACROSS_COUNTS = 1.5, 3.0
+#: Batches make the last reply end later than on an idle node. A fleet loses at least this share of what a richer does.
+_LATE_SHARE = 0.8
+#: Boxes that cost no more than this share over the cheapest are replayed together, up to so many.
+_ROUND_SHARE, _ROUND_BOXES = 0.02, 64
+#: An ideal is replayed only in place of at least so many designs.
+_LEAST_DESIGNS = 3
+#: A search stops after replaying so many requests, which takes some minutes. Setting up a replay counts for some.
+_MOST_REQUESTS, _SET_UP_REQUESTS = 30_000_000, 2000
 
 
-def _anchor(nodes: int) -> int:
-    return nodes if nodes <= _LEAST_ANCHOR else math.ceil(2 ** (math.ceil(3 * math.log2(nodes) - 1e-9) / 3))
+class Found(NamedTuple):
+    plan: Plan | None
+    #: If the search was cut short, the least that a fleet it did not try can cost.
+    untried_usd: float | None = None
 
 
 class Search:
-    def __init__(self, simulator: Simulator, on_replay: Callable[[], None], *, exhaustive: bool = False) -> None:
-        self.simulator, self.setup = simulator, simulator.setup
-        self.bounds = Bounds(simulator.runner, self.setup.system.scheduler)
-        self._on_replay, self._exhaustive, self.was_cut_short = on_replay, exhaustive, False
-        self.layout = lru_cache(_LAYOUTS_KEPT)(self._layout)
-        self.arguments, options, catalog = cache(self._arguments), self.setup.options, self.setup.catalog
-        self._with_tiers = cache(lambda flags: load_system(options.changed(tier=flags), catalog))
-        self.node_counts, self.storages = cache(self._node_counts), cache(self._useful_storages)
-        #: By their arguments, since spaces overlap.
-        self._evaluations: dict[tuple[str, ...], Evaluation] = {}
-        self._ideals: dict[tuple[str, int, int], Ideal] = {}
+    def __init__(self, replays: Replays, *, exhaustive: bool = False) -> None:
+        self.replays, self.replayer, self.exhaustive = replays, replays.replayer, exhaustive
+        self.simulator, self.setup, self.bounds = self.replayer.simulator, self.replayer.setup, self.replayer.bounds
+        self.prices, self.designs = PriceList(self.replayer), cache(Space.designs)
+        #: The fleets that were replayed to the end on the trace itself.
+        self.plans: dict[Trial, Plan] = {}
+        self.was_cut_short = False
 
-    def _arguments(self, candidate: Candidate) -> tuple[str, ...]:
+    def arguments(self, candidate: Candidate, **more: object) -> list[str]:
         """Those of `mrc simulate`, the candidate's first."""
-        changes = candidate.changes()
-        return tuple(FleetOptions(**{**changes, **self.setup.options.given, **changes}).to_arguments())
+        changes = candidate.changes() | more
+        return FleetOptions(**{**changes, **self.setup.options.given, **changes}).to_arguments()
 
-    def _layout(self, candidate: Candidate) -> Layout:
-        changes = candidate.changes()
-        return self.simulator.lay_out(self._with_tiers(changes.pop("tier", ())).changed(**changes))
+    def layout(self, candidate: Candidate) -> Layout:
+        return self.replayer.layout(tuple(candidate.changes().items()))
 
-    def run(self, system: System, simulator: Simulator | None = None) -> SimulationRun:
-        """Of a fleet outside the search."""
-        self._on_replay()
-        return (simulator or self.simulator).run(system)
+    def bounds_of(self, layout: Layout) -> Bounds:
+        return self.replayer.traffic(layout.system).bounds
 
-    def plan(self, candidate: Candidate) -> Plan:
-        if (arguments := self.arguments(candidate)) not in self._evaluations:
-            self._evaluations[arguments] = evaluate(SimulationRun(self.layout(candidate), timed=True))
-            self._on_replay()
-        return Plan(**vars(self._evaluations[arguments]), candidate=candidate)
+    def bare(self, space: Space, serving: Serving) -> Layout:
+        """One node of each role, with the least storage."""
+        return self.layout(self.designs(space, serving)[0])
 
-    @property
-    def replays(self) -> int:
-        return len(self._evaluations) + len(self._ideals)
-
-    def cheapest(self, space: Space, target_s: float, factors: tuple[float, float] = (1, 1)) -> Plan | None:
-        """`factors` scale the prices of GPUs and of storage. Ties go to the usual settings."""
-        best, lowest_usd = None, math.inf
-        for floor_usd, hardware in self._by_cost(space, target_s, factors):
-            if floor_usd >= lowest_usd * (1 - 1e-9):
-                break
-            if not self._exhaustive and self.replays * self.bounds.blocks > _MOST_REPLAYED_BLOCKS:
-                self.was_cut_short = True
-                break
-            if not self._exhaustive:
-                layout = self.layout(hardware)
-                if self._ideal(layout).p99_s > target_s * _IDEAL_MARGIN:
-                    continue
-                late_s = max(0.0, self._ideal(layout).duration_s - self.bounds.least_duration_s(layout))
-                floor_usd = self.bounds.least_usd(layout, *factors, late_s=_LATE_SHARE * late_s)
-            for candidate in hardware.variants():
-                if lowest_usd * (1 - 1e-9) > floor_usd and self._is_promising(candidate, target_s):
-                    plan = self.plan(candidate)
-                    if plan.meets(target_s) and plan.usd(*factors) < lowest_usd:
-                        best, lowest_usd = plan, plan.usd(*factors)
-        return best
-
-    def _node_counts(self, space: Space, gpu: str | None) -> list[int]:
-        """From the fewest that could keep up. A poor router may need far more than an ideal fleet gains from."""
-        if space.nodes is not None:
-            return list(space.nodes)
-        counts = [self.bounds.least_nodes(self._bare(space, gpu))]
-        most = max(_SPARE_FACTOR * self.helpful_nodes(space, gpu), _LEAST_MOST_NODES)
-        while counts[-1] < most:
-            counts.append(max(counts[-1] + 1, round(counts[-1] * 1.02)))
-        return counts
-
-    def helpful_nodes(self, space: Space, gpu: str | None) -> int:
-        """Where more nodes stop helping an ideal fleet."""
-        if space.nodes is not None:
-            return space.nodes[-1]
-        most, before_s = self.bounds.least_nodes(self._bare(space, gpu)), math.inf
-        for _ in range(_MOST_DOUBLINGS):
-            most *= 2
-            bare = self._bare(space, gpu, most)
-            p99_s, unbounded_s = self._ideal(bare).p99_s, self._ideal(bare, unbounded=True).p99_s
-            if unbounded_s > max(before_s, p99_s) * (1 - _LEAST_GAIN):
-                break
-            before_s = unbounded_s
-        return most
-
-    def fits(self, space: Space, gpu: str | None) -> bool:
-        """Whether the model can run on that GPU with the least of the storages."""
+    def fits(self, space: Space, serving: Serving) -> bool:
         try:
-            self._bare(space, gpu)
+            self.bare(space, serving)
         except MrcError:
             return False
         return True
 
-    def usable_gpus(self, space: Space) -> list[str | None]:
-        """If there is none, laying out the first says why."""
-        return [gpu for gpu in space.gpus if self.fits(space, gpu)] or [space.gpus[0]]
+    def lacks_room(self, space: Space, serving: Serving) -> bool:
+        bare = self.bare(space, serving)
+        return lacks_room(bare, self.bounds_of(bare))
 
-    def _useful_storages(self, space: Space) -> list[Storage]:
-        """Without sizes beyond the first that holds the whole working set, unless that is for endurance."""
-        whole_bytes = self._bare(space, self.usable_gpus(space)[0]).scale.working_set_bytes or 0
-        too_large = {
-            (name, size)
-            for name, sizes in space.sizes.items()
-            if not (self._exhaustive or self.setup.catalog.tier(name).rated_drive_writes_per_day)
-            for size in sizes
-            if any(whole_bytes <= size_bytes(other) < size_bytes(size) for other in sizes)
-        }
-        return [storage for storage in space.storages() if too_large.isdisjoint(storage)]
-
-    def _bare(self, space: Space, gpu: str | None, nodes: int = 1) -> Layout:
-        return self.layout(Candidate(space, nodes, gpu, space.storages()[0]))
-
-    def _by_cost(self, space: Space, target_s: float, factors: tuple[float, ...]) -> Iterator[tuple[float, Candidate]]:
-        """Each fleet size is opened, and its storages priced, only when nothing cheaper is left."""
-        order = count()
-        queue: list[tuple[float, int, Candidate, list[int] | None]] = []
-        for gpu in self.usable_gpus(space):
-            floor_s = np.percentile(self.bounds.idle_ttft_s(self._bare(space, gpu)), 99)
-            if self._exhaustive or floor_s <= target_s + _CLOCK_ROUNDING_S:
-                first, *later = self.node_counts(space, gpu)
-                heapq.heappush(queue, (0.0, next(order), Candidate(space, first, gpu), later))
-        while queue:
-            floor_usd, _, candidate, larger = heapq.heappop(queue)
-            if larger is None:
-                yield floor_usd, candidate
-                continue
-            if larger:
-                usd = self.bounds.least_usd(self._bare(space, candidate.gpu, larger[0]), factors[0], 0)
-                heapq.heappush(queue, (usd, next(order), candidate._replace(nodes=larger[0]), larger[1:]))
-            bare = self._bare(space, candidate.gpu, candidate.nodes)
-            if self._exhaustive or self._ideal(bare, unbounded=True).p99_s <= target_s * _IDEAL_MARGIN:
-                for storage in self.storages(space):
-                    hardware = candidate._replace(storage=storage)
-                    usd = self.bounds.least_usd(self.layout(hardware), *factors)
-                    heapq.heappush(queue, (usd, next(order), hardware, None))
-
-    def _is_promising(self, candidate: Candidate, target_s: float) -> bool:
-        if self._exhaustive:
-            return True
-        untuned, nodes = candidate.untuned(), candidate.nodes
-        richest = untuned._replace(storage=self._richest_storage(candidate)).untuned()
-        most_nodes = self.node_counts(candidate.space, candidate.gpu)[-1]
-        larger = (most_nodes, 2 ** (nodes - 1).bit_length(), _anchor(nodes)) * (nodes >= _LEAST_ANCHOR)
-        for better in (richest._replace(nodes=min(size, most_nodes)) for size in (*larger, nodes)):
-            found = self.plan(better) if better != candidate else None
-            if found and (found.is_overloaded or found.p99_s > target_s * _RICHER_MARGIN):
-                return False
-        if self.bounds.wears_out(self.layout(candidate)):
+    def wears_out(self, candidate: Candidate) -> bool:
+        if not any(tier.hardware.rated_drive_writes_per_day for tier in self.tiers(candidate)):
             return False
-        return candidate == untuned or self.plan(untuned).p99_s <= target_s * _SETTING_MARGIN
+        layout = self.layout(candidate)
+        return self.bounds_of(layout).wears_out(layout)
 
-    def _richest_storage(self, candidate: Candidate) -> Storage:
-        """The most of the same kinds."""
-        kinds = [size == NONE for _, size in candidate.storage]
-        alike = [other for other in self.storages(candidate.space) if [size == NONE for _, size in other] == kinds]
-        return max(alike, key=lambda other: [size_bytes(size) for _, size in other], default=candidate.storage)
+    def tiers(self, candidate: Candidate) -> tuple[TierConfig, ...]:
+        return self.replayer.with_tiers(candidate.tier_flags()).tiers
 
-    def _ideal(self, layout: Layout, *, unbounded: bool = False) -> Ideal:
-        """With all of the fleet's room, rounded up to a power of two, as one cache that every node reads for free."""
-        nodes, whole = _anchor(layout.nodes), layout.scale.distinct_entries
-        room = whole if unbounded or layout.has_backing_store else min(whole, 2 ** layout.total_capacity.bit_length())
-        if (key := (layout.node.gpu.name, nodes, room)) not in self._ideals:
-            in_gpu = layout.params.tiers[: layout.params.gpu_tiers]
-            top = replace(in_gpu[-1], policy=LRU, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu))
-            front_nodes = layout.system.prefill_nodes or nodes
-            shared = TierParams(
-                LRU,
-                max(room, 1),
-                top.route,
-                WRITE_THROUGH,
-                sharing_ranks=front_nodes * layout.params.attention_ranks,
-                router_credit=1,
-            )
-            ideal = replace(layout.params, nodes=front_nodes, tiers=(top, shared), top_tiers=1, gpu_tiers=1)
-            if ideal.decode:
-                decode = replace(ideal.decode, nodes=nodes, router=RouterParams("least-loaded"), placement=None)
-                ideal = replace(ideal, decode=decode)
-            run = SimulationRun(layout, timed=True, params=replace(ideal, router=RouterParams("topology-aware")))
-            p99_s = math.inf if run.is_overloaded else run.latency_s(99) or 0.0
-            self._ideals[key] = Ideal(p99_s, run.duration_s or 0.0)
-            self._on_replay()
-        return self._ideals[key]
+    def under(self, candidate: Candidate, conditions: Sequence[Conditions]) -> list[Evaluation]:
+        return self._evaluate([trial_of(candidate, one) for one in conditions])
+
+    def plan_all(self, candidates: Sequence[Candidate]) -> list[Plan]:
+        evaluations = self._evaluate([trial_of(candidate) for candidate in candidates])
+        return [self.note(candidate, found) for candidate, found in zip(candidates, evaluations, strict=True)]
+
+    def _evaluate(self, trials: list[Trial]) -> list[Evaluation]:
+        return [found for found in self.replays.run(list(map(Job, trials))) if isinstance(found, Evaluation)]
+
+    def note(self, candidate: Candidate, evaluation: Evaluation) -> Plan:
+        self.plans[trial_of(candidate)] = plan = Plan(**vars(evaluation), candidate=candidate)
+        return plan
+
+    def counts(self, space: Space, serving: Serving, lost_nodes: int = 0) -> dict[str, Sequence[int]]:
+        """For each role, from the fewest nodes that could keep up."""
+        bare, counts = self.bare(space, serving), {}
+        bounds, front = self.bounds_of(bare), bare.params
+        roles = (space.nodes, front.decode or front), (space.prefill_nodes, front if front.decode else None)
+        for name, (given, params) in zip(COUNTS, roles, strict=True):
+            if params is None:
+                counts[name] = (0,)
+            elif given is None:
+                least = bounds.least_nodes(bare, params) + lost_nodes
+                most = max(bounds.most_nodes(params) + lost_nodes, 2 * least)
+                counts[name] = range(least, min(most, MOST_NODES // params.attention_ranks) + 1)
+            else:
+                counts[name] = tuple(nodes for nodes in given if nodes > lost_nodes)
+        return counts
+
+    def find(
+        self,
+        space: Space,
+        limits: Latencies,
+        *,
+        also: Sequence[tuple[Conditions, Latencies]] = (),
+        factors: Factors = (1, 1),
+        known: Plan | None = None,
+    ) -> Found:
+        """On the trace and `also` under other conditions, the hardest first. A `known` plan does all that."""
+        found = _BranchAndBound(self, space, [*also, (AS_LOGGED, limits)], factors, known).run()
+        self.was_cut_short |= found.untried_usd is not None
+        return found
+
+    def cheapest(self, space: Space, limits: Latencies) -> Plan | None:
+        return self.find(space, limits).plan
+
+
+def trial_of(candidate: Candidate, conditions: Conditions = AS_LOGGED, ideal: Ideal | None = None) -> Trial:
+    changes = candidate.changes()
+    if ideal:
+        changes = {name: value for name, value in changes.items() if name != "router" or ideal == "node"}
+    return Trial(tuple(changes.items()), conditions, ideal)
+
+
+class _BranchAndBound:
+    def __init__(
+        self,
+        search: Search,
+        space: Space,
+        tests: list[tuple[Conditions, Latencies]],
+        factors: Factors,
+        best: Plan | None,
+    ) -> None:
+        self._search, self._space, self._tests, self._factors, self._best = search, space, tests, factors, best
+        self._replays, self._exhaustive = search.replays, search.exhaustive
+        self._queue: list[tuple[float, int, Box]] = []
+        self._order = count()
+        self._least_durations_s: dict[Serving, float] = {}
+        #: The counts at which each ideal came near the limits.
+        self._near: dict[object, list[tuple[int, int]]] = defaultdict(list)
+
+    def run(self) -> Found:
+        for serving in self._space.servings:
+            self._open(serving)
+        replays, requests = self._replays, len(self._search.bounds.workload.steps) + _SET_UP_REQUESTS
+        last_replay = replays.count + max(_ROUND_BOXES, _MOST_REQUESTS // requests)
+        while self._queue and self._is_cheaper(lowest_usd := self._queue[0][0]):
+            if replays.count > last_replay and not self._exhaustive:
+                return Found(self._best, lowest_usd)
+            waiting: list[tuple[Box, Job]] = []
+            most_usd = lowest_usd * (1 + _ROUND_SHARE)
+            while self._queue and self._queue[0][0] <= most_usd and len(waiting) < _ROUND_BOXES:
+                floor_usd, _, box = heapq.heappop(self._queue)
+                if self._is_cheaper(floor_usd) and (step := self._advance(box)):
+                    waiting.append(step)
+            replays.run([job for _, job in waiting])
+            for box, _ in waiting:
+                if step := self._advance(box, is_probed=True):
+                    self._push(step[0])
+        return Found(self._best)
+
+    def _is_cheaper(self, usd: float) -> bool:
+        """Ties go to the fleet that was found first, which has the usual settings."""
+        return self._best is None or usd < self._best.usd(*self._factors) * (1 - 1e-9)
+
+    def _usd_per_s(self, candidate: Candidate) -> float:
+        return self._search.prices.least_usd_per_s(candidate, self._factors)
+
+    def _push(self, box: Box) -> None:
+        heapq.heappush(self._queue, (self._usd_per_s(box.corner(0)) * box.duration_s, next(self._order), box))
+
+    def _open(self, serving: Serving) -> None:
+        search, space = self._search, self._space
+        bare = search.bare(space, serving)
+        bounds = search.bounds_of(bare)
+        idle = bounds.idle_on(bare)
+        counts = search.counts(space, serving, max(conditions.lost_nodes for conditions, _ in self._tests))
+        if all(counts.values()) and not (out_of_reach(idle.floors_s, self._tests[-1][1]) or lacks_room(bare, bounds)):
+            self._least_durations_s[serving] = idle.duration_s
+            designs = sorted(search.designs(space, serving), key=self._usd_per_s)
+            self._push_all(designs, counts, idle.duration_s, "fleet")
+
+    def _push_all(
+        self, designs: Sequence[Candidate], counts: dict[str, Sequence[int]], duration_s: float, ideal: Ideal | None
+    ) -> None:
+        if ideal and len(designs) >= _LEAST_DESIGNS and not self._exhaustive:
+            self._push(Box(tuple(designs), dict(counts), duration_s, ideal))
+        else:
+            for design in designs:
+                self._push(Box.of([design], counts, duration_s))
+
+    def _advance(self, box: Box, *, is_probed: bool = False) -> tuple[Box, Job] | None:
+        """Settle the box, or else return the replay that it waits for."""
+        if box.designs[0].serving not in self._least_durations_s:
+            return None
+        if not (is_probed or self._replays.done.get(trial_of(box.corner(-1), self._tests[0][0], box.ideal))):
+            box = box.within(lambda fleet: self._is_cheaper(self._usd_per_s(fleet) * box.duration_s))
+        if not box.is_single and (self._exhaustive or (box.is_wide and not self._best)):
+            for half in box.halves(self._usd_per_s):
+                self._push(half)
+            return None
+        richest, margin = box.corner(-1), self._margin(box)
+        jobs = [Job(trial_of(richest, conditions, box.ideal), limits, margin) for conditions, limits in self._tests]
+        known = [self._replays.known(job) for job in jobs]
+        for job, service in zip(jobs, known, strict=True):
+            if service and out_of_reach(service.floors_s, job.limits):
+                del self._least_durations_s[richest.serving]
+                return None
+            if service and service.miss_factor(job.limits) > margin:
+                return None
+        if None not in known:
+            self._settle(box, [service for service in known if service])
+            return None
+        return None if not box.ideal and self._search.wears_out(richest) else (box, jobs[known.index(None)])
+
+    def _margin(self, box: Box) -> float:
+        if box.ideal is None and box.is_single:
+            return 1.0
+        return _MARGIN_ACROSS_COUNTS if box.spans_counts and box.ideal != "fleet" else _MARGIN
+
+    def _settle(self, box: Box, services: list[Service]) -> None:
+        """Its richest fleet has come near the limits in every test."""
+        richest, logged = box.corner(-1), services[-1]
+        if isinstance(logged, Evaluation):
+            plan, tests = self._search.note(richest, logged), zip(services, self._tests, strict=True)
+            holds = all(isinstance(found, Evaluation) and found.meets(limits) for found, (_, limits) in tests)
+            self._best = plan if holds and self._is_cheaper(plan.usd(*self._factors)) else self._best
+        least_s = self._least_durations_s[richest.serving]
+        box = replace(box, duration_s=max(box.duration_s, least_s + _LATE_SHARE * ((logged.duration_s or 0) - least_s)))
+        if box.ideal:
+            near, poorest = self._near[richest.serving, box.ideal, richest.router], box.corner(0)
+            near.append((richest.nodes, richest.prefill_nodes))
+            # Once its poorest fleet is known to come near, the ideal can rule out no part of the box.
+            if any(nodes <= poorest.nodes and prefill <= poorest.prefill_nodes for nodes, prefill in near):
+                for designs, ideal in self._parts(box):
+                    self._push_all(designs, box.counts, box.duration_s, ideal)
+                return
+        for half in [] if box.is_single else box.halves(self._usd_per_s):
+            self._push(half)
+
+    def _parts(self, box: Box) -> Iterator[tuple[Sequence[Candidate], Ideal | None]]:
+        """Under each router, an ideal cache in each node stands for the designs whose nodes share nothing."""
+        if box.ideal == "node" or not box.corner(-1).has_routing:
+            yield box.designs, None
+            return
+        groups = defaultdict(list)
+        for design in box.designs:
+            groups[design.router, all(map(_is_a_nodes_own, self._search.tiers(design)))].append(design)
+        for (_, is_apart), designs in groups.items():
+            yield designs, "node" if is_apart else None
+
+
+def _is_a_nodes_own(tier: TierConfig) -> bool:
+    return tier.hardware.scope == "node" and not (tier.hardware.borrows or tier.backing)

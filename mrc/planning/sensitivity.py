@@ -9,48 +9,57 @@ from mrc.catalog.system import System
 from mrc.catalog.systems import with_every_tier, with_tier
 from mrc.fleet.layout import Layout
 from mrc.fleet.routing import parse_router
-from mrc.fleet.setup import Simulator
+from mrc.fleet.setup import FleetSetup, Simulator
+from mrc.fleet.simulation import SimulationRun
+from mrc.planning.bounds import Bounds
 from mrc.planning.evaluation import Evaluation, Plan, evaluate
+from mrc.planning.preparation import with_larger_blocks
 from mrc.planning.result import NextTib, Opportunity, OtherGpu, PriceCase, StressCase
 from mrc.planning.search import Search
-from mrc.planning.space import NONE, PARTS, Candidate
+from mrc.planning.space import NONE, PARTS
+from mrc.planning.targets import TTFT, Latencies
+from mrc.planning.trials import Conditions
 from mrc.pricing.bill import Bill, NodeTime, per_month
 from mrc.pricing.node import GB
 from mrc.results import Row, ratio
 from mrc.trace import transform
 from mrc.trace.rollout import roll_out
-from mrc.units import format_bytes, format_duration
-from mrc.warnings import ResultWarning
+from mrc.units import format_duration
 
 _TIB = 2**40
-_GROWTHS, _RESAMPLES = (2, 10), 8
+_GROWTHS, _LEAST_SAMPLES = (2, 10), 8
 _PRICE_SWINGS = {"30% cheaper": 0.7, "30% dearer": 1.3}
-#: A grown trace is replayed only up to this many blocks, and at so many fleet sizes.
-_MOST_GROWN_BLOCKS, _GROWTH_TRIES = 20_000_000, 4
+#: A grown trace is replayed only up to this many requests, and at so many fleet sizes.
+_MOST_GROWN_REQUESTS, _GROWTH_TRIES = 160_000, 4
 _AFTER_ROLLOUT_S = 300
 _UNSHIPPED_POLICY = "hazard"
 
 
 class SensitivityChecks:
-    def __init__(self, search: Search, best: Plan, target_s: float) -> None:
-        self._search, self._best, self._target_s = search, best, target_s
-        self._simulator, self._catalog, self._workload = search.simulator, search.setup.catalog, search.bounds.workload
+    """Of the cheapest fleet, since that is what a search under other conditions can be compared with."""
+
+    def __init__(self, search: Search, best: Plan, limits: Latencies) -> None:
+        self._search, self._best, self._limits = search, best, limits
         self._space, self._layout = best.candidate.space, search.layout(best.candidate)
-        self._system, self._seed = self._layout.system, search.setup.rules.seed
-        self._clients, self._is_recorded = (
-            self._system.scheduler.clients,
-            parse_router(self._system.router).name == "recorded",
-        )
-        self._duration_s = (best.bill.duration_s or 0.0) if self._clients else search.bounds.duration_s
+        self._system, self._seed, self._catalog = self._layout.system, search.setup.rules.seed, search.setup.catalog
+        self._simulator, bounds = search.replayer.traffic(self._system)
+        self._workload, self._clients = bounds.workload, self._system.scheduler.clients
+        self._is_recorded = parse_router(self._system.router).name == "recorded"
+        self._duration_s = (best.bill.duration_s or 0.0) if self._clients else bounds.duration_s
+
+    def _run(self, system: System, simulator: Simulator | None = None) -> SimulationRun:
+        self._search.replays.on_replay()
+        return (simulator or self._simulator).run(system)
 
     def _evaluate(self, system: System, simulator: Simulator | None = None) -> Evaluation:
-        return evaluate(self._search.run(system, simulator))
+        return _evaluate(self._run(system, simulator))
 
     def _row(self, case: str, evaluation: Evaluation) -> StressCase:
         return StressCase(
             case=case,
             ttft_p99_s=evaluation.p99_s,
-            meets_target=evaluation.meets(self._target_s),
+            tpot_p99_s=evaluation.tpot_p99_s,
+            meets_target=evaluation.meets(self._limits),
             nodes=evaluation.figures["nodes"],
             hit_ratio=evaluation.figures["hit_ratio"],
             usd_per_mtok=evaluation.bill.usd_per_mtok,
@@ -72,8 +81,8 @@ class SensitivityChecks:
 
     def _next_tib(self, name: str, system: System) -> NextTib:
         """One more TiB in each instance of a tier. Its worth is the GPU time that it saves, if that could be sold."""
-        run = self._search.run(system)
-        before, after = self._best.figures, evaluate(run).figures
+        run = self._run(system)
+        before, after = self._best.figures, _evaluate(run).figures
         tier = next(tier for tier in run.layout.tiers if tier.name == name)
         saved = Bill(self._layout.node, NodeTime(before["work_node_s"] - after["work_node_s"]), ownership=None)
         saved_usd, wear_usd = (
@@ -96,8 +105,7 @@ class SensitivityChecks:
         best, rows = self._best, []
         for part, (way, factor) in product(("GPUs", "storage"), _PRICE_SWINGS.items()):
             factors = (factor, 1.0) if part == "GPUs" else (1.0, factor)
-            other = self._search.cheapest(self._space, self._target_s, factors) or best
-            other = min(best, other, key=lambda plan: plan.usd(*factors))
+            other = self._search.find(self._space, self._limits, factors=factors, known=best).plan or best
             price = ratio((best.bill.usd_per_mtok or 0.0) * best.usd(*factors), best.usd())
             regret = (ratio(best.usd(*factors), other.usd(*factors)) or 1.0) - 1
             rows.append(PriceCase(case=f"{part} {way}", usd_per_mtok=price, regret=regret, best_then=other.figures))
@@ -109,10 +117,10 @@ class SensitivityChecks:
         if rival and rival.figures is not self._best.figures:
             layouts["HBM only, KV router"] = self._search.layout(rival.candidate)
         for factor in _GROWTHS:
-            if self._search.bounds.blocks * factor <= _MOST_GROWN_BLOCKS:
+            if len(workload.steps) * factor <= _MOST_GROWN_REQUESTS:
                 trace = transform.scale(workload.trace, workload.lineage.conversations, factor, self._seed)
-                grown = self._simulator.with_trace(trace)
                 for name, layout in layouts.items():
+                    grown = self._search.replayer.traffic(layout.system).simulator.with_trace(trace)
                     rows.append(self._row(f"{factor} times the traffic: {name}", self._grown(layout, factor, grown)))
         return rows
 
@@ -126,92 +134,78 @@ class SensitivityChecks:
         failing, meeting, nodes, found = 0, 0, layout.nodes * factor, []
         for _ in range(_GROWTH_TRIES):
             found.append(self._evaluate(system.changed(nodes=nodes), simulator))
-            failing, meeting = (failing, nodes) if found[-1].meets(self._target_s) else (nodes, meeting)
+            failing, meeting = (failing, nodes) if found[-1].meets(self._limits) else (nodes, meeting)
             if meeting == failing + 1:
                 break
             fewer, more = max((failing + meeting) // 2, int(0.8 * meeting), 1), max(nodes + 1, round(1.2 * nodes))
             nodes = fewer if meeting else more
-        return min((fleet for fleet in found if fleet.meets(self._target_s)), key=Evaluation.usd, default=found[0])
+        return min((fleet for fleet in found if fleet.meets(self._limits)), key=Evaluation.usd, default=found[0])
 
-    def faults(self) -> list[StressCase]:
+    def faults(self, recommended: Plan) -> list[StressCase]:
         workload, nodes, rows = self._workload, self._layout.nodes, []
-        if nodes > 1 and not self._is_recorded:
-            rows.append(self._row("One node lost", self._evaluate(self._system.changed(nodes=nodes - 1))))
-        elif nodes == 1:
-            rows.append({"case": "One node lost", "nodes": 0, "ttft_p99_s": None, "meets_target": False})
+        fleets = {"One node lost": self._best.candidate}
+        fleets |= {"One node lost: recommended": recommended.candidate} if recommended is not self._best else {}
+        for case, fleet in fleets.items():
+            if 1 in (fleet.nodes, fleet.prefill_nodes):
+                rows.append(StressCase(case=case, nodes=fleet.nodes - 1, ttft_p99_s=None, meets_target=False))
+            elif not self._is_recorded:
+                rows.append(self._row(case, *self._search.under(fleet, [Conditions(lost_nodes=1)])))
         if not workload.trace.has("time_s") or self._clients or self._is_recorded:
             return rows
         at_s = float(np.median(workload.trace.numbers("time_s", np.float64)[workload.scored_steps]))
         for name, copies in (("No rollout", None), ("Prompt rollout", 0), ("Prompt rollout, warmed", nodes)):
             trace = workload.trace
             trace = trace if copies is None else roll_out(trace, workload.lineage.conversations, at_s, copies)
-            run = self._search.run(self._system, self._simulator.with_trace(trace))
+            run = self._run(self._system, self._simulator.with_trace(trace))
             after_s = trace.numbers("time_s", np.float64)[run.scored] - at_s
             chosen = (after_s >= 0) & (after_s < _AFTER_ROLLOUT_S)
             hit_ratio = ratio(int(run.cached_tokens[chosen].sum()), int(run.request_tokens[chosen].sum(dtype=np.int64)))
             case, p99_s = f"{name}: the next {format_duration(_AFTER_ROLLOUT_S)}", run.latency_s(99, chosen)
-            is_met = (p99_s or 0) <= self._target_s
+            is_met = (p99_s or 0) <= self._limits.get(TTFT, np.inf)
             rows.append(StressCase(case=case, nodes=nodes, ttft_p99_s=p99_s, hit_ratio=hit_ratio, meets_target=is_met))
         return rows
 
-    def resampled(self) -> Row | None:
-        """Conversations drawn with replacement."""
+    def resampled(self, count: int) -> Row | None:
         if self._is_recorded:
             return None
-        conversations, random = self._workload.lineage.conversations, np.random.default_rng(self._seed)
-        count, samples = int(conversations.max()) + 1, []
-        warmup = f"{100 * self._workload.first_scored // len(self._workload.trace)}%"
-        for _ in range(_RESAMPLES):
-            copies = np.bincount(random.integers(count, size=count), minlength=count)
-            trace = transform.copy_conversations(self._workload.trace, conversations, copies, random)
-            samples.append(self._evaluate(self._system, self._simulator.with_trace(trace, warmup=warmup)))
+        drawn = [Conditions(sample) for sample in range(max(count, _LEAST_SAMPLES))]
+        samples = self._search.under(self._best.candidate, drawn)
         values = {
             "ttft_p99_s": [sample.p99_s for sample in samples],
+            "tpot_p99_s": [sample.tpot_p99_s or 0 for sample in samples],
             "usd_per_mtok": [sample.bill.usd_per_mtok or 0 for sample in samples],
             "hit_ratio": [sample.figures["hit_ratio"] or 0 for sample in samples],
         }
-        counts = {"samples": _RESAMPLES, "meeting_target": sum(sample.meets(self._target_s) for sample in samples)}
+        counts = {"samples": len(samples), "meeting_target": sum(sample.meets(self._limits) for sample in samples)}
         return counts | {field: {"low": min(found), "high": max(found)} for field, found in values.items()}
 
     def opportunity(self) -> Opportunity:
         """The plan's hardware under a policy that no engine ships, with as few nodes as then meet the target."""
         system = with_every_tier(self._system, policy=_UNSHIPPED_POLICY)
-        found, can_shrink = self._evaluate(system), not self._is_recorded and self._space.nodes is None
+        simulator = with_larger_blocks(FleetSetup(self._search.setup.options, system).prepare(self._workload.trace))
+        found, can_shrink = self._evaluate(system, simulator), not self._is_recorded and self._space.nodes is None
         while can_shrink and (nodes := found.figures["nodes"]) > 1:
-            fewer = self._evaluate(system.changed(nodes=min(nodes - 1, round(0.97 * nodes))))
-            if not fewer.meets(self._target_s):
+            fewer = self._evaluate(system.changed(nodes=min(nodes - 1, round(0.97 * nodes))), simulator)
+            if not fewer.meets(self._limits):
                 break
             found = fewer
         saved_usd = self._best.usd_per_month - found.usd_per_month
         return {**self._row(_UNSHIPPED_POLICY, found), "policy": _UNSHIPPED_POLICY, "saving_usd_per_month": saved_usd}
 
     def other_gpus(self) -> list[OtherGpu]:
-        """The cheapest fleet on each other GPU, with the plan's storage or none, under its settings."""
-        space, search = self._space, self._search
+        """The cheapest fleet on each other GPU, with the plan's replicas and settings, and its storage or none."""
+        search, fleet = self._search, self._best.candidate
         holds_for_one_gpu = self._system.gpu_price or self._system.ownership or self._system.kv_tokens
-        if len(space.gpus) > 1 or space.nodes or holds_for_one_gpu:
+        if len({serving.gpu for serving in self._space.servings}) > 1 or self._space.nodes or holds_for_one_gpu:
             return []
-        sizes = {name: tuple(dict.fromkeys((NONE, size))) for name, size in self._best.candidate.storage}
-        space = replace(space, sizes=sizes, settings={name: values[:1] for name, values in space.settings.items()})
-        gpus = (gpu for gpu in self._catalog.gpus if gpu != self._layout.node.gpu.name and search.fits(space, gpu))
-        plans = {gpu: search.cheapest(replace(space, gpus=(gpu,)), self._target_s) for gpu in gpus}
+        space, plans = fleet.with_any_nodes(), {}
+        space = replace(space, sizes={name: tuple(dict.fromkeys((NONE, size))) for name, size in fleet.storage})
+        for gpu in self._catalog.gpus:
+            serving = fleet.serving._replace(gpu=gpu)
+            if gpu != self._layout.node.gpu.name and search.fits(space, serving):
+                plans[gpu] = search.cheapest(replace(space, servings=(serving,)), self._limits)
         return [{**self._row(gpu, plan), "gpu": gpu, "plan": plan.figures} for gpu, plan in plans.items() if plan]
 
-    def length_warning(self) -> list[ResultWarning]:
-        """A tier is worth its rent only through reuses that come later than the tiers above can hold out."""
-        whole_bytes = self._layout.scale.working_set_bytes or 0
 
-        def room_bytes(name: str, size: str) -> float:
-            candidate = Candidate(self._space, self._layout.nodes, self._best.candidate.gpu, ((name, size),))
-            return sum(tier.total_bytes for tier in self._search.layout(candidate).tiers)
-
-        rooms = {name: max(room_bytes(name, size) for size in sizes[:2]) for name, sizes in self._space.sizes.items()}
-        large = (name for name, room in rooms.items() if whole_bytes < 4 * room)
-        if not (slow := [name for name in large if self._catalog.tier(name).path != "next-tier"]):
-            return []
-        text = (
-            f"The trace is too short to value {' or '.join(slow)}: in {format_duration(self._duration_s)}"
-            f" it makes {format_bytes(whole_bytes)}, which fills the smallest such tier less than four times. Reuse "
-            "that is slower than the trace is not seen, so slow tiers are undervalued."
-        )
-        return [ResultWarning("too-short-for-slow-tiers", text)]
+def _evaluate(run: SimulationRun) -> Evaluation:
+    return evaluate(run, Bounds(run.layout.runner, run.layout.system))

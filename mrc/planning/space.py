@@ -1,6 +1,7 @@
 """The fleets that a plan may choose from."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -14,23 +15,21 @@ from mrc.fleet.routing import parse_router
 from mrc.fleet.setup import FleetSetup
 from mrc.fleet.tiering import parse_tier_policy
 from mrc.options.commands import PlanOptions
-from mrc.options.serving import MOST_NODES, WRITES
+from mrc.options.serving import DEFAULT_ENGINE, DEFAULT_GPU_COUNT, MOST_NODES, WRITES
+from mrc.planning import offered
+from mrc.planning.serving import Serving
 from mrc.units import as_list, parse_bytes, parse_duration_s, split_quantity
 
-#: Sizes that can be bought: sets of DIMMs, and data-centre SSDs in fours. A pool's is for the whole fleet.
+#: Sizes that can be bought: sets of DIMMs, and data-centre SSDs in fours, for a server. A pool's is for the whole fleet.
 PARTS = {
     "dram": ("0", "256GiB", "512GiB", "1TiB", "2TiB"),
     "nvme": ("0", "3.84TB", "7.68TB", "15.36TB", "30.72TB", "61.44TB"),
     "pool": ("0", "1TiB", "2TiB", "4TiB", "8TiB", "16TiB", "32TiB", "64TiB"),
 }
-#: What engines, routers and load balancers offer today. The first of each is tried first.
-SHIPPED = {
-    "router": ("kv-aware", "cache-aware", "sticky", "round-robin"),
-    "write": ("write-through", "write-back", "selective"),
-    "policy": ("lru", "arc"),
-}
 SETTINGS = ("router", "write", "policy", "ttl")
-DIMENSIONS = ("nodes", "gpu", *PARTS, *SETTINGS)
+_LAYOUT = ("gpus", "attention_dp", "expert_parallel")
+DIMENSIONS = ("nodes", "gpu", *_LAYOUT, "prefill_nodes", *PARTS, *SETTINGS)
+_OTHER_NAMES = {"admission": "write", "tp": "gpus", "prefill": "prefill_nodes"}
 NONE = "0"
 
 #: The size of each tier that may be bought, by name.
@@ -40,36 +39,73 @@ Storage = tuple[tuple[str, str], ...]
 @dataclass(frozen=True, eq=False)
 class Space:
     base: System
-    #: None for any number.
+    #: None for any number. Nodes that only prefill are for the servings that have them.
     nodes: tuple[int, ...] | None
-    gpus: tuple[str | None, ...] = (None,)
+    prefill_nodes: tuple[int, ...] | None = None
+    servings: tuple[Serving, ...] = (Serving(),)
     sizes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Of the tiers that each node has, the GPUs that those sizes are for. A replica has its share.
+    sized_for_gpus: dict[str, int] = field(default_factory=dict)
     settings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The tiers and settings whose values the user listed. Of the others, only what the engine offers is tried.
+    listed: frozenset[str] = frozenset()
     #: Dollars per GB-month, where they differ from the catalog's.
     prices: dict[str, float] = field(default_factory=dict)
 
-    def storages(self) -> list[Storage]:
-        """Engines reach an SSD through host memory, and a pool takes the place of both."""
+    def sizes_for(self, serving: Serving, name: str) -> tuple[str, ...]:
+        gpus = serving.gpus or self.base.gpus or DEFAULT_GPU_COUNT
+        return tuple(_scaled(size, gpus / self.sized_for_gpus.get(name, gpus)) for size in self.sizes[name])
 
-        def is_usual(storage: Storage) -> bool:
-            has = {name for name, size in storage if size != NONE}
-            is_bare_ssd = "nvme" in has and len(self.sizes.get("dram", ())) > 1 and "dram" not in has
-            return not (is_bare_ssd or ("pool" in has and len(has) > 1))
+    def designs(self, serving: Serving) -> list["Candidate"]:
+        """One node under each choice of tiers and settings, with the least of those tiers. The usual come first."""
+        least = [
+            sorted({sizes[0], next((size for size in sizes if size != NONE), NONE)}, key=size_bytes)
+            for sizes in (self.sizes_for(serving, name) for name in self.sizes)
+        ]
+        bare = Candidate(self, serving, 1, int(serving.is_disaggregated))
+        every = [bare._replace(storage=tuple(zip(self.sizes, sizes, strict=True))) for sizes in product(*least)]
+        return [design for fleet in list(filter(self._is_usual, every)) or every for design in self._settings(fleet)]
 
-        every = [tuple(zip(self.sizes, sizes, strict=True)) for sizes in product(*self.sizes.values())]
-        return list(filter(is_usual, every)) or every
+    def _offered_writes(self, fleet: "Candidate") -> tuple[str, ...]:
+        tiers = [name for name in fleet.outer_tiers() if name in PARTS]
+        engine, is_disaggregated = self.base.engine or DEFAULT_ENGINE, fleet.serving.is_disaggregated
+        return offered.writes(engine, tiers, attention_ranks=fleet.attention_ranks, is_disaggregated=is_disaggregated)
 
-    def hbm_only(self, router: str, gpu: str | None) -> "Space":
-        outer = [tier.name for tier in self.base.tiers if not tier.hardware.is_in_gpu]
-        return Space(self.base, None, (gpu,), dict.fromkeys(outer, (NONE,)), {"router": (router,)})
+    def _is_usual(self, fleet: "Candidate") -> bool:
+        """What the engine can run, or the user asks for. An SSD is reached through host memory, and a pool replaces both."""
+        has = {name for name, size in fleet.storage if size != NONE}
+        is_bare_ssd = "nvme" in has and len(self.sizes.get("dram", ())) > 1 and "dram" not in has
+        is_asked_for = has <= self.listed or len(self.sizes) == 1
+        is_sound = not (is_bare_ssd or ("pool" in has and len(has) > 1))
+        return bool(self._offered_writes(fleet)) or (is_asked_for and is_sound)
+
+    def _settings(self, fleet: "Candidate") -> Iterator["Candidate"]:
+        tiers = fleet.outer_tiers()
+        routers, writes, policies, ttls = (self.settings.get(name, (None,)) for name in SETTINGS)
+        can_write = self._offered_writes(fleet) or ("write-through",)
+        if "write" in self.listed:
+            writes = tuple(write for write in writes if write != "write-back" or "pool" not in tiers) or writes
+        elif "write" in self.settings:
+            writes = tuple(write for write in can_write if write in writes) or can_write[:1]
+        elif not (self.base.write or {tier.name for tier in self.base.tiers} & set(tiers)):
+            writes = can_write[:1]
+        # At a fixed size, a TTL can pay only by saving writes to a drive.
+        of_tiers = product(writes, policies, ttls if "nvme" in tiers else ttls[:1]) if tiers else [(None, None, None)]
+        for (write, policy, ttl), router in product(of_tiers, routers):
+            yield fleet._replace(router=router, write=write, policy=policy, ttl=ttl)
+
+    def hbm_only(self, routers: Sequence[str], servings: Sequence[Serving]) -> "Space":
+        sizes = {tier.name: (NONE,) for tier in self.base.tiers if not tier.hardware.is_in_gpu}
+        return Space(self.base, None, self.prefill_nodes, tuple(servings), sizes, settings={"router": tuple(routers)})
 
 
 class Candidate(NamedTuple):
     """What is None, or not in `storage`, stays as the space's base has it."""
 
     space: Space
+    serving: Serving
     nodes: int
-    gpu: str | None = None
+    prefill_nodes: int = 0
     storage: Storage = ()
     router: str | None = None
     write: str | None = None
@@ -77,9 +113,12 @@ class Candidate(NamedTuple):
     ttl: str | None = None
 
     @property
+    def attention_ranks(self) -> int:
+        return self.serving.attention_dp or self.space.base.attention_dp or 1
+
+    @property
     def has_routing(self) -> bool:
-        base = self.space.base
-        return max(self.nodes, base.prefill_nodes, base.attention_dp or 1, base.prefill_attention_dp or 1) > 1
+        return max(self.nodes, self.prefill_nodes, self.attention_ranks, self.space.base.prefill_attention_dp or 1) > 1
 
     def outer_tiers(self) -> list[str]:
         """Its caches outside the GPUs."""
@@ -87,28 +126,7 @@ class Candidate(NamedTuple):
         kept = {tier.name: "" for tier in outer if not (tier.backing or tier.hardware.borrows)}
         return [name for name, size in (kept | dict(self.storage)).items() if size != NONE]
 
-    def choices(self, setting: str) -> tuple[str | None, ...]:
-        """The values that can make a difference to it."""
-        values, tiers = self.space.settings.get(setting, (None,)), self.outer_tiers()
-        if setting == "router":
-            return values if self.has_routing else values[-1:]
-        if setting == "write" and "pool" in tiers and len(values) > 1:
-            return tuple(value for value in values if value != "write-back")
-        # At a fixed size, a TTL can pay only by saving writes to a drive.
-        return (None,) if not tiers else values[:1] if setting == "ttl" and "nvme" not in tiers else values
-
-    def variants(self) -> Iterator["Candidate"]:
-        for router, write, policy, ttl in product(*map(self.choices, SETTINGS)):
-            yield self._replace(router=router, write=write, policy=policy, ttl=ttl)
-
-    def untuned(self) -> "Candidate":
-        """With the usual policy, no TTL, and the way of writing that gives it the most room."""
-        writes, policies, ttls = map(self.choices, SETTINGS[1:])
-        write = "write-back" if "write-back" in writes else writes[0]
-        return self._replace(write=write, policy=policies[0], ttl=ttls[0])
-
-    def changes(self) -> dict[str, Any]:
-        """The options of `simulate` that turn the base into it."""
+    def tier_flags(self) -> tuple[str, ...]:
         sizes, flags = dict(self.storage), []
         for name in self.outer_tiers():
             keys = {key: getattr(self, key) for key in SETTINGS[1:]} | {"usd_per_gb_month": self.space.prices.get(name)}
@@ -116,23 +134,49 @@ class Candidate(NamedTuple):
             if words or name in sizes:
                 flags.append(",".join([f"{name}={sizes[name]}" if name in sizes else name, *words]))
         present = {tier.name for tier in self.space.base.tiers}
-        flags += [f"{name}=0" for name, size in sizes.items() if size == NONE and name in present]
-        changed = {"nodes": self.nodes, "gpu": self.gpu, "router": self.router, "tier": tuple(flags)}
-        return {name: value for name, value in changed.items() if value}
+        return (*flags, *(f"{name}=0" for name, size in sizes.items() if size == NONE and name in present))
+
+    def changes(self) -> dict[str, Any]:
+        """The options of `simulate` that turn the base into it."""
+        router = self.router if self.has_routing else self.space.settings.get("router", (None,))[-1]
+        changed = {"nodes": self.nodes, "prefill_nodes": self.prefill_nodes, **self.serving.changes()}
+        return {
+            name: value for name, value in (changed | {"router": router, "tier": self.tier_flags()}).items() if value
+        }
+
+    def with_any_nodes(self) -> Space:
+        """The same fleet at every size."""
+        settings = {name: (value,) for name in SETTINGS if (value := getattr(self, name))}
+        sizes = {name: (size,) for name, size in self.storage}
+        listed, prices = frozenset((*sizes, *settings)), self.space.prices
+        return Space(self.space.base, None, None, (self.serving,), sizes, {}, settings, listed, prices)
 
 
 def varied_dimensions(options: PlanOptions) -> list[str]:
-    names = DIMENSIONS if options.vary is None else (name.lower() for name in options.vary)
-    return ["write" if name == "admission" else name for name in names]
+    """A flag that gives a part of the layout fixes it. No engine has a TTL on its tiers."""
+    if options.vary is None:
+        names = [name for name in DIMENSIONS if name not in ("gpu", "ttl")]
+    else:
+        names = [_OTHER_NAMES.get(name, name) for name in (text.lower().replace("-", "_") for text in options.vary)]
+    names += ["kv_dtype"] * options.allow_fp8_kv + ["prefill_nodes"] * bool(options.prefill_nodes)
+    return [name for name in names if not (name in _LAYOUT and name in options.given)]
+
+
+def choose_gpus(options: PlanOptions, catalog: Catalog) -> tuple[str | None, ...]:
+    gpus = options.gpu or ("all",) * ("gpu" in varied_dimensions(options))
+    return tuple(catalog.gpus if gpus == ("all",) else (catalog.gpu(name).name for name in gpus)) or (None,)
 
 
 def choose_space(setup: FleetSetup, options: PlanOptions, prices: dict[str, float]) -> Space:
+    """With the system's own serving. The others depend on the trace."""
     base, catalog, varied = setup.system, setup.catalog, varied_dimensions(options)
     listed = {name: values for name in SETTINGS if (values := getattr(options, name))}
     listed |= _tier_grids(options.tier, catalog)
     for name in varied:
-        if name not in (*DIMENSIONS, *listed):
-            raise unknown_name("--vary dimension", name, DIMENSIONS)
+        if name == "kv_dtype" and not options.allow_fp8_kv:
+            raise MrcError("fp8 KV changes the model's answers a little, so a plan tries it only with --allow-fp8-kv.")
+        if name not in (*DIMENSIONS, "kv_dtype", *listed):
+            raise unknown_name("--vary dimension", name, [name.replace("_", "-") for name in DIMENSIONS])
     for router in options.router:
         parse_router(router)
     for policy in options.policy:
@@ -143,15 +187,21 @@ def choose_space(setup: FleetSetup, options: PlanOptions, prices: dict[str, floa
     for ttl in options.ttl:
         if ttl != "none":
             parse_duration_s(ttl, "--ttl")
-    grids = {name: values for name, values in (PARTS | SHIPPED).items() if name in varied} | listed
-    gpus = options.gpu or ("all",) * (options.vary is not None and "gpu" in varied)
-    nodes = None if "nodes" in varied or base.nodes is None else (base.nodes,)
+    shipped = {"router": offered.ROUTERS, "write": WRITES, "policy": offered.POLICIES}
+    grids = {name: values for name, values in (PARTS | shipped).items() if name in varied} | listed
+    sizes = {name: grids[name] for name in catalog.tiers if name in grids}
+    of_nodes = (name for name in sizes if catalog.tier(name).scope == "node")
+    kept_nodes = None if "nodes" in varied or base.nodes is None else (base.nodes,)
+    kept_prefill_nodes = None if "prefill_nodes" in varied else (base.prefill_nodes,)
     return Space(
         base,
-        _node_counts(options.nodes) or nodes,
-        tuple(catalog.gpus if gpus == ("all",) else (catalog.gpu(name).name for name in gpus)) or (None,),
-        {name: grids[name] for name in catalog.tiers if name in grids},
+        _node_counts(options.nodes, "--nodes", 1) or kept_nodes,
+        _node_counts(options.prefill_nodes, "--prefill-nodes", 0) or kept_prefill_nodes,
+        (Serving(is_disaggregated=bool(base.prefill_nodes)),),
+        sizes,
+        {name: (name in listed and base.gpus) or DEFAULT_GPU_COUNT for name in of_nodes},
         {name: grids[name] for name in SETTINGS if name in grids},
+        frozenset(listed),
         prices,
     )
 
@@ -163,11 +213,15 @@ def _tier_grids(flags: Iterable[str], catalog: Catalog) -> dict[str, tuple[str, 
         if tier.is_in_gpu or tier.borrows:
             raise MrcError(f"a plan cannot buy {tier.name} by size. Set it in a --current system.")
         texts = [NONE if is_zero(size) else str(size) for size in as_list(sizes)]
-        for text in texts:
-            if text != NONE and not (split_quantity(text) or (0, ""))[1].endswith("b"):
+        for text in texts or [""]:
+            if text != NONE and not is_in_bytes(text):
                 raise MrcError(f"--tier {tier.name}: {text!r} is not a size in bytes, as in dram=0,512GiB,1TiB.")
         grids[tier.name] = tuple(sorted(set(texts), key=size_bytes))
     return grids
+
+
+def is_in_bytes(size: object) -> bool:
+    return (split_quantity(size) or (0, ""))[1].endswith("b")
 
 
 @cache
@@ -175,12 +229,20 @@ def size_bytes(size: str) -> int:
     return 0 if size == NONE else parse_bytes(size, "the size")
 
 
-def _node_counts(texts: Iterable[str]) -> tuple[int, ...]:
+@cache
+def _scaled(size: str, factor: float) -> str:
+    if factor == 1 or size == NONE:
+        return size
+    unit = re.findall("[A-Za-z]+", size)[-1]
+    return f"{size_bytes(size) * factor / size_bytes(f'1{unit}'):.12g}{unit}"
+
+
+def _node_counts(texts: Iterable[str], flag: str, least: int) -> tuple[int, ...]:
     counts: set[int] = set()
     for text in texts:
         first, _, last = text.partition("-")
         last = last or first
-        if not (first.isdecimal() and last.isdecimal() and 1 <= int(first) <= int(last) <= MOST_NODES):
-            raise MrcError(f"--nodes {text!r} is not a number of nodes or a range, such as 2-8.")
+        if not (first.isdecimal() and last.isdecimal() and least <= int(first) <= int(last) <= MOST_NODES):
+            raise MrcError(f"{flag} {text!r} is not a number of nodes or a range, such as 2-8.")
         counts.update(range(int(first), int(last) + 1))
     return tuple(sorted(counts))

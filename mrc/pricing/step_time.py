@@ -121,10 +121,10 @@ class StepTime(NamedTuple):
             engine = node.engine_details
             scale = engine.overhead_scale * (engine.fp4_gpu_overhead_share if node.gpu.fp4_tflops else 1)
             return cls(overhead_s=layers * node.gpu.layer_overhead_s * scale)
-        whole = cls.modelled(node)
-        return whole._replace(
-            **{key: value * model_share for key, value in whole._asdict().items() if key[-2:] == "_s"}
-        )
+        return cls.modelled(node).scaled(model_share)
+
+    def scaled(self, factor: float) -> Self:
+        return self._replace(**{key: value * factor for key, value in self._asdict().items() if key[-2:] == "_s"})
 
     def rank_s(
         self,

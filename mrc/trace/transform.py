@@ -67,7 +67,7 @@ def copy_conversations(
     rows, copy = places_within(copies[conversations])
     clones = (np.cumsum(copies) - copies)[conversations[rows]] + copy
     shared_tokens = common_tokens(Entries.of(trace), conversations)
-    scaled = replace(trace, table=_as_modelled(trace.table).take(rows))
+    scaled = replace(trace, table=as_modelled(trace.table).take(rows))
     paths = Entries.of(scaled).privatised(shared_tokens[rows], copy)
     table = with_column(with_paths(scaled, paths).table, "conversation", clones)
     if trace.has("time_s"):
@@ -77,9 +77,9 @@ def copy_conversations(
     return PrefixTrace.build(table, trace.provenance, trace.origin)
 
 
-def common_tokens(paths: Entries, conversations: Array) -> Array:
+def common_tokens(paths: Entries, conversations: Array, least_conversations: int | None = None) -> Array:
     """How much of each row's path many conversations have."""
-    least_conversations = max(2, round(_COMMON_SHARE * (int(conversations.max()) + 1)))
+    least_conversations = least_conversations or max(2, round(_COMMON_SHARE * (int(conversations.max()) + 1)))
     chains = first_seen_ids(paths.chains)
     visits = first_seen_ids(chains, conversations[paths.rows])
     visit_chains, reach = np.zeros((2, visits.max(initial=-1) + 1), np.int64)
@@ -111,7 +111,7 @@ def run_at_once(trace: Trace, concurrency: int) -> PrefixTrace:
     lengths = (ends - starts + (not trace.has("time_s")))[~is_loose].tolist()
     moved[~is_loose] = [heapq.heapreplace(free_at, free_at[0] + length) for length in lengths]
     clock = clock - starts[conversations] + moved[conversations]
-    table = _as_modelled(with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table)
+    table = as_modelled(with_column(trace.table, "time_s", clock) if trace.has("time_s") else trace.table)
     lifted = NO_COMMON_CLOCK.code, ONE_AT_A_TIME.code
     warnings = tuple(warning for warning in trace.provenance.coded_warnings if warning.code not in lifted)
     provenance = msgspec.structs.replace(trace.provenance, warnings=warnings)
@@ -156,7 +156,7 @@ def group_codes(trace: Trace, column: str) -> Array:
     return np.where(trace.table[column].is_null().to_numpy(), len(trace) + np.arange(len(trace)), numbers)
 
 
-def _as_modelled(table: pa.Table) -> pa.Table:
+def as_modelled(table: pa.Table) -> pa.Table:
     return table.drop_columns([name for name in _OBSERVED_COLUMNS if name in table.column_names])
 
 

@@ -1,4 +1,4 @@
-"""Fingerprints of everything that a cell's result depends on."""
+"""Fingerprints of values, files and mrc's own code."""
 
 import hashlib
 import json
@@ -8,10 +8,8 @@ from typing import Any
 
 import msgspec
 
-import mrc
 from mrc.errors import MrcError
-from mrc.jit.reach import sources_in_reach
-from mrc.policies.spec import PolicySpec
+from mrc.version import __version__
 
 #: They change no figure. Presets of recipes enter a key as the recipe itself.
 _WITHOUT_EFFECT = {"cli", "report", "presets"}
@@ -40,16 +38,9 @@ def _digest_as_of(path: Path, *_stamp: int) -> str:
 @cache
 def code_version() -> str:
     """The release, and a hash of the sources and the catalog, since a checkout changes between releases."""
-    package = Path(mrc.__file__).parent
+    package = Path(__file__).parent
     named = {
         path.relative_to(package).as_posix(): path for kind in ("py", "toml") for path in package.rglob(f"*.{kind}")
     }
     digests = {name: file_digest(path) for name, path in named.items() if not _WITHOUT_EFFECT & set(name.split("/"))}
-    return f"{mrc.__version__}+{digest_of(digests)[:12]}"
-
-
-def policy_digest(*policies: str) -> str | None:
-    """The source of the layers that are not built in, and of the modules that they draw on. None if there are none."""
-    modules = [layer.cls.__module__ for text in policies for layer in PolicySpec.parse(text).layers]
-    sources = [source for module in modules for source in sources_in_reach(module, set())]
-    return hashlib.sha256(b"".join(sources)).hexdigest() if sources else None
+    return f"{__version__}+{digest_of(digests)[:12]}"

@@ -1,0 +1,80 @@
+"""Sets of fleets that differ only in how much they have, so that the richest speaks for the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from mrc.planning.space import NONE, Candidate
+from mrc.planning.trials import Ideal
+
+COUNTS = ("nodes", "prefill_nodes")
+#: A range of nodes is cut until its ends are no further apart than this factor.
+_WIDEST = 1.5
+
+
+@dataclass(frozen=True)
+class Box:
+    #: With an `ideal`, all that it stands for, the cheapest first. Else one.
+    designs: tuple[Candidate, ...]
+    #: The counts of nodes and the sizes of tiers that it spans, each from the least.
+    axes: dict[str, Sequence[Any]]
+    #: For how long its fleets are taken to be paid for, at least.
+    duration_s: float
+    ideal: Ideal | None = None
+
+    @classmethod
+    def of(cls, designs: Sequence[Candidate], counts: dict[str, Sequence[int]], duration_s: float) -> "Box":
+        """Of the first design, with every size of its tiers."""
+        space, serving = designs[0].space, designs[0].serving
+        bought = (name for name, size in designs[0].storage if size != NONE)
+        sizes = {name: [size for size in space.sizes_for(serving, name) if size != NONE] for name in bought}
+        return cls((designs[0],), {**counts, **sizes}, duration_s)
+
+    @property
+    def counts(self) -> dict[str, Sequence[int]]:
+        return {name: self.axes[name] for name in COUNTS}
+
+    @property
+    def is_single(self) -> bool:
+        return all(len(values) == 1 for values in self.axes.values())
+
+    @property
+    def spans_counts(self) -> bool:
+        return any(len(values) > 1 for values in self.counts.values())
+
+    @property
+    def is_wide(self) -> bool:
+        return any(values[-1] > max(_WIDEST * values[0], values[0] + 1) for values in self.counts.values())
+
+    def corner(self, end: int, **others: Any) -> Candidate:
+        """The poorest fleet at 0 and the richest at -1, but for the values of `others`."""
+        design, values = self.designs[0], {name: values[end] for name, values in self.axes.items()} | others
+        storage = tuple((name, values.get(name, size)) for name, size in design.storage)
+        return design._replace(nodes=values["nodes"], prefill_nodes=values["prefill_nodes"], storage=storage)
+
+    def fleets(self) -> list[Candidate]:
+        return [self.corner(0, **dict(zip(self.axes, values, strict=True))) for values in product(*self.axes.values())]
+
+    def within(self, is_affordable: Callable[[Candidate], bool]) -> "Box":
+        """Without the values that are too dear even in its poorest fleet."""
+        axes = {}
+        for name, values in self.axes.items():
+            kept, lost = 1, len(values) + 1
+            while lost - kept > 1:
+                middle = (kept + lost) // 2
+                kept, lost = (
+                    (middle, lost) if is_affordable(self.corner(0, **{name: values[middle - 1]})) else (kept, middle)
+                )
+            axes[name] = values[:kept]
+        return replace(self, axes=axes)
+
+    def halves(self, price: Callable[[Candidate], float]) -> list["Box"]:
+        """Cut across what matters most to the price. A long range of nodes gives up only its start."""
+        spanned = (name for name, values in self.axes.items() if len(values) > 1)
+        name = max(spanned, key=lambda name: price(self.corner(0, **{name: self.axes[name][-1]})))
+        values = self.axes[name]
+        cut = len(values) // 2
+        if name in COUNTS and values[-1] > max(_WIDEST * values[0], values[0] + 1):
+            cut = sum(count <= max(_WIDEST * values[0], values[0] + 1) for count in values[: values[0] + 2])
+        return [replace(self, axes=self.axes | {name: part}) for part in (values[:cut], values[cut:])]

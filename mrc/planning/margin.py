@@ -1,0 +1,114 @@
+"""The cheapest fleet that also holds on resampled traffic and with nodes lost, and what slower GPUs would do to it."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from mrc.fleet.caveats import expected_error
+from mrc.planning.evaluation import Evaluation, Plan
+from mrc.planning.replays import Job
+from mrc.planning.result import Margin, SlowerCase
+from mrc.planning.search import Search, trial_of
+from mrc.planning.space import Space
+from mrc.planning.targets import TPOT, TTFT, Latencies, Service
+from mrc.planning.trials import Conditions
+from mrc.results import ratio
+
+#: Resamplings are tried so many at a time, and told apart up to this miss.
+_BATCH, _TOLD_APART = 4, 3.0
+#: So many searches may find no fleet for a resampling before the rest are left as they are.
+_MOST_FAILED_SEARCHES = 3
+
+
+def sample_count(confidence: float) -> int:
+    """Fresh traffic is harder than all of n samples once in n + 1 times.
+
+    That is given half of the risk. The other half is for having picked, out of many fleets, one that just passes.
+    """
+    return math.ceil(2 / (1 - confidence) - 1e-9) - 1 if confidence else 0
+
+
+class Recommendation(NamedTuple):
+    plan: Plan
+    #: On each resampling, with the spare nodes lost.
+    services: list[Service]
+
+
+class Recommender:
+    """`limits` hold on the trace itself, and `promised` under all other conditions."""
+
+    def __init__(
+        self, search: Search, space: Space, limits: Latencies, promised: Latencies, confidence: float, spare: int
+    ) -> None:
+        self._search, self._space, self._limits, self._promised = search, space, limits, promised
+        self._confidence, self._spare = confidence, spare
+        self._samples = [Conditions(sample, spare) for sample in range(sample_count(confidence))]
+
+    def recommend(self, best: Plan) -> Recommendation | None:
+        """Each resampling that the fleet so far fails becomes a condition of the next search."""
+        required = [Conditions(lost_nodes=self._spare)] * bool(self._spare)
+        if not (plan := self._cheapest(required) if required else best):
+            return None
+        left, failed_searches = list(self._samples), 0
+        while failed_searches < _MOST_FAILED_SEARCHES and (hardest := self._hardest(plan, left)):
+            left.remove(hardest)
+            replays = self._search.replays.count
+            if found := self._cheapest([hardest, *required]):
+                plan, required = found, [hardest, *required]
+            else:
+                failed_searches += self._search.replays.count - replays > len(self._space.servings)
+        return Recommendation(plan, list(self._search.under(plan.candidate, self._samples)))
+
+    def _cheapest(self, required: list[Conditions]) -> Plan | None:
+        return self._search.find(self._space, self._limits, also=[(one, self._promised) for one in required]).plan
+
+    def _hardest(self, plan: Plan, samples: list[Conditions]) -> Conditions | None:
+        """Of the first batch in which it fails any."""
+        for start in range(0, len(samples), _BATCH):
+            batch = samples[start : start + _BATCH]
+            jobs = [Job(trial_of(plan.candidate, sample), self._promised, _TOLD_APART) for sample in batch]
+            services = zip(batch, self._search.replays.run(jobs), strict=True)
+            if failed := {one: found.miss_factor(self._promised) for one, found in services if not self._holds(found)}:
+                return max(failed, key=failed.__getitem__)
+        return None
+
+    def _holds(self, service: Service) -> bool:
+        return isinstance(service, Evaluation) and service.meets(self._promised)
+
+    def describe(self, best: Plan, found: Recommendation) -> Margin:
+        plan, lost = found.plan, [Conditions(lost_nodes=self._spare)]
+        services, dearer_usd = (
+            found.services or self._search.under(plan.candidate, lost),
+            plan.usd_per_month - best.usd_per_month,
+        )
+        meeting = sum(map(self._holds, found.services))
+        return Margin(
+            confidence=self._confidence,
+            spare_nodes=self._spare,
+            samples=len(found.services),
+            meeting_target=meeting,
+            holds=meeting == len(found.services),
+            ttft_p99_s=max(service.latencies_s[TTFT] for service in services),
+            tpot_p99_s=max(service.latencies_s[TPOT] for service in services) or None,
+            usd_per_month=dearer_usd,
+            share=ratio(dearer_usd, best.usd_per_month),
+        )
+
+    def if_slower(self, plan: Plan, *, resizes: bool) -> Iterator[SlowerCase]:
+        """The error in TPOT is that of an iteration's time, which queues and batches then magnify."""
+        search, errors = self._search, expected_error(self._search.layout(plan.candidate))["nearest"]
+        names: tuple[Literal["median", "p90"], ...] = ("median", "p90") if errors else ()
+        cases = [Conditions(slowness=1 + errors[f"tpot_{name}_error"]) for name in names]
+        for name, case, slowed in zip(names, cases, search.under(plan.candidate, cases), strict=True):
+            needed = plan if slowed.meets(self._promised) else None
+            if resizes and not needed:
+                needed = search.find(plan.candidate.with_any_nodes(), {}, also=[(case, self._promised)]).plan
+            yield SlowerCase(
+                error=name,
+                slower_share=case.slowness - 1,
+                ttft_p99_s=slowed.p99_s,
+                tpot_p99_s=slowed.tpot_p99_s,
+                meets_target=slowed.meets(self._promised),
+                needed_gpus=needed and needed.figures["total_gpus"],
+                needed_usd_per_month=needed and needed.usd_per_month,
+            )

@@ -1,0 +1,167 @@
+"""One replay of a search: a fleet, or something that should do better, under some conditions."""
+
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from mrc.catalog.system import System
+from mrc.catalog.systems import load_system
+from mrc.fleet.layout import Layout
+from mrc.fleet.loop.event_loop import ANSWERING, DONE, FAILED
+from mrc.fleet.loop.params import WRITE_THROUGH, FleetParams, RouterParams, TierParams
+from mrc.fleet.loop.run import LRU
+from mrc.fleet.setup import FleetSetup, Simulator
+from mrc.fleet.simulation import SimulationRun
+from mrc.jit.arrays import Array
+from mrc.options.serving import FleetOptions, NodeOptions
+from mrc.planning.bounds import Bounds
+from mrc.planning.evaluation import evaluate, service_of
+from mrc.planning.targets import Latencies, Service, out_of_reach
+from mrc.pricing.node import Node
+from mrc.trace import PrefixTrace
+from mrc.trace.resampling import Resampler
+
+#: An unbounded cache that is free to read: one for the fleet, with the best router, or one in each node.
+Ideal = Literal["fleet", "node"]
+#: Of resampled traces, so many requests are kept in memory, and at least so many traces.
+_KEPT_REQUESTS, _LEAST_KEPT = 1_000_000, 4
+_LAYOUTS_KEPT = 64
+
+
+class Conditions(NamedTuple):
+    #: The number of a resampling, or None for the trace itself.
+    sample: int | None = None
+    #: Of each role.
+    lost_nodes: int = 0
+    #: How many times as long as modelled the GPUs take.
+    slowness: float = 1.0
+
+
+AS_LOGGED = Conditions()
+
+
+class Trial(NamedTuple):
+    #: Options of `simulate`.
+    changes: tuple[tuple[str, Any], ...]
+    conditions: Conditions = AS_LOGGED
+    ideal: Ideal | None = None
+
+
+class Traffic(NamedTuple):
+    simulator: Simulator
+    bounds: Bounds
+
+
+class _TooLateError(Exception):
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+
+class Replayer:
+    """Threads may share one. A worker of a cluster makes its own."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator, self.setup = simulator, simulator.setup
+        trace, options, catalog = simulator.workload.trace, self.setup.options, self.setup.catalog
+        self.with_tiers = cache(lambda flags: load_system(options.changed(tier=flags), catalog))
+        self.layout = lru_cache(_LAYOUTS_KEPT)(self._layout)
+        self._prepared = lru_cache(max(_LEAST_KEPT, _KEPT_REQUESTS // len(trace)))(self._prepare)
+        self._resampler = cache(lambda: Resampler(trace, self.bounds.workload.lineage.conversations))
+        self.bounds = Bounds(simulator.runner, self.setup.system)
+
+    @classmethod
+    def of(cls, options: FleetOptions, trace: PrefixTrace) -> "Replayer":
+        return cls(FleetSetup(options).prepare(trace))
+
+    def system(self, changes: dict[str, Any]) -> System:
+        return self.with_tiers(changes.get("tier", ())).changed(**changes | {"tier": None})
+
+    def traffic(self, system: System, sample: int | None = None) -> Traffic:
+        """Checkpoints are sized for the node, and policies other than LRU may weigh its costs."""
+        policies = {tier.policy or system.policy for tier in system.tiers}
+        is_alike = policies == {LRU.text} and not self.bounds.workload.checkpoints
+        node = {} if is_alike else system.part(NodeOptions).given
+        if node and policies == {LRU.text}:
+            chosen = Node.choose(self.setup.catalog, system)
+            node = {"gpus": chosen.rank_gpus, "attention_dp": 1, "expert_parallel": 1, "kv_dtype": system.kv_dtype}
+        return self._prepared(tuple(node.items()), sample)
+
+    def _prepare(self, node: tuple[tuple[str, Any], ...], sample: int | None) -> Traffic:
+        if not node and sample is None:
+            return Traffic(self.simulator, self.bounds)
+        setup, trace, rules = self.setup, self.bounds.workload.trace, self.setup.rules
+        if node:
+            setup = FleetSetup(setup.options, setup.system.changed(**dict(node)))
+        if sample is not None:
+            random = np.random.default_rng([rules.seed, sample])
+            trace, warmup = self._resampler().draw(random, self.bounds.workload.first_scored)
+            rules = rules.changed(warmup=str(warmup))
+        simulator = Simulator(setup, trace, rules)
+        return Traffic(simulator, Bounds(simulator.runner, setup.system))
+
+    def _layout(self, changes: tuple[tuple[str, Any], ...]) -> Layout:
+        system = self.system(dict(changes))
+        return self.traffic(system).simulator.lay_out(system)
+
+    def run(self, trial: Trial, limits: Latencies, margin: float | None) -> Service:
+        """It is ended early once its `miss_factor` is sure to be over the `margin`. An Evaluation, if real and whole."""
+        system, (sample, lost_nodes, slowness) = self.system(dict(trial.changes)), trial.conditions
+        if lost_nodes:
+            prefill_nodes = system.prefill_nodes and system.prefill_nodes - lost_nodes
+            system = system.changed(nodes=(system.nodes or 1) - lost_nodes, prefill_nodes=prefill_nodes)
+        simulator, bounds = self.traffic(system, sample)
+        layout = simulator.lay_out(system)
+        params = self._idealised(layout, trial.ideal) if trial.ideal else layout.params
+        params, watch = _slowed(params, slowness), None
+        if margin is not None and limits:
+            floors_s = bounds.idle(params, bounds.waits(layout)).floors_s
+            if out_of_reach(floors_s, limits):
+                return Service(latencies_s=floors_s, floors_s=floors_s)
+            watch = partial(_watch, bounds, floors_s, limits, margin)
+        try:
+            run = SimulationRun(layout, timed=True, params=params, watch=watch)
+        except _TooLateError as late:
+            return late.service
+        return service_of(run, bounds) if trial.ideal else evaluate(run, bounds)
+
+    def _idealised(self, layout: Layout, ideal: Ideal) -> FleetParams:
+        params = layout.params
+        in_gpu = params.tiers[: params.gpu_tiers]
+        top = replace(in_gpu[-1], policy=LRU, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu))
+        behind = TierParams(LRU, max(1, layout.workload.steps.key_count), top.route, WRITE_THROUGH)
+        if ideal == "node":
+            credit = self.setup.catalog.tier("dram").router_credit
+            behind = replace(behind, sharing_ranks=params.attention_ranks, router_credit=credit)
+        else:
+            behind = replace(behind, sharing_ranks=params.ranks, router_credit=1)
+            params = replace(params, router=RouterParams("topology-aware"))
+            if params.decode:
+                params = replace(params, decode=replace(params.decode, router=RouterParams("kv-aware"), placement=None))
+        return replace(params, tiers=(top, behind), top_tiers=1, gpu_tiers=1)
+
+
+def _slowed(params: FleetParams, slowness: float) -> FleetParams:
+    if slowness == 1:
+        return params
+    decode = params.decode and _slowed(params.decode, slowness)
+    return replace(params, timing=params.timing.scaled(slowness), decode=decode)
+
+
+def _watch(
+    bounds: Bounds, floors_s: Latencies, limits: Latencies, margin: float, requests: Array, now_s: float
+) -> None:
+    """No request can end sooner than now, and those not yet sent count as taking no time."""
+    state, sent_s, first_s, end_s = (
+        requests[field][bounds.rows] for field in ("state", "sent_s", "first_token_s", "finished_s")
+    )
+    is_done, has_answered = state == DONE, (state == DONE) | (state == ANSWERING)
+    waited_s = np.where(has_answered, first_s, np.where(state == FAILED, end_s, now_s)) - sent_s
+    decoding_s = (np.where(is_done, end_s, now_s) - first_s) * has_answered
+    latencies_s = bounds.percentiles_s(
+        waited_s * (requests["attempts"][bounds.rows] > 0), decoding_s / (bounds.output_tokens - 1).clip(1)
+    )
+    so_far = Service(latencies_s=latencies_s, floors_s=floors_s)
+    if so_far.miss_factor(limits) > margin * (1 + 1e-4):
+        raise _TooLateError(so_far)
