@@ -69,7 +69,7 @@ def _targets(value: Any, name: str) -> dict[str, float]:
     """Seconds by class, with `*` for all requests."""
     found: dict[str, float] = {}
     pairs = value.items() if isinstance(value, Mapping) else ()
-    for class_name, limit in pairs or (text.rpartition("=")[::2] for text in listed("A=B").read(value, name)):
+    for class_name, limit in pairs or (item.rpartition("=")[::2] for item in listed("A=B").read(value, name)):
         if (class_name := str(class_name).strip() or "*") in found:
             raise MrcError(f"{name} has two targets for {'all requests' if class_name == '*' else class_name}.")
         found[class_name] = duration().read(limit, name)

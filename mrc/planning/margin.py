@@ -109,6 +109,6 @@ class Recommender:
                 ttft_p99_s=slowed.p99_s,
                 tpot_p99_s=slowed.tpot_p99_s,
                 meets_target=slowed.meets(self._promised),
-                needed_gpus=needed and needed.figures["total_gpus"],
-                needed_usd_per_month=needed and needed.usd_per_month,
+                needed_gpus=needed.figures["total_gpus"] if needed else None,
+                needed_usd_per_month=needed.usd_per_month if needed else None,
             )

@@ -22,7 +22,7 @@ from mrc.planning.result import Comparison, Limit, PlannedFleet, PlanResult
 from mrc.planning.search import Search
 from mrc.planning.sensitivity import SensitivityChecks
 from mrc.planning.serving import Serving
-from mrc.planning.space import Space, choose_space, varied_dimensions
+from mrc.planning.space import Candidate, Space, choose_space, varied_dimensions
 from mrc.planning.targets import TPOT, TTFT, limits_of
 from mrc.planning.trials import Replayer
 from mrc.progress import task
@@ -61,9 +61,8 @@ class Planner:
         found, self._untried_usd = search.find(space, self._limits, known=knee)
         self.best = found or frontier.nearest(search, space, self._limits)
         if options.current is not None and base.nodes:
-            self.baseline = search.plan_all(
-                [search.designs(reference, reference.servings[0])[0]._replace(**self._own_counts)]
-            )[0]
+            current = Candidate(reference, reference.servings[0], base.nodes, base.prefill_nodes)
+            (self.baseline,) = search.plan_all([current])
         else:
             self.baseline = self._cheapest_or_nearest(reference)
         # A logged placement holds only for the logged requests and nodes.
@@ -75,10 +74,6 @@ class Planner:
         self._recommended = self._recommender.recommend(self.best) if self.best.meets(self._limits) else None
         #: The fleet that the plan leads with.
         self.chosen = self._recommended.plan if self._recommended else self.best
-
-    @property
-    def _own_counts(self) -> dict[str, int]:
-        return {"nodes": self._space.base.nodes or 1, "prefill_nodes": self._space.base.prefill_nodes}
 
     def _reference(self, space: Space) -> Space:
         """The current system, or else HBM-only nodes behind a round-robin router."""
@@ -177,7 +172,7 @@ class Planner:
             return None
         if self._options.current is not None and self.baseline.meets(self._limits):
             return savings.compare("baseline", self.baseline, self.best, self.chosen, purchase)
-        return rival and savings.compare("hbm_kv_router", rival, self.best, self.chosen, purchase)
+        return savings.compare("hbm_kv_router", rival, self.best, self.chosen, purchase) if rival else None
 
     def _saving(self, rival: Plan | None, purchase: dict[str, float]) -> dict[str, float | None]:
         """Of `best` against `baseline`."""
@@ -195,6 +190,7 @@ class Planner:
             "sizes": space.sizes,
             "settings": space.settings,
             "layouts": len(space.servings),
+            "has_current": self._options.current is not None,
             "exhaustive": search.exhaustive,
             "cut_short": search.was_cut_short,
             "gap_share": self._gap_share,

@@ -68,7 +68,8 @@ def prepare(setup: FleetSetup, trace: Trace, options: PlanOptions) -> Simulator:
     if not isinstance(trace, PrefixTrace):
         raise MrcError(f"a plan needs requests, and {trace.origin} is an object trace. `mrc analyze` sizes its cache.")
     simulator, system = setup.prepare(trace), setup.system
-    assert isinstance(workload := simulator.workload, PrefixWorkload)
+    workload = simulator.workload
+    assert isinstance(workload, PrefixWorkload)
     if not (scored_duration_s(workload) or system.scheduler.clients):
         raise MrcError(f"a plan needs to know how fast requests come, and {trace.origin} does not say. Give --rate.")
     if not workload.steps.input_tokens[workload.scored_steps].any():
@@ -106,7 +107,7 @@ def complete_space(search: Search, space: Space, options: PlanOptions) -> Space:
     varied, catalog, counts = varied_dimensions(options), search.setup.catalog, space.prefill_nodes
     if not options.ttl and "ttl" in varied:
         ttl_s = ttl_keeping_s(search.simulator.runner.reuse().reuses(), 0.99)
-        space = replace(space, settings=space.settings | {"ttl": ("none", f"{ttl_s}s")})
+        space = replace(space, settings={**space.settings, "ttl": ("none", f"{ttl_s}s")})
     every = [
         serving
         for gpu in choose_gpus(options, catalog)

@@ -1,5 +1,6 @@
 """What a fleet's hardware costs by the second, without laying it out."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from mrc.fleet.tiering import nodes_sharing
@@ -7,6 +8,7 @@ from mrc.planning.serving import Serving
 from mrc.planning.space import Candidate, is_in_bytes, size_bytes
 from mrc.planning.trials import Replayer
 from mrc.pricing.bill import PROVISIONED, Bill, NodeTime, TierUsage
+from mrc.pricing.node import Node
 
 #: How many times as dear GPUs and storage are taken to be.
 Factors = tuple[float, float]
@@ -15,7 +17,7 @@ Factors = tuple[float, float]
 class PriceList:
     def __init__(self, replayer: Replayer) -> None:
         self._replayer, self._base = replayer, replayer.setup.system
-        self._node = cache(lambda serving: serving.node(self._base, replayer.setup.catalog))
+        self._node: Callable[[Serving], Node] = cache(lambda serving: serving.node(self._base, replayer.setup.catalog))
         self._gpu_usd_per_s, self._rents = cache(self._gpu_price), cache(self._tier_rents)
 
     def least_usd_per_s(self, fleet: Candidate, factors: Factors = (1, 1)) -> float:
@@ -31,7 +33,7 @@ class PriceList:
         bill = Bill(node, NodeTime(provisioned_s=1.0), rule=PROVISIONED, ownership=self._base.ownership)
         return bill.usd_at() / node.gpu_count
 
-    def _tier_rents(self, fleet: Candidate) -> list[tuple[str, float]]:
+    def _tier_rents(self, fleet: Candidate) -> Sequence[tuple[str, float]]:
         """The scope of each tier, and the rent of one instance."""
         node, rents = self._node(fleet.serving), []
         for tier in self._replayer.with_tiers(fleet.tier_flags()).tiers:

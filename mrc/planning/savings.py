@@ -19,15 +19,13 @@ def split_saving(search: Search, baseline: Plan, best: Plan, limits: Latencies) 
     """Each kind of change is made on top of those before: the number of nodes, routing, hardware, then policy."""
     whole, chosen = best.candidate.space, best.candidate
     resized = replace(baseline.candidate.space, nodes=whole.nodes)
-    routed = replace(
-        resized, settings=resized.settings | {"router": whole.settings.get("router") or (resized.base.router,)}
-    )
-    spaces = [resized, routed if "router" in whole.settings else resized]
+    routers = {name: values for name, values in whole.settings.items() if name == "router"}
+    spaces = [resized, replace(resized, settings={**resized.settings, **routers})]
     policies = {tier["policy"] for tier in baseline.figures["tiers"] if tier["policy"]}
     has_other_policy = chosen.policy not in (None, *policies) or chosen.ttl not in (None, "none")
     if has_other_policy:
         usual = {"policy": tuple(sorted(policies)), "ttl": ("none",)}
-        spaces.append(replace(whole, settings=whole.settings | usual))
+        spaces.append(replace(whole, settings={**whole.settings, **usual}))
     monthly = [baseline.usd_per_month]
     for space in spaces:
         # From a baseline that misses the target, a step can cost more. It is then credited with nothing.

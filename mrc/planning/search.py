@@ -105,7 +105,8 @@ class Search:
 
     def counts(self, space: Space, serving: Serving, lost_nodes: int = 0) -> dict[str, Sequence[int]]:
         """For each role, from the fewest nodes that could keep up."""
-        bare, counts = self.bare(space, serving), {}
+        bare = self.bare(space, serving)
+        counts: dict[str, Sequence[int]] = {}
         bounds, front = self.bounds_of(bare), bare.params
         roles = (space.nodes, front.decode or front), (space.prefill_nodes, front if front.decode else None)
         for name, (given, params) in zip(COUNTS, roles, strict=True):

@@ -1,7 +1,7 @@
 """The fleets that a plan may choose from."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -43,10 +43,10 @@ class Space:
     nodes: tuple[int, ...] | None
     prefill_nodes: tuple[int, ...] | None = None
     servings: tuple[Serving, ...] = (Serving(),)
-    sizes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    sizes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Of the tiers that each node has, the GPUs that those sizes are for. A replica has its share.
     sized_for_gpus: dict[str, int] = field(default_factory=dict)
-    settings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The tiers and settings whose values the user listed. Of the others, only what the engine offers is tried.
     listed: frozenset[str] = frozenset()
     #: Dollars per GB-month, where they differ from the catalog's.
@@ -86,7 +86,7 @@ class Space:
         if "write" in self.listed:
             writes = tuple(write for write in writes if write != "write-back" or "pool" not in tiers) or writes
         elif "write" in self.settings:
-            writes = tuple(write for write in can_write if write in writes) or can_write[:1]
+            writes = can_write
         elif not (self.base.write or {tier.name for tier in self.base.tiers} & set(tiers)):
             writes = can_write[:1]
         # At a fixed size, a TTL can pay only by saving writes to a drive.

@@ -64,12 +64,12 @@ class Replayer:
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator, self.setup = simulator, simulator.setup
-        trace, options, catalog = simulator.workload.trace, self.setup.options, self.setup.catalog
+        self.bounds = Bounds(simulator.runner, self.setup.system)
+        trace, options, catalog = self.bounds.workload.trace, self.setup.options, self.setup.catalog
         self.with_tiers = cache(lambda flags: load_system(options.changed(tier=flags), catalog))
         self.layout = lru_cache(_LAYOUTS_KEPT)(self._layout)
         self._prepared = lru_cache(max(_LEAST_KEPT, _KEPT_REQUESTS // len(trace)))(self._prepare)
         self._resampler = cache(lambda: Resampler(trace, self.bounds.workload.lineage.conversations))
-        self.bounds = Bounds(simulator.runner, self.setup.system)
 
     @classmethod
     def of(cls, options: FleetOptions, trace: PrefixTrace) -> "Replayer":

@@ -1,6 +1,6 @@
 """The HTML report of `mrc plan`."""
 
-from mrc.planning.result import PlanReport
+from mrc.planning.result import PlannedFleet, PlanReport
 from mrc.report import figures as plot
 from mrc.report.analysis_html import ttl_surface
 from mrc.report.diagnosis import findings_section
@@ -9,6 +9,7 @@ from mrc.report.figures import INK, MUTED, PALETTE, Figures
 from mrc.report.html import render
 from mrc.report.page import usd
 from mrc.report.plan import describe
+from mrc.report.plan_answers import chosen_fleet
 from mrc.report.simulation import link_table, part_name, tier_table
 from mrc.report.simulation_html import curve_with_tiers, over_time, paths
 from mrc.units import format_duration
@@ -31,8 +32,14 @@ def as_html(result: PlanReport, command: str) -> bytes:
     return render(result, page, figures, command)
 
 
+def _rival(result: PlanReport) -> dict[str, PlannedFleet]:
+    if result.search["has_current"]:
+        return {"current": result.baseline}
+    return {"HBM only": result.hbm_kv_router} if result.hbm_kv_router else {}
+
+
 def _costs(figures: Figures, result: PlanReport) -> None:
-    fleets = {"plan": result["best"], "baseline": result["baseline"]}
+    fleets = {"plan": chosen_fleet(result)} | _rival(result)
     parts = [part for part in result.best["cost_parts"] if any(row["cost_parts"][part] for row in fleets.values())]
     monthly = {
         name: [row["cost_parts"][part] * row["usd_per_month"] / row["usd"] for part in parts]
@@ -47,10 +54,11 @@ def _frontier(figures: Figures, result: PlanReport) -> None:
     best, target_s = result.best, result.target["ttft_p99_s"]
     slowest_s = _SLOWEST_SHOWN * max(best["ttft_p99_s"], target_s or 0)
     rows = [row for row in result["frontier"] if row["ttft_p99_s"] <= slowest_s]
-    caption = "The quickest fleet found at each cost. The plan is the leftmost at or below the target."
+    caption = "The quickest fleet found at each cost. The cheapest is the leftmost at or below the target."
     with figures.add("Latency against cost", caption) as axes:
         plot.line(axes, rows, "usd_per_mtok", "ttft_p99_s", "frontier", color=MUTED, marker="o", drawstyle="steps-post")
-        marks = ("baseline", result["baseline"], "s", INK), ("plan", result["best"], "D", PALETTE[0])
+        marks = [(label, fleet, "s", INK) for label, fleet in _rival(result).items()]
+        marks.append(("plan", chosen_fleet(result), "D", PALETTE[0]))
         for label, fleet, marker, colour in marks:
             if fleet["ttft_p99_s"] <= slowest_s:
                 axes.plot(fleet["usd_per_mtok"], fleet["ttft_p99_s"], marker, color=colour, markersize=9, label=label)

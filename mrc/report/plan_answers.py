@@ -1,0 +1,164 @@
+"""The sentences that a plan leads with."""
+
+from collections.abc import Iterator
+
+from mrc.planning.result import Comparison, PlannedFleet, PlanResult
+from mrc.planning.targets import Percentile
+from mrc.report.fleets import fleet_of, latency_of
+from mrc.report.page import counted, listed, percent, usd
+from mrc.report.prices import say_prices
+from mrc.units import format_duration, format_number
+
+_DAYS_PER_MONTH = 730 / 24
+#: Smaller differences in the monthly bill are rounding.
+_LEAST_USD = 0.5
+
+
+def chosen_fleet(result: PlanResult) -> PlannedFleet:
+    return result.recommended or result.best
+
+
+def answers(result: PlanResult) -> list[str]:
+    return [
+        text for say in (_recommendation, _margin, _saving, _prices, _accuracy, _opportunity) for text in say(result)
+    ]
+
+
+def _targets(result: PlanResult) -> str:
+    keys = ((Percentile(row["measure"], row["percent"], row["class_name"]), row) for row in result["limits"])
+    return listed([f"{key} within {format_duration(row['limit_s'])}" for key, row in keys])
+
+
+def _recommendation(result: PlanResult) -> Iterator[str]:
+    fleet = chosen_fleet(result)
+    cost = f"{usd(fleet['usd_per_month'])} a month, or {usd(fleet['usd_per_mtok'])} per million tokens"
+    if not result.meets_target:
+        goal = f"has its {_targets(result)}" if result["limits"] else "keeps up within its limits"
+        yield f"No fleet {goal}. The nearest is {fleet_of(fleet)}: {cost}, with {latency_of(fleet)}."
+        yield result["binds"]["message"]
+        return
+    yield f"Run {fleet_of(fleet)}: {cost}, with {latency_of(fleet)}."
+    if result.target["is_knee"]:
+        yield (
+            "No target was given, so this starts from the knee of the frontier: beyond it, 1% more money buys less "
+            "than 1% of p99 TTFT."
+        )
+    else:
+        yield f"The target is {_targets(result)}."
+    if fleet["busiest_hour_ttft_p99_s"] is not None:
+        yield f"In the busiest hour it has {latency_of(fleet, 'busiest_hour_')}."
+    if all(tier["name"] == "hbm" for tier in fleet["tiers"]):
+        yield "Buy no cache: no tier behind HBM lets a node go for less than it costs."
+    if fleet["conversation_mean_s"] and result.rules["arrivals"] == "closed":
+        yield f"Turns wait for replies, and a conversation takes {format_duration(fleet['conversation_mean_s'])} on average."
+
+
+def _margin(result: PlanResult) -> Iterator[str]:
+    if not (margin := result.margin):
+        if result.meets_target:
+            yield "It has no margin: no fleet that was allowed meets the target with the spare nodes lost."
+        return
+    samples, lost = (
+        margin["samples"],
+        f" with {counted(margin['spare_nodes'], 'node')} lost" * bool(margin["spare_nodes"]),
+    )
+    holds = "keeps up" if result.target["is_knee"] else "meets the target"
+    if not (samples or lost):
+        yield "It has no margin for other traffic or a lost node."
+        return
+    if not samples:
+        text = f"It {holds}{lost}"
+    elif margin["holds"]:
+        text = f"With {margin['confidence']:.0%} confidence it {holds}{lost}, as it did on all {samples} resamplings of the traffic"
+    else:
+        text = (
+            f"It falls short of {margin['confidence']:.0%} confidence: it {holds}{lost} on {margin['meeting_target']} of "
+            f"{samples} resamplings of the traffic"
+        )
+    text += f", at worst with {latency_of(margin)}."
+    if result["recommended"]["simulate_args"] == result.best["simulate_args"]:
+        yield f"{text} It is also the cheapest fleet on this trace."
+    elif margin["usd_per_month"] >= _LEAST_USD:
+        price = f"{usd(margin['usd_per_month'])} a month ({percent(margin['share'])})"
+        yield f"{text} That margin costs {price} over the cheapest fleet on this trace: {fleet_of(result.best)}."
+    else:
+        yield f"{text} That margin adds nothing to the monthly bill of the cheapest fleet per token: {fleet_of(result.best)}."
+
+
+def _saving(result: PlanResult) -> Iterator[str]:
+    baseline, comparison = result.baseline, result.comparison
+    if result.meets_target and result.search["has_current"] and not baseline["meets_target"]:
+        reason = "is overloaded" if baseline["overloaded"] else f"has {latency_of(baseline)}"
+        reason += f", and breaks {listed(baseline['broken'])}" if baseline["broken"] else ""
+        yield f"Your current fleet misses the target, so no saving is claimed against it: for {usd(baseline['usd_per_month'])} a month it {reason}."
+    if comparison:
+        yield _compared(result, comparison)
+    elif result.recommended:
+        yield "No HBM-only fleet behind a cache-aware router was found that meets the target, so there is none to compare with."
+
+
+def _compared(result: PlanResult, comparison: Comparison) -> str:
+    other, saved_usd = result[comparison["against"]], comparison["usd_per_month"]
+    if other["simulate_args"] == result["recommended"]["simulate_args"] and comparison["against"] != "baseline":
+        return "It is also the cheapest HBM-only fleet behind a cache-aware router."
+    name = (
+        "your current fleet"
+        if comparison["against"] == "baseline"
+        else "the cheapest HBM-only fleet behind a cache-aware router"
+    )
+    amount = f"{usd(abs(saved_usd))} a month ({percent(abs(comparison['share'] or 0))})"
+    change = (
+        "costs the same as"
+        if abs(saved_usd) < _LEAST_USD
+        else f"saves {amount} against"
+        if saved_usd > 0
+        else f"costs {amount} more than"
+    )
+    text = f"It {change} {name}: {fleet_of(other)}."
+    if comparison["best_usd_per_month"] >= max(saved_usd, 0) + _LEAST_USD:
+        text += f" That fleet was given no margin, and without one the saving is {percent(comparison['best_share'])}."
+    if comparison["purchase_usd"]:
+        text += f" The purchase of {usd(comparison['purchase_usd'])} {_pays_back(comparison['payback_months'])}."
+    return text
+
+
+def _pays_back(months: float | None) -> str:
+    if months is None:
+        return "never pays back"
+    if months >= 2:
+        return f"pays back in {format_number(round(months, 1))} months"
+    days = months * _DAYS_PER_MONTH
+    return "pays back within a day" if days <= 1 else f"pays back in {counted(round(days), 'day')}"
+
+
+def _prices(result: PlanResult) -> list[str]:
+    fleet = chosen_fleet(result)
+    return say_prices(fleet["prices"], fleet["tokens"]) if result.meets_target else []
+
+
+def _accuracy(result: PlanResult) -> Iterator[str]:
+    cases, found = result["if_slower"], []
+    for case in cases if not result.target["is_knee"] or not all(case["meets_target"] for case in cases) else []:
+        text = f"{case['slower_share']:.0%} slower (its {case['error']} error), the fleet "
+        text += "still meets the target" if case["meets_target"] else f"misses the target with {latency_of(case)}"
+        if case["needed_gpus"] and not case["meets_target"]:
+            text += f", and needs {case['needed_gpus']:,} GPUs at {usd(case['needed_usd_per_month'])} a month"
+        found.append(text)
+    if found:
+        yield f"The margin does not count the model's own error. Were the GPUs {'; '.join(found)}."
+    yield result.expected_error["summary"]
+
+
+def _opportunity(result: PlanResult) -> Iterator[str]:
+    best = result["best"]
+    if (chance := result["opportunity"]) and chance["meets_target"] and chance["hit_ratio"] > best["hit_ratio"] + 0.005:
+        frees_a_node = chance["nodes"] < best["nodes"]
+        gain = f"save {usd(chance['saving_usd_per_month'])} a month more" if frees_a_node else "free no node"
+        yield (
+            f"Not in the plan, since no engine ships it: the {chance['policy']} policy would hit "
+            f"{percent(chance['hit_ratio'])} in place of {percent(best['hit_ratio'])}, and {gain}."
+        )
+    if cheaper := [row for row in result["other_gpus"] if row["usd_per_mtok"] < best["usd_per_mtok"]]:
+        other = min(cheaper, key=lambda row: row["usd_per_mtok"])
+        prices = f"{usd(other['usd_per_mtok'])} per million tokens in place of {usd(best['usd_per_mtok'])}"
+        yield f"At catalog prices, the cheapest fleet on {other['gpu']} costs {prices}. Give --gpu all to let the plan choose."
