@@ -139,6 +139,10 @@ class Bounds:
         work_s = self._node_s(params, np.zeros_like(self.ceiling), peak)
         return max(_LEAST_MOST_NODES, math.ceil(_PEAK_FACTOR * work_s / _PEAK_S))
 
+    def least_work_s(self, params: FleetParams) -> float:
+        """The time that one node of that role would take for the whole trace."""
+        return self._node_s(params, self.ceiling, np.ones(len(self.rows), bool))
+
     def _node_s(self, params: FleetParams, cached_tokens: Array, chosen: Array) -> float:
         served = Served(self.input_tokens, cached_tokens, self.output_tokens).where(chosen)
         return served.least_s(params, self.workload.steps.block_tokens) * params.nodes

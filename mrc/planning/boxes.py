@@ -1,5 +1,6 @@
 """Sets of fleets that differ only in how much they have, so that the richest speaks for the rest."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,7 +10,7 @@ from mrc.planning.space import NONE, Candidate
 from mrc.planning.trials import Ideal
 
 COUNTS = ("nodes", "prefill_nodes")
-#: A range of nodes is cut until its ends are no further apart than this factor.
+#: A range of nodes is wide if its ends are further apart than this factor.
 _WIDEST = 1.5
 
 
@@ -45,7 +46,7 @@ class Box:
 
     @property
     def is_wide(self) -> bool:
-        return any(values[-1] > max(_WIDEST * values[0], values[0] + 1) for values in self.counts.values())
+        return any(_start(values) < len(values) for values in self.counts.values())
 
     def corner(self, end: int, **others: Any) -> Candidate:
         """The poorest fleet at 0 and the richest at -1, but for the values of `others`."""
@@ -58,23 +59,33 @@ class Box:
 
     def within(self, is_affordable: Callable[[Candidate], bool]) -> "Box":
         """Without the values that are too dear even in its poorest fleet."""
-        axes = {}
-        for name, values in self.axes.items():
-            kept, lost = 1, len(values) + 1
-            while lost - kept > 1:
-                middle = (kept + lost) // 2
-                kept, lost = (
-                    (middle, lost) if is_affordable(self.corner(0, **{name: values[middle - 1]})) else (kept, middle)
-                )
-            axes[name] = values[:kept]
-        return replace(self, axes=axes)
+
+        def affordable(name: str, values: Sequence[Any]) -> Sequence[Any]:
+            return values[
+                : bisect_left(values, True, 1, key=lambda one: not is_affordable(self.corner(0, **{name: one})))
+            ]
+
+        return replace(self, axes={name: affordable(name, values) for name, values in self.axes.items()})
 
     def halves(self, price: Callable[[Candidate], float]) -> list["Box"]:
-        """Cut across what matters most to the price. A long range of nodes gives up only its start."""
-        spanned = (name for name, values in self.axes.items() if len(values) > 1)
-        name = max(spanned, key=lambda name: price(self.corner(0, **{name: self.axes[name][-1]})))
-        values = self.axes[name]
-        cut = len(values) // 2
-        if name in COUNTS and values[-1] > max(_WIDEST * values[0], values[0] + 1):
-            cut = sum(count <= max(_WIDEST * values[0], values[0] + 1) for count in values[: values[0] + 2])
-        return [replace(self, axes=self.axes | {name: part}) for part in (values[:cut], values[cut:])]
+        """Cut across what matters most to the price, and so across the busier role before the other."""
+        least = price(self.corner(0))
+
+        def spread(name: str) -> float:
+            values = self.axes[name]
+            return float((price(self.corner(0, **{name: values[-1]})) - least) * (values[0] if name in COUNTS else 1))
+
+        name = max((name for name, values in reversed(self.axes.items()) if len(values) > 1), key=spread)
+        return self._cut(name, len(self.axes[name]) // 2)
+
+    def start_and_rest(self) -> list["Box"]:
+        """Of a wide box."""
+        name = next(name for name in COUNTS if _start(self.axes[name]) < len(self.axes[name]))
+        return self._cut(name, _start(self.axes[name]))
+
+    def _cut(self, name: str, at: int) -> list["Box"]:
+        return [replace(self, axes=self.axes | {name: part}) for part in (self.axes[name][:at], self.axes[name][at:])]
+
+
+def _start(counts: Sequence[int]) -> int:
+    return bisect_right(counts, max(_WIDEST * counts[0], counts[0] + 1))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,22 +12,21 @@ from mrc.planning.serving import Serving
 from mrc.planning.space import NONE, Candidate, Space
 from mrc.planning.targets import TTFT, Latencies
 
-_STORAGES = 4
+_STORAGES, _SURVEY_STEP = 4, 1.5
 #: More nodes have stopped helping once a step gains less than this share of the latency.
 _LEAST_GAIN = 0.02
 
 
-def survey(search: Search, space: Space, serving: Serving, limits: Latencies, step: float) -> list[Plan]:
-    """Ever larger fleets, each `step` times the one before, with a few kinds of storage under the usual settings."""
+def survey(search: Search, space: Space, serving: Serving) -> list[Plan]:
+    """Ever larger fleets while that helps, each with a few kinds of storage under the usual settings."""
     plans: list[Plan] = []
-    before = math.inf
-    for counts in _growing(search, space, serving, step):
-        fleets = _spread(search, space, serving, counts)
-        plans += (found := search.plan_all(fleets))
-        lateness = min((_lateness(plan, limits) for plan in found if not plan.is_overloaded), default=math.inf)
-        if lateness < math.inf and lateness > before * (1 - _LEAST_GAIN) and lateness <= 2 * _idle(found[0], limits):
+    before_s = math.inf
+    for counts in _growing(search, space, serving, _SURVEY_STEP):
+        plans += (found := search.plan_all(_spread(search, space, serving, counts)))
+        p99_s = min((plan.p99_s for plan in found if not plan.is_overloaded), default=math.inf)
+        if before_s * (1 - _LEAST_GAIN) < p99_s <= 2 * found[0].floors_s[TTFT]:
             break
-        before = lateness
+        before_s = p99_s
     return plans
 
 
@@ -62,10 +60,6 @@ def _lateness(plan: Plan, limits: Latencies) -> float:
     return max(plan.latencies_s[key] / limit_s for key, limit_s in (limits or {TTFT: 1}).items())
 
 
-def _idle(plan: Plan, limits: Latencies) -> float:
-    return _lateness(replace(plan, latencies_s=plan.floors_s), limits)
-
-
 def undominated(plans: Iterable[Plan], limits: Latencies) -> list[Plan]:
     """From the cheapest to the quickest, of those that keep every limit but that on the fleet's TTFT."""
     found: list[Plan] = []
@@ -91,7 +85,16 @@ def nearest(search: Search, space: Space, limits: Latencies) -> Plan:
             [1, *(floors_s[key] / limit_s for key, limit_s in limits.items())]
         )
 
-    plans = survey(search, space, min(space.servings, key=reach), limits, step=2)
+    plans: list[Plan] = []
+    serving = min(space.servings, key=reach)
+    for counts in reversed(list(_growing(search, space, serving, 2))):
+        plans += (found := search.plan_all(_spread(search, space, serving, counts)))
+        if (plan := _quickest(plans, limits)) not in found:
+            break
+    return plan
+
+
+def _quickest(plans: list[Plan], limits: Latencies) -> Plan:
     fewest = min((plan.is_overloaded, len(plan.broken)) for plan in plans)
     sound = [plan for plan in plans if (plan.is_overloaded, len(plan.broken)) == fewest]
     least = min(_lateness(plan, limits) for plan in sound)

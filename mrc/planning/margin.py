@@ -47,20 +47,21 @@ class Recommender:
     def recommend(self, best: Plan) -> Recommendation | None:
         """Each resampling that the fleet so far fails becomes a condition of the next search."""
         required = [Conditions(lost_nodes=self._spare)] * bool(self._spare)
-        if not (plan := self._cheapest(required) if required else best):
+        if not (plan := self._cheapest(required, best) if required else best):
             return None
         left, failed_searches = list(self._samples), 0
         while failed_searches < _MOST_FAILED_SEARCHES and (hardest := self._hardest(plan, left)):
             left.remove(hardest)
             replays = self._search.replays.count
-            if found := self._cheapest([hardest, *required]):
+            if found := self._cheapest([hardest, *required], plan):
                 plan, required = found, [hardest, *required]
             else:
                 failed_searches += self._search.replays.count - replays > len(self._space.servings)
         return Recommendation(plan, list(self._search.under(plan.candidate, self._samples)))
 
-    def _cheapest(self, required: list[Conditions]) -> Plan | None:
-        return self._search.find(self._space, self._limits, also=[(one, self._promised) for one in required]).plan
+    def _cheapest(self, required: list[Conditions], before: Plan) -> Plan | None:
+        also = [(conditions, self._promised) for conditions in required]
+        return self._search.find(self._space, self._limits, also=also, lead=before.candidate.serving).plan
 
     def _hardest(self, plan: Plan, samples: list[Conditions]) -> Conditions | None:
         """Of the first batch in which it fails any."""

@@ -30,7 +30,6 @@ from mrc.results import Row, ratio
 from mrc.warnings import ResultWarning
 
 _CACHE_AWARE_ROUTERS = ("kv-aware", "cache-aware")
-_KNEE_STEP = 1.5
 
 
 def plan_fleet(options: PlanOptions) -> tuple[PlanResult, "Planner"]:
@@ -90,7 +89,7 @@ class Planner:
         space, knee, plans = self._space, None, []
         for gpu in dict.fromkeys(serving.gpu for serving in space.servings):
             on_gpu = replace(space, servings=tuple(serving for serving in space.servings if serving.gpu == gpu))
-            plans += frontier.survey(self.search, space, _plainest(on_gpu), {}, _KNEE_STEP)
+            plans += frontier.survey(self.search, space, _plainest(on_gpu))
         # The survey is coarse, and the knee may lie between its fleets.
         while (sound := frontier.undominated(plans, self._limits)) and knee is not frontier.knee(sound):
             knee = frontier.knee(sound)
@@ -107,9 +106,7 @@ class Planner:
     def describe(self, purchase: dict[str, float]) -> PlanResult:
         search, best, chosen, limits, found = self.search, self.best, self.chosen, self._limits, self._recommended
         layout, is_met, trust = search.layout(chosen.candidate), best.meets(limits), self._options.trust
-        rival_space = self._space.hbm_only(_CACHE_AWARE_ROUTERS, self._space.servings)
-        usable = (serving for serving in rival_space.servings if search.fits(rival_space, serving))
-        rival = search.cheapest(replace(rival_space, servings=tuple(usable)), limits)
+        rival = self._without_offload()
         self._neighbours(best, (1, 2))
         in_space = [plan for plan in search.plans.values() if plan.candidate.space is self._space]
         checks, is_checked = SensitivityChecks(search, best, limits), trust and is_met
@@ -162,6 +159,21 @@ class Planner:
                 *self._warnings(),
             ],
         )
+
+    def _without_offload(self) -> Plan | None:
+        """The cheapest HBM-only fleet behind Dynamo's router, or on the same replicas behind SGLang's.
+
+        It has nodes that only prefill only where the plan does.
+        """
+        search, found = self.search, None
+        may_split = self.best.candidate.serving.is_disaggregated or self.chosen.candidate.serving.is_disaggregated
+        servings = tuple(serving for serving in self._space.servings if may_split or not serving.is_disaggregated)
+        for router in _CACHE_AWARE_ROUTERS:
+            space = self._space.hbm_only([router], servings)
+            space = replace(space, servings=tuple(serving for serving in servings if search.fits(space, serving)))
+            found = search.find(space, self._limits, known=found).plan
+            servings = (found.candidate.serving,) if found else servings
+        return found
 
     def _row(self, plan: Plan) -> PlannedFleet:
         is_met, arguments = plan.meets(self._limits), self.search.arguments(plan.candidate)

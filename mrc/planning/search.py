@@ -6,6 +6,7 @@ one. An exhaustive search drops only what `Bounds` rules out.
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -128,9 +129,13 @@ class Search:
         also: Sequence[tuple[Conditions, Latencies]] = (),
         factors: Factors = (1, 1),
         known: Plan | None = None,
+        lead: Serving | None = None,
     ) -> Found:
-        """On the trace and `also` under other conditions, the hardest first. A `known` plan does all that."""
-        found = _BranchAndBound(self, space, [*also, (AS_LOGGED, limits)], factors, known).run()
+        """On the trace and `also` under other conditions, the hardest first. A `known` plan does all that.
+
+        The answer is likely to have the serving `lead`.
+        """
+        found = _BranchAndBound(self, space, [*also, (AS_LOGGED, limits)], factors, known).run(lead)
         self.was_cut_short |= found.untried_usd is not None
         return found
 
@@ -162,14 +167,26 @@ class _BranchAndBound:
         #: The counts at which each ideal came near the limits.
         self._near: dict[object, list[tuple[int, int]]] = defaultdict(list)
 
-    def run(self) -> Found:
-        for serving in self._space.servings:
-            self._open(serving)
-        replays, requests = self._replays, len(self._search.bounds.workload.steps) + _SET_UP_REQUESTS
-        last_replay = replays.count + max(_ROUND_BOXES, _MOST_REQUESTS // requests)
-        while self._queue and self._is_cheaper(lowest_usd := self._queue[0][0]):
-            if replays.count > last_replay and not self._exhaustive:
-                return Found(self._best, lowest_usd)
+    def run(self, lead: Serving | None) -> Found:
+        """The likeliest servings are searched first. Most others then need only the largest fleet that costs less."""
+        ranks = {serving: rank for serving in self._space.servings if (rank := self._rank(serving))}
+        servings = sorted(ranks, key=ranks.__getitem__)
+        leads = [lead] if lead in servings else servings[:1]
+        # Prompts slow decoding down, unless they have nodes of their own.
+        if lead not in servings and any(key.measure == "tpot" for key in self._tests[-1][1]):
+            leads += [one for one in servings if one.is_disaggregated and one not in leads][:1]
+        requests = len(self._search.bounds.workload.steps) + _SET_UP_REQUESTS
+        most_replays, before = max(_ROUND_BOXES, _MOST_REQUESTS // requests), self._replays.count
+        for group, share in (leads, 0.5), ([one for one in servings if one not in leads], 1):
+            for serving in group:
+                self._open(serving)
+            self._explore(math.inf if self._exhaustive else before + share * most_replays)
+        is_cut_short = self._queue and self._is_cheaper(self._queue[0][0])
+        return Found(self._best, self._queue[0][0] if is_cut_short else None)
+
+    def _explore(self, last_replay: float) -> None:
+        replays = self._replays
+        while self._queue and self._is_cheaper(lowest_usd := self._queue[0][0]) and replays.count < last_replay:
             waiting: list[tuple[Box, Job]] = []
             most_usd = lowest_usd * (1 + _ROUND_SHARE)
             while self._queue and self._queue[0][0] <= most_usd and len(waiting) < _ROUND_BOXES:
@@ -180,7 +197,6 @@ class _BranchAndBound:
             for box, _ in waiting:
                 if step := self._advance(box, is_probed=True):
                     self._push(step[0])
-        return Found(self._best)
 
     def _is_cheaper(self, usd: float) -> bool:
         """Ties go to the fleet that was found first, which has the usual settings."""
@@ -192,16 +208,26 @@ class _BranchAndBound:
     def _push(self, box: Box) -> None:
         heapq.heappush(self._queue, (self._usd_per_s(box.corner(0)) * box.duration_s, next(self._order), box))
 
+    def _rank(self, serving: Serving) -> tuple[bool, bool, float] | None:
+        """The likeliest are plain and do the trace's work cheaply. None for one that keeps the limits at no size."""
+        search, limits = self._search, self._tests[-1][1]
+        bare = search.bare(self._space, serving)
+        bounds = search.bounds_of(bare)
+        floors_s = bounds.idle_on(bare).floors_s
+        if out_of_reach(floors_s, limits) or lacks_room(bare, bounds):
+            return None
+        nearness = max((floors_s[key] / limit_s for key, limit_s in limits.items()), default=0)
+        node_s = sum(bounds.least_work_s(side) for side in (bare.params, bare.params.decode) if side)
+        work_usd = node_s * bare.node.gpu_count * bare.node.gpu.usd_per_hour
+        return serving.is_disaggregated, bare.params.attention_ranks > 1, work_usd * (1 + nearness)
+
     def _open(self, serving: Serving) -> None:
         search, space = self._search, self._space
         bare = search.bare(space, serving)
-        bounds = search.bounds_of(bare)
-        idle = bounds.idle_on(bare)
         counts = search.counts(space, serving, max(conditions.lost_nodes for conditions, _ in self._tests))
-        if all(counts.values()) and not (out_of_reach(idle.floors_s, self._tests[-1][1]) or lacks_room(bare, bounds)):
-            self._least_durations_s[serving] = idle.duration_s
-            designs = sorted(search.designs(space, serving), key=self._usd_per_s)
-            self._push_all(designs, counts, idle.duration_s, "fleet")
+        if all(counts.values()):
+            self._least_durations_s[serving] = duration_s = search.bounds_of(bare).idle_on(bare).duration_s
+            self._push_all(sorted(search.designs(space, serving), key=self._usd_per_s), counts, duration_s, "fleet")
 
     def _push_all(
         self, designs: Sequence[Candidate], counts: dict[str, Sequence[int]], duration_s: float, ideal: Ideal | None
@@ -218,9 +244,10 @@ class _BranchAndBound:
             return None
         if not (is_probed or self._replays.done.get(trial_of(box.corner(-1), self._tests[0][0], box.ideal))):
             box = box.within(lambda fleet: self._is_cheaper(self._usd_per_s(fleet) * box.duration_s))
-        if not box.is_single and (self._exhaustive or (box.is_wide and not self._best)):
-            for half in box.halves(self._usd_per_s):
-                self._push(half)
+        # Until some fleet sets a ceiling, the richest of a wide box is far too large to tell anything.
+        if (is_unbounded := box.is_wide and not self._best) or (self._exhaustive and not box.is_single):
+            for part in box.start_and_rest() if is_unbounded else box.halves(self._usd_per_s):
+                self._push(part)
             return None
         richest, margin = box.corner(-1), self._margin(box)
         jobs = [Job(trial_of(richest, conditions, box.ideal), limits, margin) for conditions, limits in self._tests]

@@ -84,7 +84,10 @@ class Space:
         routers, writes, policies, ttls = (self.settings.get(name, (None,)) for name in SETTINGS)
         can_write = self._offered_writes(fleet) or ("write-through",)
         if "write" in self.listed:
-            writes = tuple(write for write in writes if write != "write-back" or "pool" not in tiers) or writes
+            writes = (
+                tuple(write for write in self.settings["write"] if write != "write-back" or "pool" not in tiers)
+                or writes
+            )
         elif "write" in self.settings:
             writes = can_write
         elif not (self.base.write or {tier.name for tier in self.base.tiers} & set(tiers)):

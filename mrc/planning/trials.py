@@ -76,7 +76,8 @@ class Replayer:
         return cls(FleetSetup(options).prepare(trace))
 
     def system(self, changes: dict[str, Any]) -> System:
-        return self.with_tiers(changes.get("tier", ())).changed(**changes | {"tier": None})
+        others = {name: value for name, value in changes.items() if name != "tier"}
+        return self.with_tiers(changes.get("tier", ())).changed(**others)
 
     def traffic(self, system: System, sample: int | None = None) -> Traffic:
         """Checkpoints are sized for the node, and policies other than LRU may weigh its costs."""
@@ -135,10 +136,10 @@ class Replayer:
             credit = self.setup.catalog.tier("dram").router_credit
             behind = replace(behind, sharing_ranks=params.attention_ranks, router_credit=credit)
         else:
-            behind = replace(behind, sharing_ranks=params.ranks, router_credit=1)
-            params = replace(params, router=RouterParams("topology-aware"))
-            if params.decode:
-                params = replace(params, decode=replace(params.decode, router=RouterParams("kv-aware"), placement=None))
+            behind = replace(behind, sharing_ranks=params.ranks)
+            # Of all routers, only this one weighs both the prompts to compute and the KV in use.
+            router = RouterParams("kv-aware")
+            params = replace(params, router=router, decode=params.decode and replace(params.decode, router=router))
         return replace(params, tiers=(top, behind), top_tiers=1, gpu_tiers=1)
 
 

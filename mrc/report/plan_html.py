@@ -1,6 +1,9 @@
 """The HTML report of `mrc plan`."""
 
-from mrc.planning.result import PlannedFleet, PlanReport
+from collections.abc import Mapping
+from typing import Any
+
+from mrc.planning.result import PlanReport
 from mrc.report import figures as plot
 from mrc.report.analysis_html import ttl_surface
 from mrc.report.diagnosis import findings_section
@@ -32,14 +35,14 @@ def as_html(result: PlanReport, command: str) -> bytes:
     return render(result, page, figures, command)
 
 
-def _rival(result: PlanReport) -> dict[str, PlannedFleet]:
+def _rival(result: PlanReport) -> dict[str, Mapping[str, Any]]:
     if result.search["has_current"]:
         return {"current": result.baseline}
     return {"HBM only": result.hbm_kv_router} if result.hbm_kv_router else {}
 
 
 def _costs(figures: Figures, result: PlanReport) -> None:
-    fleets = {"plan": chosen_fleet(result)} | _rival(result)
+    fleets: dict[str, Mapping[str, Any]] = {"plan": chosen_fleet(result), **_rival(result)}
     parts = [part for part in result.best["cost_parts"] if any(row["cost_parts"][part] for row in fleets.values())]
     monthly = {
         name: [row["cost_parts"][part] * row["usd_per_month"] / row["usd"] for part in parts]

@@ -10,7 +10,7 @@ _KINDS = {"cached_input": "cached input", "input": "input", "output": "output"}
 _NAMES_SHOWN = 12
 
 
-def say_prices(prices: Mapping[str, Any], tokens: Mapping[str, int]) -> list[str]:
+def say_prices(prices: Mapping[str, Any], tokens: Mapping[str, Any]) -> list[str]:
     if prices["input"] is None:
         return []
     text = ", ".join(f"{usd(prices[kind])} {name}" for kind, name in _KINDS.items() if tokens[kind])
@@ -19,7 +19,7 @@ def say_prices(prices: Mapping[str, Any], tokens: Mapping[str, int]) -> list[str
     return [f"Prices per million tokens: {text}.{why}"]
 
 
-def price_table(prices: Mapping[str, Any], tokens: Mapping[str, int], usd_per_month: float | None) -> PageTable:
+def price_table(prices: Mapping[str, Any], tokens: Mapping[str, Any], usd_per_month: float | None) -> PageTable:
     paid_usd = {kind: prices[kind] * tokens[kind] / 1e6 for kind in _KINDS if tokens[kind] and prices[kind] is not None}
     rows = []
     for kind, part_usd in paid_usd.items():
