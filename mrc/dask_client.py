@@ -6,7 +6,7 @@ from mrc.errors import MrcError
 
 
 def connect(scheduler: Any) -> tuple[Any, bool]:
-    """A client for an address, or for a Dask cluster or client, and whether it is the caller's and so must stay open."""
+    """A client for an address, or for a Dask cluster or client, and whether the caller lent it."""
     try:
         import distributed
     except ImportError as error:

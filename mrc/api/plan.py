@@ -36,8 +36,9 @@ def plan(options: PlanOptions) -> PlanResult:
 
 
 def _with_background(result: PlanResult, planner: Planner) -> PlanReport:
-    simulator, setup = planner.search.simulator, planner.search.setup
-    best, baseline = (planner.search.layout(plan.candidate) for plan in (planner.best, planner.baseline))
+    search, setup = planner.search, planner.search.setup
+    best, baseline = (search.layout(plan.candidate) for plan in (planner.chosen, planner.baseline))
+    simulator, of_baseline = (search.replayer.traffic(layout.system).simulator for layout in (best, baseline))
     node, counting = best.system.part(NodeOptions), setup.options.part(CountingOptions).changed(retain=None)
     one_cache = AnalysisOptions(**node.given, **counting.given, catalog=setup.options.catalog)
     one_cache = one_cache.changed(engine=best.node.engine)
@@ -46,5 +47,5 @@ def _with_background(result: PlanResult, planner: Planner) -> PlanReport:
         simulation=describe_run(simulator, SimulationRun(best, timed=True), tipping=True).to_dict(),
         analysis=analyze_cache(simulator.workload.trace, one_cache).to_dict(),
         explorer=explore_sizes(best, setup.catalog),
-        findings=find_causes(Ablation(simulator, baseline.system))[0],
+        findings=find_causes(Ablation(of_baseline, baseline.system))[0],
     )

@@ -19,7 +19,7 @@ def plan(options: dict[str, Any], as_json: bool) -> None:
     A log with several models gets a fleet for each, unless you name a model. It exits 1 if a target is not met.
 
     \b
-    mrc plan trace.parquet --ttft-p99 8s --html plan.html
+    mrc plan trace.parquet --ttft-p99 8s --tpot-p99 50ms --spare 1 --html plan.html
     mrc plan trace.parquet --ttft-p99 2s --current fleet.toml --vary dram,nodes --purchase dram=9
     """
     from mrc.report import plan, plan_models
@@ -30,4 +30,5 @@ def plan(options: dict[str, Any], as_json: bool) -> None:
     print_result(result, describe, as_json=as_json, html=options.get("html"))
     if as_json and result["binds"]:
         click.echo(f"No fleet meets the target. {result['binds']['message']}", err=True)
-    sys.exit(0 if result["meets_target"] else 1)
+    recommended = result["total"]["recommended"] if "total" in result.to_dict() else result["recommended"]
+    sys.exit(0 if result["meets_target"] and recommended else 1)

@@ -181,8 +181,8 @@ class PlanOptions(TraceCommand, ServiceOptions, OnlyModelOption, ProgressOption)
     system: Option[Any] = option(OBJECT, "Ignored, with a warning. Give `current`.", default=None)
     vary: Option[Any] = option(
         listed(),
-        "Change only these of nodes, gpu, gpus, attention-dp, expert-parallel, prefill-nodes, dram, nvme, pool, router, "
-        "write, policy, ttl.",
+        "Change only these of nodes, gpu, gpus, attention-dp, expert-parallel, prefill-nodes, dram, nvme, pool, "
+        "router, write, policy, ttl.",
         default=None,
         default_text="all but gpu and ttl",
     )

@@ -108,7 +108,7 @@ class Bounds:
             spans_s[workload.clients_of[: workload.first_scored]] = 0
             duration_s = float(max(spans_s.max(), spans_s.sum() / options.clients))
         else:
-            # Turns that wait for the warm-up may be sent at any time, so the clock is sure to run only from an open one.
+            # Turns that wait for the warm-up may be sent at any time, so only an open one surely starts the clock.
             starts_s = waits.logged_s[scored][waits.is_open[scored]]
             duration_s = float(ends_s[scored].max() - starts_s[0]) if len(starts_s) else 0.0
         start_s = float((ends_s - alone_s)[self.rows].min(initial=math.inf))

@@ -46,8 +46,9 @@ def search_warning(search: Search, gap_share: float | None) -> Iterator[ResultWa
         doubt = f"a fleet that it did not try could cost up to {gap_share:.1%} less than the cheapest found"
         doubt = doubt if gap_share else "the fleets beside the cheapest may not be the best of their kind"
     text = (
-        f"The search was cut short, after {search.replays.count:,} replays in all, so {doubt}. Plan on the busiest hour "
-        "(mrc convert --start, --end), narrow the choice with --nodes, --gpus, --tier or --router, or give --exhaustive."
+        f"The search was cut short, after {search.replays.count:,} replays in all, so {doubt}. Plan on the busiest "
+        "hour (mrc convert --start, --end), narrow the choice with --nodes, --gpus, --tier or --router, or give "
+        "--exhaustive."
     )
     yield ResultWarning("search-cut-short", text)
 
@@ -59,8 +60,8 @@ def margin_warning(margin: Margin | None, spare: int) -> Iterator[ResultWarning]
         )
     elif not margin["holds"]:
         text = (
-            f"No fleet that was allowed holds with {margin['confidence']:.0%} confidence: the recommended one meets the "
-            f"targets on {margin['meeting_target']} of {margin['samples']} resamplings. Loosen them, or let more vary."
+            f"No fleet that was allowed holds with {margin['confidence']:.0%} confidence: the recommended one meets "
+            f"the targets on {margin['meeting_target']} of {margin['samples']} resamplings. Loosen them, or let more vary."
         )
         yield ResultWarning("no-margin", text)
 

@@ -15,6 +15,7 @@ from mrc.ingest.loading import reshape
 from mrc.options.commands import PlanOptions
 from mrc.options.serving import DEFAULT_MODEL, FleetOptions
 from mrc.planning.plan import Planner, plan_fleet
+from mrc.planning.preparation import set_up
 from mrc.planning.result import PlannedFleet, PlanReport, PlanResult
 from mrc.pricing.bill import per_month
 from mrc.progress import task
@@ -93,7 +94,8 @@ class _Fleet:
 
 def plan_models(options: PlanOptions) -> tuple[PlanResult, list[Planned]]:
     """The result, which is a `ModelsResult` if there are several fleets, and each plan in the order of its `models`."""
-    setup = FleetSetup(options.part(FleetOptions).changed(system=options.current))
+    # Options that make no sense are refused before a long read.
+    setup = set_up(options).setup
     mapped = [_serve_flag(text, setup.catalog) for text in options.serve]
     trace = load_if_it_fits(options.trace, setup.read.changed(**dict.fromkeys(_RESHAPING)))
     logged = list(logged_models(trace))
@@ -225,12 +227,8 @@ def _plan_each(
 
 
 def _headline_of(plan: Mapping[str, Any]) -> PlannedFleet:
-    fleet: PlannedFleet = plan.get("recommended") or plan["best"]
+    fleet: PlannedFleet = plan["recommended"] or plan["best"]
     return fleet
-
-
-def gpus_of(fleet: PlannedFleet) -> int:
-    return fleet["nodes"] * fleet["gpus"] + fleet["prefill_nodes"] * (fleet["prefill_gpus"] or 0)
 
 
 def _monthly_usd(row: ModelRow) -> float:
@@ -245,7 +243,7 @@ def _binds_of(row: ModelRow) -> Row:
 
 def _total(rows: list[ModelRow], duration_s: float) -> Total:
     plans = [row["plan"] for row in rows if row["plan"]]
-    recommended = [fleet for plan in plans if (fleet := plan.get("recommended"))]
+    recommended = [fleet for plan in plans if (fleet := plan["recommended"])]
     return Total(
         fleets=len(plans),
         requests=sum(row["requests"] for row in rows),
@@ -262,7 +260,7 @@ def _sum(fleets: Sequence[PlannedFleet], duration_s: float) -> FleetsTotal:
         usd_per_month += (monthly_usd := fleet["usd_per_month"] or 0)
         busy_usd = min(monthly_usd, per_month(fleet["usd"], duration_s) or monthly_usd)
         mtok_per_month += ratio(busy_usd, fleet["usd_per_mtok"]) or 0
-    gpus = sum(map(gpus_of, fleets))
+    gpus = sum(fleet["total_gpus"] for fleet in fleets)
     return FleetsTotal(gpus=gpus, usd_per_month=usd_per_month, usd_per_mtok=ratio(usd_per_month, mtok_per_month))
 
 

@@ -22,7 +22,7 @@ from mrc.planning.result import Comparison, Limit, PlannedFleet, PlanResult
 from mrc.planning.search import Search
 from mrc.planning.sensitivity import SensitivityChecks
 from mrc.planning.serving import Serving
-from mrc.planning.space import Candidate, Space, choose_space, varied_dimensions
+from mrc.planning.space import Candidate, Space, varied_dimensions
 from mrc.planning.targets import TPOT, TTFT, limits_of
 from mrc.planning.trials import Replayer
 from mrc.progress import task
@@ -33,8 +33,7 @@ _CACHE_AWARE_ROUTERS = ("kv-aware", "cache-aware")
 
 
 def plan_fleet(options: PlanOptions) -> tuple[PlanResult, "Planner"]:
-    setup, rents, bought = set_up(options)
-    space, numbers = choose_space(setup, options, rents), count(1)
+    (setup, space, bought), numbers = set_up(options), count(1)
     replayer = Replayer(prepare(setup, load_if_it_fits(options.trace, setup.read), options))
     with task("Replaying fleets") as advance:
         progress = options.progress or advance

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from mrc.curves.lifetimes import ttl_keeping_s
 from mrc.errors import MrcError, unknown_name
@@ -13,7 +14,7 @@ from mrc.options.serving import DEFAULT_GPU, FleetOptions
 from mrc.planning import savings
 from mrc.planning.search import Search
 from mrc.planning.serving import servings_on
-from mrc.planning.space import Space, choose_gpus, varied_dimensions
+from mrc.planning.space import Space, choose_gpus, choose_space, varied_dimensions
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.scoring import scored_duration_s
 from mrc.trace import PrefixTrace, Trace
@@ -26,8 +27,15 @@ _MOST_BLOCKS, _MOST_ADDED_MISSES = 1_000_000, 0.1
 _HIGHEST_PRICE_USD = 1e9
 
 
-def set_up(options: PlanOptions) -> tuple[FleetSetup, dict[str, float], dict[str, float]]:
-    """The setup, the rents of tiers that differ from the catalog's, and the prices of what is bought."""
+class PlanSetup(NamedTuple):
+    setup: FleetSetup
+    space: Space
+    #: Dollars per GB or GPU, of what is bought.
+    purchase: dict[str, float]
+
+
+def set_up(options: PlanOptions) -> PlanSetup:
+    """All that can be checked before the trace is read."""
     budgets = (*options.budget, *_class_budgets(options))
     setup = FleetSetup(options.part(FleetOptions).changed(system=options.current, budget=budgets or None))
     bought = _prices(options.purchase, setup, "--purchase")
@@ -43,7 +51,7 @@ def set_up(options: PlanOptions) -> tuple[FleetSetup, dict[str, float], dict[str
     if system.kv_tokens and (len(gpus) > 1 or is_other_gpu):
         raise MrcError("kv_tokens holds for the GPU that logged it. Leave it out to plan for other GPUs.")
     check_budgets(system, timed=True, other_tiers=setup.catalog.tiers)
-    return setup, rents, bought
+    return PlanSetup(setup, choose_space(setup, options, rents), bought)
 
 
 def _class_budgets(options: PlanOptions) -> Iterator[str]:

@@ -54,7 +54,7 @@ class Target(TypedDict):
 
 
 class Limit(TypedDict):
-    """A target or a budget on latency, with the headline fleet's figure: its worse of the trace and its busiest hour."""
+    """A target or a budget on latency, with the fleet's figure: the worse of the trace and its busiest hour."""
 
     measure: str
     percent: int

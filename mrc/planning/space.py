@@ -20,7 +20,7 @@ from mrc.planning import offered
 from mrc.planning.serving import Serving
 from mrc.units import as_list, parse_bytes, parse_duration_s, split_quantity
 
-#: Sizes that can be bought: sets of DIMMs, and data-centre SSDs in fours, for a server. A pool's is for the whole fleet.
+#: What a server can be bought with: sets of DIMMs, and data-centre SSDs in fours. A pool's is for the whole fleet.
 PARTS = {
     "dram": ("0", "256GiB", "512GiB", "1TiB", "2TiB"),
     "nvme": ("0", "3.84TB", "7.68TB", "15.36TB", "30.72TB", "61.44TB"),
@@ -72,7 +72,7 @@ class Space:
         return offered.writes(engine, tiers, attention_ranks=fleet.attention_ranks, is_disaggregated=is_disaggregated)
 
     def _is_usual(self, fleet: "Candidate") -> bool:
-        """What the engine can run, or the user asks for. An SSD is reached through host memory, and a pool replaces both."""
+        """The engine offers it, or the user asks for it. An SSD needs host memory, and a pool replaces both."""
         has = {name for name, size in fleet.storage if size != NONE}
         is_bare_ssd = "nvme" in has and len(self.sizes.get("dram", ())) > 1 and "dram" not in has
         is_asked_for = has <= self.listed or len(self.sizes) == 1

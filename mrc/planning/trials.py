@@ -107,7 +107,7 @@ class Replayer:
         return self.traffic(system).simulator.lay_out(system)
 
     def run(self, trial: Trial, limits: Latencies, margin: float | None) -> Service:
-        """It is ended early once its `miss_factor` is sure to be over the `margin`. An Evaluation, if real and whole."""
+        """It is ended once its `miss_factor` is sure to pass the `margin`. Else a real fleet gives an Evaluation."""
         system, (sample, lost_nodes, slowness) = self.system(dict(trial.changes)), trial.conditions
         if lost_nodes:
             prefill_nodes = system.prefill_nodes and system.prefill_nodes - lost_nodes

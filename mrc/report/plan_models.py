@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mrc.planning.models import FLEETS_SHOWN, ModelsResult, gpus_of
+from mrc.planning.models import FLEETS_SHOWN, ModelsResult
 from mrc.report import plan
 from mrc.report.page import Column, Page, PageTable, counted, labelled, listed, usd
 from mrc.results import Row
@@ -47,8 +47,8 @@ def _row(row: Row, kind: str) -> Row:
     fleet = row["plan"][kind]
     return (
         shown
-        | {"gpus": gpus_of(fleet)}
-        | {key: fleet.get(key) for key in ("ttft_p99_s", "tpot_p99_s", "usd_per_month")}
+        | {"gpus": fleet["total_gpus"]}
+        | {key: fleet[key] for key in ("ttft_p99_s", "tpot_p99_s", "usd_per_month")}
     )
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mrc.fleet.closed_loop import Waits
+from mrc.fleet.latency import tpots_s
 from mrc.fleet.setup import FleetSetup
 from mrc.ingest import load
 from mrc.options.serving import FleetOptions
@@ -27,7 +28,7 @@ def replayed(seed):
     drive = f"nvme={pick('2TB', '30TB', '300TB', '3000TB')},write={pick('write-back', 'write-through', 'selective')}"
     setup = FleetSetup(FleetOptions(**options, tier=["dram=64GiB", drive]))
     simulator = setup.prepare(load(trace))
-    return Bounds(simulator.runner, setup.system.scheduler), simulator.run(setup.system)
+    return Bounds(simulator.runner, setup.system), simulator.run(setup.system)
 
 
 def test_no_replay_beats_a_bound():
@@ -36,13 +37,18 @@ def test_no_replay_beats_a_bound():
         bounds, run = replayed(seed)
         if not run.is_served.any():
             continue
-        layout, found = run.layout, evaluate(run)
-        assert bounds.least_usd(layout) <= found.usd() * (1 + 1e-9), seed
-        assert (bounds.idle_ttft_s(layout) <= run.times.latency_s[~run.is_refused] + 1e-9).all(), seed
-        too_few, is_worn = layout.nodes < bounds.least_nodes(layout), bounds.wears_out(layout)
+        layout, found, idle = run.layout, evaluate(run, bounds), bounds.idle_on(run.layout)
+        assert idle.duration_s <= run.duration_s * (1 + 1e-9), seed
+        assert (idle.ttfts_s <= run.times.latency_s[~run.is_refused] + 1e-9).all(), seed
+        assert not (idle.tpots_s > tpots_s(run)[~run.is_refused] + 1e-9).any(), seed
+        sides = filter(None, (layout.params, layout.params.decode))
+        too_few, is_worn = (
+            any(side.nodes < bounds.least_nodes(layout, side) for side in sides),
+            bounds.wears_out(layout),
+        )
         assert found.is_overloaded or not too_few, seed
         assert "the endurance of nvme" in found.broken or not is_worn, seed
-        is_tight = not run.times.is_open.all() and bounds.least_usd(layout) > 0.8 * found.usd()
+        is_tight = not run.times.is_open.all() and idle.duration_s > 0.8 * run.duration_s
         said = {name: said[name] + holds for name, holds in zip(said, (too_few, is_worn, is_tight), strict=True)}
     assert min(said.values()) >= 2, said
 
