@@ -1,5 +1,6 @@
 """A model as groups of layers, and the bytes and operations that follow from them."""
 
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Annotated, Any, Self
 
@@ -146,7 +147,7 @@ class Model(Entry, frozen=True, kw_only=True):
     @property
     def layer_groups(self) -> tuple[LayerGroup, ...]:
         """`groups`, or what the short keys stand for, with every width filled in."""
-        return tuple(self._filled(group) for group in self.groups or self._short_groups())
+        return _layer_groups(self)
 
     def _short_groups(self) -> list[LayerGroup]:
         groups = []
@@ -199,7 +200,7 @@ class Model(Entry, frozen=True, kw_only=True):
 
     def cache_groups_on(self, gpus: int) -> tuple[CacheGroup, ...]:
         """With the copies that tensor parallelism over `gpus` makes."""
-        return merged(cache for group in self.layer_groups for cache in group.caches(self.kv_bits, gpus))
+        return _cache_groups(self, gpus)
 
     @property
     def layer_kv_bytes_per_token(self) -> float:
@@ -355,6 +356,17 @@ class Model(Entry, frozen=True, kw_only=True):
     def flops_per_token_pair(self) -> int:
         """For one token to attend to, or index, one before it. A prompt of n tokens has n * n / 2 such pairs."""
         return round(sum(read.flops for read in self.attention_reads() if not read.is_limited))
+
+
+# A plan asks for these thousands of times.
+@lru_cache
+def _layer_groups(model: Model) -> tuple[LayerGroup, ...]:
+    return tuple(model._filled(group) for group in model.groups or model._short_groups())
+
+
+@lru_cache
+def _cache_groups(model: Model, gpus: int) -> tuple[CacheGroup, ...]:
+    return merged(cache for group in model.layer_groups for cache in group.caches(model.kv_bits, gpus))
 
 
 def _bytes_of(kind: str, groups: tuple[CacheGroup, ...]) -> float:

@@ -59,22 +59,38 @@ def inplace_kernel(function: Function) -> Function:
     return _on_first_call(function, allocates=False)
 
 
+class Typed:
+    """An argument of a kernel. A large struct takes milliseconds to type, so many calls can share one of these."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._found: tuple[Any, Any] | None = None
+
+    def type_and_image(self) -> tuple[Any, Any]:
+        value = self.value
+        self._found = self._found or (image_of(value) if is_struct(value) else (numba.typeof(value), None))
+        return self._found
+
+
 def _on_first_call(function: Function, *, allocates: bool) -> Function:
     compiled: dict[tuple[Any, ...], Any] = {}
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
+        given = [argument if isinstance(argument, Typed) else Typed(argument) for argument in args]
         if _is_uncompiled.get():
             # Hashes wrap around on purpose.
             with np.errstate(over="ignore"):
-                return function(*args)
-        typed = [image_of(argument) if is_struct(argument) else (numba.typeof(argument), None) for argument in args]
+                return function(*(argument.value for argument in given))
+        typed = [argument.type_and_image() for argument in given]
         signature = tuple(numba_type for numba_type, _ in typed)
         if signature not in compiled:
             with global_compiler_lock:
                 if signature not in compiled:
                     compiled[signature] = compile_for(function, signature, allocates=allocates)
-        passed = [given if image is None else image.ctypes.data for given, (_, image) in zip(args, typed, strict=True)]
+        passed = [
+            one.value if image is None else image.ctypes.data for one, (_, image) in zip(given, typed, strict=True)
+        ]
         return compiled[signature].entry_point(*passed)
 
     return cast(Function, call)

@@ -184,7 +184,7 @@ class PlanOptions(TraceCommand, ServiceOptions, OnlyModelOption, ProgressOption)
         "Change only these of nodes, gpu, gpus, attention-dp, expert-parallel, prefill-nodes, dram, nvme, pool, "
         "router, write, policy, ttl.",
         default=None,
-        default_text="all but gpu and ttl",
+        default_text="all but gpu and ttl; --nodes also keeps gpus and prefill-nodes",
     )
     nodes: ListOption[str] = option(
         listed("COUNTS"), "Fleet sizes to try, such as 2-8.", default=(), default_text="any"

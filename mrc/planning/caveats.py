@@ -61,7 +61,8 @@ def margin_warning(margin: Margin | None, spare: int) -> Iterator[ResultWarning]
     elif not margin["holds"]:
         text = (
             f"No fleet that was allowed holds with {margin['confidence']:.0%} confidence: the recommended one meets "
-            f"the targets on {margin['meeting_target']} of {margin['samples']} resamplings. Loosen them, or let more vary."
+            f"the targets on {margin['meeting_target']} of {margin['samples']} resamplings. Loosen them, or let "
+            "more vary."
         )
         yield ResultWarning("no-margin", text)
 

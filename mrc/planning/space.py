@@ -158,7 +158,9 @@ class Candidate(NamedTuple):
 def varied_dimensions(options: PlanOptions) -> list[str]:
     """A flag that gives a part of the layout fixes it. No engine has a TTL on its tiers."""
     if options.vary is None:
-        names = [name for name in DIMENSIONS if name not in ("gpu", "ttl")]
+        # A count of nodes means little if their size may change, or others may be added.
+        kept = ("gpu", "ttl", *(("gpus", "prefill_nodes") if options.nodes else ()))
+        names = [name for name in DIMENSIONS if name not in kept]
     else:
         names = [_OTHER_NAMES.get(name, name) for name in (text.lower().replace("-", "_") for text in options.vary)]
     names += ["kv_dtype"] * options.allow_fp8_kv + ["prefill_nodes"] * bool(options.prefill_nodes)

@@ -160,9 +160,16 @@ def _watch(
     is_done, has_answered = state == DONE, (state == DONE) | (state == ANSWERING)
     waited_s = np.where(has_answered, first_s, np.where(state == FAILED, end_s, now_s)) - sent_s
     decoding_s = (np.where(is_done, end_s, now_s) - first_s) * has_answered
-    latencies_s = bounds.percentiles_s(
-        waited_s * (requests["attempts"][bounds.rows] > 0), decoding_s / (bounds.output_tokens - 1).clip(1)
-    )
-    so_far = Service(latencies_s=latencies_s, floors_s=floors_s)
-    if so_far.miss_factor(limits) > margin * (1 + 1e-4):
-        raise _TooLateError(so_far)
+    values_s = {
+        "ttft": waited_s * (requests["attempts"][bounds.rows] > 0),
+        "tpot": decoding_s / (bounds.output_tokens - 1).clip(1),
+    }
+    # Counting is far quicker than taking percentiles.
+    if any(
+        np.count_nonzero(values_s[key.measure][group] > limit_s) > len(group) * (1 - key.percent / 100)
+        for key, limit_s in limits.items()
+        for group in bounds.groups[key]
+    ):
+        so_far = Service(latencies_s=bounds.percentiles_s(values_s["ttft"], values_s["tpot"]), floors_s=floors_s)
+        if so_far.miss_factor(limits) > margin * (1 + 1e-4):
+            raise _TooLateError(so_far)

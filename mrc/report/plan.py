@@ -65,7 +65,8 @@ def _scalars(row: Mapping[str, Any]) -> Row:
 
 
 def _flat(fleet: PlannedFleet) -> Row:
-    replicas = f"{fleet['nodes']}{' + ' + str(fleet['prefill_nodes']) if fleet['prefill_nodes'] else ''} of {replica_of(fleet)}"
+    replicas = f"{fleet['nodes']}" + f" + {fleet['prefill_nodes']}" * bool(fleet["prefill_nodes"])
+    replicas += f" of {replica_of(fleet)}"
     words = {"storage": storage_of(fleet), "replicas": replicas, "simulate_args": shlex.join(fleet["simulate_args"])}
     return _scalars(fleet) | words
 

@@ -50,7 +50,8 @@ def _recommendation(result: PlanResult) -> Iterator[str]:
     if all(tier["name"] == "hbm" for tier in fleet["tiers"]):
         yield "Buy no cache: no tier behind HBM lets a node go for less than it costs."
     if fleet["conversation_mean_s"] and result.rules["arrivals"] == "closed":
-        yield f"Turns wait for replies, and a conversation takes {format_duration(fleet['conversation_mean_s'])} on average."
+        took = format_duration(fleet["conversation_mean_s"])
+        yield f"Turns wait for replies, and a conversation takes {took} on average."
 
 
 def _margin(result: PlanResult) -> Iterator[str]:
@@ -66,15 +67,13 @@ def _margin(result: PlanResult) -> Iterator[str]:
     if not (samples or lost):
         yield "It has no margin for other traffic or a lost node."
         return
+    confidence, resamplings = f"{margin['confidence']:.0%} confidence", f"{samples} resamplings of the traffic"
     if not samples:
         text = f"It {holds}{lost}"
     elif margin["holds"]:
-        text = f"With {margin['confidence']:.0%} confidence it {holds}{lost}, as it did on all {samples} resamplings of the traffic"
+        text = f"With {confidence} it {holds}{lost}, as it did on all {resamplings}"
     else:
-        text = (
-            f"It falls short of {margin['confidence']:.0%} confidence: it {holds}{lost} on {margin['meeting_target']} of "
-            f"{samples} resamplings of the traffic"
-        )
+        text = f"It falls short of {confidence}: it {holds}{lost} on {margin['meeting_target']} of {resamplings}"
     text += f", at worst with {latency_of(margin)}."
     if result["recommended"]["simulate_args"] == result.best["simulate_args"]:
         yield f"{text} It is also the cheapest fleet on this trace."
@@ -82,7 +81,7 @@ def _margin(result: PlanResult) -> Iterator[str]:
         price = f"{usd(margin['usd_per_month'])} a month ({percent(margin['share'])})"
         yield f"{text} That margin costs {price} over the cheapest fleet on this trace: {fleet_of(result.best)}."
     else:
-        yield f"{text} That margin adds nothing to the monthly bill of the cheapest fleet per token: {fleet_of(result.best)}."
+        yield f"{text} It costs no more a month than the cheapest fleet per token: {fleet_of(result.best)}."
 
 
 def _saving(result: PlanResult) -> Iterator[str]:
@@ -90,11 +89,12 @@ def _saving(result: PlanResult) -> Iterator[str]:
     if result.meets_target and result.search["has_current"] and not baseline["meets_target"]:
         reason = "is overloaded" if baseline["overloaded"] else f"has {latency_of(baseline)}"
         reason += f", and breaks {listed(baseline['broken'])}" if baseline["broken"] else ""
-        yield f"Your current fleet misses the target, so no saving is claimed against it: for {usd(baseline['usd_per_month'])} a month it {reason}."
+        cost = f"{usd(baseline['usd_per_month'])} a month"
+        yield f"Your current fleet misses the target, so no saving is claimed against it: for {cost} it {reason}."
     if comparison:
         yield _compared(result, comparison)
     elif result.recommended:
-        yield "No HBM-only fleet behind a cache-aware router was found that meets the target, so there is none to compare with."
+        yield "No HBM-only fleet behind a cache-aware router meets the target, so there is none to compare with."
 
 
 def _compared(result: PlanResult, comparison: Comparison) -> str:
@@ -161,4 +161,4 @@ def _opportunity(result: PlanResult) -> Iterator[str]:
     if cheaper := [row for row in result["other_gpus"] if row["usd_per_mtok"] < best["usd_per_mtok"]]:
         other = min(cheaper, key=lambda row: row["usd_per_mtok"])
         prices = f"{usd(other['usd_per_mtok'])} per million tokens in place of {usd(best['usd_per_mtok'])}"
-        yield f"At catalog prices, the cheapest fleet on {other['gpu']} costs {prices}. Give --gpu all to let the plan choose."
+        yield f"At catalog prices, {other['gpu']} would cost {prices}. Give --gpu all to let the plan choose."

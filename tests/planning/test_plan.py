@@ -21,7 +21,7 @@ def agents():
 
 
 def planned(trace, **options):
-    return mrc.plan(trace, **{"trust": False, "warmup": "10%"} | BLOCK | options)
+    return mrc.plan(trace, **{"trust": False, "warmup": "10%", "confidence": 0} | BLOCK | options)
 
 
 def dram_bytes(fleet):
@@ -125,7 +125,7 @@ def test_a_drive_that_would_wear_out_is_not_bought_and_budgets_bind(agents):
         "policy": "lru",
         "price": "nvme=0.001",
         "write": "write-through",
-        "ttl": "none",
+        "vary": "nodes,router",
     }
     best = planned(agents, **only_ssd).best
     assert by_name(best["tiers"], "size")["nvme"] == "61.44 TB" and best["tiers"][1]["drive_writes_per_day"] <= 1
@@ -272,6 +272,7 @@ def test_a_baseline_that_serves_nothing_is_reported_without_a_price(run, tmp_pat
     mrc.convert(unshared([0, 60], 100_000), output=tmp_path / "long.parquet")
     (tmp_path / "ours.toml").write_text("nodes = 1\ngpu = 'a100'")
     flags = ["--current", tmp_path / "ours.toml", "--gpu", "b200", "--timeout", "10s", "--vary", "nodes", "--no-trust"]
+    flags += ["--confidence", "0"]
     assert "Run 1 node of 8 x b200" in run("plan", tmp_path / "long.parquet", *flags).stdout
     plan = json.loads(run("plan", tmp_path / "long.parquet", *flags, "--json").stdout)
     assert plan["baseline"]["usd_per_mtok"] is None and "baseline-misses-target" in plan["warning_codes"]
