@@ -25,13 +25,8 @@ def connector_writes(connector: str, tiers: Sequence[str]) -> tuple[str, ...]:
     return _WRITES[connector].get(" ".join(sorted(tiers)), ()) if tiers else _THROUGH
 
 
-def writes(
-    engine: str, tiers: Sequence[str], *, attention_ranks: int = 1, is_disaggregated: bool = False
-) -> tuple[str, ...]:
-    """How `engine` can fill these tiers behind HBM, the usual way first. Empty if it cannot run them.
-
-    No engine's choice narrows with attention ranks, or on nodes that only prefill.
-    """
+def writes(engine: str, tiers: Sequence[str]) -> tuple[str, ...]:
+    """How `engine` can fill these tiers behind HBM, the usual way first. Empty if it cannot run them."""
     return tuple(dict.fromkeys(write for name in CONNECTORS[engine] for write in connector_writes(name, tiers)))
 
 

@@ -13,6 +13,7 @@ from mrc.fleet.simulation import SimulationRun
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import PlanOptions
 from mrc.planning import caveats, frontier, savings
+from mrc.planning.autoscaling import Autoscaling, autoscale
 from mrc.planning.engines import settings_for
 from mrc.planning.evaluation import Plan
 from mrc.planning.margin import Recommender, sample_count
@@ -58,8 +59,9 @@ class Planner:
         self._limits = {**self._limits, TTFT: knee.p99_s} if knee else self._limits
         found, self._untried_usd = search.find(space, self._limits, known=knee)
         self.best = found or frontier.nearest(search, space, self._limits)
-        if options.current is not None and base.nodes:
-            current = Candidate(reference, reference.servings[0], base.nodes, base.prefill_nodes)
+        if options.current is not None and (base.nodes or base.nodes_by_hour):
+            # A count of 0 keeps the system's own, which may go by the hour.
+            current = Candidate(reference, reference.servings[0], 0 if base.nodes_by_hour else base.nodes or 0)
             (self.baseline,) = search.plan_all([current])
         else:
             self.baseline = self._cheapest_or_nearest(reference)
@@ -137,6 +139,7 @@ class Planner:
             ],
             by_tenant=split_bill(run, "tenant", chosen.bill),
             by_class=split_bill(run, "class", chosen.bill),
+            autoscaling=self._autoscaling() if found else None,
             settings=settings_for(layout),
             expected_error=expected_error(layout),
             if_slower=list(self._recommender.if_slower(chosen, resizes=trust and not self._is_recorded))
@@ -173,6 +176,20 @@ class Planner:
             found = search.find(space, self._limits, known=found).plan
             servings = (found.candidate.serving,) if found else servings
         return found
+
+    def _autoscaling(self) -> Autoscaling | None:
+        search, fleet, best = self.search, self.chosen.candidate, self.best.candidate
+        system, is_alike = search.layout(fleet).system, fleet.serving == best.serving
+        day = autoscale(
+            search.replayer.traffic(system).simulator,
+            system,
+            self._limits.get(TTFT),
+            self._limits.get(TPOT),
+            spare=self._options.spare,
+            headroom=max(1, self.chosen.figures["total_gpus"] / self.best.figures["total_gpus"]) if is_alike else 1,
+            on_replay=search.replays.on_replay,
+        )
+        return day and day | {"simulate_args": search.arguments(fleet, **day["changes"])}
 
     def _row(self, plan: Plan) -> PlannedFleet:
         is_met, arguments = plan.meets(self._limits), self.search.arguments(plan.candidate)

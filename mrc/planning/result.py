@@ -5,6 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from mrc.analysis.simulation.result import FleetResult
 from mrc.fleet.rows import BillRow, Prices, TierRow, Tokens
+from mrc.planning.autoscaling import Autoscaling
 from mrc.pricing.bill import Parts
 from mrc.results import Row, Table
 
@@ -173,6 +174,7 @@ class PlanResult(FleetResult):
     by_tenant: Table[BillRow]
     by_class: Table[BillRow]
     if_slower: Table[SlowerCase]
+    autoscaling: Autoscaling | None
     baseline: PlannedFleet
     hbm_kv_router: PlannedFleet | None
     frontier: Table[PlannedFleet]

@@ -91,7 +91,8 @@ def _parallelisms(node: Node, gpus: int, varied: Collection[str]) -> Iterator[tu
     can_deal_out = node.model.experts is not None and node.model.experts.count % gpus == 0
     all_ranks = {node.attention_ranks}
     if "attention_dp" in varied:
-        all_ranks |= {1, *_REPLICA_GPUS} if can_deal_out else {1}
+        # TensorRT-LLM has attention either in tensor parallel or on each GPU alone.
+        all_ranks |= {1, *([gpus] if node.engine == "trtllm" else _REPLICA_GPUS)} if can_deal_out else {1}
     for ranks in sorted(all_ranks):
         all_groups = {node.expert_groups} if ranks == node.attention_ranks else set()
         if "expert_parallel" in varied:

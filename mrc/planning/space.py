@@ -52,6 +52,10 @@ class Space:
     #: Dollars per GB-month, where they differ from the catalog's.
     prices: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def engine(self) -> str:
+        return self.base.engine or DEFAULT_ENGINE
+
     def sizes_for(self, serving: Serving, name: str) -> tuple[str, ...]:
         gpus = serving.gpus or self.base.gpus or DEFAULT_GPU_COUNT
         return tuple(_scaled(size, gpus / self.sized_for_gpus.get(name, gpus)) for size in self.sizes[name])
@@ -67,9 +71,7 @@ class Space:
         return [design for fleet in list(filter(self._is_usual, every)) or every for design in self._settings(fleet)]
 
     def _offered_writes(self, fleet: "Candidate") -> tuple[str, ...]:
-        tiers = [name for name in fleet.outer_tiers() if name in PARTS]
-        engine, is_disaggregated = self.base.engine or DEFAULT_ENGINE, fleet.serving.is_disaggregated
-        return offered.writes(engine, tiers, attention_ranks=fleet.attention_ranks, is_disaggregated=is_disaggregated)
+        return offered.writes(self.engine, [name for name in fleet.outer_tiers() if name in PARTS])
 
     def _is_usual(self, fleet: "Candidate") -> bool:
         """The engine offers it, or the user asks for it. An SSD needs host memory, and a pool replaces both."""
@@ -77,11 +79,15 @@ class Space:
         is_bare_ssd = "nvme" in has and len(self.sizes.get("dram", ())) > 1 and "dram" not in has
         is_asked_for = has <= self.listed or len(self.sizes) == 1
         is_sound = not (is_bare_ssd or ("pool" in has and len(has) > 1))
-        return bool(self._offered_writes(fleet)) or (is_asked_for and is_sound)
+        return is_sound and (is_asked_for or bool(self._offered_writes(fleet)))
 
     def _settings(self, fleet: "Candidate") -> Iterator["Candidate"]:
         tiers = fleet.outer_tiers()
         routers, writes, policies, ttls = (self.settings.get(name, (None,)) for name in SETTINGS)
+        if "router" in self.settings and "router" not in self.listed:
+            ranks, is_disaggregated = fleet.attention_ranks, fleet.serving.is_disaggregated
+            can_route = offered.routers(self.engine, attention_ranks=ranks, is_disaggregated=is_disaggregated)
+            routers = tuple(router for router in routers if router in can_route) or routers
         can_write = self._offered_writes(fleet) or ("write-through",)
         if "write" in self.listed:
             writes = (

@@ -15,7 +15,7 @@ from mrc.fleet.loop.run import LRU
 from mrc.fleet.setup import FleetSetup, Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.jit.arrays import Array
-from mrc.options.serving import FleetOptions, NodeOptions
+from mrc.options.serving import SCHEDULES, FleetOptions, NodeOptions
 from mrc.planning.bounds import Bounds
 from mrc.planning.evaluation import evaluate, service_of
 from mrc.planning.targets import Latencies, Service, out_of_reach
@@ -77,6 +77,7 @@ class Replayer:
 
     def system(self, changes: dict[str, Any]) -> System:
         others = {name: value for name, value in changes.items() if name != "tier"}
+        others |= {by_hour: None for role, by_hour in SCHEDULES.items() if role in changes}
         return self.with_tiers(changes.get("tier", ())).changed(**others)
 
     def traffic(self, system: System, sample: int | None = None) -> Traffic:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mrc.planning.result import PlannedFleet, PlanResult
 from mrc.planning.targets import Percentile
+from mrc.report import plan_day
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.fleets import fleet_of, replica_of, storage_of
 from mrc.report.page import Column, Note, Page, PageTable, Section, labelled, listed, percent
@@ -29,15 +30,10 @@ def describe(result: PlanResult) -> Page:
         title="Capacity plan",
         subject=describe_subject(result.trace, result.rules),
         answers=answers(result),
-        tables=[_comparison(result), _limits(result), *bills, *checks],
+        tables=[_comparison(result), _limits(result), *bills, plan_day.table(result.autoscaling), *checks],
         basis=f"Times and costs are modelled, with whole nodes paid for, busy or idle: {node}.",
         headlines=_headlines(result),
-        sections=[
-            Section(
-                "Settings to paste",
-                [*(_settings(row) for row in result["settings"] if row["engine"] != "Router"), reproduce],
-            )
-        ],
+        sections=[Section("Settings to paste", [settings_note(result["settings"][0]), reproduce])],
     )
 
 
@@ -50,7 +46,7 @@ def _headlines(result: PlanResult) -> list[tuple[str, str]]:
     return found
 
 
-def _settings(row: Row) -> Note:
+def settings_note(row: Row) -> Note:
     lacks = [f"It does not offer {listed(row['lacks'])}."] if row["lacks"] else []
     lines, last = [], "1" if set(row["servers"]) == {"1"} else None
     for command, servers in zip(row["commands"], row["servers"], strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from mrc.planning.result import Comparison, PlannedFleet, PlanResult
 from mrc.planning.targets import Percentile
+from mrc.report import plan_day
 from mrc.report.fleets import fleet_of, latency_of
 from mrc.report.page import counted, listed, percent, usd
 from mrc.report.prices import say_prices
@@ -20,7 +21,9 @@ def chosen_fleet(result: PlanResult) -> PlannedFleet:
 
 def answers(result: PlanResult) -> list[str]:
     return [
-        text for say in (_recommendation, _margin, _saving, _prices, _accuracy, _opportunity) for text in say(result)
+        text
+        for say in (_recommendation, _margin, _saving, _prices, _day, _accuracy, _opportunity)
+        for text in say(result)
     ]
 
 
@@ -134,6 +137,10 @@ def _pays_back(months: float | None) -> str:
 def _prices(result: PlanResult) -> list[str]:
     fleet = chosen_fleet(result)
     return say_prices(fleet["prices"], fleet["tokens"]) if result.meets_target else []
+
+
+def _day(result: PlanResult) -> list[str]:
+    return plan_day.sentences(result.autoscaling)
 
 
 def _accuracy(result: PlanResult) -> Iterator[str]:

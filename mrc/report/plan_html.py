@@ -5,13 +5,14 @@ from typing import Any
 
 from mrc.planning.result import PlanReport
 from mrc.report import figures as plot
+from mrc.report import plan_day_html
 from mrc.report.analysis_html import ttl_surface
 from mrc.report.diagnosis import findings_section
 from mrc.report.diagnosis_html import findings_figure
 from mrc.report.figures import INK, MUTED, PALETTE, Figures
 from mrc.report.html import render
-from mrc.report.page import usd
-from mrc.report.plan import describe
+from mrc.report.page import Section, usd
+from mrc.report.plan import describe, settings_note
 from mrc.report.plan_answers import chosen_fleet
 from mrc.report.simulation import link_table, part_name, tier_table
 from mrc.report.simulation_html import curve_with_tiers, over_time, paths
@@ -25,9 +26,12 @@ def as_html(result: PlanReport, command: str) -> bytes:
     page, figures, simulation = describe(result), Figures(), result.simulation
     page.tables.extend([tier_table(simulation), link_table(simulation)])
     page.sections.insert(0, findings_section("Why the baseline misses", result["findings"]))
+    others = [settings_note(row) for row in result["settings"][1:] if row["engine"] != "Router"]
+    page.sections.append(Section("The same hardware under other engines", others))
     curve_with_tiers(figures, result.explorer, simulation["tiers"])
     _costs(figures, result)
     _frontier(figures, result)
+    plan_day_html.charts(figures, result.autoscaling)
     ttl_surface(figures, result.analysis)
     paths(figures, simulation)
     over_time(figures, simulation)

@@ -120,7 +120,7 @@ def test_what_is_offered_is_started_without_a_lack(engine):
     for ranks, prefill_nodes, tiers in product((1, 4), (0, 1), STORAGES):
         kind = {"attention_ranks": ranks, "is_disaggregated": bool(prefill_nodes)}
         fleet = EXPERTS | {"engine": engine, "attention_dp": ranks, "prefill_nodes": prefill_nodes}
-        for write in offered.writes(engine, tiers, **kind):
+        for write in offered.writes(engine, tiers):
             assert first_row(*tiers, **fleet, write=write, router="sticky")["lacks"] == []
         for router in offered.ROUTERS * (not tiers):
             assert bool(first_row(**fleet, router=router)["lacks"]) != (router in offered.routers(engine, **kind))

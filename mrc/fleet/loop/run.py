@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from mrc.fleet.loop.sequential import ObjectLookups, serve_objects
 from mrc.fleet.loop.steps import Steps
 from mrc.fleet.loop.timers import Timers
 from mrc.jit.arrays import Array
+from mrc.jit.kernels import Typed
 from mrc.jit.slices import Slice, run_in_slices
 from mrc.policies.cache import NONE
 from mrc.policies.spec import PolicySpec
@@ -150,7 +152,8 @@ class _Replay:
         arrivals = Arrivals.of(params, workload, logged_s, load, first_step, timers)
         requests, clocks = _new_requests(params, workload, back.scheduler), np.array([(np.inf,)], CLOCK)
         transfer = float(params.transfer_token_bytes), bool(params.decode_reuses_prefix)
-        loop = partial(serve_requests, Fleet(requests, arrivals, front, back, timers, clocks, *transfer))
+        fleet = Fleet(requests, arrivals, front, back, timers, clocks, *transfer)
+        loop = partial(serve_requests, cast(Fleet, Typed(fleet)))
         if watch and self._timed:
             every = max(_LEAST_PAUSE_REQUESTS, count // _PAUSES)
             for stop in range(workload.first_scored + every // 2, count - every // 2, every):
