@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ def measure(command, repeats=1, folder=None, variables=None):
 
 def print_table(headings, rows):
     """As Markdown, ready for the docs."""
-    for cells in [headings, ["---"] * len(headings), *rows]:
+    for cells in chain([headings, ["---"] * len(headings)], rows):
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
     print()
 

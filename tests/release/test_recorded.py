@@ -109,6 +109,8 @@ def test_a_command_line_keeps_its_status_fields_and_figures(release, key, files)
             for name, _, kinds in (field.rpartition(":") for field in fields):
                 # A value that the release did not know may be known now, but a known one must stay so.
                 released, now = set(kinds.split("|")), found.get(parent + name, set())
+                if CORRECTIONS.get(release.name, {}).get(key, {}).get(parent + name) == [None]:
+                    released = {"null"}
                 if not now or (released != {"null"} and not released - {"null"} <= now <= released):
                     changed[parent + name] = (released, now)
     assert changed == {}

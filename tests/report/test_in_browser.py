@@ -81,6 +81,7 @@ def test_the_sliders_agree_with_the_library(browser, reports, trace):
         for slider, value in (("size", position % len(points)), ("gpu", gpu_percent), ("tier", tier_percent)):
             page.locator(f"#{slider}-input").fill(str(value))
         prices = {"gpu_price": 2.95 * gpu_percent / 100, "tier_price": 1.46 * tier_percent / 100}
+        prices["gpus"] = result.recommended["gpus"]
         (row,) = mrc.analyze(trace, policy="lru", sizes=points[position]["capacity"], **prices)["curves"]
         assert float(page.inner_text("#cost").removeprefix("$")) == pytest.approx(row["usd_per_mtok"], rel=0.005)
         assert page.inner_text("#hit-ratio") == f"{row['hit_ratio']:.1%}"
