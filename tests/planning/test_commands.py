@@ -200,6 +200,7 @@ def test_a_block_divides_the_simulated_one(simulated, expected):
         ([], LATENT | {"block_size": 16}, "blocks of 16 tokens (its kernels need 64)"),
         ([], EXPERTS | {"expert_parallel": 2}, "experts in 2 groups (it deals them out to all 4 GPUs)"),
         ([], {"router": "llm-d"}, "llm-d routing here (kv-aware stands in)"),
+        ([], {"gpus": 6}, "tensor parallelism over 6 GPUs (the heads do not split evenly)"),
         ([], {"kv_dtype": "fp4"}, "KV of 4 bits"),
         ([], {"prefetch_lead_s": 1.0}, "a prefetch before a conversation returns"),
     ],

@@ -21,6 +21,9 @@ def lacking_anywhere(side: Replicas, connector: str) -> list[str]:
     group, bits = side.group, side.node.model.kv_bits
     found = [text for option, text in _SCHEDULING.items() if getattr(group.system.scheduler, option)]
     found += ["weights outside the GPUs"] * bool(group.spill) + [f"KV of {bits:g} bits"] * (bits not in (8, 16))
+    model, gpus = side.node.model, side.node.rank_gpus
+    if model.heads % gpus or (not model.latent and model.kv_heads % gpus and gpus % model.kv_heads):
+        found.append(f"tensor parallelism over {gpus} GPUs (the heads do not split evenly)")
     if side.gpus % side.parts or (side.ranks % side.parts and side.parts % side.ranks):
         found.append(f"{side.ranks} x {side.node.rank_gpus} GPUs spread unevenly over {side.parts} servers")
     for config, tier in zip(group.system.tiers, group.tiers, strict=True):
