@@ -17,6 +17,7 @@ from typing import NamedTuple
 from mrc.catalog.system import TierConfig
 from mrc.errors import MrcError
 from mrc.fleet.layout import Layout
+from mrc.fleet.loop.run import LRU
 from mrc.options.serving import MOST_NODES, FleetOptions
 from mrc.planning.bounds import Bounds
 from mrc.planning.boxes import COUNTS, Box
@@ -135,7 +136,10 @@ class Search:
 
         The answer is likely to have the serving `lead`.
         """
-        found = _BranchAndBound(self, space, [*also, (AS_LOGGED, limits)], factors, known).run(lead)
+        tests = [*also, (AS_LOGGED, limits)]
+        found = _BranchAndBound(self, space, tests, factors, known, exhaustive=False).run(lead)
+        if self.exhaustive:
+            found = _BranchAndBound(self, space, tests, factors, found.plan, exhaustive=True).run(lead)
         self.was_cut_short |= found.untried_usd is not None
         return found
 
@@ -158,9 +162,11 @@ class _BranchAndBound:
         tests: list[tuple[Conditions, Latencies]],
         factors: Factors,
         best: Plan | None,
+        *,
+        exhaustive: bool,
     ) -> None:
         self._search, self._space, self._tests, self._factors, self._best = search, space, tests, factors, best
-        self._replays, self._exhaustive = search.replays, search.exhaustive
+        self._replays, self._exhaustive = search.replays, exhaustive
         self._queue: list[tuple[float, int, Box]] = []
         self._order = count()
         self._least_durations_s: dict[Serving, float] = {}
@@ -245,7 +251,7 @@ class _BranchAndBound:
         if not (is_probed or self._replays.done.get(trial_of(box.corner(-1), self._tests[0][0], box.ideal))):
             box = box.within(lambda fleet: self._is_cheaper(self._usd_per_s(fleet) * box.duration_s))
         # Until some fleet sets a ceiling, the richest of a wide box is far too large to tell anything.
-        if (is_unbounded := box.is_wide and not self._best) or (self._exhaustive and not box.is_single):
+        if (is_unbounded := box.is_wide and not self._best) or (self._exhaustive and not self._serves_alike(box)):
             for part in box.start_and_rest() if is_unbounded else box.halves(self._usd_per_s):
                 self._push(part)
             return None
@@ -263,8 +269,17 @@ class _BranchAndBound:
             return None
         return None if not box.ideal and self._search.wears_out(richest) else (box, jobs[known.index(None)])
 
+    def _serves_alike(self, box: Box) -> bool:
+        """Whether its fleets differ only in tiers that would never evict."""
+        if box.is_single or box.spans_counts:
+            return box.is_single
+        layout = self._search.layout(box.corner(0))
+        spanned = (tier.params for tier in layout.tiers if len(box.axes.get(tier.name, ())) > 1)
+        keys = layout.workload.steps.key_count
+        return all(tier.policy == LRU and tier.capacity * tier.evict_at > keys for tier in spanned)
+
     def _margin(self, box: Box) -> float:
-        if box.ideal is None and box.is_single:
+        if box.ideal is None and (box.is_single or self._exhaustive):
             return 1.0
         return _MARGIN_ACROSS_COUNTS if box.spans_counts and box.ideal != "fleet" else _MARGIN
 

@@ -244,8 +244,9 @@ def size_bytes(size: str) -> int:
 def _scaled(size: str, factor: float) -> str:
     if factor == 1 or size == NONE:
         return size
-    unit = re.findall("[A-Za-z]+", size)[-1]
-    return f"{size_bytes(size) * factor / size_bytes(f'1{unit}'):.12g}{unit}"
+    unit, scaled_bytes = re.findall("[A-Za-z]+", size)[-1], size_bytes(size) * factor
+    unit = "G" + unit[1:] if unit[0] in "Tt" and scaled_bytes < size_bytes(f"1{unit}") else unit
+    return f"{scaled_bytes / size_bytes(f'1{unit}'):.12g}{unit}"
 
 
 def _node_counts(texts: Iterable[str], flag: str, least: int) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ arithmetic that works alike on numbers and on arrays.
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -62,6 +63,7 @@ class StepTime(NamedTuple):
     ranks: float = 1.0
 
     @classmethod
+    @lru_cache
     def modelled(cls, node: Node, *, draft_tokens: int = 0) -> Self:
         return cls(*map(float, cls.under(node.engine_details, StepParts.of(node), draft_tokens)))
 

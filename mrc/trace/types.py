@@ -92,6 +92,12 @@ class PrefixTrace(_Trace):
     kind: ClassVar[Literal["prefix"]] = "prefix"
     schema = PREFIX_SCHEMA
 
+    def labels(self, column: str) -> tuple[NDArray[np.int32], list[str | None]]:
+        # Every replay asks for them many times, and requests are few enough to keep them.
+        known = vars(self).setdefault("_labels", {})
+        codes, names = known[column] = known.get(column) or super().labels(column)
+        return codes.copy(), list(names)
+
     def paths(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
         """(offsets, chains, tokens): row r has the entries from offsets[r] up to offsets[r + 1]."""
         path = self.table["path"]

@@ -27,7 +27,7 @@ class RunList(NamedTuple):
 
     @classmethod
     def empty(cls, most_runs: int) -> Self:
-        return cls(np.zeros(most_runs, RUN), np.zeros(1, np.int64))
+        return cls(np.empty(most_runs, RUN), np.zeros(1, np.int64))
 
     def add(self, chain: int, start: int, stop: int, value: int) -> None:
         """An empty run is left out."""
