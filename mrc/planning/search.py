@@ -148,9 +148,7 @@ class Search:
 
 
 def trial_of(candidate: Candidate, conditions: Conditions = AS_LOGGED, ideal: Ideal | None = None) -> Trial:
-    changes = candidate.changes()
-    if ideal:
-        changes = {name: value for name, value in changes.items() if name != "router" or ideal == "node"}
+    changes = {name: value for name, value in candidate.changes().items() if (name, ideal) != ("router", "any-router")}
     return Trial(tuple(changes.items()), conditions, ideal)
 
 
@@ -233,7 +231,7 @@ class _BranchAndBound:
         counts = search.counts(space, serving, max(conditions.lost_nodes for conditions, _ in self._tests))
         if all(counts.values()):
             self._least_durations_s[serving] = duration_s = search.bounds_of(bare).idle_on(bare).duration_s
-            self._push_all(sorted(search.designs(space, serving), key=self._usd_per_s), counts, duration_s, "fleet")
+            self._push_all(sorted(search.designs(space, serving), key=self._usd_per_s), counts, duration_s, "any-router")
 
     def _push_all(
         self, designs: Sequence[Candidate], counts: dict[str, Sequence[int]], duration_s: float, ideal: Ideal | None
@@ -281,7 +279,7 @@ class _BranchAndBound:
     def _margin(self, box: Box) -> float:
         if box.ideal is None and (box.is_single or self._exhaustive):
             return 1.0
-        return _MARGIN_ACROSS_COUNTS if box.spans_counts and box.ideal != "fleet" else _MARGIN
+        return _MARGIN_ACROSS_COUNTS if box.spans_counts and box.ideal != "any-router" else _MARGIN
 
     def _settle(self, box: Box, services: list[Service]) -> None:
         """Its richest fleet has come near the limits in every test."""
@@ -304,15 +302,15 @@ class _BranchAndBound:
             self._push(half)
 
     def _parts(self, box: Box) -> Iterator[tuple[Sequence[Candidate], Ideal | None]]:
-        """Under each router, an ideal cache in each node stands for the designs whose nodes share nothing."""
-        if box.ideal == "node" or not box.corner(-1).has_routing:
+        """Under each router, one ideal stands for the designs whose nodes share a tier, and another for the rest."""
+        if box.ideal != "any-router" or not box.corner(-1).has_routing:
             yield box.designs, None
             return
         groups = defaultdict(list)
         for design in box.designs:
             groups[design.router, all(map(_is_a_nodes_own, self._search.tiers(design)))].append(design)
         for (_, is_apart), designs in groups.items():
-            yield designs, "node" if is_apart else None
+            yield designs, "per-node" if is_apart else "shared"
 
 
 def _is_a_nodes_own(tier: TierConfig) -> bool:

@@ -23,8 +23,8 @@ from mrc.pricing.node import Node
 from mrc.trace import PrefixTrace
 from mrc.trace.resampling import Resampler
 
-#: An unbounded cache that is free to read: one for the fleet, with the best router, or one in each node.
-Ideal = Literal["fleet", "node"]
+#: An unbounded cache that is free to read: one that all share, under the best router or a given one, or one a node.
+Ideal = Literal["any-router", "shared", "per-node"]
 #: Of resampled traces, so many requests are kept in memory, and at least so many traces.
 _KEPT_REQUESTS, _LEAST_KEPT = 1_000_000, 4
 _LAYOUTS_KEPT = 64
@@ -133,11 +133,12 @@ class Replayer:
         in_gpu = params.tiers[: params.gpu_tiers]
         top = replace(in_gpu[-1], policy=LRU, ttl_us=None, capacity=sum(tier.capacity for tier in in_gpu))
         behind = TierParams(LRU, max(1, layout.workload.steps.key_count), top.route, WRITE_THROUGH)
-        if ideal == "node":
+        if ideal == "per-node":
             credit = self.setup.catalog.tier("dram").router_credit
             behind = replace(behind, sharing_ranks=params.attention_ranks, router_credit=credit)
         else:
             behind = replace(behind, sharing_ranks=params.ranks)
+        if ideal == "any-router":
             # Of all routers, only this one weighs both the prompts to compute and the KV in use.
             router = RouterParams("kv-aware")
             params = replace(params, router=router, decode=params.decode and replace(params.decode, router=router))
