@@ -67,10 +67,12 @@ class Bounds:
         start_s = logged_s[np.argmax(before[np.searchsorted(logged_s, logged_s + span_s)] - before[:-1])]
         return np.asarray((logged_s >= start_s) & (logged_s < start_s + span_s))
 
-    def _groups(self, key: Percentile) -> list[Array]:
+    def of_class(self, class_name: str) -> Array:
         codes, names = self.workload.trace.labels("class")
-        chosen = np.array([key.class_name in (name, "*") for name in names])[codes[self.rows]]
-        chosen &= (self.output_tokens > 1) | (key.measure == "ttft")
+        return np.asarray(np.array([class_name in (name, "*") for name in names])[codes[self.rows]])
+
+    def _groups(self, key: Percentile) -> list[Array]:
+        chosen = self.of_class(key.class_name) & ((self.output_tokens > 1) | (key.measure == "ttft"))
         groups = [chosen] if self.busiest_hour is None else [chosen, chosen & self.busiest_hour]
         return [np.flatnonzero(group) for group in groups if group.any()]
 

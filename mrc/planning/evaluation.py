@@ -1,9 +1,11 @@
 """Whether a replay meets the targets, the budgets and the drives' endurance, and what it costs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from mrc.catalog.system import RECOMPUTE
 from mrc.fleet.caveats import service_warnings
 from mrc.fleet.costs import Ledger
 from mrc.fleet.latency import describe_budgets, describe_latency, tpots_s
@@ -16,7 +18,7 @@ from mrc.planning.bounds import Bounds
 from mrc.planning.result import FleetRow
 from mrc.planning.serving import holds
 from mrc.planning.space import Candidate
-from mrc.planning.targets import TPOT, TTFT, Latencies, Service
+from mrc.planning.targets import TPOT, TTFT, Latencies, Service, over_floor
 from mrc.pricing.bill import Bill
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import ratio
@@ -69,8 +71,17 @@ def service_of(run: SimulationRun, bounds: Bounds) -> Service:
         latencies_s=bounds.percentiles_s(run.times.latency_s[accepted], tpots_s(run)[accepted]),
         floors_s=bounds.idle(run.params, bounds.waits(run.layout)).floors_s,
         is_overloaded=run.is_overloaded,
+        recompute_factor=max(_recompute_factors(run, bounds), default=0.0),
         duration_s=run.duration_s or 0.0,
     )
+
+
+def _recompute_factors(run: SimulationRun, bounds: Bounds) -> Iterator[float]:
+    for budget in run.layout.system.budgets:
+        chosen = bounds.of_class(budget.class_name) if RECOMPUTE in budget.shares else None
+        if chosen is not None and (total := int(run.served.input_tokens[~run.is_refused][chosen].sum())):
+            hits, most_hits = (int(part[chosen].sum()) for part in (run.cached_tokens[~run.is_refused], bounds.ceiling))
+            yield over_floor(1 - hits / total, budget.shares[RECOMPUTE], 1 - most_hits / total)
 
 
 def evaluate(run: SimulationRun, bounds: Bounds) -> Evaluation:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from mrc.fleet.caveats import expected_error
+from mrc.planning.branch_and_bound import find
 from mrc.planning.evaluation import Evaluation, Plan
 from mrc.planning.replays import Job
 from mrc.planning.result import Margin, SlowerCase
@@ -61,7 +62,7 @@ class Recommender:
 
     def _cheapest(self, required: list[Conditions], before: Plan) -> Plan | None:
         also = [(conditions, self._promised) for conditions in required]
-        return self._search.find(self._space, self._limits, also=also, lead=before.candidate.serving).plan
+        return find(self._search, self._space, self._limits, also=also, lead=before.candidate.serving).plan
 
     def _hardest(self, plan: Plan, samples: list[Conditions]) -> Conditions | None:
         """Of the first batch in which it fails any."""
@@ -103,7 +104,7 @@ class Recommender:
         for name, case, slowed in zip(names, cases, search.under(plan.candidate, cases), strict=True):
             needed = plan if slowed.meets(self._promised) else None
             if resizes and not needed:
-                needed = search.find(plan.candidate.with_any_nodes(), {}, also=[(case, self._promised)]).plan
+                needed = find(search, plan.candidate.with_any_nodes(), {}, also=[(case, self._promised)]).plan
             yield SlowerCase(
                 error=name,
                 slower_share=case.slowness - 1,

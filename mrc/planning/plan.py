@@ -14,6 +14,7 @@ from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import PlanOptions
 from mrc.planning import caveats, frontier, savings
 from mrc.planning.autoscaling import Autoscaling, autoscale
+from mrc.planning.branch_and_bound import find
 from mrc.planning.engines import settings_for
 from mrc.planning.evaluation import Plan
 from mrc.planning.margin import Recommender, sample_count
@@ -57,7 +58,7 @@ class Planner:
         self._space = space
         knee = self._knee() if self._is_knee else None
         self._limits = {**self._limits, TTFT: knee.p99_s} if knee else self._limits
-        found, self._untried_usd = search.find(space, self._limits, known=knee)
+        found, self._untried_usd = find(search, space, self._limits, known=knee)
         self.best = found or frontier.nearest(search, space, self._limits)
         if options.current is not None and (base.nodes or base.nodes_by_hour):
             # A count of 0 keeps the system's own, which may go by the hour.
@@ -83,7 +84,7 @@ class Planner:
         return Space(space.base, None, (space.base.prefill_nodes,), (own,), prices=space.prices)
 
     def _cheapest_or_nearest(self, space: Space) -> Plan:
-        return self.search.cheapest(space, self._limits) or frontier.nearest(self.search, space, self._limits)
+        return find(self.search, space, self._limits).plan or frontier.nearest(self.search, space, self._limits)
 
     def _knee(self) -> Plan | None:
         """Among the plainest replicas on each GPU. The search then finds the cheapest fleet that is as quick."""
@@ -173,7 +174,7 @@ class Planner:
         for router in _CACHE_AWARE_ROUTERS:
             space = self._space.hbm_only([router], servings)
             space = replace(space, servings=tuple(serving for serving in servings if search.fits(space, serving)))
-            found = search.find(space, self._limits, known=found).plan
+            found = find(search, space, self._limits, known=found).plan
             servings = (found.candidate.serving,) if found else servings
         return found
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
+from mrc.planning.branch_and_bound import find
 from mrc.planning.evaluation import Plan
 from mrc.planning.result import Comparison, FleetRow
 from mrc.planning.search import Search
@@ -29,7 +30,7 @@ def split_saving(search: Search, baseline: Plan, best: Plan, limits: Latencies) 
     monthly = [baseline.usd_per_month]
     for space in spaces:
         # From a baseline that misses the target, a step can cost more. It is then credited with nothing.
-        found = search.cheapest(space, limits) or baseline
+        found = find(search, space, limits).plan or baseline
         monthly.append(min(monthly[-1], max(found.usd_per_month, best.usd_per_month)))
     monthly += [best.usd_per_month] * (5 - len(monthly))
     return {

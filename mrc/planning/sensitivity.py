@@ -12,6 +12,7 @@ from mrc.fleet.routing import parse_router
 from mrc.fleet.setup import FleetSetup, Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.planning.bounds import Bounds
+from mrc.planning.branch_and_bound import find
 from mrc.planning.evaluation import Evaluation, Plan, evaluate
 from mrc.planning.preparation import with_larger_blocks
 from mrc.planning.result import NextTib, Opportunity, OtherGpu, PriceCase, StressCase
@@ -105,7 +106,7 @@ class SensitivityChecks:
         best, rows = self._best, []
         for part, (way, factor) in product(("GPUs", "storage"), _PRICE_SWINGS.items()):
             factors = (factor, 1.0) if part == "GPUs" else (1.0, factor)
-            other = self._search.find(self._space, self._limits, factors=factors, known=best).plan or best
+            other = find(self._search, self._space, self._limits, factors=factors, known=best).plan or best
             price = ratio((best.bill.usd_per_mtok or 0.0) * best.usd(*factors), best.usd())
             regret = (ratio(best.usd(*factors), other.usd(*factors)) or 1.0) - 1
             rows.append(PriceCase(case=f"{part} {way}", usd_per_mtok=price, regret=regret, best_then=other.figures))
@@ -203,7 +204,7 @@ class SensitivityChecks:
         for gpu in self._catalog.gpus:
             serving = fleet.serving._replace(gpu=gpu)
             if gpu != self._layout.node.gpu.name and search.fits(space, serving):
-                plans[gpu] = search.cheapest(replace(space, servings=(serving,)), self._limits)
+                plans[gpu] = find(search, replace(space, servings=(serving,)), self._limits).plan
         return [{**self._row(gpu, plan), "gpu": gpu, "plan": plan.figures} for gpu, plan in plans.items() if plan]
 
 

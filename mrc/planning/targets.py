@@ -51,6 +51,8 @@ class Service:
     #: The same on idle nodes with an unbounded cache.
     floors_s: Latencies
     is_overloaded: bool = False
+    #: As `miss_factor`, for the budgets on the share of tokens that is computed again.
+    recompute_factor: float = 0.0
     #: None for a replay that was ended early.
     duration_s: float | None = None
 
@@ -58,10 +60,10 @@ class Service:
         """The worst latency over its limit, both counted from the floor, as only that part differs between fleets."""
         if self.is_overloaded or out_of_reach(self.floors_s, limits):
             return math.inf
-        return max(
-            (
-                (self.latencies_s[key] - self.floors_s[key]) / max(limit_s - self.floors_s[key], _CLOCK_ROUNDING_S)
-                for key, limit_s in limits.items()
-            ),
-            default=0.0,
-        )
+        factors = (over_floor(self.latencies_s[key], limit_s, self.floors_s[key]) for key, limit_s in limits.items())
+        return max([self.recompute_factor, *factors])
+
+
+def over_floor(value: float, limit: float, floor: float) -> float:
+    """Over 1 only if the value is over the limit."""
+    return 1 + (value - limit) / max(limit - floor, _CLOCK_ROUNDING_S)
