@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from mrc.planning.replays import Job
 from mrc.planning.search import Search, trial_of
 from mrc.planning.serving import Serving
 from mrc.planning.space import Candidate, Space
-from mrc.planning.targets import Latencies, Service, out_of_reach
+from mrc.planning.targets import Latencies, Percentile, Service, out_of_reach
 from mrc.planning.trials import AS_LOGGED, Conditions, Ideal
 
 #: Tails are noisy, and more so between fleets of unlike size, whose routers place every request differently.
@@ -85,7 +86,8 @@ class _BranchAndBound:
         self._search, self._space, self._tests, self._factors, self._best = search, space, tests, factors, best
         self._replays, self._exhaustive = search.replays, exhaustive
         self._queue: list[tuple[float, int, Box]] = []
-        self._order = count()
+        self._order, self._leads = count(), list[Serving]()
+        self._previews = cache(self._preview)
         self._least_durations_s: dict[Serving, float] = {}
         #: The counts at which each ideal came near the limits.
         self._near: dict[object, list[tuple[int, int]]] = defaultdict(list)
@@ -96,7 +98,7 @@ class _BranchAndBound:
         """The likeliest servings are searched first. Most others then need only the largest fleet that costs less."""
         ranks = {serving: rank for serving in self._space.servings if (rank := self._rank(serving))}
         servings = sorted(ranks, key=ranks.__getitem__)
-        leads = [lead] if lead in servings else servings[:1]
+        self._leads = leads = [lead] if lead in servings else servings[:1]
         # Prompts slow decoding down, unless they have nodes of their own.
         if lead not in servings and any(key.measure == "tpot" for key in self._tests[-1][1]):
             leads += [one for one in servings if one.is_disaggregated and one not in leads][:1]
@@ -159,7 +161,9 @@ class _BranchAndBound:
     def _push_all(
         self, designs: Sequence[Candidate], counts: dict[str, Sequence[int]], duration_s: float, ideal: Ideal | None
     ) -> None:
-        if ideal and len(designs) >= _LEAST_DESIGNS and not self._exhaustive:
+        # An unbounded cache says little of fleets that have only HBM.
+        has_tiers = any(design.outer_tiers() for design in designs)
+        if ideal and has_tiers and len(designs) >= _LEAST_DESIGNS and not self._exhaustive:
             self._push(Box(tuple(designs), dict(counts), duration_s, ideal))
         else:
             for design in designs:
@@ -171,24 +175,56 @@ class _BranchAndBound:
             return None
         if not (is_probed or self._replays.done.get(trial_of(box.corner(-1), self._tests[0][0], box.ideal))):
             box = box.within(lambda fleet: self._is_cheaper(self._usd_per_s(fleet) * box.duration_s))
-        # Until some fleet sets a ceiling, the richest of a wide box is far too large to tell anything.
-        if (is_unbounded := box.is_wide and not self._best) or (self._exhaustive and not self._serves_alike(box)):
+        # Until the likeliest servings have set a ceiling, the richest of a wide box is too large to tell anything.
+        is_unbounded = box.is_wide and (not self._best or box.designs[0].serving in self._leads)
+        if is_unbounded or (self._exhaustive and not self._serves_alike(box)):
             for part in box.start_and_rest() if is_unbounded else box.halves(self._usd_per_s):
                 self._push(part)
             return None
-        richest, margin = box.corner(-1), self._margin(box)
-        jobs = [Job(trial_of(richest, conditions, box.ideal), limits, margin) for conditions, limits in self._tests]
-        known = [self._replays.known(job) for job in jobs]
-        for job, service in zip(jobs, known, strict=True):
-            if service and out_of_reach(service.floors_s, job.limits):
+        richest, jobs = box.corner(-1), self._jobs(box)
+        known = {job.trial.conditions: self._replays.known(job) for job, _ in jobs}
+        for job, _ in jobs:
+            if not (service := known[job.trial.conditions]):
+                continue
+            if out_of_reach(service.floors_s, job.limits) and not job.trial.conditions.is_peak:
                 del self._least_durations_s[richest.serving]
                 return None
-            if service and self._is_ruled_out(box, job, service.miss_factor(job.limits)):
+            if self._is_ruled_out(box, job, service.miss_factor(job.limits)):
                 return None
-        if None not in known:
-            self._settle(box, [service for service in known if service])
+        if missing := [job for job, is_needed in jobs if is_needed and not known[job.trial.conditions]]:
+            return None if not box.ideal and self._search.wears_out(richest) else (box, missing[0])
+        self._settle(box, known)
+        return None
+
+    def _jobs(self, box: Box) -> list[tuple[Job, bool]]:
+        """For its richest fleet, the quickest first, and whether each is worth a replay.
+
+        A fleet by itself must pass all. A box needs only those that are likeliest to rule it out, and under the best
+        router also the trace itself, which tells how long its fleets are paid for.
+        """
+        richest, margin, jobs = box.corner(-1), self._margin(box), []
+        needs_all = self._exhaustive or (box.is_single and not box.ideal)
+        for conditions, limits in self._tests:
+            is_telling = needs_all or conditions != AS_LOGGED or len(self._tests) == 1
+            if (
+                limits
+                and not self._exhaustive
+                and (preview := self._previews(richest.serving, conditions, tuple(limits.items())))
+            ):
+                jobs.append((Job(trial_of(richest, preview, box.ideal), limits, max(margin, _MARGIN)), is_telling))
+                is_telling = needs_all or (box.ideal == "any-router" and len(self._tests) == 1)
+            jobs.append((Job(trial_of(richest, conditions, box.ideal), limits, margin), is_telling))
+        return sorted(jobs, key=lambda pair: not pair[0].trial.conditions.is_peak)
+
+    def _preview(
+        self, serving: Serving, conditions: Conditions, limits: tuple[tuple[Percentile, float], ...]
+    ) -> Conditions | None:
+        """The busiest hour of a long trace, if that is a fair test."""
+        bare = self._search.bare(self._space, serving)
+        if not (peak := self._search.replayer.peak(bare.system, conditions.sample)):
             return None
-        return None if not box.ideal and self._search.wears_out(richest) else (box, jobs[known.index(None)])
+        floors_s = peak.bounds.idle_on(peak.simulator.lay_out(bare.system)).floors_s
+        return None if out_of_reach(floors_s, dict(limits)) else conditions._replace(is_peak=True)
 
     def _is_ruled_out(self, box: Box, job: Job, miss_factor: float) -> bool:
         """By the miss of its richest fleet. Where far fewer nodes missed about as narrowly, there is little noise."""
@@ -219,15 +255,16 @@ class _BranchAndBound:
             return 1.0
         return _MARGIN_ACROSS_COUNTS if box.spans_counts and box.ideal != "any-router" else _MARGIN
 
-    def _settle(self, box: Box, services: list[Service]) -> None:
-        """Its richest fleet has come near the limits in every test."""
-        richest, logged = box.corner(-1), services[-1]
+    def _settle(self, box: Box, services: dict[Conditions, Service | None]) -> None:
+        """Its richest fleet has come near the limits wherever it was replayed."""
+        richest, logged = box.corner(-1), services[AS_LOGGED]
         if isinstance(logged, Evaluation):
-            plan, tests = self._search.note(richest, logged), zip(services, self._tests, strict=True)
-            holds = all(isinstance(found, Evaluation) and found.meets(limits) for found, (_, limits) in tests)
+            plan, tests = self._search.note(richest, logged), ((services[one], limits) for one, limits in self._tests)
+            holds = all(isinstance(found, Evaluation) and found.meets(limits) for found, limits in tests)
             self._best = plan if holds and self._is_cheaper(plan.usd(*self._factors)) else self._best
-        least_s = self._least_durations_s[richest.serving]
-        box = replace(box, duration_s=max(box.duration_s, least_s + _LATE_SHARE * ((logged.duration_s or 0) - least_s)))
+        if logged and logged.duration_s:
+            least_s = self._least_durations_s[richest.serving]
+            box = replace(box, duration_s=max(box.duration_s, least_s + _LATE_SHARE * (logged.duration_s - least_s)))
         if box.ideal:
             near, poorest = self._near[richest.serving, box.ideal, richest.router], box.corner(0)
             near.append((richest.nodes, richest.prefill_nodes))

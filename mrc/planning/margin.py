@@ -44,6 +44,7 @@ class Recommender:
         self._search, self._space, self._limits, self._promised = search, space, limits, promised
         self._confidence, self._spare = confidence, spare
         self._samples = [Conditions(sample, spare) for sample in range(sample_count(confidence))]
+        self._miss_factors: dict[Conditions, float] = {}
 
     def recommend(self, best: Plan) -> Recommendation | None:
         """Each resampling that the fleet so far fails becomes a condition of the next search."""
@@ -53,6 +54,8 @@ class Recommender:
         left, failed_searches = list(self._samples), 0
         while failed_searches < _MOST_FAILED_SEARCHES and (hardest := self._hardest(plan, left)):
             left.remove(hardest)
+            # Those that the last fleet found hard are the likeliest to fail the next.
+            left.sort(key=lambda sample: -self._miss_factors.get(sample, 1))
             replays = self._search.replays.count
             if found := self._cheapest([hardest, *required], plan):
                 plan, required = found, [hardest, *required]
@@ -69,9 +72,10 @@ class Recommender:
         for start in range(0, len(samples), _BATCH):
             batch = samples[start : start + _BATCH]
             jobs = [Job(trial_of(plan.candidate, sample), self._promised, _TOLD_APART) for sample in batch]
-            services = zip(batch, self._search.replays.run(jobs), strict=True)
-            if failed := {one: found.miss_factor(self._promised) for one, found in services if not self._holds(found)}:
-                return max(failed, key=failed.__getitem__)
+            services = dict(zip(batch, self._search.replays.run(jobs), strict=True))
+            self._miss_factors |= {sample: found.miss_factor(self._promised) for sample, found in services.items()}
+            if failed := [sample for sample in batch if not self._holds(services[sample])]:
+                return max(failed, key=self._miss_factors.__getitem__)
         return None
 
     def _holds(self, service: Service) -> bool:

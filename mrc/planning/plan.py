@@ -31,7 +31,8 @@ from mrc.progress import task
 from mrc.results import Row, ratio
 from mrc.warnings import ResultWarning
 
-_CACHE_AWARE_ROUTERS = ("kv-aware", "cache-aware")
+#: The last is named for a fleet that needs no router.
+_CACHE_AWARE_ROUTERS = ("sticky", "cache-aware", "kv-aware")
 
 
 def plan_fleet(options: PlanOptions) -> tuple[PlanResult, "Planner"]:
@@ -164,19 +165,12 @@ class Planner:
         )
 
     def _without_offload(self) -> Plan | None:
-        """The cheapest HBM-only fleet behind Dynamo's router, or on the same replicas behind SGLang's.
-
-        It has nodes that only prefill only where the plan does.
-        """
-        search, found = self.search, None
+        """The cheapest HBM-only fleet behind a cache-aware router. It has prefill nodes only where the plan does."""
         may_split = self.best.candidate.serving.is_disaggregated or self.chosen.candidate.serving.is_disaggregated
-        servings = tuple(serving for serving in self._space.servings if may_split or not serving.is_disaggregated)
-        for router in _CACHE_AWARE_ROUTERS:
-            space = self._space.hbm_only([router], servings)
-            space = replace(space, servings=tuple(serving for serving in servings if search.fits(space, serving)))
-            found = find(search, space, self._limits, known=found).plan
-            servings = (found.candidate.serving,) if found else servings
-        return found
+        space = self._space.hbm_only(_CACHE_AWARE_ROUTERS, self._space.servings)
+        servings = (one for one in space.servings if may_split or not one.is_disaggregated)
+        usable = tuple(serving for serving in servings if self.search.fits(space, serving))
+        return find(self.search, replace(space, servings=usable), self._limits).plan
 
     def _autoscaling(self) -> Autoscaling | None:
         search, fleet, best = self.search, self.chosen.candidate, self.best.candidate

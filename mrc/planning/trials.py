@@ -28,6 +28,9 @@ Ideal = Literal["any-router", "shared", "per-node"]
 #: Of resampled traces, so many requests are kept in memory, and at least so many traces.
 _KEPT_REQUESTS, _LEAST_KEPT = 1_000_000, 4
 _LAYOUTS_KEPT = 64
+#: The busiest hour is replayed after the first of these that adds at most this share to its cold tokens, in all
+#: and at p99, if that leaves out most of the trace.
+_PEAK_WARMUPS_S, _PEAK_LOSS, _MOST_PEAK_SHARE = (3600, 2 * 3600, 4 * 3600), 0.1, 0.5
 
 
 class Conditions(NamedTuple):
@@ -37,6 +40,8 @@ class Conditions(NamedTuple):
     lost_nodes: int = 0
     #: How many times as long as modelled the GPUs take.
     slowness: float = 1.0
+    #: Only the busiest hour is scored, and only enough before it is replayed to fill the caches.
+    is_peak: bool = False
 
 
 AS_LOGGED = Conditions()
@@ -69,6 +74,7 @@ class Replayer:
         self.with_tiers = cache(lambda flags: load_system(options.changed(tier=flags), catalog))
         self.layout = lru_cache(_LAYOUTS_KEPT)(self._layout)
         self._prepared = lru_cache(max(_LEAST_KEPT, _KEPT_REQUESTS // len(trace)))(self._prepare)
+        self._peaks = lru_cache(_LAYOUTS_KEPT)(self._peak)
         self._resampler = cache(lambda: Resampler(trace, self.bounds.workload.lineage.conversations))
 
     @classmethod
@@ -81,6 +87,9 @@ class Replayer:
         return self.with_tiers(changes.get("tier", ())).changed(**others)
 
     def traffic(self, system: System, sample: int | None = None) -> Traffic:
+        return self._prepared(self._node_that_matters(system), sample)
+
+    def _node_that_matters(self, system: System) -> tuple[tuple[str, Any], ...]:
         """Checkpoints are sized for the node, and policies other than LRU may weigh its costs."""
         policies = {tier.policy or system.policy for tier in system.tiers}
         is_alike = policies == {LRU.text} and not self.bounds.workload.checkpoints
@@ -88,7 +97,7 @@ class Replayer:
         if node and policies == {LRU.text}:
             chosen = Node.choose(self.setup.catalog, system)
             node = {"gpus": chosen.rank_gpus, "attention_dp": 1, "expert_parallel": 1, "kv_dtype": system.kv_dtype}
-        return self._prepared(tuple(node.items()), sample)
+        return tuple(node.items())
 
     def _prepare(self, node: tuple[tuple[str, Any], ...], sample: int | None) -> Traffic:
         if not node and sample is None:
@@ -103,17 +112,39 @@ class Replayer:
         simulator = Simulator(setup, trace, rules)
         return Traffic(simulator, Bounds(simulator.runner, setup.system))
 
+    def peak(self, system: System, sample: int | None) -> Traffic | None:
+        """None where it would save little, or lose reuse that comes from long before."""
+        return self._peaks(self._node_that_matters(system), sample)
+
+    def _peak(self, node: tuple[tuple[str, Any], ...], sample: int | None) -> Traffic | None:
+        simulator, whole = self._prepared(node, sample)
+        workload, hour = whole.workload, whole.busiest_hour
+        if hour is None or workload.time_us is None or simulator.setup.rules.rate:
+            return None
+        first, last = whole.rows[hour][[0, -1]]
+        for warmup_s in _PEAK_WARMUPS_S:
+            start = int(np.searchsorted(workload.time_us, workload.time_us[first] - warmup_s * 10**6))
+            if last - start > _MOST_PEAK_SHARE * len(workload.steps):
+                break
+            trace = replace(workload.trace, table=workload.trace.table.slice(start, last + 1 - start))
+            part = simulator.with_trace(trace, warmup=str(first - start))
+            bounds = Bounds(part.runner, simulator.setup.system)
+            sizes = ([cold.sum(), np.percentile(cold, 99)] for cold in (bounds.cold_tokens, whole.cold_tokens[hour]))
+            if all(here <= (1 + _PEAK_LOSS) * there for here, there in zip(*sizes, strict=True)):
+                return Traffic(part, bounds)
+        return None
+
     def _layout(self, changes: tuple[tuple[str, Any], ...]) -> Layout:
         system = self.system(dict(changes))
         return self.traffic(system).simulator.lay_out(system)
 
     def run(self, trial: Trial, limits: Latencies, margin: float | None) -> Service:
         """It is ended once its `miss_factor` is sure to pass the `margin`. Else a real fleet gives an Evaluation."""
-        system, (sample, lost_nodes, slowness) = self.system(dict(trial.changes)), trial.conditions
+        system, (sample, lost_nodes, slowness, is_peak) = self.system(dict(trial.changes)), trial.conditions
         if lost_nodes:
             prefill_nodes = system.prefill_nodes and system.prefill_nodes - lost_nodes
             system = system.changed(nodes=(system.nodes or 1) - lost_nodes, prefill_nodes=prefill_nodes)
-        simulator, bounds = self.traffic(system, sample)
+        simulator, bounds = (is_peak and self.peak(system, sample)) or self.traffic(system, sample)
         layout = simulator.lay_out(system)
         params = self._idealised(layout, trial.ideal) if trial.ideal else layout.params
         params, watch = _slowed(params, slowness), None
@@ -126,6 +157,9 @@ class Replayer:
             run = SimulationRun(layout, timed=True, params=params, watch=watch)
         except _TooLateError as late:
             return late.service
+        if is_peak:
+            # A backlog that lasts for one hour counts only through its latency.
+            return replace(service_of(run, bounds), is_overloaded=False)
         return service_of(run, bounds) if trial.ideal else evaluate(run, bounds)
 
     def _idealised(self, layout: Layout, ideal: Ideal) -> FleetParams:
