@@ -2,7 +2,7 @@
 
 Usage: python scripts/bench_fleet.py [--commit HASH] [--shared FOLDER] [--quick]
 
-Run it in a git clone. It takes about twelve minutes, or six with --quick.
+Run it in a git clone. It takes about nine minutes, or six with --quick.
 """
 
 import argparse
@@ -20,8 +20,6 @@ ROOT, FIRST_RELEASE = Path(__file__).resolve().parent.parent, "7fe4bfe"
 FLEET = {"nodes": 8, "tier": "dram=1TiB"}
 IN_RUNS = [{}, {"block_size": 16}, {"block_size": 512}]
 BY_BLOCK = [{"policy": "s3fifo"}]
-MOONCAKE = "data/mooncake/conversation_trace.jsonl"
-PLANS = [("Planning Mooncake, without checks", ["--no-trust"]), ("With checks", [])]
 #: One replay. A first call on a few requests loads the modules and the kernels.
 _AFTER_LOADING = """
 import json, sys, time
@@ -65,10 +63,14 @@ def row(name, now, before):
     return [name, f"{now:,.2f}", f"{before:,.2f}", f"{now / before:.3f}", f"{before / now:.1f}"]
 
 
+def check_out(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
 def main(arguments, folder):
     print_machine()
-    archive = subprocess.run(["git", "archive", arguments.commit], cwd=ROOT, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    check_out(arguments.commit, folder)
     now = Version(ROOT, folder / "kernels-now", {"arrivals": "logged"})
     before = Version(folder, folder / "kernels", {} if arguments.commit == FIRST_RELEASE else now.options)
     compiles_s = [(now.compile_s(), before.compile_s()) for _ in range(3)]
@@ -84,9 +86,6 @@ def main(arguments, folder):
     for case, *times_s in zip(IN_RUNS + by_block, now_s, before.replays_s(trace, IN_RUNS + by_block, 1), strict=True):
         name = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in case.items()) or "as given"
         rows.append(row(f"After loading, {name}, CPU s", *times_s))
-    plan = [*MRC, "plan", arguments.shared.resolve() / MOONCAKE, "--ttft-p99", "8s", "--json"]
-    for name, flags in () if arguments.quick else PLANS:
-        rows.append(row(f"{name}, CPU s", *(each.run(plan + flags, repeats=2).cpu_s for each in (now, before))))
     print_table(["", "Now", arguments.commit, "Ratio", "Its inverse"], rows)
 
 
@@ -94,6 +93,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default=FIRST_RELEASE)
     parser.add_argument("--shared", type=Path, default=SHARED_DATA.parent)
-    parser.add_argument("--quick", action="store_true", help="only `simulate`, with LRU tiers")
+    parser.add_argument("--quick", action="store_true", help="only with LRU tiers")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))

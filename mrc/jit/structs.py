@@ -94,22 +94,28 @@ def _struct_type(cls: type, members: tuple[Any, ...]) -> Any:
 def image_of(value: Any) -> tuple[Any, Any]:
     """A struct's type and its image, which is valid while the struct lives."""
     words: list[int] = []
-    return _lay_out(value, words), np.array(words, np.uint64)
+    return _lay_out(value, words, {}), np.array(words, np.uint64)
 
 
 def is_struct(value: Any) -> bool:
     return type(value) in _structs
 
 
-def _lay_out(value: Any, words: list[int]) -> Any:
-    """Add the words of `value`, and return its type."""
+def _lay_out(value: Any, words: list[int], seen: dict[int, tuple[Any, slice]]) -> Any:
+    """Add the words of `value`, and return its type. A struct that many others hold is looked into once."""
+    if id(value) in seen:
+        known_type, place = seen[id(value)]
+        words += words[place]
+        return known_type
     if isinstance(value, np.ndarray):
         words += [value.ctypes.data, *value.shape, *(stride % 2**64 for stride in value.strides)]
         return _array_type(value.dtype, value.ndim, value.flags.c_contiguous, value.flags.writeable)
     if isinstance(value, tuple):
-        members = tuple(_lay_out(member, words) for member in value)
+        start = len(words)
+        members = tuple(_lay_out(member, words, seen) for member in value)
         if is_struct(value):
-            return _struct_type(type(value), members)
+            seen[id(value)] = _struct_type(type(value), members), slice(start, len(words))
+            return seen[id(value)][0]
         return numba.types.BaseTuple.from_types(members, type(value))
     if value is None:
         return numba.types.none

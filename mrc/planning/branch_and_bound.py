@@ -177,7 +177,7 @@ class _BranchAndBound:
             box = box.within(lambda fleet: self._is_cheaper(self._usd_per_s(fleet) * box.duration_s))
         # Until the likeliest servings have set a ceiling, the richest of a wide box is too large to tell anything.
         is_unbounded = box.is_wide and (not self._best or box.designs[0].serving in self._leads)
-        if is_unbounded or (self._exhaustive and not self._serves_alike(box)):
+        if is_unbounded or (not self._serves_alike(box) if self._exhaustive else self._is_far_too_rich(box)):
             for part in box.start_and_rest() if is_unbounded else box.halves(self._usd_per_s):
                 self._push(part)
             return None
@@ -195,6 +195,13 @@ class _BranchAndBound:
             return None if not box.ideal and self._search.wears_out(richest) else (box, missing[0])
         self._settle(box, known)
         return None
+
+    def _is_far_too_rich(self, box: Box) -> bool:
+        """The most nodes of both roles at once may cost twice the ceiling, and then rule nothing out."""
+        if not all(len(values) > 1 for values in box.counts.values()):
+            return False
+        most_nodes = box.corner(0, **{name: values[-1] for name, values in box.counts.items()})
+        return not self._is_cheaper(self._usd_per_s(most_nodes) * box.duration_s / _FAR_FEWER)
 
     def _jobs(self, box: Box) -> list[tuple[Job, bool]]:
         """For its richest fleet, the quickest first, and whether each is worth a replay.
