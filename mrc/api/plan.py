@@ -12,7 +12,7 @@ from mrc.options.commands import PlanOptions
 from mrc.options.counting import CountingOptions
 from mrc.options.serving import NodeOptions
 from mrc.planning.models import FLEETS_SHOWN, ModelsReport, ModelsResult, plan_models
-from mrc.planning.plan import Planner
+from mrc.planning.planner import Planner
 from mrc.planning.result import PlanReport, PlanResult
 
 

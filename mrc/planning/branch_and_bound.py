@@ -25,7 +25,7 @@ from mrc.planning.replays import Job
 from mrc.planning.search import Search, trial_of
 from mrc.planning.serving import Serving
 from mrc.planning.space import Candidate, Space
-from mrc.planning.targets import Latencies, Percentile, Service, out_of_reach
+from mrc.planning.targets import Latencies, Service, out_of_reach
 from mrc.planning.trials import AS_LOGGED, Conditions, Ideal
 
 #: Tails are noisy, and more so between fleets of unlike size, whose routers place every request differently.
@@ -206,32 +206,28 @@ class _BranchAndBound:
     def _jobs(self, box: Box) -> list[tuple[Job, bool]]:
         """For its richest fleet, the quickest first, and whether each is worth a replay.
 
-        A fleet by itself must pass all. A box needs only those that are likeliest to rule it out, and under the best
-        router also the trace itself, which tells how long its fleets are paid for.
+        A fleet by itself must pass all. A box needs only the hardest test, and under the best router also the trace
+        itself, which tells how long its fleets are paid for.
         """
         richest, margin, jobs = box.corner(-1), self._margin(box), []
         needs_all = self._exhaustive or (box.is_single and not box.ideal)
-        for conditions, limits in self._tests:
-            is_telling = needs_all or conditions != AS_LOGGED or len(self._tests) == 1
-            if (
-                limits
-                and not self._exhaustive
-                and (preview := self._previews(richest.serving, conditions, tuple(limits.items())))
-            ):
-                jobs.append((Job(trial_of(richest, preview, box.ideal), limits, max(margin, _MARGIN)), is_telling))
-                is_telling = needs_all or (box.ideal == "any-router" and len(self._tests) == 1)
-            jobs.append((Job(trial_of(richest, conditions, box.ideal), limits, margin), is_telling))
+        for place, (conditions, limits) in enumerate(self._tests):
+            preview = None if self._exhaustive else self._previews(richest.serving, place)
+            if preview:
+                job = Job(trial_of(richest, preview, box.ideal), limits, max(margin, _MARGIN))
+                jobs.append((job, needs_all or place == 0))
+            is_timing = box.ideal == "any-router" and conditions == AS_LOGGED
+            job = Job(trial_of(richest, conditions, box.ideal), limits, margin)
+            jobs.append((job, needs_all or is_timing or (place == 0 and not preview)))
         return sorted(jobs, key=lambda pair: not pair[0].trial.conditions.is_peak)
 
-    def _preview(
-        self, serving: Serving, conditions: Conditions, limits: tuple[tuple[Percentile, float], ...]
-    ) -> Conditions | None:
+    def _preview(self, serving: Serving, test: int) -> Conditions | None:
         """The busiest hour of a long trace, if that is a fair test."""
-        bare = self._search.bare(self._space, serving)
-        if not (peak := self._search.replayer.peak(bare.system, conditions.sample)):
+        bare, (conditions, limits) = self._search.bare(self._space, serving), self._tests[test]
+        if not (limits and (peak := self._search.replayer.peak(bare.system, conditions.sample))):
             return None
         floors_s = peak.bounds.idle_on(peak.simulator.lay_out(bare.system)).floors_s
-        return None if out_of_reach(floors_s, dict(limits)) else conditions._replace(is_peak=True)
+        return None if out_of_reach(floors_s, limits) else conditions._replace(is_peak=True)
 
     def _is_ruled_out(self, box: Box, job: Job, miss_factor: float) -> bool:
         """By the miss of its richest fleet. Where far fewer nodes missed about as narrowly, there is little noise."""

@@ -12,6 +12,7 @@ from mrc.planning.evaluation import LONGEST_REQUEST, Plan
 from mrc.planning.result import Bottleneck, Margin
 from mrc.planning.search import Search
 from mrc.planning.targets import TTFT, Latencies, out_of_reach
+from mrc.results import Row
 from mrc.units import format_bytes, format_duration
 from mrc.warnings import ResultWarning
 
@@ -65,6 +66,20 @@ def margin_warning(margin: Margin | None, spare: int) -> Iterator[ResultWarning]
             "more vary."
         )
         yield ResultWarning("no-margin", text)
+
+
+def model_error_warning(plan: Plan, limits: Latencies, error: Row) -> Iterator[ResultWarning]:
+    """Of the limit that is nearest, as a share of the median error on measured fleets."""
+    measured = error["nearest"] or {}
+    errors = {key: measured[f"{key.measure}_median_error"] for key in limits if measured and plan.latencies_s[key]}
+    slack = {key: limits[key] / plan.latencies_s[key] - 1 for key in errors}
+    if near := [key for key in errors if slack[key] < errors[key]]:
+        key = min(near, key=lambda key: slack[key] / errors[key])
+        text = (
+            f"The {key} misses its target if it is {slack[key]:.0%} above the modelled one, and on real GPUs the "
+            f"model's {key.measure.upper()} was {errors[key]:.0%} off at the median. Tighten the target, or calibrate."
+        )
+        yield ResultWarning("within-model-error", text)
 
 
 def slow_tier_warning(search: Search, best: Plan) -> Iterator[ResultWarning]:

@@ -32,7 +32,8 @@ def sample_count(confidence: float) -> int:
 class Recommendation(NamedTuple):
     plan: Plan
     #: On each resampling, with the spare nodes lost.
-    services: list[Service]
+    services: list[Evaluation]
+    meeting: int
 
 
 class Recommender:
@@ -61,7 +62,13 @@ class Recommender:
                 plan, required = found, [hardest, *required]
             else:
                 failed_searches += self._search.replays.count - replays > len(self._space.servings)
-        return Recommendation(plan, list(self._search.under(plan.candidate, self._samples)))
+        services = self._search.under(plan.candidate, self._samples)
+        return Recommendation(plan, services, sum(map(self._holds, services)))
+
+    def count_meeting(self, plan: Plan) -> int:
+        """The resamplings on which it meets the limits, with all its nodes."""
+        whole = [sample._replace(lost_nodes=0) for sample in self._samples]
+        return sum(map(self._holds, self._search.under(plan.candidate, whole)))
 
     def _cheapest(self, required: list[Conditions], before: Plan) -> Plan | None:
         also = [(conditions, self._promised) for conditions in required]
@@ -82,12 +89,9 @@ class Recommender:
         return isinstance(service, Evaluation) and service.meets(self._promised)
 
     def describe(self, best: Plan, found: Recommendation) -> Margin:
-        plan, lost = found.plan, [Conditions(lost_nodes=self._spare)]
-        services, dearer_usd = (
-            found.services or self._search.under(plan.candidate, lost),
-            plan.usd_per_month - best.usd_per_month,
-        )
-        meeting = sum(map(self._holds, found.services))
+        plan, meeting = found.plan, found.meeting
+        services = found.services or self._search.under(plan.candidate, [Conditions(lost_nodes=self._spare)])
+        dearer_usd = plan.usd_per_month - best.usd_per_month
         return Margin(
             confidence=self._confidence,
             spare_nodes=self._spare,

@@ -14,7 +14,8 @@ from mrc.ingest.footprint import load_if_it_fits
 from mrc.ingest.loading import reshape
 from mrc.options.commands import PlanOptions
 from mrc.options.serving import DEFAULT_MODEL, FleetOptions
-from mrc.planning.plan import Planner, plan_fleet
+from mrc.planning.plan import plan_fleet
+from mrc.planning.planner import Planner
 from mrc.planning.preparation import set_up
 from mrc.planning.result import PlannedFleet, PlanReport, PlanResult
 from mrc.pricing.bill import per_month

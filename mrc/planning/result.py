@@ -84,12 +84,11 @@ class Comparison(TypedDict):
     """Of `recommended` with a fleet that meets the targets and that someone would run."""
 
     #: The field of the result that holds that fleet.
-    against: Literal["baseline", "hbm_kv_router"]
+    against: Literal["baseline", "hbm_recommended", "hbm_kv_router"]
+    #: Of a current fleet, the resamplings on which it meets the targets. None with --no-trust.
+    other_meeting_target: int | None
     usd_per_month: float
     share: float | None
-    #: Of `best`, which has no more margin than that fleet.
-    best_usd_per_month: float
-    best_share: float | None
     purchase_usd: float | None
     payback_months: float | None
 
@@ -176,7 +175,9 @@ class PlanResult(FleetResult):
     if_slower: Table[SlowerCase]
     autoscaling: Autoscaling | None
     baseline: PlannedFleet
+    #: The cheapest HBM-only fleet behind a cache-aware router, and the same with the margin of `recommended`.
     hbm_kv_router: PlannedFleet | None
+    hbm_recommended: PlannedFleet | None
     frontier: Table[PlannedFleet]
     saving: dict[str, float | None] | None
     settings: Table[EngineSettings]

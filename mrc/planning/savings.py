@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
 
 from mrc.planning.branch_and_bound import find
 from mrc.planning.evaluation import Plan
-from mrc.planning.result import Comparison, FleetRow
+from mrc.planning.result import FleetRow
 from mrc.planning.search import Search
 from mrc.planning.targets import Latencies
 from mrc.pricing.node import GB, HOURS_PER_MONTH
@@ -42,26 +41,6 @@ def split_saving(search: Search, baseline: Plan, best: Plan, limits: Latencies) 
     }
 
 
-def compare(
-    against: Literal["baseline", "hbm_kv_router"],
-    other: Plan,
-    best: Plan,
-    recommended: Plan,
-    purchase: Mapping[str, float],
-) -> Comparison:
-    saved_usd, best_saved_usd = (other.usd_per_month - plan.usd_per_month for plan in (recommended, best))
-    bought = pay_back(other, recommended, purchase)
-    return Comparison(
-        against=against,
-        usd_per_month=saved_usd,
-        share=ratio(saved_usd, other.usd_per_month),
-        best_usd_per_month=best_saved_usd,
-        best_share=ratio(best_saved_usd, other.usd_per_month),
-        purchase_usd=bought["purchase_usd"],
-        payback_months=bought["payback_months"],
-    )
-
-
 def pay_back(baseline: Plan, best: Plan, purchase: Mapping[str, float]) -> dict[str, float | None]:
     """What the plan has beyond the baseline is bought outright, and so costs no rent."""
 
@@ -75,7 +54,7 @@ def pay_back(baseline: Plan, best: Plan, purchase: Mapping[str, float]) -> dict[
     gain_usd = baseline.usd_per_month - best.usd_per_month + spent_usd / LIFE_MONTHS
     return {
         "purchase_usd": spent_usd if purchase else None,
-        "payback_months": spent_usd / gain_usd if spent_usd and gain_usd > 0 else None,
+        "payback_months": spent_usd / gain_usd if spent_usd and gain_usd > 1e-6 * spent_usd else None,
     }
 
 

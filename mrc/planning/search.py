@@ -1,5 +1,6 @@
 """What the searches of one plan share: its replays, and each fleet's layout, price and arguments."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
@@ -23,7 +24,7 @@ class Search:
         self.simulator, self.setup, self.bounds = self.replayer.simulator, self.replayer.setup, self.replayer.bounds
         self.prices, self.designs = PriceList(self.replayer), cache(Space.designs)
         #: The fleets that were replayed to the end on the trace itself.
-        self.plans: dict[Trial, Plan] = {}
+        self.plans: dict[Space, dict[Trial, Plan]] = defaultdict(dict)
         self.was_cut_short = False
 
     def arguments(self, candidate: Candidate, **more: object) -> list[str]:
@@ -72,7 +73,7 @@ class Search:
         return [found for found in self.replays.run(list(map(Job, trials))) if isinstance(found, Evaluation)]
 
     def note(self, candidate: Candidate, evaluation: Evaluation) -> Plan:
-        self.plans[trial_of(candidate)] = plan = Plan(**vars(evaluation), candidate=candidate)
+        self.plans[candidate.space][trial_of(candidate)] = plan = Plan(**vars(evaluation), candidate=candidate)
         return plan
 
     def counts(self, space: Space, serving: Serving, lost_nodes: int = 0) -> dict[str, Sequence[int]]:

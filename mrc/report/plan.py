@@ -69,7 +69,8 @@ def _flat(fleet: PlannedFleet) -> Row:
 
 def _comparison(result: PlanResult) -> PageTable:
     names = {"recommended": "Recommended", "best": "Cheapest" if result.meets_target else "Nearest"}
-    names |= {"hbm_kv_router": "No offload", "baseline": "Current" if result.search["has_current"] else "Baseline"}
+    names |= {"hbm_recommended": "No offload, with margin", "hbm_kv_router": "No offload"}
+    names |= {"baseline": "Current" if result.search["has_current"] else "Baseline"}
     rows = [{"fleet": label} | _flat(result[name]) for name, label in names.items() if result[name]]
     return PageTable.of("The plan and its rivals", rows, ["fleet", "router", *_FLEET], text_columns=4)
 

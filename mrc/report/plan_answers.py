@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mrc.planning.result import Comparison, PlannedFleet, PlanResult
+from mrc.planning.savings import LIFE_MONTHS
 from mrc.planning.targets import Percentile
 from mrc.report import plan_day
 from mrc.report.fleets import fleet_of, latency_of
@@ -13,6 +14,12 @@ from mrc.units import format_duration, format_number
 _DAYS_PER_MONTH = 730 / 24
 #: Smaller differences in the monthly bill are rounding.
 _LEAST_USD = 0.5
+_HBM_ONLY = "the cheapest HBM-only fleet behind a cache-aware router"
+_RIVALS = {
+    "baseline": "your current fleet",
+    "hbm_kv_router": _HBM_ONLY,
+    "hbm_recommended": f"{_HBM_ONLY} with that margin",
+}
 
 
 def chosen_fleet(result: PlanResult) -> PlannedFleet:
@@ -101,33 +108,27 @@ def _saving(result: PlanResult) -> Iterator[str]:
 
 
 def _compared(result: PlanResult, comparison: Comparison) -> str:
-    other, saved_usd = result[comparison["against"]], comparison["usd_per_month"]
-    if other["simulate_args"] == result["recommended"]["simulate_args"] and comparison["against"] != "baseline":
-        return "It is also the cheapest HBM-only fleet behind a cache-aware router."
-    name = (
-        "your current fleet"
-        if comparison["against"] == "baseline"
-        else "the cheapest HBM-only fleet behind a cache-aware router"
-    )
-    amount = f"{usd(abs(saved_usd))} a month ({percent(abs(comparison['share'] or 0))})"
-    change = (
-        "costs the same as"
-        if abs(saved_usd) < _LEAST_USD
-        else f"saves {amount} against"
-        if saved_usd > 0
-        else f"costs {amount} more than"
-    )
-    text = f"It {change} {name}: {fleet_of(other)}."
-    if comparison["best_usd_per_month"] >= max(saved_usd, 0) + _LEAST_USD:
-        text += f" That fleet was given no margin, and without one the saving is {percent(comparison['best_share'])}."
+    against, saved_usd, share = comparison["against"], comparison["usd_per_month"], comparison["share"] or 0
+    other, name = result[against], _RIVALS[against]
+    if other["simulate_args"] == result["recommended"]["simulate_args"] and against != "baseline":
+        return f"It is also {name}."
+    change = "costs the same as"
+    if abs(saved_usd) >= _LEAST_USD:
+        amount = f"{usd(abs(saved_usd))} a month ({percent(abs(share))})"
+        change = f"saves {amount} against" if saved_usd > 0 else f"costs {amount} more than"
+    text, samples = f"It {change} {name}: {fleet_of(other)}.", result["margin"]["samples"]
+    if samples and (meeting := comparison["other_meeting_target"]) is not None:
+        text += f" That meets the target on {meeting} of the {samples} resamplings."
+    if against == "hbm_kv_router" and (plain_share := result["saving"]["share_over_hbm_kv_router"]) > max(share, 0):
+        text += f" That fleet has no margin, and without one the plan saves {percent(plain_share)}."
     if comparison["purchase_usd"]:
         text += f" The purchase of {usd(comparison['purchase_usd'])} {_pays_back(comparison['payback_months'])}."
     return text
 
 
 def _pays_back(months: float | None) -> str:
-    if months is None:
-        return "never pays back"
+    if months is None or months > LIFE_MONTHS:
+        return f"does not pay back against it in {LIFE_MONTHS} months"
     if months >= 2:
         return f"pays back in {format_number(round(months, 1))} months"
     days = months * _DAYS_PER_MONTH

@@ -42,7 +42,8 @@ def as_html(result: PlanReport, command: str) -> bytes:
 def _rival(result: PlanReport) -> dict[str, Mapping[str, Any]]:
     if result.search["has_current"]:
         return {"current": result.baseline}
-    return {"HBM only": result.hbm_kv_router} if result.hbm_kv_router else {}
+    other = result.hbm_recommended or result.hbm_kv_router
+    return {"HBM only": other} if other else {}
 
 
 def _costs(figures: Figures, result: PlanReport) -> None:

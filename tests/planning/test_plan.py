@@ -9,6 +9,7 @@ from mrc import MrcError
 from tests.traffic import by_name, conversations, poisson_s, requests, simulated, unshared
 
 BLOCK = {"block_size": 1024}
+QUICK = "--no-trust", "--confidence", "0"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def dram_bytes(fleet):
 
 def test_the_conversation_trace_is_planned_cheaper_and_its_arguments_reproduce_it(shared, run):
     path = shared / "data/mooncake/conversation_trace.jsonl"
-    plan = json.loads(run("plan", path, "--ttft-p99", "8s", "--no-trust", "--json").stdout)
+    plan = json.loads(run("plan", path, "--ttft-p99", "8s", "--gpus", 8, *QUICK, "--json").stdout)
     assert plan["best"]["ttft_p99_s"] <= 8 and plan["best"]["usd_per_mtok"] <= 0.85 * plan["baseline"]["usd_per_mtok"]
     for fleet in (plan["best"], plan["baseline"], plan["frontier"][0]):
         again = json.loads(run("simulate", path, *fleet["simulate_args"], "--no-tipping", "--json").stdout)
@@ -171,7 +172,7 @@ def test_gpus_are_searched_when_allowed():
 
 
 def test_the_sensitivity_checks(agents):
-    plan = planned(agents, ttft_p99="3s", trust=True, policy="lru", vary="nodes,pool,router")
+    plan = planned(agents, ttft_p99="3s", trust=True, confidence=0.5, vary="nodes,pool,router")
     stress, drawn = {row["case"]: row for row in plan["stress"]}, plan.resampled
     for factor in (2, 10):
         grown, rival = (stress[f"{factor} times the traffic: {name}"] for name in ("plan", "HBM only, KV router"))
@@ -247,6 +248,13 @@ def test_nodes_that_only_prefill_are_kept(tmp_path):
         ({"policy": "lru,arx", "vary": "nodes"}, "Did you mean 'arc'"),
         ({"router": "stiky"}, "Did you mean 'sticky'"),
         ({"ttft_p99": "soon"}, "not a duration"),
+        ({"ttft_p99": "1s,2s"}, "two targets for all requests"),
+        ({"ttft_p99": "chat=1s"}, "unknown class 'chat'"),
+        ({"tpot_p99": "50ms"}, "needs replies of over one token"),
+        ({"confidence": "100%"}, "at most 99%"),
+        ({"vary": "kv-dtype"}, "only with --allow-fp8-kv"),
+        ({"prefill_nodes": "some"}, "not a number of nodes"),
+        ({"threads": 2, "scheduler": "anywhere"}, "for local runs"),
         ({"gpu": "all", "gpu_price": 2}, "several GPUs"),
         ({"gpus": 1, "vary": "nodes"}, "do not fit"),
         ({"budget": "tape=1%"}, "unknown tier in a budget"),
@@ -271,8 +279,7 @@ def test_the_keyword_system_is_ignored_as_in_the_first_release_but_says_so():
 def test_a_baseline_that_serves_nothing_is_reported_without_a_price(run, tmp_path):
     mrc.convert(unshared([0, 60], 100_000), output=tmp_path / "long.parquet")
     (tmp_path / "ours.toml").write_text("nodes = 1\ngpu = 'a100'")
-    flags = ["--current", tmp_path / "ours.toml", "--gpu", "b200", "--timeout", "10s", "--vary", "nodes", "--no-trust"]
-    flags += ["--confidence", "0"]
+    flags = ["--current", tmp_path / "ours.toml", "--gpu", "b200", "--timeout", "10s", "--vary", "nodes", *QUICK]
     assert "Run 1 node of 8 x b200" in run("plan", tmp_path / "long.parquet", *flags).stdout
     plan = json.loads(run("plan", tmp_path / "long.parquet", *flags, "--json").stdout)
     assert plan["baseline"]["usd_per_mtok"] is None and "baseline-misses-target" in plan["warning_codes"]
