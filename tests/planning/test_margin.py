@@ -10,11 +10,11 @@ from mrc.planning.margin import sample_count
 from mrc.report.plan_answers import answers
 from tests.traffic import conversations, poisson_s, simulated, unshared
 
-FLEET = {"model": "llama-3.1-8b", "gpus": 1, "router": "least-loaded"}
+FLEET = {"model": "llama-3.1-8b", "gpus": 1, "router": "kv-aware"}
 TARGET_S = 2.0
 
 
-def traffic(seed, rate=5.0):
+def traffic(seed, rate=8.0):
     """Its load differs from seed to seed."""
     times_s = poisson_s(rate, round(100 * rate), seed)
     lengths = np.random.default_rng(seed).integers(2000, 20_000, len(times_s))
@@ -77,7 +77,7 @@ def test_slower_gpus_are_replayed_and_given_the_nodes_that_they_need():
 @pytest.fixture(scope="module")
 def agents():
     """Long contexts that return too seldom for HBM to hold them."""
-    return conversations(60, 6, 60.0, gap_s=1.0, turn_tokens=8192)
+    return conversations(91, 5, 91.0, gap_s=1.0, turn_tokens=10_240)
 
 
 def compared(agents, tmp_path=None, current=None, **options):

@@ -58,7 +58,7 @@ def test_the_search_over_layouts_finds_the_cheapest_of_all(every_layout, ttft_s,
 
 @pytest.mark.parametrize("model", ["qwen3-32b", "qwen3-30b-a3b", "gemma-3-27b"])
 def test_the_quick_search_equals_the_exhaustive_one_and_its_arguments_reproduce_it(model, run, tmp_path):
-    mrc.convert(chats(30, 2.0), output=(path := tmp_path / "trace.parquet"))
+    mrc.convert(chats(40), output=(path := tmp_path / "trace.parquet"))
     options = {"model": model, "ttft_p99": "3s", "tier": {"dram": "0,256GiB,1TiB", "nvme": 0, "pool": "0,1TiB"}}
     quick, whole = (mrc.plan(path, exhaustive=flag, **options, **QUICK) for flag in (False, True))
     assert quick.best["usd_per_mtok"] == pytest.approx(whole.best["usd_per_mtok"], rel=0.001)
