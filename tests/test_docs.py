@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from contextlib import nullcontext
+from itertools import pairwise
 
 import polars as pl
 import pytest
@@ -69,9 +70,9 @@ def among_inputs(inputs, tmp_path, monkeypatch):
         monkeypatch.setattr("mrc.generators.fitting.calibrate._ROUNDS", 1)
 
 
-def run_example(run, words):
+def run_example(run, words, is_shown):
     """Unless all is compiled, with less work where no page shows the output. Each command's own tests go further."""
-    if COMPILES_ALL:
+    if COMPILES_ALL or (is_shown and words[0] == "plan"):
         return run(*words).stdout
     match words:
         case ["plan", _, *flags]:
@@ -88,10 +89,10 @@ def run_example(run, words):
     "page", [page for page in PAGES if any(map(commands_in, blocks(page, "sh")))], ids=lambda page: page.stem
 )
 def test_commands_run_and_print_what_is_shown(page, run, among_inputs):
-    printed = ""
-    for language, text in FENCED.findall(PAGES[page]):
+    printed, found = "", FENCED.findall(PAGES[page])
+    for (language, text), (next_language, _) in pairwise([*found, ("", "")]):
         if language == "sh":
-            printed = "".join(run_example(run, words) for words in commands_in(text))
+            printed = "".join(run_example(run, words, next_language == "text") for words in commands_in(text))
         elif language == "text":
             assert " ".join(text.split()) in " ".join(printed.split())
 

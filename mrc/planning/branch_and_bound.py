@@ -36,6 +36,7 @@ _FLAT_MARGIN, _FAR_FEWER = 1.15, 1.4
 _LATE_SHARE = 0.8
 #: Boxes that cost no more than this share over the cheapest are replayed together, up to so many.
 _ROUND_SHARE, _ROUND_BOXES = 0.02, 64
+_ROUTER_TIE_SHARE = 0.002
 #: An ideal is replayed only in place of at least so many designs.
 _LEAST_DESIGNS = 3
 #: A search stops after replaying so many requests, which takes some minutes, but within these numbers of replays.
@@ -128,6 +129,15 @@ class _BranchAndBound:
     def _is_cheaper(self, usd: float) -> bool:
         """Ties go to the fleet that was found first, which has the usual settings."""
         return self._best is None or usd < self._best.usd(*self._factors) * (1 - 1e-9)
+
+    def _is_better(self, plan: Plan) -> bool:
+        """For a margin, the same hardware keeps the usual router, though another may finish a moment sooner."""
+        usd, best = plan.usd(*self._factors), self._best or plan
+        is_alike = plan is not best and plan.candidate._replace(router=best.candidate.router) == best.candidate
+        if is_alike and len(self._tests) > 1 and math.isclose(usd, best.usd(*self._factors), rel_tol=_ROUTER_TIE_SHARE):
+            routers = [design.router for design in self._search.designs(self._space, plan.candidate.serving)]
+            return routers.index(plan.candidate.router) < routers.index(best.candidate.router)
+        return self._is_cheaper(usd)
 
     def _usd_per_s(self, candidate: Candidate) -> float:
         return self._search.prices.least_usd_per_s(candidate, self._factors)
@@ -264,7 +274,7 @@ class _BranchAndBound:
         if isinstance(logged, Evaluation):
             plan, tests = self._search.note(richest, logged), ((services[one], limits) for one, limits in self._tests)
             holds = all(isinstance(found, Evaluation) and found.meets(limits) for found, limits in tests)
-            self._best = plan if holds and self._is_cheaper(plan.usd(*self._factors)) else self._best
+            self._best = plan if holds and self._is_better(plan) else self._best
         if logged and logged.duration_s:
             least_s = self._least_durations_s[richest.serving]
             box = replace(box, duration_s=max(box.duration_s, least_s + _LATE_SHARE * (logged.duration_s - least_s)))

@@ -131,6 +131,11 @@ def evaluate(run: SimulationRun, bounds: Bounds) -> Evaluation:
     return Evaluation(**service, figures=figures, bill=bill, broken=broken, warnings=service_warnings(run))
 
 
+def evaluate_alone(run: SimulationRun) -> Evaluation:
+    """Of a replay outside the search, whose trace has no bounds yet."""
+    return evaluate(run, Bounds(run.layout.runner, run.layout.system))
+
+
 def lacks_room(layout: Layout, bounds: Bounds) -> bool:
     """Where weights are offloaded, the room for KV is only assumed."""
     sides = (side for side in (layout.decode, layout.prefill) if side and not side.spill)

@@ -22,6 +22,7 @@ from mrc.planning.replays import Replays
 from mrc.planning.result import Comparison, Limit, PlannedFleet, PlanResult
 from mrc.planning.search import Search
 from mrc.planning.sensitivity import SensitivityChecks
+from mrc.planning.stress import stress
 from mrc.planning.targets import TPOT, TTFT, Percentile
 from mrc.planning.trials import Replayer
 from mrc.progress import task
@@ -76,7 +77,7 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
         expected_error=expected_error(layout),
         if_slower=list(slower),
         next_tib=checks.next_tib() if is_checked else [],
-        stress=checks.growth(rival) + checks.faults(chosen) if is_checked else [],
+        stress=list(stress(search, chosen, rival, limits)) if is_checked else [],
         prices=checks.prices() if is_checked else [],
         resampled=checks.resampled(sample_count(options.confidence)) if is_checked else None,
         opportunity=checks.opportunity() if is_checked else None,

@@ -143,6 +143,7 @@ class StressCase(TypedDict):
     nodes: int
     ttft_p99_s: float | None
     meets_target: bool
+    prefill_nodes: NotRequired[int | None]
     tpot_p99_s: NotRequired[float | None]
     hit_ratio: NotRequired[float | None]
     usd_per_mtok: NotRequired[float | None]

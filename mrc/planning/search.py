@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
-from mrc.catalog.system import TierConfig
+from mrc.catalog.system import System, TierConfig
 from mrc.errors import MrcError
 from mrc.fleet.layout import Layout
+from mrc.fleet.setup import Simulator
+from mrc.fleet.simulation import SimulationRun
 from mrc.options.serving import MOST_NODES, FleetOptions
 from mrc.planning.bounds import Bounds
 from mrc.planning.boxes import COUNTS
@@ -61,6 +63,11 @@ class Search:
 
     def tiers(self, candidate: Candidate) -> tuple[TierConfig, ...]:
         return self.replayer.with_tiers(candidate.tier_flags()).tiers
+
+    def run(self, system: System, simulator: Simulator) -> SimulationRun:
+        """Of a fleet or a trace outside the search."""
+        self.replays.on_replay()
+        return simulator.run(system)
 
     def under(self, candidate: Candidate, conditions: Sequence[Conditions]) -> list[Evaluation]:
         return self._evaluate([trial_of(candidate, one) for one in conditions])

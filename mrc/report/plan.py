@@ -25,7 +25,7 @@ def describe(result: PlanResult) -> Page:
     reproduce, node = Note("To see this fleet in detail", commands=[command]), describe_node(result.assumptions)
     bills = [price_table(fleet["prices"], fleet["tokens"], fleet["usd_per_month"])]
     bills += bill_tables(result["by_tenant"], result["by_class"])
-    checks = (table(result) for table in (_frontier, _next_tib, _stress, _prices, _other_gpus))
+    checks = (table(result) for table in (_stress, _frontier, _next_tib, _prices, _other_gpus))
     return Page(
         title="Capacity plan",
         subject=describe_subject(result.trace, result.rules),
@@ -96,7 +96,9 @@ def _next_tib(result: PlanResult) -> PageTable:
 
 
 def _stress(result: PlanResult) -> PageTable:
-    return PageTable.of("The cheapest fleet under growth and faults", result["stress"], ["case", "nodes", *_FIGURES])
+    return PageTable.of(
+        "Under growth and faults", result["stress"], ["case", "nodes", ("Prefill", "prefill_nodes"), *_FIGURES]
+    )
 
 
 def _prices(result: PlanResult) -> PageTable:

@@ -116,7 +116,7 @@ def _compared(result: PlanResult, comparison: Comparison) -> str:
     if abs(saved_usd) >= _LEAST_USD:
         amount = f"{usd(abs(saved_usd))} a month ({percent(abs(share))})"
         change = f"saves {amount} against" if saved_usd > 0 else f"costs {amount} more than"
-    text, samples = f"It {change} {name}: {fleet_of(other)}.", result["margin"]["samples"]
+    text, samples = f"The plan {change} {name}: {fleet_of(other)}.", result["margin"]["samples"]
     if samples and (meeting := comparison["other_meeting_target"]) is not None:
         text += f" That meets the target on {meeting} of the {samples} resamplings."
     if against == "hbm_kv_router" and (plain_share := result["saving"]["share_over_hbm_kv_router"]) > max(share, 0):

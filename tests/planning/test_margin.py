@@ -70,7 +70,8 @@ def test_slower_gpus_are_replayed_and_given_the_nodes_that_they_need():
     assert plan.best["ttft_p99_s"] < median["ttft_p99_s"] < p90["ttft_p99_s"] and not p90["meets_target"]
     assert p90["slower_share"] == pytest.approx(plan.expected_error["nearest"]["tpot_p90_error"])
     assert p90["needed_gpus"] > plan.best["total_gpus"]
-    tight, loose = (planned(traffic(0), confidence=0, nodes=9, ttft_p99=target_s) for target_s in (0.9, 9))
+    nodes, p99_s = plan.best["nodes"], plan.best["ttft_p99_s"]
+    tight, loose = (planned(traffic(0), confidence=0, nodes=nodes, ttft_p99=p99_s * factor) for factor in (1.05, 3))
     assert "within-model-error" in set(tight["warning_codes"]) - set(loose["warning_codes"])
 
 

@@ -172,7 +172,7 @@ def test_gpus_are_searched_when_allowed():
 
 
 def test_the_sensitivity_checks(agents):
-    plan = planned(agents, ttft_p99="3s", trust=True, confidence=0.5, vary="nodes,pool,router")
+    plan = planned(agents, ttft_p99="3s", trust=True, vary="nodes,pool,router")
     stress, drawn = {row["case"]: row for row in plan["stress"]}, plan.resampled
     for factor in (2, 10):
         grown, rival = (stress[f"{factor} times the traffic: {name}"] for name in ("plan", "HBM only, KV router"))
