@@ -78,12 +78,13 @@ def knee(frontier: list[Plan]) -> Plan:
 def nearest(search: Search, space: Space, limits: Latencies) -> Plan:
     """For limits that no fleet keeps: the cheapest within 2% of the best latency, among those that break least."""
 
-    def reach(serving: Serving) -> tuple[bool, float]:
+    def reach(serving: Serving) -> tuple[float, ...]:
+        """Of those that are within reach, a plain one that is quick when idle."""
         bare = search.bare(space, serving)
         floors_s = search.bounds_of(bare).idle_on(bare).floors_s
-        return search.lacks_room(space, serving), max(
-            [1, *(floors_s[key] / limit_s for key, limit_s in limits.items())]
-        )
+        lateness = max((floors_s[key] / limit_s for key, limit_s in limits.items()), default=0)
+        is_plain = not serving.is_disaggregated and bare.params.attention_ranks == 1
+        return search.lacks_room(space, serving), max(1, lateness), not is_plain, lateness
 
     plans: list[Plan] = []
     serving = min(space.servings, key=reach)
