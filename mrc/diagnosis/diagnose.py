@@ -19,7 +19,7 @@ from mrc.warnings import ResultWarning
 
 def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
     setup = FleetSetup(options)
-    check_budgets(setup.system, timed=True)
+    check_budgets(setup.system, setup.catalog.tiers, timed=True)
     log = Log(options.trace, setup.read, show_text=options.show_text)
     simulator, is_assumed = setup.prepare(log.trace), not (options.system or options.tier)
     system, assumed = assume_system(simulator) if is_assumed else (setup.system, [])

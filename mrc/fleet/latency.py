@@ -72,8 +72,8 @@ def describe_classes(run: SimulationRun) -> list[ClassRow]:
     return rows
 
 
-def check_budgets(system: System, *, timed: bool, other_tiers: Iterable[str] = ()) -> None:
-    """Refuse a budget that could never be measured."""
+def check_budgets(system: System, other_tiers: Iterable[str], *, timed: bool) -> None:
+    """Refuse a budget that could never be measured. One on `other_tiers`, which the system lacks, is simply kept."""
     sources = dict.fromkeys([*(tier.name for tier in system.tiers), *other_tiers, RECOMPUTE])
     for budget in system.budgets:
         for name in budget.shares:

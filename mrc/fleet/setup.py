@@ -66,7 +66,7 @@ class Simulator:
             raise MrcError(
                 "nodes by hour finish their requests before they go, which takes times. Leave out --untimed."
             )
-        check_budgets(system, timed=timed)
+        check_budgets(system, self.setup.catalog.tiers, timed=timed)
         return timed
 
     def lay_out(self, system: System, runner: Runner | None = None) -> Layout:

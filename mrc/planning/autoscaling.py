@@ -26,6 +26,8 @@ _STEP_SHARE = 0.1
 _MOST_GROWTH = 1.5
 #: Figures within this factor are alike: an hour's p99 moves as much when its requests are routed another way.
 _SLACK = 1.1
+#: Five weeks.
+_MOST_HOURS = 840
 
 
 class HourRow(HourFigures):
@@ -101,11 +103,11 @@ def autoscale(
 ) -> Autoscaling | None:
     """`headroom` is the nodes of the fixed fleet, its spares included, over the fewest that meet the targets.
 
-    None where there are no hours to follow: under two of them, with clients, or with the logged nodes.
+    None for under two hours or over `_MOST_HOURS`, with clients, or with the logged nodes.
     """
     time_us, first = simulator.workload.time_us, simulator.workload.first_scored
-    is_short = time_us is None or time_us[-1] - time_us[first] < 2 * HOUR_S * 1e6
-    if is_short or system.scheduler.clients or parse_router(system.router).name == "recorded":
+    has_hours = time_us is not None and time_us[first] + 2 * HOUR_S * 1e6 <= time_us[-1] <= _MOST_HOURS * HOUR_S * 1e6
+    if not has_hours or system.scheduler.clients or parse_router(system.router).name == "recorded":
         return None
     search = _Search(simulator, system, (ttft_p99_s, tpot_p99_s), on_replay)
     return search.describe(search.run(spare, headroom))

@@ -18,6 +18,8 @@ from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.step_time import StepTime, attention_pairs
 from mrc.replay.runner import Runner
 from mrc.replay.scoring import scored_duration_s
+from mrc.trace.entries import Entries
+from mrc.trace.transform import common_tokens
 
 #: Timing reorders a few hits and writes, and a few requests may time out.
 _SLACK = 0.9
@@ -96,8 +98,12 @@ class Bounds:
 
     def _alone(self, prefill: StepTime, decode: StepTime, waits: Waits) -> Idle:
         workload, options, scored = self.workload, self._options, self.workload.scored_steps
-        tokens, alone_s = self.cold_tokens.astype(float), np.zeros(len(workload.steps))
-        ttfts_s = prefill.rank_s(0, 1, tokens, attention_pairs(self.ceiling, tokens), 0, 0, tokens)
+        warm_tokens, alone_s = (
+            self.ceiling if waits.is_open.all() else self._in_any_order,
+            np.zeros(len(workload.steps)),
+        )
+        tokens = (self.input_tokens - warm_tokens).astype(float)
+        ttfts_s = prefill.rank_s(0, 1, tokens, attention_pairs(warm_tokens, tokens), 0, 0, tokens)
         ttfts_s = ttfts_s + prefill.request_s(self.input_tokens)
         tpots_s = decode.decode_s(self.input_tokens, 1) / options.tokens_per_iteration
         # A request that times out may end at any time.
@@ -115,6 +121,12 @@ class Bounds:
             duration_s = float(ends_s[scored].max() - starts_s[0]) if len(starts_s) else 0.0
         start_s = float((ends_s - alone_s)[self.rows].min(initial=math.inf))
         return Idle(ttfts_s, tpots_s, self.percentiles_s(ttfts_s, tpots_s), start_s, duration_s)
+
+    @cached_property
+    def _in_any_order(self) -> Array:
+        """The ceiling in a closed loop, where another conversation may compute first what it was logged to reuse."""
+        shared = common_tokens(Entries.of(self.workload.trace), self.workload.lineage.conversations, 2)
+        return np.asarray(np.maximum(self.ceiling, np.minimum(shared[self.rows], self.input_tokens - 1)))
 
     def idle_on(self, layout: Layout) -> Idle:
         return self.idle(layout.params, self.waits(layout))

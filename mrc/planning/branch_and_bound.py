@@ -28,8 +28,11 @@ from mrc.planning.space import Candidate, Space
 from mrc.planning.targets import Latencies, Service, out_of_reach
 from mrc.planning.trials import AS_LOGGED, Conditions, Ideal
 
-#: Tails are noisy, and more so between fleets of unlike size, whose routers place every request differently.
-_MARGIN, _MARGIN_ACROSS_COUNTS = 1.5, 3.0
+#: Tails are noisy, and more so over few requests: the margin is the first of these and the second over their root.
+_BASE_MARGIN, _NOISE = 1.3, 22
+_MARGINS = 1.5, 3.0
+#: Routers place every request differently in fleets of unlike size.
+_ACROSS_COUNTS = 2
 #: The margin once this factor of more nodes has not helped.
 _FLAT_MARGIN, _FAR_FEWER = 1.15, 1.4
 #: Batches make the last reply end later than on an idle node. A fleet loses at least this share of what a richer does.
@@ -88,7 +91,9 @@ class _BranchAndBound:
         self._replays, self._exhaustive = search.replays, exhaustive
         self._queue: list[tuple[float, int, Box]] = []
         self._order, self._leads = count(), list[Serving]()
-        self._previews = cache(self._preview)
+        self._previews, hour = cache(self._preview), search.bounds.busiest_hour
+        requests = len(search.bounds.rows) if hour is None else hour.sum()
+        self._clear_miss = float(np.clip(_BASE_MARGIN + _NOISE / math.sqrt(requests), *_MARGINS))
         self._least_durations_s: dict[Serving, float] = {}
         #: The counts at which each ideal came near the limits.
         self._near: dict[object, list[tuple[int, int]]] = defaultdict(list)
@@ -224,7 +229,7 @@ class _BranchAndBound:
         for place, (conditions, limits) in enumerate(self._tests):
             preview = None if self._exhaustive else self._previews(richest.serving, place)
             if preview:
-                job = Job(trial_of(richest, preview, box.ideal), limits, max(margin, _MARGIN))
+                job = Job(trial_of(richest, preview, box.ideal), limits, max(margin, self._clear_miss))
                 jobs.append((job, needs_all or place == 0))
             is_timing = box.ideal == "any-router" and conditions == AS_LOGGED
             job = Job(trial_of(richest, conditions, box.ideal), limits, margin)
@@ -247,7 +252,9 @@ class _BranchAndBound:
         nodes = richest.nodes + richest.prefill_nodes
         misses = self._misses[richest._replace(nodes=0, prefill_nodes=0), box.ideal, job.trial.conditions]
         misses[nodes] = miss_factor
-        before = [factor for fewer, factor in misses.items() if fewer * _FAR_FEWER <= nodes and factor <= _MARGIN]
+        before = [
+            factor for fewer, factor in misses.items() if fewer * _FAR_FEWER <= nodes and factor <= self._clear_miss
+        ]
         if before and (
             miss_factor > _FLAT_MARGIN or any(math.isclose(miss_factor, one, rel_tol=1e-3) for one in before)
         ):
@@ -266,7 +273,7 @@ class _BranchAndBound:
     def _margin(self, box: Box) -> float:
         if box.ideal is None and (box.is_single or self._exhaustive):
             return 1.0
-        return _MARGIN_ACROSS_COUNTS if box.spans_counts and box.ideal != "any-router" else _MARGIN
+        return self._clear_miss * (_ACROSS_COUNTS if box.spans_counts and box.ideal != "any-router" else 1)
 
     def _settle(self, box: Box, services: dict[Conditions, Service | None]) -> None:
         """Its richest fleet has come near the limits wherever it was replayed."""

@@ -39,13 +39,15 @@ def option_warnings(options: PlanOptions, *, is_recorded: bool) -> Iterator[Resu
         yield ResultWarning("no-margin", text)
 
 
-def search_warning(search: Search, gap_share: float | None) -> Iterator[ResultWarning]:
+def search_warning(search: Search, gap_share: float | None, margin: Margin | None) -> Iterator[ResultWarning]:
     if not search.was_cut_short:
         return
     doubt = "a fleet that meets the targets may exist"
     if gap_share is not None:
         doubt = f"a fleet that it did not try could cost up to {gap_share:.1%} less than the cheapest found"
         doubt = doubt if gap_share else "the fleets beside the cheapest may not be the best of their kind"
+    if margin and margin["gap_share"]:
+        doubt += f", and one with the margin up to {margin['gap_share']:.1%} less than the recommended"
     text = (
         f"The search was cut short, after {search.replays.count:,} replays in all, so {doubt}. Plan on the busiest "
         "hour (mrc convert --start, --end), narrow the choice with --nodes, --gpus, --tier or --router, or give "
@@ -56,12 +58,10 @@ def search_warning(search: Search, gap_share: float | None) -> Iterator[ResultWa
 
 def margin_warning(margin: Margin | None, spare: int) -> Iterator[ResultWarning]:
     if margin is None:
-        yield ResultWarning(
-            "no-margin", f"No fleet that was allowed meets the targets with {spare:,} of its nodes lost."
-        )
+        yield ResultWarning("no-margin", f"No fleet was found that meets the targets with {spare:,} of its nodes lost.")
     elif not margin["holds"]:
         text = (
-            f"No fleet that was allowed holds with {margin['confidence']:.0%} confidence: the recommended one meets "
+            f"No fleet was found that holds with {margin['confidence']:.0%} confidence: the recommended one meets "
             f"the targets on {margin['meeting_target']} of {margin['samples']} resamplings. Loosen them, or let "
             "more vary."
         )
@@ -131,6 +131,11 @@ def bottleneck(search: Search, nearest: Plan, limits: Latencies) -> Bottleneck:
     elif nearest.broken:
         kind = "budget"
         message = f"Every fleet tried breaks a limit; the nearest breaks {' and '.join(nearest.broken)}."
+    elif nearest.is_overloaded and (timeout_s := layout.system.scheduler.timeout_s):
+        kind, message = (
+            "load",
+            f"Over 1% of requests pass the timeout of {format_duration(timeout_s)} in every fleet tried.",
+        )
     elif nearest.is_overloaded:
         kind, message = "load", "The nodes allowed cannot keep up with the work. Let their number vary."
     elif nearest.latencies_s[TTFT] <= limits.get(TTFT, np.inf):

@@ -45,6 +45,7 @@ class Recommender:
         self._search, self._space, self._limits, self._promised = search, space, limits, promised
         self._confidence, self._spare = confidence, spare
         self._samples = [Conditions(sample, spare) for sample in range(sample_count(confidence))]
+        self._gap_share: float | None = 0.0
         self._miss_factors: dict[Conditions, float] = {}
 
     def recommend(self, best: Plan) -> Recommendation | None:
@@ -72,7 +73,10 @@ class Recommender:
 
     def _cheapest(self, required: list[Conditions], before: Plan) -> Plan | None:
         also = [(conditions, self._promised) for conditions in required]
-        return find(self._search, self._space, self._limits, also=also, lead=before.candidate.serving).plan
+        plan, untried_usd = find(self._search, self._space, self._limits, also=also, lead=before.candidate.serving)
+        if untried_usd is not None:
+            self._gap_share = max(0.0, 1 - untried_usd / plan.usd()) if plan else None
+        return plan
 
     def _hardest(self, plan: Plan, samples: list[Conditions]) -> Conditions | None:
         """Of the first batch in which it fails any."""
@@ -100,6 +104,7 @@ class Recommender:
             holds=meeting == len(found.services),
             ttft_p99_s=max(service.latencies_s[TTFT] for service in services),
             tpot_p99_s=max(service.latencies_s[TPOT] for service in services) or None,
+            gap_share=self._gap_share,
             usd_per_month=dearer_usd,
             share=ratio(dearer_usd, best.usd_per_month),
         )

@@ -47,7 +47,9 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
     layout, is_met = search.layout(chosen.candidate), best.meets(limits)
     run, margin = SimulationRun(layout, timed=True), planner.recommender.describe(best, found) if found else None
     checks, is_checked = SensitivityChecks(search, best, limits), options.trust and is_met
-    slower = planner.recommender.if_slower(chosen, resizes=options.trust and not planner.is_recorded) if found else ()
+    slower = (
+        planner.recommender.if_slower(chosen, resizes=options.trust and not planner.space.is_recorded) if found else ()
+    )
 
     def row(plan: Plan) -> PlannedFleet:
         arguments = search.arguments(plan.candidate)
@@ -89,8 +91,8 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
             *layout.warnings,
             *chosen.warnings,
             *caveats.slow_tier_warning(search, best),
-            *caveats.option_warnings(options, is_recorded=planner.is_recorded),
-            *caveats.search_warning(search, _gap_share(planner)),
+            *caveats.option_warnings(options, is_recorded=planner.space.is_recorded),
+            *caveats.search_warning(search, _gap_share(planner), margin),
             *(caveats.margin_warning(margin, options.spare) if is_met else []),
             *(caveats.model_error_warning(chosen, planner.promised, expected_error(layout)) if found else []),
             *[caveats.BASELINE_MISSES] * (not planner.baseline.meets(limits)),
@@ -126,6 +128,9 @@ def _comparison(planner: Planner, purchase: dict[str, float]) -> Comparison | No
     if planner.has_sound_current:
         against, other = "baseline", planner.baseline
         meeting = planner.recommender.count_meeting(other) if planner.options.trust else None
+    elif planner.is_knee:
+        # Nobody would buy nodes only to match a p99 that they did not ask for.
+        return None
     elif planner.recommended_without_offload:
         against, other = "hbm_recommended", planner.recommended_without_offload
     elif planner.without_offload:
@@ -162,7 +167,7 @@ def _describe_search(planner: Planner) -> Row:
     return {
         "replays": search.replays.count,
         "sizes": space.sizes,
-        "settings": space.settings,
+        "settings": {"ttl": ("none",), **space.settings} if planner.options.vary is None else space.settings,
         "layouts": len(space.servings),
         "has_current": planner.options.current is not None,
         "exhaustive": search.exhaustive,

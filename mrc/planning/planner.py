@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cached_property
 
-from mrc.fleet.routing import parse_router
 from mrc.options.commands import PlanOptions
 from mrc.planning import frontier
 from mrc.planning.branch_and_bound import find
@@ -25,10 +24,6 @@ class Planner:
         #: The knee, which stands in for a target, joins the limits on the trace itself but is no promise beyond it.
         self.limits = self.promised = limits_of(base, *targets_s)
         self.is_knee, reference = not (options.ttft_p99_s or options.tpot_p99_s), self._reference(space)
-        #: A logged placement holds only for the logged requests and nodes.
-        self.is_recorded = any(
-            parse_router(name).name == "recorded" for name in space.settings.get("router", [base.router])
-        )
         if space.nodes is None and "nodes" not in varied_dimensions(options):
             space = replace(space, nodes=(self._cheapest_or_nearest(reference).candidate.nodes,))
         self.space = space
@@ -36,14 +31,10 @@ class Planner:
         self.limits = {**self.limits, TTFT: knee.p99_s} if knee else self.limits
         found, self.untried_usd = find(search, space, self.limits, known=knee)
         self.best = found or frontier.nearest(search, space, self.limits)
-        self.recommender = self._recommender(space)
-        self.recommended = self.recommender.recommend(self.best) if self.best.meets(self.limits) else None
         self._neighbours(self.best, (1, 2))
-        #: Those that were replayed to the end. One that was tried for another purpose may be the cheapest after all.
-        self.tried = list(search.plans[space].values())
-        self.best = min([self.best, *(plan for plan in self.tried if plan.meets(self.limits))], key=self._dearness)
-        if self.best.meets(self.limits) and not found:
-            self.recommended = self.recommender.recommend(self.best)
+        self.best, self.recommender = self._cheapest_tried(), self._recommender(space)
+        self.recommended = self.recommender.recommend(self.best) if self.best.meets(self.limits) else None
+        self.best, self.tried = self._cheapest_tried(), list(search.plans[space].values())
         if options.current is not None and (base.nodes or base.nodes_by_hour):
             # A count of 0 keeps the system's own, which may go by the hour.
             current = Candidate(reference, reference.servings[0], 0 if base.nodes_by_hour else base.nodes or 0)
@@ -56,11 +47,13 @@ class Planner:
         """The fleet that the plan leads with."""
         return self.recommended.plan if self.recommended else self.best
 
-    def _dearness(self, plan: Plan) -> tuple[bool, float]:
-        return not plan.meets(self.limits), plan.usd() * (1 + 1e-9 * (plan is not self.best))
+    def _cheapest_tried(self) -> Plan:
+        """A fleet that was replayed for another purpose may beat the search's."""
+        meeting = [plan for plan in self.search.plans[self.space].values() if plan.meets(self.limits)]
+        return min([self.best] * self.best.meets(self.limits) + meeting, key=Plan.usd, default=self.best)
 
     def _recommender(self, space: Space) -> Recommender:
-        margins = (0.0, 0) if self.is_recorded else (self.options.confidence, self.options.spare)
+        margins = (0.0, 0) if space.is_recorded else (self.options.confidence, self.options.spare)
         return Recommender(self.search, space, self.limits, self.promised, *margins)
 
     @cached_property
@@ -75,7 +68,8 @@ class Planner:
     @cached_property
     def recommended_without_offload(self) -> Plan | None:
         """The same with the plan's margin, where the plan is compared with that and the checks are not skipped."""
-        if not (self.options.trust and self.recommended and self.without_offload) or self.has_sound_current:
+        is_compared = self.options.trust and not (self.is_knee or self.has_sound_current or self.space.is_recorded)
+        if not (is_compared and self.recommended and self.without_offload):
             return None
         recommender = self._recommender(self.without_offload.candidate.space)
         found = recommender.recommend(self.without_offload)
@@ -88,7 +82,7 @@ class Planner:
     def _reference(self, space: Space) -> Space:
         """The current system, or else HBM-only nodes behind a round-robin router."""
         if self.options.current is None:
-            return space.hbm_only(["round-robin"], [_plainest(space)])
+            return space.hbm_only(["round-robin"], _plainest(space))
         own = Serving(is_disaggregated=bool(space.base.prefill_nodes))
         return Space(space.base, None, (space.base.prefill_nodes,), (own,), prices=space.prices)
 
@@ -97,10 +91,8 @@ class Planner:
 
     def _knee(self) -> Plan | None:
         """Among the plainest replicas on each GPU. The search then finds the cheapest fleet that is as quick."""
-        space, knee, plans = self.space, None, []
-        for gpu in dict.fromkeys(serving.gpu for serving in space.servings):
-            on_gpu = replace(space, servings=tuple(serving for serving in space.servings if serving.gpu == gpu))
-            plans += frontier.survey(self.search, space, _plainest(on_gpu))
+        knee, surveys = None, (frontier.survey(self.search, self.space, serving) for serving in _plainest(self.space))
+        plans = [plan for survey in surveys for plan in survey]
         # The survey is coarse, and the knee may lie between its fleets.
         while (sound := frontier.undominated(plans, self.limits)) and knee is not frontier.knee(sound):
             knee = frontier.knee(sound)
@@ -115,6 +107,7 @@ class Planner:
         return self.search.plan_all([fleet._replace(nodes=nodes) for nodes in others])
 
 
-def _plainest(space: Space) -> Serving:
-    """The system's own if that can run."""
-    return min(space.servings, key=lambda one: (one.is_disaggregated, len(one._replace(gpu=None).changes())))
+def _plainest(space: Space) -> list[Serving]:
+    """On each GPU, the system's own if that can run."""
+    ordered = sorted(space.servings, key=lambda one: (one.is_disaggregated, len(one.changes())))
+    return [next(one for one in ordered if one.gpu == gpu) for gpu in dict.fromkeys(one.gpu for one in space.servings)]

@@ -50,7 +50,7 @@ def set_up(options: PlanOptions) -> PlanSetup:
     is_other_gpu = options.current is not None and gpus[0] not in (None, (system.gpu or DEFAULT_GPU).lower())
     if system.kv_tokens and (len(gpus) > 1 or is_other_gpu):
         raise MrcError("kv_tokens holds for the GPU that logged it. Leave it out to plan for other GPUs.")
-    check_budgets(system, timed=True, other_tiers=setup.catalog.tiers)
+    check_budgets(system, setup.catalog.tiers, timed=True)
     return PlanSetup(setup, choose_space(setup, options, rents), bought)
 
 
@@ -79,7 +79,8 @@ def prepare(setup: FleetSetup, trace: Trace, options: PlanOptions) -> Simulator:
     workload = simulator.workload
     assert isinstance(workload, PrefixWorkload)
     if not (scored_duration_s(workload) or system.scheduler.clients):
-        raise MrcError(f"a plan needs to know how fast requests come, and {trace.origin} does not say. Give --rate.")
+        remedy = "Give --rate" if len(workload.steps) - workload.first_scored > 1 else "It has one request to score"
+        raise MrcError(f"a plan needs to know how fast requests come, and {trace.origin} does not say. {remedy}.")
     if not workload.steps.input_tokens[workload.scored_steps].any():
         raise MrcError(f"{trace.origin} has no input tokens to plan for.")
     if options.tpot_p99_s and not (workload.trace.numbers("output_tokens", int)[workload.scored_steps] > 1).any():

@@ -76,6 +76,8 @@ class Margin(TypedDict):
     #: The worst over the resamplings, with the spare nodes lost.
     ttft_p99_s: float
     tpot_p99_s: float | None
+    #: If a search for it was cut short, how much less an untried fleet could cost. None if that search found none.
+    gap_share: float | None
     usd_per_month: float
     share: float | None
 

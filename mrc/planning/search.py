@@ -17,7 +17,7 @@ from mrc.planning.price_list import PriceList
 from mrc.planning.replays import Job, Replays
 from mrc.planning.serving import Serving
 from mrc.planning.space import Candidate, Space
-from mrc.planning.trials import AS_LOGGED, Conditions, Ideal, Trial
+from mrc.planning.trials import AS_LOGGED, BEST_ROUTER, Conditions, Ideal, Trial
 
 
 class Search:
@@ -41,8 +41,12 @@ class Search:
         return self.replayer.traffic(layout.system).bounds
 
     def bare(self, space: Space, serving: Serving) -> Layout:
-        """One node of each role, with the least storage."""
-        return self.layout(self.designs(space, serving)[0])
+        """The fewest nodes that can be laid out, with the least storage."""
+        return self.layout(self.designs(space, serving)[0]._replace(nodes=self._logged_nodes(space) or 1))
+
+    def _logged_nodes(self, space: Space) -> int:
+        """Those that the recorded router needs, if the space has it."""
+        return len(self.bounds.workload.trace.labels("node")[1]) * space.is_recorded
 
     def fits(self, space: Space, serving: Serving) -> bool:
         try:
@@ -98,9 +102,11 @@ class Search:
                 counts[name] = range(least, min(most, MOST_NODES // params.attention_ranks) + 1)
             else:
                 counts[name] = tuple(nodes for nodes in given if nodes > lost_nodes)
+        if logged := self._logged_nodes(space):
+            counts["nodes"] = tuple(nodes for nodes in space.nodes or () if nodes >= logged) or (logged,)
         return counts
 
 
 def trial_of(candidate: Candidate, conditions: Conditions = AS_LOGGED, ideal: Ideal | None = None) -> Trial:
-    changes = {name: value for name, value in candidate.changes().items() if (name, ideal) != ("router", "any-router")}
+    changes = candidate.changes() | ({"router": BEST_ROUTER} if ideal == "any-router" else {})
     return Trial(tuple(changes.items()), conditions, ideal)

@@ -56,6 +56,11 @@ class Space:
     def engine(self) -> str:
         return self.base.engine or DEFAULT_ENGINE
 
+    @property
+    def is_recorded(self) -> bool:
+        """A logged placement holds only for the logged requests and nodes."""
+        return any(parse_router(name).name == "recorded" for name in self.settings.get("router", [self.base.router]))
+
     def sizes_for(self, serving: Serving, name: str) -> tuple[str, ...]:
         gpus = serving.gpus or self.base.gpus or DEFAULT_GPU_COUNT
         return tuple(_scaled(size, gpus / self.sized_for_gpus.get(name, gpus)) for size in self.sizes[name])
@@ -200,7 +205,10 @@ def choose_space(setup: FleetSetup, options: PlanOptions, prices: dict[str, floa
             parse_duration_s(ttl, "--ttl")
     shipped = {"router": offered.ROUTERS, "write": WRITES, "policy": offered.POLICIES}
     grids = {name: values for name, values in (PARTS | shipped).items() if name in varied} | listed
-    sizes = {name: grids[name] for name in catalog.tiers if name in grids}
+    # Nothing can stand behind a backing store.
+    names, last = list(catalog.tiers), base.tiers[-1]
+    behind = names[names.index(last.name) + 1 :] if last.backing and last.name in names else []
+    sizes = {name: grids[name] for name in names if name in grids and (name in listed or name not in behind)}
     of_nodes = (name for name in sizes if catalog.tier(name).scope == "node")
     kept_nodes = None if "nodes" in varied or base.nodes is None else (base.nodes,)
     kept_prefill_nodes = None if "prefill_nodes" in varied else (base.prefill_nodes,)

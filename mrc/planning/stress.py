@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,6 +45,9 @@ def stress(search: Search, plan: Plan, rival: Plan | None, limits: Latencies) ->
         return
     for factor in (factor for factor in _GROWTHS if len(workload.steps) * factor <= _MOST_GROWN_REQUESTS):
         trace = transform.scale(workload.trace, workload.lineage.conversations, factor, search.setup.rules.seed)
+        # Named conversations would be other clients than the trace's own.
+        if not workload.trace.has("conversation"):
+            trace = replace(trace, table=trace.table.drop_columns("conversation"))
         for name, other in fleets.items():
             yield case_row(f"{factor} times the traffic: {name}", _grown(search, other, factor, trace, limits), limits)
     if 1 in (fleet.nodes, fleet.prefill_nodes):

@@ -25,6 +25,8 @@ from mrc.trace.resampling import Resampler
 
 #: An unbounded cache that is free to read: one that all share, under the best router or a given one, or one a node.
 Ideal = Literal["any-router", "shared", "per-node"]
+#: Of all routers, only this one weighs both the prompts to compute and the KV in use.
+BEST_ROUTER = "kv-aware"
 #: Of resampled traces, so many requests are kept in memory, and at least so many traces.
 _KEPT_REQUESTS, _LEAST_KEPT = 1_000_000, 4
 _LAYOUTS_KEPT = 64
@@ -157,8 +159,8 @@ class Replayer:
             run = SimulationRun(layout, timed=True, params=params, watch=watch)
         except _TooLateError as late:
             return late.service
-        if is_peak:
-            # A backlog that lasts for one hour counts only through its latency.
+        # A backlog that lasts an hour, or that another router might avoid, counts only through its latency.
+        if is_peak or (trial.ideal == "any-router" and limits):
             return replace(service_of(run, bounds), is_overloaded=False)
         return service_of(run, bounds) if trial.ideal else evaluate(run, bounds)
 
@@ -173,8 +175,7 @@ class Replayer:
         else:
             behind = replace(behind, sharing_ranks=params.ranks)
         if ideal == "any-router":
-            # Of all routers, only this one weighs both the prompts to compute and the KV in use.
-            router = RouterParams("kv-aware")
+            router = RouterParams(BEST_ROUTER)
             params = replace(params, router=router, decode=params.decode and replace(params.decode, router=router))
         return replace(params, tiers=(top, behind), top_tiers=1, gpu_tiers=1)
 

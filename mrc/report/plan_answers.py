@@ -57,7 +57,8 @@ def _recommendation(result: PlanResult) -> Iterator[str]:
         yield f"The target is {_targets(result)}."
     if fleet["busiest_hour_ttft_p99_s"] is not None:
         yield f"In the busiest hour it has {latency_of(fleet, 'busiest_hour_')}."
-    if all(tier["name"] == "hbm" for tier in fleet["tiers"]):
+    has_tried_tiers = any(size != "0" for sizes in result.search["sizes"].values() for size in sizes)
+    if has_tried_tiers and all(tier["name"] == "hbm" for tier in fleet["tiers"]):
         yield "Buy no cache: no tier behind HBM lets a node go for less than it costs."
     if fleet["conversation_mean_s"] and result.rules["arrivals"] == "closed":
         took = format_duration(fleet["conversation_mean_s"])
@@ -67,7 +68,7 @@ def _recommendation(result: PlanResult) -> Iterator[str]:
 def _margin(result: PlanResult) -> Iterator[str]:
     if not (margin := result.margin):
         if result.meets_target:
-            yield "It has no margin: no fleet that was allowed meets the target with the spare nodes lost."
+            yield "It has no margin: no fleet was found that meets the target with the spare nodes lost."
         return
     samples, lost = (
         margin["samples"],
@@ -96,6 +97,9 @@ def _margin(result: PlanResult) -> Iterator[str]:
 
 def _saving(result: PlanResult) -> Iterator[str]:
     baseline, comparison = result.baseline, result.comparison
+    if result.target["is_knee"] and not comparison:
+        yield "No saving is claimed without a target. Give --ttft-p99 or --tpot-p99 for one."
+        return
     if result.meets_target and result.search["has_current"] and not baseline["meets_target"]:
         reason = "is overloaded" if baseline["overloaded"] else f"has {latency_of(baseline)}"
         reason += f", and breaks {listed(baseline['broken'])}" if baseline["broken"] else ""
@@ -118,9 +122,14 @@ def _compared(result: PlanResult, comparison: Comparison) -> str:
         change = f"saves {amount} against" if saved_usd > 0 else f"costs {amount} more than"
     text, samples = f"The plan {change} {name}: {fleet_of(other)}.", result["margin"]["samples"]
     if samples and (meeting := comparison["other_meeting_target"]) is not None:
-        text += f" That meets the target on {meeting} of the {samples} resamplings."
-    if against == "hbm_kv_router" and (plain_share := result["saving"]["share_over_hbm_kv_router"]) > max(share, 0):
-        text += f" That fleet has no margin, and without one the plan saves {percent(plain_share)}."
+        text += f" With all its nodes, that meets the target on {meeting} of the {samples} resamplings."
+    if against == "hbm_kv_router" and result["margin"]["usd_per_month"] >= _LEAST_USD:
+        plain_share = result["saving"]["share_over_hbm_kv_router"] or 0
+        text += (
+            " That fleet has no margin"
+            + f", and without one the plan saves {percent(plain_share)}" * (plain_share > 0)
+            + "."
+        )
     if comparison["purchase_usd"]:
         text += f" The purchase of {usd(comparison['purchase_usd'])} {_pays_back(comparison['payback_months'])}."
     return text
@@ -141,7 +150,7 @@ def _prices(result: PlanResult) -> list[str]:
 
 
 def _day(result: PlanResult) -> list[str]:
-    return plan_day.sentences(result.autoscaling)
+    return plan_day.sentences(result.autoscaling, "the knee's p99" if result.target["is_knee"] else "the targets")
 
 
 def _accuracy(result: PlanResult) -> Iterator[str]:

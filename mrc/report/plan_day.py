@@ -5,12 +5,12 @@ from mrc.report.page import Column, PageTable, count, counted, percent, spoken, 
 from mrc.units import format_duration
 
 
-def sentences(day: Autoscaling | None) -> list[str]:
+def sentences(day: Autoscaling | None, goal: str = "the targets") -> list[str]:
     if day is None:
         return []
     hours, fixed = day["hours"], day["fixed"]
     missed, fixed_missed = (sum(not hour[key] for hour in hours) for key in ("meets_targets", "fixed_meets_targets"))
-    misses = f" It misses the targets in {missed:,} of {len(hours):,} hours"
+    misses = f" It misses {goal} in {missed:,} of {len(hours):,} hours"
     if not day["changes"]:
         text = "No schedule of nodes by hour was found that beats this fixed fleet."
         return [text + f"{misses}." * bool(missed)]

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from mrc.trace.columns import places_within, with_column
-from mrc.trace.entries import Entries
-from mrc.trace.transform import as_modelled, common_tokens, with_paths
+from mrc.trace.entries import Entries, first_seen_ids
+from mrc.trace.transform import as_modelled, common_tokens, group_codes, with_paths
 from mrc.trace.types import Array, PrefixTrace
 
 #: A copy starts when another conversation did, at most this long before or after its original, and this share of all.
@@ -41,12 +42,17 @@ class Resampler:
         clones = (np.cumsum(copies) - copies)[conversations[rows]] + copy
         moved = clock[rows] + self._shifts(random, np.repeat(self._starts, copies))[clones] * (copy > 0)
         kept = np.flatnonzero(moved <= clock[-1])
-        rows, copy, clones, moved = (
-            values[kept[np.argsort(moved[kept], kind="stable")]] for values in (rows, copy, clones, moved)
-        )
+        order = kept[np.argsort(moved[kept], kind="stable")]
+        rows, copy, moved = rows[order], copy[order], moved[order]
         drawn = replace(self._trace, table=self._trace.table.take(rows))
         paths = Entries.of(drawn).privatised(self._shared_tokens[rows], copy)
-        table = with_column(with_paths(drawn, paths).table, "conversation", clones)
+        table = with_paths(drawn, paths).table
+        if drawn.has("conversation"):
+            # A request that names none stays a client by itself.
+            numbers = first_seen_ids(group_codes(drawn, "conversation"), copy)
+            table = with_column(
+                table, "conversation", pa.array(numbers, mask=table["conversation"].is_null().to_numpy())
+            )
         table = with_column(table, "time_s", moved) if self._has_times else table
         warmup = int(np.searchsorted(moved, clock[warmup_rows])) if warmup_rows else 0
         return replace(drawn, table=table), warmup

@@ -40,7 +40,7 @@ def test_a_shootout_refuses_it_too(tmp_path):
 
 def test_a_resampled_trace_may_lack_a_rare_class():
     plan = mrc.plan(turns(), ttft_p99=5, nodes=1, vary="nodes", budget="batch:p99=5s", class_order="batch")
-    assert plan["resampled"]["meeting_target"] == 8
+    assert plan["resampled"]["meeting_target"] == 19
 
 
 @pytest.mark.parametrize("preset", ["cxl-four-tier", "pcie-swap"])

@@ -403,7 +403,7 @@ def test_a_broken_budget_is_shown_and_exits_1(run, tmp_path):
         ({"policy": "opt"}, "opt is a bound"),
         ({"policy": "vllm", "tier": "hbm=2"}, "holds the largest request"),
         ({"budget": "p98=1s"}, "Did you mean 'p99_s'"),
-        ({"budget": "nvme=1%"}, "unknown tier in a budget"),
+        ({"budget": "nvne=1%"}, "unknown tier in a budget"),
         ({"budget": "p99=1s", "untimed": True}, "cannot be judged"),
         ({"budget": "tpot_p99=1s", "untimed": True}, "cannot be judged"),
         ({"budget": "tpot_p98=1s"}, "Did you mean 'tpot_p99_s'"),

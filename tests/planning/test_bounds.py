@@ -1,6 +1,7 @@
 """The search skips fleets by these bounds, so no replay may beat one."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from mrc.fleet.closed_loop import Waits
@@ -10,7 +11,7 @@ from mrc.ingest import load
 from mrc.options.serving import FleetOptions
 from mrc.planning.bounds import Bounds
 from mrc.planning.evaluation import evaluate
-from tests.traffic import conversations, picker, random_fleet
+from tests.traffic import conversations, picker, random_fleet, requests
 
 
 def replayed(seed):
@@ -62,3 +63,12 @@ def test_earliest_ends_are_those_of_a_plain_loop():
         ends_s.append(max(offset_s[row], ends_s[before] + think_s[row] if before >= 0 else 0) + takes_s[row])
     waits = Waits(awaited, offset_s, offset_s, think_s, awaited < 0)
     assert waits.earliest_ends_s(takes_s) == pytest.approx(ends_s)
+
+
+def test_a_held_turn_may_hit_what_was_logged_after_it():
+    paths = [[(0, 1024)], [(1, 60_000)], [(1, 60_000), (2, 512)]]
+    trace = requests([0, 1, 2], paths, conversation=[0, 0, 1], think_s=pa.array([None, 60.0, None]))
+    simulator = FleetSetup(FleetOptions()).prepare(load(trace))
+    run, bounds = simulator.run(simulator.setup.system), Bounds(simulator.runner, simulator.setup.system)
+    assert run.cached_tokens[1] > 0 == bounds.ceiling[1]
+    assert (bounds.idle_on(run.layout).ttfts_s <= run.times.latency_s).all()

@@ -1,11 +1,14 @@
 import json
 from itertools import pairwise, product
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mrc
 from mrc import MrcError
+from mrc.catalog.systems import presets
+from tests.conftest import ROOT
 from tests.traffic import by_name, conversations, poisson_s, requests, simulated, unshared
 
 BLOCK = {"block_size": 1024}
@@ -283,3 +286,29 @@ def test_a_baseline_that_serves_nothing_is_reported_without_a_price(run, tmp_pat
     assert "Run 1 node of 8 x b200" in run("plan", tmp_path / "long.parquet", *flags).stdout
     plan = json.loads(run("plan", tmp_path / "long.parquet", *flags, "--json").stdout)
     assert plan["baseline"]["usd_per_mtok"] is None and "baseline-misses-target" in plan["warning_codes"]
+
+
+def test_without_a_target_no_saving_is_claimed(agents):
+    plan = planned(agents, vary="nodes,pool")
+    assert plan.target["is_knee"] and plan.comparison is None
+
+
+@pytest.mark.parametrize("vary", ["dram", None])
+def test_a_logged_placement_is_planned_on_its_own_nodes(vary, tmp_path):
+    (tmp_path / "ours.toml").write_text("router = 'recorded'")
+    trace = unshared(np.arange(30.0), 2048, node=["a", "b", "c"] * 10)
+    plan = planned(trace, ttft_p99="5s", current=tmp_path / "ours.toml", vary=vary, confidence=0.5, trust=bool(vary))
+    assert (plan.baseline["nodes"], plan.best["nodes"]) == (3, 3 if vary else 1)
+    assert ("no-margin" in plan["warning_codes"]) == bool(vary)
+
+
+@pytest.mark.parametrize("system", [*presets(), ROOT / "reports/fleet.toml"], ids=lambda name: Path(name).stem)
+def test_every_shipped_system_can_be_the_current_one(system, run, tmp_path):
+    mrc.convert(unshared(np.arange(8.0), 2048, **{"class": ["chat"] * 8}), output=(path := tmp_path / "t.parquet"))
+    best = planned(path, ttft_p99="60s", current=system, nodes=1, model="llama-3.1-8b", warmup=None).best
+    again = json.loads(run("simulate", path, *best["simulate_args"], "--no-tipping", "--json").stdout)
+    assert again["usd_per_mtok"] == best["usd_per_mtok"]
+
+
+def test_logs_that_lie_years_apart_get_no_schedule():
+    assert planned(unshared([0, 1, 1e8, 1e8 + 1], 2048), ttft_p99="5s", vary="nodes").autoscaling is None

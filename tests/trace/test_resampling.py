@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import mrc
@@ -36,3 +37,10 @@ def test_a_copy_shares_what_conversations_share_and_nothing_of_its_own():
     for table, numbers in (own, own["conversation"]), (common, range(300)):
         ((trace, _),) = draws(table, numbers, 1)
         assert ceiling(trace) == pytest.approx(ceiling(table), abs=0.01)
+
+
+def test_requests_that_name_no_conversation_name_none_in_a_draw():
+    table, numbers = unshared(np.arange(200.0), 64), np.arange(200) // 4
+    partly = table.append_column("conversation", pa.array(numbers, mask=numbers % 2 == 0))
+    ((plain, _),), ((mixed, _),) = draws(table, numbers, 1), draws(partly, numbers, 1)
+    assert not plain.has("conversation") and 0.3 < mixed.table["conversation"].null_count / len(mixed) < 0.7
