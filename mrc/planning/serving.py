@@ -9,8 +9,8 @@ from mrc.options.serving import DEFAULT_GPU_COUNT, KV_BITS
 from mrc.pricing.node import Node
 
 _REPLICA_GPUS = (1, 2, 4, 8, 16, 32, 64)
-#: Experts are also dealt out over so many times the GPUs of a server, or of the smallest replica if that is larger.
-_EXPERT_SPREAD, _EXPERT_SPREAD_IN_RACK = 2, 4
+#: Of a replica, outside an NVLink rack and in one. A large model may have twice the fewest that hold it.
+_MOST_GPUS, _MOST_GPUS_IN_RACK = 16, 32
 
 
 class Serving(NamedTuple):
@@ -67,16 +67,14 @@ def _layouts(
     own: Serving, node: Node, base: System, catalog: Catalog, varied: Collection[str], longest_tokens: int
 ) -> list[Serving]:
     found: list[Serving] = []
-    spread = _EXPERT_SPREAD_IN_RACK if node.gpu.peer_gpus > DEFAULT_GPU_COUNT else _EXPERT_SPREAD
-    most_rank_gpus = max(DEFAULT_GPU_COUNT, node.gpu_count)
+    most_gpus = max(_MOST_GPUS_IN_RACK if node.gpu.peer_gpus > DEFAULT_GPU_COUNT else _MOST_GPUS, node.gpu_count)
     for gpus in sorted({*_REPLICA_GPUS, node.gpu_count}) if "gpus" in varied else [node.gpu_count]:
-        # Tensor parallelism spans servers only for a model that needs it.
-        most_rank_gpus = most_rank_gpus if found else max(most_rank_gpus, gpus)
-        if gpus > most_rank_gpus * (spread if node.model.experts else 1):
+        most_gpus = most_gpus if found else max(most_gpus, 2 * gpus)
+        if gpus > most_gpus:
             break
         for ranks, groups in _parallelisms(node, gpus, varied):
             is_own = (gpus, ranks, groups) == (node.gpu_count, node.attention_ranks, node.expert_groups)
-            if is_own or (gpus // ranks <= most_rank_gpus and node.model.heads % (gpus // ranks) == 0):
+            if is_own or node.model.heads % (gpus // ranks) == 0:
                 serving = own._replace(
                     gpus=None if gpus == node.gpu_count else gpus,
                     attention_dp=None if ranks == node.attention_ranks else ranks,
