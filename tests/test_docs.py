@@ -76,7 +76,7 @@ def run_example(run, words, is_shown):
         return run(*words).stdout
     match words:
         case ["plan", _, *flags]:
-            words = ["plan", "logs", *flags, "--no-trust", "--nodes", "1", "--policy", "lru"]
+            words = ["plan", "logs", *flags, "--no-trust", "--nodes", "2", "--confidence", "50%"]
         case ["analyze", "trace.parquet", "--policy", *_]:
             words = [*words, "--debug"]
         case ["synth", "moe", *_]:

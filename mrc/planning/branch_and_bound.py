@@ -33,7 +33,7 @@ _BASE_MARGIN, _NOISE = 1.3, 22
 _MARGINS = 1.5, 3.0
 #: Routers place every request differently in fleets of unlike size.
 _ACROSS_COUNTS = 2
-#: The margin once this factor of more nodes has not helped.
+#: The margin in a search that has grown long, once this factor of more nodes has not helped.
 _FLAT_MARGIN, _FAR_FEWER = 1.15, 1.4
 #: Batches make the last reply end later than on an idle node. A fleet loses at least this share of what a richer does.
 _LATE_SHARE = 0.8
@@ -89,6 +89,7 @@ class _BranchAndBound:
     ) -> None:
         self._search, self._space, self._tests, self._factors, self._best = search, space, tests, factors, best
         self._replays, self._exhaustive = search.replays, exhaustive
+        self._first_replay = search.replays.count
         self._queue: list[tuple[float, int, Box]] = []
         self._order, self._leads = count(), list[Serving]()
         self._previews, hour = cache(self._preview), search.bounds.busiest_hour
@@ -109,11 +110,11 @@ class _BranchAndBound:
         if lead not in servings and any(key.measure == "tpot" for key in self._tests[-1][1]):
             leads += [one for one in servings if one.is_disaggregated and one not in leads][:1]
         most_replays = int(np.clip(_MOST_REQUESTS // len(self._search.bounds.workload.steps), *_REPLAYS))
-        before, others = self._replays.count, [serving for serving in servings if serving not in leads]
+        others = [serving for serving in servings if serving not in leads]
         for group, replays in (leads, _LEAD_REPLAYS), (others, math.inf if self._exhaustive else most_replays):
             for serving in group:
                 self._open(serving)
-            self._explore(before + replays)
+            self._explore(self._first_replay + replays)
         is_cut_short = self._queue and self._is_cheaper(self._queue[0][0])
         return Found(self._best, self._queue[0][0] if is_cut_short else None)
 
@@ -160,7 +161,7 @@ class _BranchAndBound:
             return None
         nearness = max((floors_s[key] / limit_s for key, limit_s in limits.items()), default=0)
         node_s = sum(bounds.least_work_s(side) for side in (bare.params, bare.params.decode) if side)
-        work_usd = node_s * bare.node.gpu_count * bare.node.gpu.usd_per_hour
+        work_usd = node_s * self._usd_per_s(search.designs(self._space, serving)[0])
         return serving.is_disaggregated, bare.params.attention_ranks > 1, work_usd * (1 + nearness)
 
     def _open(self, serving: Serving) -> None:
@@ -252,13 +253,11 @@ class _BranchAndBound:
         nodes = richest.nodes + richest.prefill_nodes
         misses = self._misses[richest._replace(nodes=0, prefill_nodes=0), box.ideal, job.trial.conditions]
         misses[nodes] = miss_factor
-        before = [
-            factor for fewer, factor in misses.items() if fewer * _FAR_FEWER <= nodes and factor <= self._clear_miss
-        ]
-        if before and (
-            miss_factor > _FLAT_MARGIN or any(math.isclose(miss_factor, one, rel_tol=1e-3) for one in before)
-        ):
-            return True
+        is_long = self._replays.count - self._first_replay > _LEAD_REPLAYS
+        for before in (factor for fewer, factor in misses.items() if fewer * _FAR_FEWER <= nodes):
+            is_flat = is_long and miss_factor > _FLAT_MARGIN and before <= miss_factor * _FLAT_MARGIN
+            if is_flat or math.isclose(miss_factor, before, rel_tol=1e-3):
+                return True
         return box.ideal is None and self._serves_alike(box)
 
     def _serves_alike(self, box: Box) -> bool:

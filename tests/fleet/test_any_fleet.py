@@ -41,7 +41,7 @@ def widened(rng, params, policy):
 def fleets(monkeypatch):
     """Those that the loop has been given."""
     seen, serve = [], run.serve_requests
-    monkeypatch.setattr(run, "serve_requests", lambda fleet, part: seen.append(fleet) or serve(fleet, part))
+    monkeypatch.setattr(run, "serve_requests", lambda fleet, part: seen.append(fleet.value) or serve(fleet, part))
     return seen
 
 

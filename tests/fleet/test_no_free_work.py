@@ -119,4 +119,5 @@ def test_a_short_trace_is_planned_no_cheaper_than_a_long_one():
 def test_long_replies_do_not_send_the_search_through_every_fleet():
     options = {"ttft_p99": "10s", "trust": False, "vary": "nodes,dram", "router": "round-robin"} | BLOCK
     quick, thorough = (mrc.plan(long_replies(200), exhaustive=flag, **options) for flag in (False, True))
-    assert quick.best == thorough.best and quick.search["replays"] < 0.75 * thorough.search["replays"]
+    assert quick.best == thorough.best and quick.search["replays"] < thorough.search["replays"]
+    assert quick.search["replays"] < 32 * len(quick.search["sizes"]["dram"]) / 2

@@ -158,7 +158,7 @@ def test_without_a_target_it_takes_the_knee_of_the_frontier():
 
 def test_a_target_out_of_reach_exits_1_with_what_binds_and_the_nearest(run, tmp_path):
     mrc.convert(unshared(np.arange(50) * 20.0, 100_000), output=tmp_path / "long.parquet")
-    done = run("plan", tmp_path / "long.parquet", "--ttft-p99", "1s", "--json", status=1)
+    done = run("plan", tmp_path / "long.parquet", "--ttft-p99", "1s", "--gpus", 8, "--json", status=1)
     plan = json.loads(done.stdout)
     assert plan["binds"]["kind"] == "cold-prompt" and "100,000 new tokens" in done.stderr
     assert (plan["best"]["nodes"], plan["best"]["meets_target"]) == (1, False)
