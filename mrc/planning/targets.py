@@ -22,6 +22,8 @@ TTFT, TPOT = Percentile("ttft"), Percentile("tpot")
 Latencies = Mapping[Percentile, float]
 #: A replay's latencies are differences of late times.
 _CLOCK_ROUNDING_S = 1e-6
+#: Just above the floor, one chance meeting of two long prompts would otherwise look like a vast miss.
+_LEAST_ROOM_SHARE = 0.3
 
 
 def limits_of(system: System, ttft_p99_s: float | None = None, tpot_p99_s: float | None = None) -> Latencies:
@@ -66,4 +68,4 @@ class Service:
 
 def over_floor(value: float, limit: float, floor: float) -> float:
     """Over 1 only if the value is over the limit."""
-    return 1 + (value - limit) / max(limit - floor, _CLOCK_ROUNDING_S)
+    return 1 + (value - limit) / max(limit - floor, _LEAST_ROOM_SHARE * limit, _CLOCK_ROUNDING_S)
