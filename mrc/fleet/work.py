@@ -17,7 +17,7 @@ from mrc.pricing.step_time import GpuWork, attention_pairs
 
 def prefill_weight(layout: Layout) -> float:
     """What a second of a node that prefills counts for."""
-    return (layout.prefill or layout.decode).node.gpu_count / layout.node.gpu_count
+    return layout.front.node.gpu_count / layout.node.gpu_count
 
 
 def paid_nodes(layout: Layout) -> float:
@@ -27,7 +27,7 @@ def paid_nodes(layout: Layout) -> float:
 
 def prefill_node_s(layout: Layout, cached_tokens: Array, input_tokens: Array | None = None) -> float:
     """To compute what follows `cached_tokens` in each scored request, or else in prompts of `input_tokens`."""
-    work = (layout.prefill or layout.decode).work
+    work = layout.front.work
     assert work is not None
     return work.prefill_s(cached_tokens, input_tokens) * prefill_weight(layout)
 

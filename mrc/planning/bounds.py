@@ -10,6 +10,7 @@ from mrc.catalog.system import System
 from mrc.fleet.closed_loop import Waits
 from mrc.fleet.layout import Layout
 from mrc.fleet.loop.params import SELECTIVE, WRITE_THROUGH, FleetParams
+from mrc.fleet.loop.schedule import HOUR_S
 from mrc.fleet.overload import backlog_limit_s
 from mrc.fleet.work import Served
 from mrc.jit.arrays import Array
@@ -23,7 +24,6 @@ from mrc.trace.transform import common_tokens
 
 #: Timing reorders a few hits and writes, and a few requests may time out.
 _SLACK = 0.9
-_HOUR_S = 3600
 #: The largest fleet that is tried could do twice the work of the busiest minute without any cache.
 _PEAK_S, _PEAK_FACTOR, _LEAST_MOST_NODES = 60, 2, 32
 
@@ -53,8 +53,7 @@ class Bounds:
         self.longest_tokens = int((steps.input_tokens + outputs)[self._is_accepted].max(initial=0))
         self.ceiling = runner.reuse().seen_before[rows]
         self.cold_tokens = self.input_tokens - self.ceiling
-        self.blocks = int(steps.stored_blocks.sum())
-        self.busiest_hour = self._busiest(_HOUR_S) if self.duration_s >= 2 * _HOUR_S else None
+        self.busiest_hour = self._busiest(HOUR_S) if self.duration_s >= 2 * HOUR_S else None
         #: The requests that each percentile is taken over: in the whole trace, and in its busiest hour.
         self.groups = {key: self._groups(key) for key in (TTFT, TPOT, *limits_of(system))}
         self._idle: dict[tuple[StepTime, StepTime], Idle] = {}
@@ -87,13 +86,13 @@ class Bounds:
             found[key] = max((float(np.percentile(part, key.percent)) for part in known if len(part)), default=0.0)
         return found
 
-    def waits(self, layout: Layout) -> Waits:
-        self._waits = self._waits or Waits.of(layout.params, self.workload)
+    def _waits_of(self, params: FleetParams) -> Waits:
+        self._waits = self._waits or Waits.of(params, self.workload)
         return self._waits
 
-    def idle(self, params: FleetParams, waits: Waits) -> Idle:
+    def idle(self, params: FleetParams) -> Idle:
         if (key := (params.timing, (params.decode or params).timing)) not in self._idle:
-            self._idle[key] = self._alone(*key, waits)
+            self._idle[key] = self._alone(*key, self._waits_of(params))
         return self._idle[key]
 
     def _alone(self, prefill: StepTime, decode: StepTime, waits: Waits) -> Idle:
@@ -128,12 +127,9 @@ class Bounds:
         shared = common_tokens(Entries.of(self.workload.trace), self.workload.lineage.conversations, 2)
         return np.asarray(np.maximum(self.ceiling, np.minimum(shared[self.rows], self.input_tokens - 1)))
 
-    def idle_on(self, layout: Layout) -> Idle:
-        return self.idle(layout.params, self.waits(layout))
-
     def least_nodes(self, layout: Layout, params: FleetParams) -> int:
         """Of the role that has those `params`. Fewer would be overloaded even with an unbounded cache."""
-        waits = self.waits(layout)
+        waits = self._waits_of(layout.params)
         is_open, logged_s = waits.is_open[self.rows], waits.logged_s[self.rows]
         if not is_open.any():
             return 1
@@ -144,7 +140,7 @@ class Bounds:
         if not is_open.all() and last_s - logged_s[is_open].min() <= limit_s:
             return 1
         work_s = self._node_s(params, self.ceiling, logged_s <= last_s)
-        return max(1, math.ceil(_SLACK * work_s / (last_s - self.idle_on(layout).start_s + limit_s)))
+        return max(1, math.ceil(_SLACK * work_s / (last_s - self.idle(front).start_s + limit_s)))
 
     def most_nodes(self, params: FleetParams) -> int:
         """No bound, but where a search ends."""

@@ -25,12 +25,12 @@ class Box:
     ideal: Ideal | None = None
 
     @classmethod
-    def of(cls, designs: Sequence[Candidate], counts: dict[str, Sequence[int]], duration_s: float) -> "Box":
-        """Of the first design, with every size of its tiers."""
-        space, serving = designs[0].space, designs[0].serving
-        bought = (name for name, size in designs[0].storage if size != NONE)
+    def of(cls, design: Candidate, counts: dict[str, Sequence[int]], duration_s: float) -> "Box":
+        """With every size of its tiers."""
+        space, serving = design.space, design.serving
+        bought = (name for name, size in design.storage if size != NONE)
         sizes = {name: [size for size in space.sizes_for(serving, name) if size != NONE] for name in bought}
-        return cls((designs[0],), {**counts, **sizes}, duration_s)
+        return cls((design,), {**counts, **sizes}, duration_s)
 
     @property
     def counts(self) -> dict[str, Sequence[int]]:

@@ -53,6 +53,13 @@ class Found(NamedTuple):
     #: If the search was cut short, the least that a fleet it did not try can cost.
     untried_usd: float | None = None
 
+    @property
+    def gap_share(self) -> float | None:
+        """How much less than `plan` a fleet that was not tried could cost. None if there is none to compare with."""
+        if self.untried_usd is None:
+            return 0.0
+        return max(0.0, 1 - self.untried_usd / self.plan.usd()) if self.plan else None
+
 
 def find(
     search: Search,
@@ -156,7 +163,7 @@ class _BranchAndBound:
         search, limits = self._search, self._tests[-1][1]
         bare = search.bare(self._space, serving)
         bounds = search.bounds_of(bare)
-        floors_s = bounds.idle_on(bare).floors_s
+        floors_s = bounds.idle(bare.params).floors_s
         if out_of_reach(floors_s, limits) or lacks_room(bare, bounds):
             return None
         nearness = max((floors_s[key] / limit_s for key, limit_s in limits.items()), default=0)
@@ -166,10 +173,9 @@ class _BranchAndBound:
 
     def _open(self, serving: Serving) -> None:
         search, space = self._search, self._space
-        bare = search.bare(space, serving)
         counts = search.counts(space, serving, max(conditions.lost_nodes for conditions, _ in self._tests))
         if all(counts.values()):
-            self._least_durations_s[serving] = duration_s = search.bounds_of(bare).idle_on(bare).duration_s
+            self._least_durations_s[serving] = duration_s = search.idle(space, serving).duration_s
             self._push_all(
                 sorted(search.designs(space, serving), key=self._usd_per_s), counts, duration_s, "any-router"
             )
@@ -183,7 +189,7 @@ class _BranchAndBound:
             self._push(Box(tuple(designs), dict(counts), duration_s, ideal))
         else:
             for design in designs:
-                self._push(Box.of([design], counts, duration_s))
+                self._push(Box.of(design, counts, duration_s))
 
     def _advance(self, box: Box, *, is_probed: bool = False) -> tuple[Box, Job] | None:
         """Settle the box, or else return the replay that it waits for."""
@@ -242,7 +248,7 @@ class _BranchAndBound:
         bare, (conditions, limits) = self._search.bare(self._space, serving), self._tests[test]
         if not (limits and (peak := self._search.replayer.peak(bare.system, conditions.sample))):
             return None
-        floors_s = peak.bounds.idle_on(peak.simulator.lay_out(bare.system)).floors_s
+        floors_s = peak.bounds.idle(peak.simulator.lay_out(bare.system).params).floors_s
         return None if out_of_reach(floors_s, limits) else conditions._replace(is_peak=True)
 
     def _is_ruled_out(self, box: Box, job: Job, miss_factor: float) -> bool:

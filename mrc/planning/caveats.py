@@ -108,7 +108,7 @@ def slow_tier_warning(search: Search, best: Plan) -> Iterator[ResultWarning]:
 def bottleneck(search: Search, nearest: Plan, limits: Latencies) -> Bottleneck:
     layout = search.layout(nearest.candidate)
     bounds = search.bounds_of(layout)
-    idle, beyond = bounds.idle_on(layout), out_of_reach(nearest.floors_s, limits)
+    idle, beyond = bounds.idle(layout.params), out_of_reach(nearest.floors_s, limits)
     remedy = "Neither nodes nor cache can help; faster GPUs, more of them per node, or a looser target can."
     if LONGEST_REQUEST in nearest.broken:
         kind = "room"

@@ -69,7 +69,7 @@ def service_of(run: SimulationRun, bounds: Bounds) -> Service:
     accepted = ~run.is_refused
     return Service(
         latencies_s=bounds.percentiles_s(run.times.latency_s[accepted], tpots_s(run)[accepted]),
-        floors_s=bounds.idle(run.params, bounds.waits(run.layout)).floors_s,
+        floors_s=bounds.idle(run.params).floors_s,
         is_overloaded=run.is_overloaded,
         recompute_factor=max(_recompute_factors(run, bounds), default=0.0),
         duration_s=run.duration_s or 0.0,

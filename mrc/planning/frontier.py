@@ -49,7 +49,7 @@ def _spread(search: Search, space: Space, serving: Serving, counts: dict[str, tu
     usual = {
         tuple(size == NONE for _, size in design.storage): design for design in search.designs(space, serving)[::-1]
     }
-    fleets = [fleet for design in usual.values() for fleet in Box.of([design], dict(counts), 0).fleets()]
+    fleets = [fleet for design in usual.values() for fleet in Box.of(design, dict(counts), 0).fleets()]
     fleets.sort(key=search.prices.least_usd_per_s)
     places = np.linspace(0, len(fleets) - 1, len(fleets) if space.nodes and len(space.nodes) == 1 else _STORAGES)
     chosen = [fleets[place] for place in np.unique(places.round().astype(int))]
@@ -80,8 +80,7 @@ def nearest(search: Search, space: Space, limits: Latencies) -> Plan:
 
     def reach(serving: Serving) -> tuple[float, ...]:
         """Of those that are within reach, a plain one that is quick when idle."""
-        bare = search.bare(space, serving)
-        floors_s = search.bounds_of(bare).idle_on(bare).floors_s
+        bare, floors_s = search.bare(space, serving), search.idle(space, serving).floors_s
         lateness = max((floors_s[key] / limit_s for key, limit_s in limits.items()), default=0)
         is_plain = not serving.is_disaggregated and bare.params.attention_ranks == 1
         return search.lacks_room(space, serving), max(1, lateness), not is_plain, lateness

@@ -73,10 +73,10 @@ class Recommender:
 
     def _cheapest(self, required: list[Conditions], before: Plan) -> Plan | None:
         also = [(conditions, self._promised) for conditions in required]
-        plan, untried_usd = find(self._search, self._space, self._limits, also=also, lead=before.candidate.serving)
-        if untried_usd is not None:
-            self._gap_share = max(0.0, 1 - untried_usd / plan.usd()) if plan else None
-        return plan
+        found = find(self._search, self._space, self._limits, also=also, lead=before.candidate.serving)
+        if found.untried_usd is not None:
+            self._gap_share = found.gap_share
+        return found.plan
 
     def _hardest(self, plan: Plan, samples: list[Conditions]) -> Conditions | None:
         """Of the first batch in which it fails any."""

@@ -13,6 +13,7 @@ from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import PlanOptions
 from mrc.planning import caveats, frontier, savings
 from mrc.planning.autoscaling import Autoscaling, autoscale
+from mrc.planning.branch_and_bound import Found
 from mrc.planning.engines import settings_for
 from mrc.planning.evaluation import Plan
 from mrc.planning.margin import sample_count
@@ -47,6 +48,7 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
     layout, is_met = search.layout(chosen.candidate), best.meets(limits)
     run, margin = SimulationRun(layout, timed=True), planner.recommender.describe(best, found) if found else None
     checks, is_checked = SensitivityChecks(search, best, limits), options.trust and is_met
+    error = expected_error(layout)
     slower = (
         planner.recommender.if_slower(chosen, resizes=options.trust and not planner.space.is_recorded) if found else ()
     )
@@ -76,7 +78,7 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
         by_class=split_bill(run, "class", chosen.bill),
         autoscaling=_autoscaling(planner) if found else None,
         settings=settings_for(layout),
-        expected_error=expected_error(layout),
+        expected_error=error,
         if_slower=list(slower),
         next_tib=checks.next_tib() if is_checked else [],
         stress=list(stress(search, chosen, rival, limits)) if is_checked else [],
@@ -94,7 +96,7 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
             *caveats.option_warnings(options, is_recorded=planner.space.is_recorded),
             *caveats.search_warning(search, _gap_share(planner), margin),
             *(caveats.margin_warning(margin, options.spare) if is_met else []),
-            *(caveats.model_error_warning(chosen, planner.promised, expected_error(layout)) if found else []),
+            *(caveats.model_error_warning(chosen, planner.promised, error) if found else []),
             *[caveats.BASELINE_MISSES] * (not planner.baseline.meets(limits)),
         ],
     )
@@ -177,7 +179,4 @@ def _describe_search(planner: Planner) -> Row:
 
 
 def _gap_share(planner: Planner) -> float | None:
-    """How much less than `best` a fleet that was not tried could cost. None if none was found to compare with."""
-    if planner.untried_usd is None:
-        return 0.0
-    return max(0.0, 1 - planner.untried_usd / planner.best.usd()) if planner.best.meets(planner.limits) else None
+    return Found(planner.best if planner.best.meets(planner.limits) else None, planner.untried_usd).gap_share

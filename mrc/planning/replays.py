@@ -39,7 +39,7 @@ class Replays:
         return found
 
     def run(self, jobs: Sequence[Job]) -> list[Service]:
-        """The jobs have the same limits."""
+        """Jobs of one trial share a replay, to the widest of their margins."""
         by_margin = sorted(jobs, key=lambda job: math.inf if job.margin is None else job.margin)
         missing = list({job.trial: job for job in by_margin if not self.known(job)}.values())
         for job, service in zip(missing, self._workers.map(missing), strict=True):

@@ -10,7 +10,7 @@ from mrc.fleet.layout import Layout
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.options.serving import MOST_NODES, FleetOptions
-from mrc.planning.bounds import Bounds
+from mrc.planning.bounds import Bounds, Idle
 from mrc.planning.boxes import COUNTS
 from mrc.planning.evaluation import Evaluation, Plan, lacks_room
 from mrc.planning.price_list import PriceList
@@ -54,6 +54,10 @@ class Search:
         except MrcError:
             return False
         return True
+
+    def idle(self, space: Space, serving: Serving) -> Idle:
+        bare = self.bare(space, serving)
+        return self.bounds_of(bare).idle(bare.params)
 
     def lacks_room(self, space: Space, serving: Serving) -> bool:
         bare = self.bare(space, serving)

@@ -151,7 +151,7 @@ class Replayer:
         params = self._idealised(layout, trial.ideal) if trial.ideal else layout.params
         params, watch = _slowed(params, slowness), None
         if margin is not None and limits:
-            floors_s = bounds.idle(params, bounds.waits(layout)).floors_s
+            floors_s = bounds.idle(params).floors_s
             if out_of_reach(floors_s, limits):
                 return Service(latencies_s=floors_s, floors_s=floors_s)
             watch = partial(_watch, bounds, floors_s, limits, margin)

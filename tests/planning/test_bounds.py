@@ -38,7 +38,7 @@ def test_no_replay_beats_a_bound():
         bounds, run = replayed(seed)
         if not run.is_served.any():
             continue
-        layout, found, idle = run.layout, evaluate(run, bounds), bounds.idle_on(run.layout)
+        layout, found, idle = run.layout, evaluate(run, bounds), bounds.idle(run.layout.params)
         assert idle.duration_s <= run.duration_s * (1 + 1e-9), seed
         assert (idle.ttfts_s <= run.times.latency_s[~run.is_refused] + 1e-9).all(), seed
         assert not (idle.tpots_s > tpots_s(run)[~run.is_refused] + 1e-9).any(), seed
@@ -71,4 +71,4 @@ def test_a_held_turn_may_hit_what_was_logged_after_it():
     simulator = FleetSetup(FleetOptions()).prepare(load(trace))
     run, bounds = simulator.run(simulator.setup.system), Bounds(simulator.runner, simulator.setup.system)
     assert run.cached_tokens[1] > 0 == bounds.ceiling[1]
-    assert (bounds.idle_on(run.layout).ttfts_s <= run.times.latency_s).all()
+    assert (bounds.idle(run.layout.params).ttfts_s <= run.times.latency_s).all()
