@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mrc.api.diagnose import diagnose
     from mrc.api.list_names import list_names
     from mrc.api.plan import plan
+    from mrc.api.record import record
     from mrc.api.shootout import shootout
     from mrc.api.simulate import simulate
     from mrc.api.synth import synth
@@ -33,6 +34,7 @@ __all__ = [
     "diagnose",
     "list_names",
     "plan",
+    "record",
     "shootout",
     "simulate",
     "synth",

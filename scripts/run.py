@@ -56,7 +56,7 @@ def main(arguments):
         sys.exit("mrc needs Python 3.11 or later.")
     if not arguments:
         sys.exit(__doc__)
-    install("" if arguments[0] == "mrc" else "[dev]")
+    install("[record]" if arguments[:2] == ["mrc", "record"] else "" if arguments[0] == "mrc" else "[dev]")
     if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
         # Every process would compile its imports again. The bytecode goes to .venv, so the sources still stay clean.
         os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ENVIRONMENT / "bytecode"))

@@ -14,6 +14,7 @@ from mrc.cli.cost import cost
 from mrc.cli.diagnose import diagnose
 from mrc.cli.list_names import list_names
 from mrc.cli.plan import plan
+from mrc.cli.record import record
 from mrc.cli.shootout import shootout
 from mrc.cli.simulate import simulate
 from mrc.cli.synth import synth
@@ -31,6 +32,7 @@ COMMANDS: list[click.Command] = [
     cost,
     list_names,
     convert,
+    record,
     synth,
 ]
 

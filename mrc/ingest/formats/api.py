@@ -39,6 +39,7 @@ _STATED = _API_NAMES | {"reply": "stated reply", "request_body": "request_body",
 _SYNONYMS = {
     alias: name for field, name in _API_NAMES.items() for alias in {*ALIASES[field]} - {"text", "tokens", "output"}
 }
+MISSING_PREVIOUS = "missing-previous-response", "Requests that continue a response which is not earlier in the log"
 
 
 class RecordReader(Declared):
@@ -104,7 +105,7 @@ class OpenAi(RecordReader):
         call = Call(line, fields, has_failed=_has_failed(record))
         if custom_id is not None and not (has_request and response):
             call.request_id, call.is_end = str(custom_id), not has_request
-        call.reply, call.reply_ids = _reply(response, bodies.get("response"))
+        call.reply, call.reply_ids = reply_in(response, bodies.get("response"))
         if stated := embedded(record.get("stated reply")):
             call.reply = stated if isinstance(stated, str) else read_reply(stated)
         if call.reply_ids is None:
@@ -123,11 +124,7 @@ class OpenAi(RecordReader):
         yield from [call] if len(prompts) == 1 else (Call(line, fields | {"usage": None}, prompt) for prompt in prompts)
 
     def _chat(self, request: Record, response: Record, call: Call, place: str) -> Chat:
-        items = embedded(request["messages"]) if request.get("messages") is not None else request["input"]
-        if request.get("messages") is not None and not isinstance(items, list):
-            raise BadRecordError("messages is not a list, or is cut short")
-        system = request.get("system") or request.get("instructions")
-        tools = request.get("tools") or request.get("functions") or as_object(request.get("toolConfig")).get("tools")
+        items, system, tools = chat_parts(request)
         chat = read_chat([], system, tools)
         messages = tuple(read_messages(items))
         # Other logs have a `conversation` too, beside whole prompts. The API's own ids start in this way.
@@ -136,8 +133,7 @@ class OpenAi(RecordReader):
             messages = self._histories.get(kept_as, ()) + messages
         elif previous := request.get("previous_response_id"):
             if str(previous) not in self._histories:
-                what = "Requests that continue a response which is not earlier in the log"
-                self.report.tally("missing-previous-response", what, place)
+                self.report.tally(*MISSING_PREVIOUS, place)
             messages = self._histories.get(str(previous), ()) + messages
         if not messages:
             raise BadRecordError("the request has no messages")
@@ -157,6 +153,15 @@ class OpenAi(RecordReader):
         if isinstance(call.reply, str):
             call.reply = Message("assistant", call.reply)
         return Chat(chat.messages + messages, chat.tools)
+
+
+def chat_parts(request: Record) -> tuple[Any, Any, Any]:
+    """Its messages, system prompt and tools, in whichever API."""
+    items = embedded(request["messages"]) if request.get("messages") is not None else request["input"]
+    if request.get("messages") is not None and not isinstance(items, list):
+        raise BadRecordError("messages is not a list, or is cut short")
+    tools = request.get("tools") or request.get("functions") or as_object(request.get("toolConfig")).get("tools")
+    return items, request.get("system") or request.get("instructions"), tools
 
 
 def _as_bodies(record: Record) -> Record:
@@ -208,7 +213,7 @@ def _has_failed(record: Record) -> bool:
     return is_refused or is_unserved or bool(record.get("error"))
 
 
-def _reply(response: Record, bare: Any) -> tuple[Message | str | None, Any]:
+def reply_in(response: Record, bare: Any = None) -> tuple[Message | str | None, Any]:
     """The first choice, and its token ids if the server returned them."""
     choices = response.get("choices")
     if isinstance(choices, list) and choices and isinstance(choice := choices[0], dict):

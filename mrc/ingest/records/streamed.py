@@ -1,14 +1,18 @@
 """A response that a proxy logged as its stream of events, put together again."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from mrc.ingest.records.json_values import Record, as_object, objects_in
 
+# Gateways send comments while the model is silent.
+_STREAM_START = re.compile(r"\s*+((id|retry)?:.*+\s++)*+(data|event):")
+
 
 def whole_response(logged: Any) -> Any:
     """Server-sent events, or a list of them, as the response of a call without streaming. Others pass through."""
-    if isinstance(logged, str) and logged.lstrip().startswith(("data:", "event:")):
+    if isinstance(logged, str) and _STREAM_START.match(logged):
         lines = (line.strip() for line in logged.split("\n"))
         events = [as_object(line.removeprefix("data:")) for line in lines if line.startswith("data:")]
     elif isinstance(logged, list) and logged and _is_event(as_object(logged[0])):
@@ -21,7 +25,9 @@ def whole_response(logged: Any) -> Any:
     for event in events:
         if reason := as_object(event.get("delta")).get("stop_reason") or _finish_reason(event):
             head["stop_reason"] = reason
-        if event.get("type") in ("response.completed", "response.incomplete"):
+        if error := event.get("error"):
+            head["error"] = error
+        if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):
             return as_object(event.get("response"))
         body = as_object(event.get("message")) or event
         head = {name: body[name] for name in ("id", "model", "created") if body.get(name)} | head

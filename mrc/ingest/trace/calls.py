@@ -14,7 +14,7 @@ from mrc.ingest.records.call import Call, call_batches
 from mrc.ingest.records.chat import ATTACHMENT_MARK, PLAIN_END, PLAIN_REPLY_START, UNKNOWN_ATTACHMENT, Chat, Message
 from mrc.ingest.records.content import Content
 from mrc.ingest.trace.prompt_stores import TextPrompts, TokenPrompts
-from mrc.ingest.trace.requests import PromptStore, RequestLog, breakpoint_columns
+from mrc.ingest.trace.requests import PromptStore, RequestLog
 from mrc.ingest.trace.tokenizer import Tokenizer
 from mrc.trace.columns import common_length
 from mrc.trace.types import Array
@@ -165,18 +165,9 @@ class CallLog:
                 self._log["has_system"][rows] = [length > 0 for _, length, _ in fresh.values()]
                 systems = [symbols[:length] for symbols, length, _ in fresh.values()]
                 store.insert_in_parts(rows, systems, [symbols[length:] for symbols, length, _ in fresh.values()])
-                self._insert_breakpoints(store, {row: prompts[row][0] for row in fresh})
-
-    def _insert_breakpoints(self, store: PromptStore, prompts: dict[int, _Encoded]) -> None:
-        for number in range(max(len(prompt.breakpoints) for prompt in prompts.values())):
-            marked = {row: prompt for row, prompt in prompts.items() if number < len(prompt.breakpoints)}
-            depths, positions, ttls_s = zip(*(prompt.breakpoints[number] for prompt in marked.values()), strict=True)
-            prefixes = [prompt.symbols[:depth] for prompt, depth in zip(marked.values(), depths, strict=True)]
-            rows, (ends, *others) = np.array(list(marked)), breakpoint_columns(number)
-            self._log[ends][rows] = store.nodes_at(rows, prefixes)
-            for column, values in zip(others, (positions, ttls_s), strict=True):
-                self._log[column][rows] = np.array(values, np.float64)
-            self._log.report.note_origin("breakpoints", "the requests' cache marks")
+                encoded = (prompts[row][0] for row in fresh)
+                marks = [[(each.symbols[:depth], *rest) for depth, *rest in each.breakpoints] for each in encoded]
+                store.mark(rows, marks)
 
     def _insert_replies(self, batch: RecordBatch, calls: list[Call], rows: Array) -> None:
         log = self._log

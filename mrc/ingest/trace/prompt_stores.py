@@ -1,4 +1,4 @@
-"""Prompts given as token ids, as text, or as ids of chunks of unequal length."""
+"""Prompts given as token ids, as text, as hashed pieces of text, or as ids of chunks of unequal length."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mrc.trace.schema import MOST_BREAKPOINTS
 
 # The usual figure for English and code, where a log has no token counts to go by.
 BYTES_PER_TOKEN = 4
+PIECE_LENGTH_BITS = 8
 
 
 class _WithReplies(PromptStore):
@@ -53,23 +54,54 @@ class TextPrompts(_WithReplies):
     """The tree counts bytes. Each logged token count pins down one point of it, and the rest lie in proportion."""
 
     dtype = np.uint8
+    _caveat = "it was found in the text and {}. For exact counts, give --tokenizer."
 
     def paths(self, rows: Array) -> Entries:
-        log, depths = self.log, self.tree.depths
+        log, depths = self.log, self._depths_bytes()
         log.is_estimated = True
         is_counted = log["input_tokens"][rows] > 0
         log["input_tokens"][rows[~is_counted]] = np.nan
-        nodes, counts = (log[name][rows[is_counted]].astype(np.int64) for name in ("prompt_end", "input_tokens"))
+        nodes = log["prompt_end"][rows[is_counted]].astype(np.int64)
+        counts = self._tokens_at_prompt_end(rows[is_counted], depths[nodes])
         pinned = np.full(len(depths), np.inf)
         np.minimum.at(pinned, nodes, counts)
         counted_bytes = int(depths[nodes].sum())
         tokens_per_byte = counts.sum() / counted_bytes if counted_bytes else 1 / BYTES_PER_TOKEN
         basis = "scaled to the logged token counts" if counted_bytes else f"taken at {BYTES_PER_TOKEN} bytes a token"
-        log.report.warn(
-            "sharing-from-text",
-            f"Sharing is estimated: it was found in the text and {basis}. For exact counts, give --tokenizer.",
-        )
+        log.report.warn("sharing-from-text", f"Sharing is estimated: {self._caveat.format(basis)}")
         return self._paths_in_tokens(rows, token_depths(self.tree.parents, depths, pinned, tokens_per_byte))
+
+    def _depths_bytes(self) -> Array:
+        return self.tree.depths
+
+    def _tokens_at_prompt_end(self, rows: Array, depths_bytes: Array) -> Array:
+        return np.asarray(self.log["input_tokens"][rows])
+
+
+class PiecePrompts(TextPrompts):
+    """Text that is known by its pieces. A symbol is a piece's hash, with its bytes in the lowest bits."""
+
+    dtype = np.uint64  # type: ignore[assignment]
+    _caveat = "it was found in hashes of the text, and {}."
+
+    @staticmethod
+    def lengths(symbols: Array) -> Array:
+        return symbols.astype(np.int64) & (1 << PIECE_LENGTH_BITS) - 1
+
+    def paths(self, rows: Array) -> Entries:
+        log = self.log
+        uncounted = rows[~(log["input_tokens"][rows] > 0)]
+        paths = super().paths(rows)
+        rest_bytes = log["prompt_bytes"][uncounted] - self.depths_at("prompt_end", uncounted, self._depths_bytes())
+        log["input_tokens"][uncounted] += np.ceil(rest_bytes / BYTES_PER_TOKEN)
+        return paths
+
+    def _depths_bytes(self) -> Array:
+        return self.tree.weighted_depths(self.lengths)
+
+    def _tokens_at_prompt_end(self, rows: Array, depths_bytes: Array) -> Array:
+        """That node lies before the prompt's end if one piece holds both that and the start of the reply."""
+        return np.asarray(self.log["input_tokens"][rows] * depths_bytes / self.log["prompt_bytes"][rows].clip(1))
 
 
 class ChunkedPrompts(PromptStore):

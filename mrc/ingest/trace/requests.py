@@ -69,9 +69,16 @@ class PromptStore:
         spaces, codes = np.unique(self.log["space"][rows] + groups * 2**32, return_inverse=True)
         return np.array([self.root((scope, space)) for space in spaces.tolist()], np.int64)[codes]
 
-    def nodes_at(self, rows: Array, prefixes: list[Array]) -> Array:
-        """Where a prefix of each row's prompt ends."""
-        return self.tree.insert(*self._joined(prefixes), self._roots_of(rows))
+    def mark(self, rows: Array, marks: list[list[tuple[Any, ...]]]) -> None:
+        """Give each row its breakpoints: the prompt up to each, its position and its TTL."""
+        for number in range(max(map(len, marks))):
+            marked = rows[[number < len(own) for own in marks]]
+            prefixes, *details = zip(*(own[number] for own in marks if number < len(own)), strict=True)
+            ends, *others = breakpoint_columns(number)
+            self.log[ends][marked] = self.tree.insert(*self._joined(list(prefixes)), self._roots_of(marked))
+            for column, values in zip(others, details, strict=True):
+                self.log[column][marked] = np.array(values, np.float64)
+            self.log.report.note_origin("breakpoints", "the requests' cache marks")
 
     def insert_in_parts(self, rows: Array, systems: list[Array], rests: list[Array], scope: Hashable = None) -> None:
         """Give `rows` their prompts, and note the nodes at which the system prompt and the whole prompt end."""
