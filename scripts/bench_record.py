@@ -2,13 +2,15 @@
 
 Usage: python scripts/bench_record.py [REQUESTS]      REQUESTS, 100,000 by default, are sent for the memory.
 
-The client and the upstream are bare sockets on the loopback, so that most of the machine is left to the proxy.
+The client and the upstream are bare sockets on the loopback, so that most of the machine is left to the proxy. nginx,
+if it is installed, is measured beside it as a proxy that records nothing.
 """
 
 import asyncio
 import json
 import multiprocessing
 import re
+import shutil
 import socket
 import statistics
 import subprocess
@@ -17,6 +19,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from string import Template
 
 import psutil
 import uvloop
@@ -25,6 +28,15 @@ from measuring import MRC, print_machine, print_table
 STREAMS, PROMPT_BYTES, FIRST_BYTE_S = 200, 100_000, 0.1
 TOKENS, TOKEN_S, ROUNDS = 30, 0.03, 8
 LAST_CHUNK = b"0\r\n\r\n"
+#: The memory is measured at a rate that the writer keeps up with, so that it hashes every request.
+PAUSE_S = 0.15
+NGINX = Template("""
+daemon off; master_process off; pid $folder/nginx.pid; error_log stderr; events { worker_connections 4096; }
+http {
+    access_log off; client_body_buffer_size 256k; upstream model { server 127.0.0.1:$upstream_port; keepalive 400; }
+    proxy_http_version 1.1; proxy_set_header Connection ''; proxy_buffering off; proxy_request_buffering off;
+    server { listen 127.0.0.1:$port backlog=4096; location / { proxy_pass http://model; } }
+}""")
 
 
 def chunk(event):
@@ -77,7 +89,7 @@ async def first_byte_s(connection, data):
     return waited_s
 
 
-async def drive(port, path, rounds, *, spread_s=0.0, together=False):
+async def drive(port, path, rounds, *, spread_s=0.0, pause_s=0.0, together=False):
     """Each stream's times but its first, which opens the proxy's connection to the upstream."""
     connections = [await asyncio.open_connection("127.0.0.1", port) for _ in range(STREAMS)]
     barrier = asyncio.Barrier(STREAMS if together else 1)
@@ -88,6 +100,7 @@ async def drive(port, path, rounds, *, spread_s=0.0, together=False):
         for _ in range(rounds):
             await barrier.wait()
             times_s.append(await first_byte_s(connections[number], data))
+            await asyncio.sleep(pause_s)
         connections[number][1].close()
         return times_s[1:]
 
@@ -109,22 +122,41 @@ def recording(upstream_port, folder):
         result |= json.loads(proxy.communicate()[0])
 
 
-def latency_rows(upstream_port, port):
+@contextmanager
+def nginx(upstream_port, folder):
+    """Its port by its name, if it is installed."""
+    if not shutil.which("nginx"):
+        yield {}
+        return
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (folder / "nginx.conf").write_text(NGINX.substitute(folder=folder, port=port, upstream_port=upstream_port))
+    with subprocess.Popen(["nginx", "-c", folder / "nginx.conf"]) as peer:
+        try:
+            yield {"nginx": port}
+        finally:
+            peer.terminate()
+
+
+def latency_rows(ports):
+    """The first of `ports` is the upstream's own."""
     whole_s = FIRST_BYTE_S + TOKENS * TOKEN_S
     loads = {"One starts as another ends": {"spread_s": whole_s}, "All start in the same instant": {"together": True}}
-    for name, load in loads.items():
-        runs = [[uvloop.run(drive(to, b"paced", ROUNDS, **load)) for to in (upstream_port, port)] for _ in range(3)]
-        direct, passed = ([time_s * 1000 for run in side for time_s in run] for side in zip(*runs, strict=True))
-        medians = statistics.median(direct), statistics.median(passed)
-        p99s = (statistics.quantiles(times_ms, n=100)[-1] for times_ms in (direct, passed))
-        yield [name, *(f"{ms:.1f}" for ms in medians), f"{medians[1] / medians[0]:.3f}", *(f"{ms:.1f}" for ms in p99s)]
+    for load, pacing in loads.items():
+        times_s = {name: [] for name in ports}
+        for name in [*ports] * 3:
+            times_s[name] += uvloop.run(drive(ports[name], b"paced", ROUNDS, **pacing))
+        direct_s = statistics.median(next(iter(times_s.values())))
+        for name, found_s in times_s.items():
+            median_s, p99_s = statistics.median(found_s), statistics.quantiles(found_s, n=100)[-1]
+            yield [load, name, f"{1000 * median_s:.1f}", f"{median_s / direct_s:.3f}", f"{1000 * p99_s:.1f}"]
 
 
 def memory_rows(proxy, port, requests):
     processes, rounds = [proxy, *proxy.children()], requests // STREAMS // 10
     for tenth in range(1, 11):
         started_s = time.perf_counter()
-        uvloop.run(drive(port, b"quick", rounds, spread_s=FIRST_BYTE_S))
+        uvloop.run(drive(port, b"quick", rounds, spread_s=FIRST_BYTE_S + PAUSE_S, pause_s=PAUSE_S))
         rate, sent = rounds * STREAMS / (time.perf_counter() - started_s), tenth * rounds * STREAMS
         cells = [f"{process.memory_info().rss / 2**20:.0f}" for process in processes]
         cells += [f"{1000 * sum(process.cpu_times()[:2]) / sent:.2f}" for process in processes]
@@ -136,9 +168,9 @@ if __name__ == "__main__":
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener, tempfile.TemporaryDirectory() as scratch:
         multiprocessing.Process(target=run_upstream, args=(listener,), daemon=True).start()
         upstream = listener.getsockname()[1]
-        with recording(upstream, Path(scratch)) as (_, port, result):
-            columns = ["Direct p50, ms", "Proxied p50, ms", "Ratio", "Direct p99, ms", "Proxied p99, ms"]
-            print_table([f"{STREAMS} streams", *columns], latency_rows(upstream, port))
+        with nginx(upstream, Path(scratch)) as peers, recording(upstream, Path(scratch)) as (_, port, result):
+            rows = latency_rows({"none": upstream, **peers, "mrc record": port})
+            print_table([f"{STREAMS} streams", "Proxy", "First byte p50, ms", "Ratio", "p99, ms"], rows)
         print(f"Recorded {result['recorded']:,}, dropped {result['dropped']}\n")
         with recording(upstream, Path(scratch)) as (proxy, port, result):
             columns = ["Proxy, MiB", "Writer, MiB", "Proxy, CPU ms each", "Writer, CPU ms each"]

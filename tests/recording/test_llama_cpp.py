@@ -21,7 +21,10 @@ VOLATILE = re.compile(rb'"(\w*id|created\w*|completed_at|\w+_ms|\w+_per_second)"
 def request(api, turns, stream):
     limit = {"max_output_tokens" if api == "responses" else "max_tokens": 16, "temperature": 0}
     usage = {"stream_options": {"include_usage": True}} if stream and "completions" in api else {}
-    return body_of(api, turns, f"({api}, {stream}) {SYSTEM}", stream=stream, **limit, **usage)
+    body = body_of(api, turns, f"({api}, {stream}) {SYSTEM}", stream=stream, **limit, **usage)
+    for item in body.get("input", ()):
+        item["type"] = "message"
+    return body
 
 
 def counts_and_text(reply):
@@ -54,7 +57,7 @@ def test_replies_usage_and_the_ceiling_are_the_servers(start, api, stream):
         list(zip(*(column(trace, f"{name}_tokens") for name in ("input", "cached", "output")), strict=True)) == counts
     )
     reported = sum(cached for _, cached, _ in counts) / sum(prompt for prompt, _, _ in counts)
-    ceilings = [mrc.analyze(proxy.out, block_size=size)["ceiling"]["hit_ratio"] for size in (None, 1)]
+    ceilings = [mrc.analyze(proxy.out, block_size=size)["summary"]["ceiling_hit_ratio"] for size in (None, 1)]
     print(f"{api}: reported {reported:.1%}, ceiling {ceilings[0]:.1%}, by single tokens {ceilings[1]:.1%}")
     assert ceilings == pytest.approx([reported] * 2, abs=0.05) and reported > 0.7
 
