@@ -6,6 +6,7 @@ from mrc.api.commands import command, command_line
 from mrc.api.reports import check_report, write_report
 from mrc.diagnosis.ablation import Ablation
 from mrc.diagnosis.causes import find_causes
+from mrc.diagnosis.variant import Variant
 from mrc.fleet.simulation import SimulationRun
 from mrc.options.analysis import AnalysisOptions
 from mrc.options.commands import PlanOptions
@@ -42,10 +43,11 @@ def _with_background(result: PlanResult, planner: Planner) -> PlanReport:
     node, counting = best.system.part(NodeOptions), setup.options.part(CountingOptions).changed(retain=None)
     one_cache = AnalysisOptions(**node.given, **counting.given, catalog=setup.options.catalog)
     one_cache = one_cache.changed(engine=best.node.engine)
+    find_causes(ablation := Ablation(Variant(of_baseline, search.options(planner.baseline.candidate))))
     return PlanReport.of(
         result,
         simulation=describe_run(simulator, SimulationRun(best, timed=True), tipping=True).to_dict(),
         analysis=analyze_cache(simulator.workload.trace, one_cache).to_dict(),
         explorer=explore_sizes(best, setup.catalog),
-        findings=find_causes(Ablation(of_baseline, baseline.system))[0],
+        findings=ablation.ranked_findings(),
     )

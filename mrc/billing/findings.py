@@ -12,6 +12,7 @@ from mrc.billing.tariff import SHORT, UNCACHED
 from mrc.billing.traffic import Traffic
 from mrc.curves.splicing import common_prefixes
 from mrc.diagnosis.prompts import ROLLOUT, VOLATILE, Fault, broken_prefix
+from mrc.diagnosis.result import REPORTED_GAP
 from mrc.jit.arrays import Array
 from mrc.pricing.api_bill import premium_usd
 from mrc.results import ratio
@@ -21,7 +22,6 @@ from mrc.units import format_duration
 
 #: The kinds whose remedy is to send other prompts. It costs nothing at the provider, so their dollars are a saving.
 OF_PROMPTS = (VOLATILE, ROLLOUT, "prefix-changed", "model-change")
-REPORTED_GAP = "reported-gap"
 #: A pause is just past the lifetime if it is within this many.
 _JUST_PAST = 2
 #: Clients move a reminder or a breakpoint by fewer tokens from turn to turn.

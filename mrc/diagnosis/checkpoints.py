@@ -1,6 +1,6 @@
 """Tokens whose KV was cached and whose windows or state were not, and the interval of checkpoints that pays best."""
 
-from mrc.diagnosis.ablation import Ablation
+from mrc.diagnosis.ablation import Ablation, Gain, began_s
 from mrc.diagnosis.result import Evidence, Interval
 from mrc.errors import MrcError
 from mrc.fleet.loop.build import steps_by_node
@@ -20,7 +20,7 @@ _GENERAL_REMEDY = "Keep checkpoints at an interval too, if the engine can and th
 
 def find_missing_checkpoints(ablation: Ablation) -> None:
     """They are counted in the system as given, where each missed token has one cause."""
-    run, workload = ablation.first, ablation.simulator.workload
+    run, workload = ablation.first.run, ablation.first.simulator.workload
     if not isinstance(workload, PrefixWorkload) or not workload.checkpoints:
         return
     missing = run.request_tokens[:, -1, CHECKPOINT]
@@ -30,14 +30,17 @@ def find_missing_checkpoints(ablation: Ablation) -> None:
     tried = _try_intervals(run) if is_searched else []
     best = max(tried, key=lambda row: row["hit_ratio"], default=None)
     pays = best is not None and best["hit_ratio"] - tried[0]["hit_ratio"] >= _NOTICED_SHARE
-    remedy = _remedy(tried[0], best, pays=pays) if best else _GENERAL_REMEDY
+    remedy = _remedy(tried[0], best) if best else _GENERAL_REMEDY
     message = (
         "Their KV was cached, but no checkpoint of the windows or state was kept where the shared prefix ends. A "
         "branch point gets one only at its second visit."
     )
     evidence = Evidence(interval_tokens=best["interval_tokens"] if best else None, intervals=tried)
-    saved_s = ablation.saved_s(run.cached_tokens, run.cached_tokens + missing)
-    ablation.note("checkpoints", lost, saved_s, (message, remedy), pays, **evidence)
+    gained = round((best["hit_ratio"] - tried[0]["hit_ratio"]) * run.total) if best else lost
+    saved_s = ablation.first.prefill_saved_s(run.cached_tokens, run.cached_tokens + missing) * gained / max(lost, 1)
+    gain = Gain(gained, saved_s, began_s(workload, run.cached_tokens, run.cached_tokens + missing), max(lost, gained))
+    evidence["is_upper_bound"] = best is None
+    ablation.note("checkpoints", gain, (message, remedy), pays, **evidence)
 
 
 def _try_intervals(run: SimulationRun) -> list[Interval]:
@@ -73,9 +76,7 @@ def _settings(workload: PrefixWorkload, chunk_tokens: int) -> list[tuple[int, in
     return given_chunks + [pair for pair in short_chunks if pair[1] < chunk_tokens]
 
 
-def _remedy(default: Interval, best: Interval, *, pays: bool) -> str:
-    if not pays:
-        return "Keep vLLM's default: in these bytes, checkpoints at no interval gain a point of hit ratio."
+def _remedy(default: Interval, best: Interval) -> str:
     flags = "--prefix-cache-retention-interval"
     if best["chunk_tokens"] != default["chunk_tokens"]:
         flags += f", with --max-num-batched-tokens {best['chunk_tokens']}"

@@ -9,6 +9,8 @@ from mrc.replay.runner import Cell
 from mrc.results import Row, ratio
 
 _EXTENT_ENTRIES = 16
+#: That of `+prefetch`, which is replayed on objects.
+_PREFETCH_DEPTH = 4
 #: A change pays if it can save this share of LRU's misses.
 _WORTHWHILE = 0.1
 _NOT_MODELLED = "Layout inside a block and page size are not modelled."
@@ -38,7 +40,8 @@ def describe_locality(layout: Layout) -> Row:
     if isinstance(workload, PrefixWorkload) and len(lengths := workload.runs.length.astype(np.int64)):
         extents, blocks = int((-(-lengths // _EXTENT_ENTRIES)).sum()), int(lengths.sum())
         found["mean_run"] = blocks / len(lengths)
-        found["sequential_share"] = found["prefetch_accuracy"] = 1 - len(lengths) / blocks
+        found["sequential_share"] = 1 - len(lengths) / blocks
+        found["prefetch_accuracy"] = _prefetch_accuracy(workload)
         found["extent_use"] = blocks / extents / _EXTENT_ENTRIES
         # A request fetches its whole prefix at once, so there is nothing left for a layout to gain.
         found["layout_gain"] = 0.0
@@ -53,3 +56,15 @@ def describe_locality(layout: Layout) -> Row:
         found["layout_gain"] = max([0.0, *gains])
     pays = _WHAT_PAYS[(found["policy_gain"] or 0) >= _WORTHWHILE, (found["layout_gain"] or 0) >= _WORTHWHILE]
     return found | {"extent_entries": _EXTENT_ENTRIES, "pays": pays, "note": _NOT_MODELLED}
+
+
+def _prefetch_accuracy(workload: PrefixWorkload) -> float | None:
+    """Of reading ahead, at each block that a prompt reuses, along the request that used it last.
+
+    A run's first block is fetched on demand and its others ahead. What is fetched past its end is never used.
+    """
+    runs = workload.runs.in_prompts(workload.blocks.lookup_blocks)
+    ends = runs.depth.astype(np.int64) + runs.length
+    used = int((runs.length - 1).sum(dtype=np.int64))
+    wasted = int(np.minimum(workload.blocks.stored_blocks[runs.previous_step] - ends, _PREFETCH_DEPTH).sum())
+    return ratio(used, used + wasted)

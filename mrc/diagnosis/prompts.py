@@ -10,6 +10,7 @@ from mrc.trace import Trace
 from mrc.units import format_duration
 
 VOLATILE, ROLLOUT = "volatile-prefix", "rollout"
+_MOVE = "Drop that field, or put it at the end of each new message and resend earlier messages as they were."
 
 
 class Fault(NamedTuple):
@@ -29,7 +30,7 @@ def volatile_text(log: Log) -> Fault | None:
         f"{evidence['fan_out']:,} values in {evidence['requests']:,} prompts that agree before and after them, so "
         "nothing behind them is shared."
     )
-    remedy = "Move that field to the end of the last message, or make it coarser."
+    remedy = _MOVE
     return Fault(VOLATILE, (message, remedy), trace, evidence)
 
 
@@ -43,12 +44,12 @@ def broken_prefix(workload: PrefixWorkload, kind: str) -> Fault | None:
         advice = (
             f"Prompts that should share a prefix part at depth {depth:,}: {requests:,} requests go on in "
             f"{fan_out:,} different ways. A timestamp, nonce or private field stands there.",
-            "Move that field to the end of the last message. Give the text log to see it.",
+            f"{_MOVE} A log with text shows the field.",
         )
     else:
         advice = (
             f"The prompt or model changed at depth {depth:,}{f', {format_duration(at_s)} in' if at_s else ''}, "
             f"and {requests:,} requests had to compute their context again.",
-            "Let running conversations finish on the old version, and warm the new prefixes first.",
+            "Let running conversations finish on the old version.",
         )
     return Fault(kind, advice, mended, Evidence(depth_tokens=depth, fan_out=fan_out, requests=requests, at_s=at_s))

@@ -5,6 +5,8 @@ from typing import TypedDict
 from mrc.analysis.simulation.result import FleetResult
 from mrc.results import Row, Table
 
+REPORTED_GAP = "reported-gap"
+
 
 class Interval(TypedDict):
     #: Between checkpoints. 0 stands for none but the engine's own.
@@ -28,13 +30,36 @@ class Evidence(TypedDict, total=False):
     peak_use: float
     interval_tokens: int | None
     intervals: list[Interval]
+    until_s: float | None
+    #: None where all are concerned alike.
+    nodes: list[str | None] | None
+    models: list[str | None] | None
+    tenants: list[str | None] | None
+    cause: str | None
+    causes_alike: list[str]
+    ttl_s: float | None
+    capacity_tokens: int | None
 
 
 class Finding(Evidence):
     kind: str
     message: str
     remedy: str
+    #: What the remedy gains, once those of `after` are followed.
     tokens_lost: int
+    after: list[str]
+    #: What the cause's absence would gain, where no remedy can reach that.
+    oracle_tokens: int | None
+    share: float | None
+    usd: float | None
+    usd_per_month: float | None
+    since_s: float | None
+    #: The replay with the remedy. None where it takes other prompts or labels.
+    simulate_args: list[str] | None
+
+
+class ColdMisses(TypedDict):
+    tokens: int
     share: float | None
     usd: float | None
     usd_per_month: float | None
@@ -43,13 +68,17 @@ class Finding(Evidence):
 class CheckedCause(TypedDict):
     kind: str
     tokens_lost: int | None
+    oracle_tokens: int | None
     raised: bool
 
 
 class DiagnosisResult(FleetResult):
     hit_ratio: float | None
     ceiling_hit_ratio: float | None
+    #: With every remedy that could be replayed.
+    mended_hit_ratio: float | None
     findings: Table[Finding]
+    cold_misses: ColdMisses | None
     checked: Table[CheckedCause]
     locality: Row | None
     observed: dict[str, float | None] | None

@@ -22,7 +22,8 @@ _SHOWN_VALUES, _SHOWN_CONTEXT_BYTES = 3, 40
 class Log:
     def __init__(self, inputs: Any, options: ReadOptions, *, show_text: bool = False) -> None:
         self._inputs, self._options, self._show_text = with_labels(inputs), options, show_text
-        self._sample, self._alteration = Sampler(), Alteration()
+        self._sample, self._fixer = Sampler(), Fixer([])
+        self._shared: dict[bool, Trace] = {}
         self.warnings: list[ResultWarning] = []
         self._can_reread = not any(isinstance(given.item, str) and given.item == STDIN for given in self._inputs)
         try:
@@ -38,9 +39,9 @@ class Log:
         """The trace with volatile text made constant, and what is known of the most common such span."""
         if not (self._can_reread and (spans := find_spans(self._sample))):
             return None
-        self._alteration = self._alteration._replace(prompt=Fixer(spans))
+        self._fixer = Fixer(spans)
         span = max(spans, key=lambda span: span.prompts)
-        return self._reread(), Evidence(
+        return load(self._inputs, self._options, Alteration(self._fixer)), Evidence(
             depth_tokens=len(span.before) // BYTES_PER_TOKEN,
             fan_out=len(span.values),
             requests=span.prompts,
@@ -48,17 +49,22 @@ class Log:
             text=_shown(span) if self._show_text else None,
         )
 
-    def without_isolation(self) -> Trace | None:
-        """The trace without --isolate and without cache salts, if it had either."""
-        is_salted = any(warning.code == SALTED for warning in self.trace.provenance.coded_warnings)
-        if not (self._can_reread and (self._options.isolate or is_salted)):
-            return None
-        self._options = replace(self._options, isolate=None, public_prefix=None)
-        self._alteration = self._alteration._replace(ignored_key_spaces=("salt",))
-        return self._reread()
+    @property
+    def is_salted(self) -> bool:
+        return any(warning.code == SALTED for warning in self.trace.provenance.coded_warnings)
 
-    def _reread(self) -> Trace:
-        return load(self._inputs, self._options, self._alteration)
+    @property
+    def is_isolated(self) -> bool:
+        """In a way that reading it again can undo."""
+        return self._can_reread and bool(self._options.isolate or self.is_salted)
+
+    def without_isolation(self, *, fixes_spans: bool) -> Trace:
+        """The trace without --isolate and without cache salts."""
+        if fixes_spans not in self._shared:
+            options = replace(self._options, isolate=None, public_prefix=None)
+            alteration = Alteration(self._fixer if fixes_spans else None, ignored_key_spaces=("salt",))
+            self._shared[fixes_spans] = load(self._inputs, options, alteration)
+        return self._shared[fixes_spans]
 
 
 def _shown(span: Span) -> Row:

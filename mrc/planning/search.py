@@ -29,10 +29,13 @@ class Search:
         self.plans: dict[Space, dict[Trial, Plan]] = defaultdict(dict)
         self.was_cut_short = False
 
-    def arguments(self, candidate: Candidate, **more: object) -> list[str]:
+    def options(self, candidate: Candidate, **more: object) -> FleetOptions:
         """Those of `mrc simulate`, the candidate's first."""
         changes = candidate.changes() | more
-        return FleetOptions(**{**changes, **self.setup.options.given, **changes}).to_arguments()
+        return FleetOptions(**{**changes, **self.setup.options.given, **changes})
+
+    def arguments(self, candidate: Candidate, **more: object) -> list[str]:
+        return self.options(candidate, **more).to_arguments()
 
     def layout(self, candidate: Candidate) -> Layout:
         return self.replayer.layout(tuple(candidate.changes().items()))

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from statistics import median
 
-from mrc.billing.findings import OF_PROMPTS, REPORTED_GAP
+from mrc.billing.findings import OF_PROMPTS
 from mrc.billing.result import BillResult, SelfHosting
+from mrc.diagnosis.result import REPORTED_GAP
 from mrc.report.page import Column, Note, Page, PageTable, Section, counted, percent, spoken, usd
 from mrc.results import Row
 from mrc.units import format_duration, format_number

@@ -2,10 +2,11 @@
 
 from mrc.diagnosis.result import DiagnosisResult
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Note, Page, PageTable, Section, count, percent, spoken, usd
+from mrc.report.page import Column, Note, Page, PageTable, Section, count, listed, percent, spoken, usd
 from mrc.results import Row
-from mrc.units import format_number
+from mrc.units import format_duration, format_number
 
+COLD = "cold misses"
 _PAYS = {
     "policy": "a better policy can pay, and a better layout cannot",
     "layout": "keeping and fetching neighbours together can pay, and a better policy cannot",
@@ -17,7 +18,10 @@ _PAYS = {
 def describe(result: DiagnosisResult) -> Page:
     unit = result.rules["counts"].split()[-1]
     rows = [row | {"verdict": _verdict(row)} for row in result["checked"]]
+    if cold := result.cold_misses:
+        rows.append({"kind": COLD, "verdict": "no remedy", "tokens_lost": cold["tokens"]})
     columns: list[Column] = [("Cause", "kind"), "verdict", (f"{unit.capitalize()} lost", "tokens_lost", spoken)]
+    columns.append(("With an oracle", "oracle_tokens", spoken))
     node, locality = describe_node(result.assumptions), Section("Locality", _locality(result.locality))
     return Page(
         title="Why the cache misses",
@@ -25,7 +29,8 @@ def describe(result: DiagnosisResult) -> Page:
         answers=[*_lead(result, unit), *_observed(result.observed)],
         tables=[PageTable.of("Every cause", rows, columns, text_columns=2)],
         basis=(
-            f"Each cause is measured by a replay without it and those before it. Dollars are modelled GPU time: {node}."
+            "A loss is what its remedy gains in a replay, so losses may overlap. An oracle removes the cause whole. "
+            f"Dollars are modelled GPU time: {node}."
         ),
         headlines=_headlines(result),
         sections=[findings_section("Findings", result["findings"], unit), locality],
@@ -36,6 +41,8 @@ def findings_section(title: str, findings: list[Row], unit: str = "tokens") -> S
     notes = []
     for rank, row in enumerate(findings, 1):
         paragraphs = [row["message"], f"Remedy: {row['remedy']}"]
+        if row.get("after"):
+            paragraphs.append(f"It gains that only together with the remedy for {listed(row['after'])}.")
         if text := row.get("text"):
             values = ", ".join(map(repr, text["values"]))
             paragraphs.insert(1, f"After {text['before']!r} come such as {values}, then {text['after']!r}.")
@@ -47,24 +54,33 @@ def _loss(row: Row, unit: str) -> str:
     text = f"{'up to ' * row['is_upper_bound']}{spoken(row['tokens_lost'])} {unit} ({percent(row['share'] or 0)})"
     if row["usd"]:
         text += f", {usd(row['usd'])}" if row["usd_per_month"] is None else f", {usd(row['usd_per_month'])} a month"
-    return text
+    return text + (f", since {format_duration(row['since_s'])} in" if row.get("since_s") else "")
 
 
 def _verdict(row: Row) -> str:
-    return "found" if row["raised"] else {None: "does not apply", 0: "not seen"}.get(row["tokens_lost"], "too small")
+    verdicts = {None: "does not apply", 0: "not seen"}
+    return "found" if row["raised"] else verdicts.get(row["oracle_tokens"] or row["tokens_lost"], "too small")
 
 
 def _lead(result: DiagnosisResult, unit: str) -> list[str]:
-    if result.hit_ratio is None:
-        return ["The log has no usable prompts, so it cannot show why tokens miss. Log prompts or block hashes."]
+    findings, cold = result["findings"], result.cold_misses
+    if result.hit_ratio is None or cold is None:
+        fell = [f"The reported hits fell: {_loss(row, unit)}." for row in findings]
+        return [*fell, "The log has no usable prompts, so it cannot show why tokens miss. Log prompts or block hashes."]
     inputs = "prompts" if unit == "tokens" else "keys"
     state = (
         f"The system hits {percent(result.hit_ratio)} of {result.rules['counts']}; with these "
         f"{inputs}, an unbounded cache would hit {percent(result.ceiling_hit_ratio)}."
     )
-    if not (findings := result["findings"]):
-        return ["Nothing stands out: no cause of avoidable misses is large.", state]
-    return [f"The largest cause of misses is {findings[0]['kind']}: {_loss(findings[0], unit)}.", state]
+    if result.mended_hit_ratio != result.hit_ratio:
+        state += f" With the remedies, the system hits {percent(result.mended_hit_ratio)}."
+    unavoidable = f"{spoken(cold['tokens'])} {unit} ({percent(cold['share'] or 0)}) that were never seen before"
+    if not findings:
+        return ["Nothing stands out: no remedy gains much.", f"Cold misses are {unavoidable}.", state]
+    top = f"{findings[0]['kind']}: {_loss(findings[0], unit)}"
+    if cold["tokens"] > findings[0]["tokens_lost"]:
+        return [f"The largest avoidable cause of misses is {top}.", f"Cold misses are larger: {unavoidable}.", state]
+    return [f"The largest cause of misses is {top}.", f"Cold misses are {unavoidable}.", state]
 
 
 def _observed(observed: Row | None) -> list[str]:
@@ -83,13 +99,15 @@ def _observed(observed: Row | None) -> list[str]:
 
 
 def _headlines(result: DiagnosisResult) -> list[tuple[str, str]]:
-    shares = {"Hit ratio": result.hit_ratio, "Reported by the engine": (result.observed or {}).get("hit_ratio")}
+    shares = {
+        "Hit ratio": result.hit_ratio,
+        "Reported by the engine": (result.observed or {}).get("hit_ratio"),
+        "With the remedies": result.mended_hit_ratio if result.mended_hit_ratio != result.hit_ratio else None,
+        "Cold misses": result.cold_misses and result.cold_misses["share"],
+    }
     found = [(label, percent(share)) for label, share in shares.items() if share is not None]
-    if findings := [row for row in result["findings"] if not row["is_upper_bound"]]:
-        found.append(("Lost to the findings", percent(sum(row["share"] or 0 for row in findings))))
-        if all(row["usd_per_month"] is not None for row in findings):
-            found.append(("Their GPU time, a month", usd(sum(row["usd_per_month"] for row in findings))))
-    return found
+    priced = [row for row in result["findings"] if row["usd_per_month"] and not row["is_upper_bound"]]
+    return found + [(f"GPU time of {row['kind']}, a month", usd(row["usd_per_month"])) for row in priced[:1]]
 
 
 def _locality(found: Row | None) -> list[Note]:

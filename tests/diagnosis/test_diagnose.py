@@ -222,7 +222,8 @@ def test_objects_are_diagnosed_too():
     keys = [key for lap in range(40) for key in (*range(0, 40, 2), *range(1000 + 60 * lap, 1060 + 60 * lap, 2))]
     with uncompiled():
         result = mrc.diagnose(pa.table({"key": list(map(str, keys))}), tier="hbm=30")
-    assert by_name(result["findings"], "tokens_lost", "kind") == {"one-hit-wonders": 39 * 20}
+    assert by_name(result["findings"], "oracle_tokens", "kind") == {"one-hit-wonders": 39 * 20}
+    assert result["findings"][0]["tokens_lost"] == 38 * 20 and result.cold_misses["tokens"] == 20 + 40 * 30
 
 
 @pytest.mark.parametrize("seed", range(25))

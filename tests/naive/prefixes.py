@@ -12,7 +12,7 @@ def prefix_hashes(key, parts):
             Cipher(algorithms.AES(hmac.new(key, use, hashlib.sha256).digest()), modes.ECB()).encryptor().update(block)
         )
 
-    pieces = [part[at : at + 128].ljust(128, b"\xff") for part in parts for at in range(0, len(part), 128)]
+    pieces = [part[at : at + 64].ljust(64, b"\xff") for part in parts for at in range(0, len(part), 64)]
     hashes = b""
     for count in range(1, len(pieces) + 1):
         text, state = b"".join(pieces[:count]), bytes(16)

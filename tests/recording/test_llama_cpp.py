@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 
 import pytest
 
@@ -12,7 +13,9 @@ from tests.recording.servers import APIS, body_of, call
 
 SERVER = os.environ.get("MRC_TEST_LLAMA_URL")
 pytestmark = pytest.mark.skipif(not SERVER, reason="needs a llama.cpp server on this machine, at MRC_TEST_LLAMA_URL")
-SYSTEM = "You are a guide to the rivers of Europe. Answer in one sentence, and name the country. " * 12
+SYSTEM = "You are a guide to the rivers of Europe. Answer in one sentence, and name the country. " * 45
+#: It opens each prompt backwards, so that a server which has seen these tests starts cold.
+STARTED = str(time.time_ns())[::-1]
 RIVERS = "Danube", "Rhine", "Loire", "Elbe", "Tagus", "Po", "Vistula", "Thames"
 #: What differs between any two calls: ids, times and speeds.
 VOLATILE = re.compile(rb'"(\w*id|created\w*|completed_at|\w+_ms|\w+_per_second)":("[^"]*"|[\d.e+-]+|null)')
@@ -21,7 +24,7 @@ VOLATILE = re.compile(rb'"(\w*id|created\w*|completed_at|\w+_ms|\w+_per_second)"
 def request(api, turns, stream):
     limit = {"max_output_tokens" if api == "responses" else "max_tokens": 16, "temperature": 0}
     usage = {"stream_options": {"include_usage": True}} if stream and "completions" in api else {}
-    body = body_of(api, turns, f"({api}, {stream}) {SYSTEM}", stream=stream, **limit, **usage)
+    body = body_of(api, turns, f"{STARTED}, {api}, {stream}: {SYSTEM}", stream=stream, **limit, **usage)
     for item in body.get("input", ()):
         item["type"] = "message"
     return body

@@ -14,7 +14,7 @@ from tests.recording.servers import APIS, answer, as_stream, body_of
 
 START_S = 1_790_000_000
 #: A piece of text, and the markers of a turn.
-SLACK_TOKENS = 40
+SLACK_TOKENS = 24
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def conversations(api, seed, system=lambda number: words(400, 0), count=5, steps
 @pytest.mark.parametrize("seed", range(10))
 def test_hashes_equal_the_naive_ones(seed):
     rng = random.Random(seed)
-    key, parts = rng.randbytes(32), [rng.randbytes(rng.choice([0, 1, 127, 128, 129, 300])) for _ in range(seed % 5)]
+    key, parts = rng.randbytes(32), [rng.randbytes(rng.choice([0, 1, 63, 64, 65, 300])) for _ in range(seed % 5)]
     assert Hasher(key).prefixes(parts) == prefix_hashes(key, parts)
 
 
@@ -59,7 +59,7 @@ def test_sharing_is_that_of_the_text(both, api, seed):
     assert codes(hashed) == ["sharing-from-text"] and hashed.provenance.format == "mrc-record"
     for name in ("input_tokens", "output_tokens", "time_s"):
         assert column(hashed, name) == column(text, name)
-    assert reused(hashed) == pytest.approx(reused(text), abs=SLACK_TOKENS * (1 + (api == "completions")))
+    assert reused(hashed) == pytest.approx(reused(text), abs=SLACK_TOKENS)
 
 
 def test_token_ids_share_in_whole_pieces_and_need_no_usage(both):

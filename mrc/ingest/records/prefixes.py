@@ -9,7 +9,8 @@ from mrc.trace.columns import places_within
 from mrc.trace.types import Array
 
 VERSION = 1
-PIECE_BYTES = 128
+#: About 16 tokens, the smallest block that engines commonly use.
+PIECE_BYTES = 64
 #: A collision matters only between two pieces after the same prefix, and then shares that one piece.
 HASH = np.dtype(">u4")
 

@@ -29,7 +29,11 @@ class _WithReplies(PromptStore):
                 parents = self.tree.parents[log[ends][marked].astype(np.int64)]
                 after_parent = (depths[parents] + 1) * (parents >= 0)
                 log[ends][marked] = np.maximum(self.depths_at(ends, marked, depths), after_parent)
-        return self.paths_by(rows, depths).head(prompt + np.nan_to_num(log["output_tokens"][rows]).astype(np.int64))
+        output = np.nan_to_num(log["output_tokens"][rows]).astype(np.int64)
+        return self.paths_by(rows, depths).head(self._prompt_tokens(rows, prompt) + output)
+
+    def _prompt_tokens(self, rows: Array, at_prompt_end: Array) -> Array:
+        return at_prompt_end
 
 
 class TokenPrompts(_WithReplies):
@@ -95,6 +99,11 @@ class PiecePrompts(TextPrompts):
         rest_bytes = log["prompt_bytes"][uncounted] - self.depths_at("prompt_end", uncounted, self._depths_bytes())
         log["input_tokens"][uncounted] += np.ceil(rest_bytes / BYTES_PER_TOKEN)
         return paths
+
+    def _prompt_tokens(self, rows: Array, at_prompt_end: Array) -> Array:
+        return np.asarray(
+            np.where(self.log["is_chat"][rows] == 1, at_prompt_end, self.log["input_tokens"][rows]), np.int64
+        )
 
     def _depths_bytes(self) -> Array:
         return self.tree.weighted_depths(self.lengths)
