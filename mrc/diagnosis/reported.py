@@ -127,20 +127,20 @@ class Reports:
         gap = self._fall_of(hits := min(self._binnings, key=Hits.scatter))
         if gap and gap.evidence["cause"] == ROUTING:
             # Worse routing lengthens the distances on each node, which would excuse a part of its loss.
-            return self._fall_of(min(self._binnings[:2], key=Hits.scatter)) or gap
+            return self._fall_of(min(self._binnings[:2], key=Hits.scatter), [Fit(ROUTING, 0)]) or gap
         if gap or hits is self._by_age:
             return gap
         gap = self._fall_of(self._by_age)
         return gap if gap and gap.since_s and gap.lost >= _LEAST_SHARE_OF_LOAD * self._inputs.sum() else None
 
-    def _fall_of(self, hits: Hits) -> Gap | None:
+    def _fall_of(self, hits: Hits, fits: list[Fit] | None = None) -> Gap | None:
         if not (found := locate_fall(hits, self._codes, compares_labels=self._has_prompts)):
             return None
         is_inside, is_outside, is_member, scope, (start, stop) = found
-        expected, fits = hits.expected(is_outside), list[Fit]()
+        expected, fits = hits.expected(is_outside), fits or []
         if hits.got[is_inside].sum() > _FAR_FEWER * expected[is_inside].sum():
             return None
-        if self._has_prompts:
+        if self._has_prompts and not fits:
             fitter = GapFitter(
                 self._workload, self._node_runs, self._rows[is_inside], hits.got[is_inside], expected[is_inside]
             )

@@ -39,7 +39,7 @@ def locate_fall(hits: Hits, codes: dict[str, Array], *, compares_labels: bool) -
     is_inside, is_outside = surest.is_inside, ~is_judged if is_in_time else ~surest.is_inside
     scope, is_member = _sharing_it(hits, codes, is_inside, hits.expected(is_outside) * is_judged, is_judged)
     again = _fall_among(hits, is_member)
-    if again and (is_in_time or again.lost >= _OF_THE_LOSS * surest.lost):
+    if again and (is_in_time or 2 * again.lost >= surest.lost):
         is_inside, is_outside = again.is_inside, is_member & ~again.is_inside
     elif scope:
         is_inside, is_outside = is_member & is_judged, is_outside if is_in_time else ~is_member

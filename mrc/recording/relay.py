@@ -1,8 +1,10 @@
 """One request through the proxy: to the upstream and back, as it comes."""
 
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from types import SimpleNamespace
 
 import aiohttp
 import msgspec
@@ -11,7 +13,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from mrc.options.recording import RecordOptions
-from mrc.recording.exchange import Exchange, api_of
+from mrc.recording.exchange import Body, Exchange, api_of
 from mrc.recording.recorder import Recorder
 
 #: They describe one connection, and not the message (RFC 9110, section 7.6.1).
@@ -21,8 +23,10 @@ _HOP_BY_HOP = (
 )
 _CLIENT_DEFAULTS = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
 _SERVER_DEFAULTS = ("Content-Type", "Date", "Server")
-#: Uvicorn and llama.cpp close an idle connection after 5 s, and a request that meets that would fail.
-_KEEP_ALIVE_S, _CONNECT_S = 3, 30
+#: Uvicorn and llama.cpp close an idle connection after 5 s.
+_KEEP_ALIVE_S, _CONNECT_S = 4, 30
+#: A connection that closes later than this may have served the request.
+_STALE_WITHIN_S = 1
 #: Room for the longest headers that common servers take.
 HEADER_LIMITS = {"max_line_size": 1 << 16, "max_field_size": 1 << 16}
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -30,7 +34,14 @@ _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 def upstream_session() -> aiohttp.ClientSession:
     """It keeps no cookie, unpacks nothing, queues nothing, and heeds no proxy variable."""
+
+    async def note_reuse(_session: object, context: SimpleNamespace, _event: object) -> None:
+        context.trace_request_ctx.is_reused = True
+
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_reuseconn.append(note_reuse)
     return aiohttp.ClientSession(
+        trace_configs=[tracing],
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -70,7 +81,7 @@ class Relay:
             return _error(400, "the path leads out of that of --upstream")
         api, exchange = api_of(request.method, request.path), self._recorder.begin()
         if not api:
-            exchange.request.most_bytes = exchange.reply.most_bytes = 0
+            exchange.reply.most_bytes = 0
         exchange.read_headers(exchange.request, request.headers)
         try:
             return await self._pass_on(request, exchange, asks_usage=(api or "").endswith("completions"))
@@ -88,14 +99,8 @@ class Relay:
         )
 
     async def _pass_on(self, request: web.Request, exchange: Exchange, *, asks_usage: bool) -> web.StreamResponse:
-        headers = _end_to_end(request.headers, "host", "expect")
-        body = await self._body(request, exchange, asks_usage and self._options.stream_usage)
-        if isinstance(body, bytes):
-            headers["Content-Length"] = str(len(body))
         try:
-            answer = await self._session.request(
-                request.method, self._target(request), headers=headers, data=body, allow_redirects=False
-            )
+            answer = await self._ask(request, exchange.request, asks_usage and self._options.stream_usage)
         except (aiohttp.ClientError, OSError) as error:
             exchange.status_code = 502
             return _error(502, f"the upstream did not answer ({type(error).__name__})")
@@ -118,28 +123,49 @@ class Relay:
                     request.transport.close()
         return reply
 
-    async def _body(
-        self, request: web.Request, exchange: Exchange, asks_usage: bool
-    ) -> bytes | AsyncIterator[bytes] | None:
-        """It is held back only to ask for usage, and then no further than the limit."""
-        if not request.body_exists:
-            return None
-        held, content = [], request.content
-        while (asks_usage or content.is_eof()) and not exchange.request.is_too_long and not content.at_eof():
-            held.append(await content.readany())
-            exchange.request.add(held[-1])
-        if content.at_eof() and (asks_usage or request.content_length is not None):
-            body = b"".join(held)
-            return _asking_for_usage(body) if asks_usage and not exchange.request.is_too_long else body
+    async def _ask(self, request: web.Request, copy: Body, asks_usage: bool) -> aiohttp.ClientResponse:
+        """A kept connection that the upstream closes at once was stale, and the request is sent again.
 
-        async def chunks() -> AsyncIterator[bytes]:
-            while held:
-                yield held.pop(0)
-            async for chunk in content.iter_any():
-                exchange.request.add(chunk)
-                yield chunk
+        llama.cpp does that after every stream. The client would not have met it, since the connection was not its own.
+        """
+        headers, body = _end_to_end(request.headers, "host", "expect"), None
+        held = await _start_of_body(request.content, copy, wants_all=asks_usage)
+        if request.body_exists and request.content.at_eof() and (asks_usage or request.content_length is not None):
+            body = _asking_for_usage(b"".join(held)) if asks_usage and not copy.is_too_long else b"".join(held)
+            headers["Content-Length"] = str(len(body))
+        while True:
+            attempt, sent_s = SimpleNamespace(is_reused=False), time.monotonic()
+            data = _chunks(held, request.content, copy) if body is None and request.body_exists else body
+            try:
+                return await self._session.request(
+                    request.method,
+                    self._target(request),
+                    headers=headers,
+                    data=data,
+                    allow_redirects=False,
+                    trace_request_ctx=attempt,
+                )
+            except aiohttp.ClientConnectionError:
+                if not attempt.is_reused or time.monotonic() - sent_s > _STALE_WITHIN_S or copy.is_too_long:
+                    raise
+                held = list(copy.chunks)
 
-        return chunks()
+
+async def _start_of_body(content: aiohttp.StreamReader, copy: Body, *, wants_all: bool) -> list[bytes]:
+    """All of it, if it has arrived. It is waited for only if `wants_all`, and then no further than the limit."""
+    held = []
+    while (wants_all or content.is_eof()) and not copy.is_too_long and not content.at_eof():
+        held.append(await content.readany())
+        copy.add(held[-1])
+    return held
+
+
+async def _chunks(held: list[bytes], content: aiohttp.StreamReader, copy: Body) -> AsyncIterator[bytes]:
+    while held:
+        yield held.pop(0)
+    async for chunk in content.iter_any():
+        copy.add(chunk)
+        yield chunk
 
 
 def _asking_for_usage(body: bytes) -> bytes:

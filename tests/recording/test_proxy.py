@@ -152,6 +152,24 @@ def test_a_reply_that_breaks_off_does_so_for_the_client_and_a_missing_upstream_i
     assert reply.status == 502 and "did not answer" in json.loads(reply.body)["error"]["message"]
 
 
+@pytest.mark.parametrize("text", ["Hello", "a" * 2_000_000], ids=["at once", "in parts"])
+def test_a_kept_connection_that_the_upstream_has_given_up_fails_no_request(upstream, start, text):
+    def serve_once(handler):
+        if hasattr(handler, "is_used"):
+            handler.connection.shutdown(socket.SHUT_RDWR)
+            raise ConnectionError
+        handler.is_used = True
+
+    upstream.on_head, proxy, body = serve_once, start(), body_of("chat/completions", [text])
+    assert [call(proxy.url, CHAT, body).status for _ in range(4)] == [200] * 4
+    assert [json.loads(request.body) for request in upstream.seen] == [body] * 4 and proxy.stop().recorded == 4
+
+
+def test_a_request_that_a_new_connection_lost_is_not_sent_again(upstream, start):
+    upstream.respond = lambda handler, _: handler.connection.shutdown(socket.SHUT_RDWR)
+    assert call(start().url, CHAT, HELLO).status == 502 and len(upstream.seen) == 1
+
+
 def test_usage_in_streams_is_asked_for_only_when_told(upstream, start, tmp_path):
     streamed = HELLO | {"stream": True, "stream_options": {"own": 1}}
     plain = start(out=tmp_path / "plain")
