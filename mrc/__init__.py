@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mrc.api.analyze import analyze
     from mrc.api.bill import bill
     from mrc.api.check_policy import check_policy
+    from mrc.api.compare import compare
     from mrc.api.convert import convert
     from mrc.api.cost import cost
     from mrc.api.diagnose import diagnose
@@ -29,6 +30,7 @@ __all__ = [
     "analyze",
     "bill",
     "check_policy",
+    "compare",
     "convert",
     "cost",
     "diagnose",

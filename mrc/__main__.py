@@ -7,7 +7,7 @@ import signal
 import sys
 
 _ALLOCATIONS_PER_COLLECTION = 200_000
-_READING_COMMANDS = {"analyze", "simulate", "plan", "diagnose", "bill", "convert", "synth"}
+_READING_COMMANDS = {"analyze", "simulate", "plan", "diagnose", "compare", "bill", "convert", "synth"}
 
 
 def main() -> None:

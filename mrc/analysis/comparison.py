@@ -9,7 +9,7 @@ from mrc.results import Row, ratio
 from mrc.trace import Trace
 
 GROUPED_BY = ("tenant", "class", "model")
-_MOST_GROUPS = 50
+MOST_GROUPS = 50
 
 
 def against_baselines(row: Row, lru: Row, opt: Row | None, no_cache: Row) -> Row:
@@ -62,8 +62,8 @@ class Groups:
 def group_rows(column: str, names: list[str | None], hits: Array, totals: Array) -> list[Row]:
     """Beyond the busiest few, labels are added up as one."""
     busiest = np.argsort(-totals, kind="stable")
-    members = [(names[code], [code]) for code in busiest[:_MOST_GROUPS]]
-    if len(rest := busiest[_MOST_GROUPS:]):
+    members = [(names[code], [code]) for code in busiest[:MOST_GROUPS]]
+    if len(rest := busiest[MOST_GROUPS:]):
         members.append((f"({len(rest):,} others)", list(rest)))
     counted = [(name, int(hits[codes].sum()), int(totals[codes].sum())) for name, codes in members]
     return [

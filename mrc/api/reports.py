@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from mrc.errors import MrcError
 from mrc.files import atomic_output, check_output
 from mrc.ingest import input_paths
-from mrc.options.commands import TraceCommand
+from mrc.options.commands import ReportOption
 from mrc.policies.spec import parse_policies
 
 if TYPE_CHECKING:
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 _NAMING_FILES = ("system", "current", "model", "self_host", "catalog")
 
 
-def check_report(options: TraceCommand, *others: str | None) -> None:
+def check_report(options: ReportOption, *others: str | None) -> None:
     """Refuse, before any long work, a report or other output that cannot be written or would replace an input."""
     if outputs := [path for path in (options.html, *others) if path is not None]:
         settings = [options.given[name] for name in _NAMING_FILES if name in options.given]
         policies = parse_policies(options.given.get("policy") or "lru")
         policy_files = [file for policy in policies for file in policy.user_files]
         settings += [text.partition("=")[2] for text in getattr(options, "serve", ())]
-        inputs = [*input_paths(options.trace), *settings, *policy_files]
+        inputs = [*(path for given in options.inputs_read for path in input_paths(given)), *settings, *policy_files]
         if len({check_output(path, inputs).resolve() for path in outputs}) < len(outputs):
             raise MrcError(f"two of the outputs {', '.join(outputs)} are the same file. Give each a name of its own.")
 

@@ -9,6 +9,7 @@ import click
 from mrc.cli.analyze import analyze
 from mrc.cli.bill import bill
 from mrc.cli.check_policy import check_policy
+from mrc.cli.compare import compare
 from mrc.cli.convert import convert
 from mrc.cli.cost import cost
 from mrc.cli.diagnose import diagnose
@@ -26,6 +27,7 @@ COMMANDS: list[click.Command] = [
     simulate,
     plan,
     diagnose,
+    compare,
     bill,
     shootout,
     check_policy,

@@ -3,11 +3,20 @@
 import numpy as np
 
 from mrc.fleet.simulation import SimulationRun
+from mrc.jit.arrays import Array
 from mrc.pricing.bill import Bill, NodeTime
+from mrc.pricing.node import Node
+from mrc.pricing.step_time import GpuWork
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import Row, ratio
 
 _PEAK_WINDOW_S = 60
+
+
+def gpu_bill(node: Node, work: GpuWork, cached_tokens: Array) -> Bill:
+    """The elastic GPU time of some requests at those hits."""
+    time = NodeTime(work.prefill_s(cached_tokens), work.decode_s)
+    return Bill(node, time, input_tokens=float(work.input_tokens.sum()), output_tokens=work.output_tokens)
 
 
 def describe_observed(run: SimulationRun) -> Row | None:
@@ -19,8 +28,7 @@ def describe_observed(run: SimulationRun) -> Row | None:
     logged = workload.trace.numbers("cached_tokens", np.int64, -1)[run.scored]
     hit_ratio = ratio(int(logged[logged >= 0].sum()), float(inputs[logged >= 0].sum()))
     cached = np.where(logged >= 0, np.minimum(logged, inputs), (hit_ratio or 0) * inputs)
-    time, input_tokens, peak = NodeTime(work.prefill_s(cached), work.decode_s), float(inputs.sum()), None
-    bill = Bill(run.layout.node, time, input_tokens=input_tokens, output_tokens=work.output_tokens, ownership=None)
+    bill, input_tokens, peak = gpu_bill(run.layout.node, work, cached), float(inputs.sum()), None
     if workload.time_us is not None and (duration_s or 0) >= _PEAK_WINDOW_S:
         time_us = workload.time_us[run.scored]
         ends = np.searchsorted(time_us, time_us + _PEAK_WINDOW_S * 10**6)
@@ -31,7 +39,7 @@ def describe_observed(run: SimulationRun) -> Row | None:
         "peak_requests_per_s": peak,
         "input_tokens_per_s": ratio(input_tokens, duration_s),
         "output_tokens_per_s": ratio(work.output_tokens, duration_s),
-        "busy_nodes": ratio(time.useful_s, duration_s),
+        "busy_nodes": ratio(bill.time.useful_s, duration_s),
         "usd": bill.usd,
         "usd_per_mtok": bill.usd_per_mtok,
     }

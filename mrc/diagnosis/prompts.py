@@ -26,9 +26,10 @@ def volatile_text(log: Log) -> Fault | None:
         return None
     trace, evidence = fixed
     message = (
-        f"About {evidence['span_tokens']:,} tokens at depth {evidence['depth_tokens']:,} take "
-        f"{evidence['fan_out']:,} values in {evidence['requests']:,} prompts that agree before and after them, so "
-        "nothing behind them is shared."
+        f"A field of about {evidence['span_tokens']:,} token{'s' * (evidence['span_tokens'] > 1)} at depth "
+        f"{evidence['depth_tokens']:,} takes "
+        f"{evidence['fan_out']:,} values in {evidence['requests']:,} prompts that agree before and after it, so "
+        "nothing behind it is shared."
     )
     remedy = _MOVE
     return Fault(VOLATILE, (message, remedy), trace, evidence)

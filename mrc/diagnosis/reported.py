@@ -62,6 +62,8 @@ class Gap(NamedTuple):
     since_s: float | None
     #: The message and the remedy.
     advice: tuple[str, str]
+    #: The part of the message that says what fits.
+    cause: str
     evidence: Evidence
 
     @property
@@ -179,7 +181,7 @@ class Reports:
         )
         named = {column: [self._names[column][code] for code in codes] for column, codes in scope.items()}
         best, total = fits[0] if fits else None, float(self._inputs[is_inside].sum())
-        ttl_s = float(f"{best.value:.3g}") if best and best.cause == TTL else None
+        ttl_s = float(f"{best.value:.2g}") if best and best.cause == TTL else None
         tokens = round(best.value) * workload.blocks.block_tokens if best and best.cause == CAPACITY else None
         evidence = Evidence(
             requests=len(rows),
@@ -204,7 +206,9 @@ class Reports:
             f"{when}{_where(named)}, the engine reported hitting {got.sum() / total:.1%} in {len(rows):,} requests, "
             f"where {against} {expected.sum() / total:.1%}. {cause}"
         )
-        return Gap(rows - workload.first_scored, got, expected, since_s and float(since_s), (message, remedy), evidence)
+        return Gap(
+            rows - workload.first_scored, got, expected, since_s and float(since_s), (message, remedy), cause, evidence
+        )
 
 
 def _where(named: dict[str, list[str | None]]) -> str:

@@ -19,10 +19,13 @@ from mrc.ingest.registry import FORMATS, Format
 _KV_EVENTS = re.compile(
     rb'("type"\s*:|\[)\s*"Block(Stored|Removed)"|"Block(Stored|Removed)"\s*:|^[^"\']*Block(Stored|Removed)\('
 )
-_METRICS = re.compile(rb"(?m)^# TYPE [\w:]+ (counter|gauge|histogram|summary)|\A[\w:]+\{\w+=\"[^\n]*\} [\d.e+]+$")
+_METRICS = re.compile(
+    rb"(?m)^# TYPE [\w:]+ (counter|gauge|histogram|summary|untyped)"
+    rb"|^[ \t]*([\w:]+\{\w+=\"[^\n]*\}|(vllm|sglang)[:_]\w+_total)[ \t]+[\d.e+]+( \d+)?\s*$"
+)
 _LOG_REQUESTS = (
-    "Log the requests instead: in vLLM with --enable-log-requests --log-level DEBUG, in SGLang with --log-requests "
-    "--log-requests-level 3."
+    "For a trace, use `mrc record`, or log the requests: in vLLM with --enable-log-requests --log-level DEBUG, in "
+    "SGLang with --log-requests --log-requests-level 3."
 )
 _FILES_TO_JUDGE_BY = 20
 _COUNTS = ("input_tokens", "cached_tokens", "cache_write_tokens")
@@ -32,9 +35,15 @@ def refuse_what_is_no_log(content: Content) -> None:
     head = content.head[:4096]
     if head.startswith(b"version https://git-lfs"):
         raise DamagedFileError(f"{content.name}: this is a Git LFS pointer, not the file. Get it with `git lfs pull`.")
-    if not content.json_layout and _METRICS.search(head):
-        counters = "these are Prometheus counters, which sum over requests and so are no trace"
-        raise DamagedFileError(f"{content.name}: {counters}. {_LOG_REQUESTS}")
+    if is_scrape(content):
+        raise DamagedFileError(
+            f"{content.name}: these are Prometheus counters, which sum over requests and so are no trace. "
+            f"`mrc compare` and `mrc simulate --observed-hit-rate` take them. {_LOG_REQUESTS}"
+        )
+
+
+def is_scrape(content: Content) -> bool:
+    return not content.json_layout and bool(_METRICS.search(content.head[:4096]))
 
 
 def detect(content: Content) -> Format:

@@ -1,5 +1,7 @@
 """All the options of each command."""
 
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -39,13 +41,34 @@ _INPUTS = (
     "Logs or traces in any supported format, read as one. chat=FILE gives its requests that class. From Python, also "
     "an Arrow table, a Polars frame, or a dict by class."
 )
-_MOST_CONFIDENCE = 0.99
+_MOST_CONFIDENCE, _MOST_BARE_DROP = 0.99, 0.25
 
 
 def _percentage(value: Any, name: str) -> float:
     """A bare number above 1 can only be a percentage."""
     amount, unit = split_quantity(value) or (0, "?")
     return parse_share(f"{value}%" if amount > 1 and not unit else value, name)
+
+
+def _observed(value: Any, name: str) -> float | tuple[str, ...]:
+    """A share, or the files of scrapes."""
+    is_share = isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[-+\d\s.,e%]*", value))
+    return _percentage(value, name) if is_share else tuple(map(str, several_files(value)))
+
+
+def several_files(value: Any) -> list[Any]:
+    """A text names several with commas between them, unless a file has that very name."""
+    if isinstance(value, str) and "," in value and not os.path.lexists(value):
+        return list(as_list(value))
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _points(value: Any, name: str) -> float:
+    """Read as a share, a bare 1 or 0.5 would be a guard that never fails."""
+    amount, unit = split_quantity(value) or (0, "?")
+    if not unit and _MOST_BARE_DROP < amount <= 1:
+        raise MrcError(f"{name} {value} may be points or a share. Write {value}% or {float(100 * amount):g}%.")
+    return _percentage(value, name)
 
 
 def _fitted_catalog(value: Any, name: str) -> str | None:
@@ -97,9 +120,21 @@ def _check_workers(threads: int | None, scheduler: Any) -> None:
         raise MrcError("--threads is for local runs: a cluster's workers have their own.")
 
 
-class TraceCommand(Options):
-    trace: Option[Any] = option(inputs("TRACE..."), _INPUTS, kw_only=False, is_argument=True)
+class ReportOption(Options):
     html: Option[str | None] = option(text("FILE"), "Also write a report that opens offline.", default=None)
+
+    @property
+    def inputs_read(self) -> list[Any]:
+        """What no output may replace."""
+        raise NotImplementedError
+
+
+class TraceCommand(ReportOption):
+    trace: Option[Any] = option(inputs("TRACE..."), _INPUTS, kw_only=False, is_argument=True)
+
+    @property
+    def inputs_read(self) -> list[Any]:
+        return [self.trace]
 
 
 class ProgressOption(Options):
@@ -124,8 +159,10 @@ class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions, OnlyModelOptio
     section = "Arrivals"
 
     tipping: Option[bool] = option(SWITCH, "Search for the load that saturates the fleet.", default=True)
-    observed_hit_rate: Option[float | None] = option(
-        share()._replace(read=_percentage), "What production hits, to explain the gap.", default=None
+    observed_hit_rate: Option[Any] = option(
+        Kind(_observed, "SHARE|SCRAPES", "0% to 100%"),
+        "What production hits, to explain the gap: a share, or a Prometheus scrape, or two with a comma between.",
+        default=None,
     )
     requests_out: Option[str | None] = option(
         Kind(_table_file, "FILE.csv|FILE.parquet"), "Write each request's times, node and hits.", default=None
@@ -149,12 +186,37 @@ class SimulateOptions(TraceCommand, ArrivalOptions, FleetOptions, OnlyModelOptio
             raise MrcError("--calibrate fits latencies, and --untimed has none.")
 
     @property
+    def inputs_read(self) -> list[Any]:
+        scrapes = self.observed_hit_rate
+        return [self.trace, *([scrapes] if isinstance(scrapes, tuple) else [])]
+
+    @property
     def fitted_catalog(self) -> str | None:
         return self.output or self.calibrate or None
 
 
 class DiagnoseOptions(TraceCommand, FleetOptions):
     show_text: Option[bool] = option(SWITCH, "Quote the part of the prompts that breaks sharing.", default=False)
+
+
+_SIDE = Kind(lambda value, _: several_files(value), has_labels=True)
+
+
+class CompareOptions(ReportOption, FleetOptions):
+    before: Option[Any] = option(
+        _SIDE._replace(metavar="BEFORE"),
+        "A log, a folder or a Prometheus scrape; or several logs, or two scrapes, in a list or between commas.",
+        kw_only=False,
+        is_argument=True,
+    )
+    after: Option[Any] = option(_SIDE._replace(metavar="AFTER"), "The same.", kw_only=False, is_argument=True)
+    max_drop: Option[float | None] = option(
+        share()._replace(read=_points), "Exit 1 if a hit ratio fell by more points, such as 5%.", default=None
+    )
+
+    @property
+    def inputs_read(self) -> list[Any]:
+        return [self.before, self.after]
 
 
 class PlanOptions(TraceCommand, ServiceOptions, OnlyModelOption, ProgressOption):

@@ -154,7 +154,8 @@ class Options:
         arguments, flags = [], []
         for keyword, value in self._given.items():
             if (entry := self.declared[keyword]).is_argument:
-                arguments += _input_words(value, entry.kind)
+                words = _input_words(value, entry.kind)
+                arguments += words if entry.kind.repeats else [",".join(words)]
             else:
                 flags += entry.as_flags(value)
         return arguments + flags

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+from tests.recording.scenes import recorded
+
 START_S = 1_772_619_000
 SENT_S, REPLY_S = [0, 40, 100], 5
 INPUT, OUTPUT, CACHED, WRITTEN = [1024, 1536, 2048], [30, 50, 70], [0, 960, 1472], [1000, 570, 570]
@@ -217,6 +219,9 @@ SDK_USAGES = each(
     lambda turn: lengths(turn, "prompt_tokens", "completion_tokens") | {"cache_read_tokens": CACHED[turn]}
 )
 SAMPLES = {
+    "mrc-record": each(
+        lambda turn: recorded(START_S + SENT_S[turn], {"messages": prompt(turn)}, openai_response(turn))[0]
+    ),
     "claude-code": claude_code(),
     "codex": codex(),
     "pi": pi(),

@@ -17,6 +17,7 @@ STUDIES = {
     "simulate": lambda trace, html: mrc.simulate(trace, nodes=2, tier=["hbm=5GiB", "nvme=1TiB"], html=html),
     "plan": lambda trace, html: mrc.plan(trace, ttft_p99="2s", policy="lru", trust=False, html=html),
     "diagnose": lambda trace, html: mrc.diagnose(trace, tier="hbm=5GiB", html=html),
+    "compare": lambda trace, html: mrc.compare(trace, trace.slice(100), tier="hbm=5GiB", html=html),
     "bill": lambda trace, html: mrc.bill(trace, html=html),
 }
 
@@ -89,7 +90,10 @@ def test_the_sliders_agree_with_the_library(browser, reports, trace):
     assert faults == []
 
 
-@pytest.mark.parametrize(("name", "title"), [("analyze", "by tenant"), ("simulate", "Classes"), ("bill", "By tenant")])
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [("analyze", "by tenant"), ("simulate", "Classes"), ("compare", "By tenant"), ("bill", "By tenant")],
+)
 def test_names_stay_text_in_the_page_and_in_the_csv(browser, reports, name, title):
     page, faults = opened(browser, reports[name][0])
     section = page.locator("section", has=page.locator("h2", has_text=title))

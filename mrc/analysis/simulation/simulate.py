@@ -8,6 +8,7 @@ from mrc.analysis.simulation.what_if import explain_observed
 from mrc.errors import MrcError
 from mrc.fleet.models import MixedLog, logged_models, matching, served_as_one
 from mrc.fleet.setup import FleetSetup
+from mrc.ingest.counters import LIMITS, read_counters
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import SimulateOptions
 from mrc.warnings import ResultWarning
@@ -18,7 +19,7 @@ _UNTIMED = ResultWarning(
 
 
 def simulate_fleet(options: SimulateOptions) -> SimulationResult:
-    setup, observed = FleetSetup(options), options.observed_hit_rate
+    setup, (observed, of_counters) = FleetSetup(options), _observed_hit_ratio(options)
     trace = load_if_it_fits(options.trace, setup.read)
     models = list(logged_models(trace))
     if options.only_model:
@@ -38,7 +39,7 @@ def simulate_fleet(options: SimulateOptions) -> SimulationResult:
         simulator = setup.prepare(trace)
     timed = simulator.is_timed(untimed=options.untimed)
     run = simulator.run(setup.system, timed=timed, load=options.load_factor)
-    warnings = simulator.warnings + doubts + [_UNTIMED] * (not timed and not options.untimed)
+    warnings = simulator.warnings + doubts + of_counters + [_UNTIMED] * (not timed and not options.untimed)
     if trace.kind == "prefix" and not options.only_model:
         warnings += served_as_one(models, run.layout.node.model.name, "--only-model keeps the requests of one.")
     if observed is None and simulator.workload.trace.has("cached_tokens"):
@@ -49,3 +50,16 @@ def simulate_fleet(options: SimulateOptions) -> SimulationResult:
         calibration=calibration,
         explorer=None if options.html is None else explore_sizes(run.layout, setup.catalog),
     )
+
+
+def _observed_hit_ratio(options: SimulateOptions) -> tuple[float | None, list[ResultWarning]]:
+    if not isinstance(given := options.observed_hit_rate, tuple):
+        return given, []
+    expected = "--observed-hit-rate takes a share such as 35%, or Prometheus counters"
+    try:
+        counters = read_counters(given)
+    except MrcError as error:
+        raise MrcError(f"{expected}: {error}") from error
+    if not counters:
+        raise MrcError(f"{expected}, and {', '.join(given)} holds none.")
+    return counters.total().hit_ratio, [LIMITS]

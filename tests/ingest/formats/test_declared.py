@@ -21,6 +21,7 @@ WITHOUT_TIMES = {"aiperf-inputs", "sharegpt", "swe-agent", "openhands-sdk"}
 WITHOUT_SHARING = {"openrouter", "azure", "burstgpt"}
 WITH_CACHED = {"claude-code", "codex", "pi", "openhands", "openhands-sdk", "tracelab", "mini-swe-agent", "langfuse"}
 WITH_CACHED |= {"bedrock", "openrouter", "openinference", "otel", "litellm", "claude-trace", "anthropic", "openai"}
+WITH_CACHED |= {"mrc-record"}
 #: A row without this field is one that the producer also writes, and which is no call.
 LIKE_OTHER_ROWS = {("codex", "payload.info"), ("otel", "attributes"), ("openinference", "attributes")}
 MUTATIONS = 20
