@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -126,3 +127,11 @@ def test_a_damaged_or_later_record_is_refused(tmp_path, change, message):
     (tmp_path / "log.jsonl").write_text(json.dumps(change(row)) + "\n")
     with pytest.raises(mrc.MrcError, match=message):
         read(tmp_path / "log.jsonl")
+
+
+def test_version_1_is_still_written_and_read():
+    """Folders of it exist, and a restart goes on in one. So neither the hashes nor the fields may change."""
+    stored = Path(__file__).with_name("version-1.jsonl")
+    calls = conversations("messages", 0, lambda _: "Be brief. " * 20, count=1, steps=3)
+    assert jsonl([row for at, call in enumerate(calls) for row in recorded(START_S + at, *call)]) == stored.read_text()
+    assert reused(read(stored)) == [0, 320, 320]
