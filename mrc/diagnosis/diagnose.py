@@ -48,7 +48,7 @@ def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
         mended_hit_ratio=ablation.now.run.hit_ratio if shows_reuse else None,
         findings=ablation.ranked_findings(),
         cold_misses=_cold_misses(ablation) if shows_reuse else None,
-        checked=ablation.checked((*KINDS, REPORTED_GAP) if shows_reuse else ()),
+        checked=ablation.checked(KINDS if shows_reuse else ()),
         locality=describe_locality(layout) if shows_reuse else None,
         observed=describe_observed(run),
         explorer=None if options.html is None else explore_sizes(layout, setup.catalog),

@@ -76,11 +76,11 @@ def _lead(result: DiagnosisResult, unit: str) -> list[str]:
         state += f" With the remedies, the system hits {percent(result.mended_hit_ratio)}."
     unavoidable = f"{spoken(cold['tokens'])} {unit} ({percent(cold['share'] or 0)}) that were never seen before"
     if not findings:
-        return ["Nothing stands out: no remedy gains much.", f"Cold misses are {unavoidable}.", state]
+        return ["Nothing stands out: no remedy gains much.", state, f"Cold misses are {unavoidable}."]
     top = f"{findings[0]['kind']}: {_loss(findings[0], unit)}"
     if cold["tokens"] > findings[0]["tokens_lost"]:
         return [f"The largest avoidable cause of misses is {top}.", f"Cold misses are larger: {unavoidable}.", state]
-    return [f"The largest cause of misses is {top}.", f"Cold misses are {unavoidable}.", state]
+    return [f"The largest cause of misses is {top}.", state, f"Cold misses are {unavoidable}."]
 
 
 def _observed(observed: Row | None) -> list[str]:

@@ -10,7 +10,6 @@ import pytest
 
 import mrc
 from tests.diagnosis.scenes import CHAT, FLOOD, chat_log, generate
-from tests.traffic import by_name
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +132,6 @@ def test_cold_misses_stand_beside_the_causes_and_the_largest_is_called_so_only_i
     assert result.cold_misses["share"] == pytest.approx(1 - result.ceiling_hit_ratio)
     assert "largest avoidable cause" in run("diagnose", traces["flood"], "--tier", "hbm=150GiB").stdout
     assert "The largest cause of misses is short-ttl" in run("diagnose", traces["chat"], "--ttl", "30s").stdout
-    assert by_name(result["checked"], "tokens_lost", "kind")["reported-gap"] is None
 
 
 @pytest.mark.parametrize("seed", range(8))
