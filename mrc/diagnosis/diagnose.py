@@ -8,7 +8,7 @@ from mrc.diagnosis.ablation import Ablation, Gain
 from mrc.diagnosis.assumed import assume_system
 from mrc.diagnosis.causes import KINDS, find_causes
 from mrc.diagnosis.locality import describe_locality
-from mrc.diagnosis.observed import describe_observed
+from mrc.diagnosis.observed import describe_observed, reported_over_time
 from mrc.diagnosis.reported import Reports
 from mrc.diagnosis.result import REPORTED_GAP, ColdMisses, DiagnosisResult
 from mrc.diagnosis.text import Log
@@ -51,6 +51,7 @@ def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
         checked=ablation.checked(KINDS if shows_reuse else ()),
         locality=describe_locality(layout) if shows_reuse else None,
         observed=describe_observed(run),
+        over_time=reported_over_time(run, first.seen_before if shows_reuse else None),
         explorer=None if options.html is None else explore_sizes(layout, setup.catalog),
     )
 

@@ -1,7 +1,9 @@
-"""The load and the cost that a log shows by its own counts."""
+"""The hits, the load and the cost that a log shows by its own counts."""
 
 import numpy as np
 
+from mrc.analysis.over_time import window_count
+from mrc.diagnosis.result import ReportedWindow
 from mrc.fleet.simulation import SimulationRun
 from mrc.jit.arrays import Array
 from mrc.pricing.bill import Bill, NodeTime
@@ -43,3 +45,23 @@ def describe_observed(run: SimulationRun) -> Row | None:
         "usd": bill.usd,
         "usd_per_mtok": bill.usd_per_mtok,
     }
+
+
+def reported_over_time(run: SimulationRun, seen_before: Array | None) -> list[ReportedWindow]:
+    """Equal stretches of time, of the requests that reported their hits. `seen_before` is by scored request."""
+    workload, work = run.layout.workload, run.layout.work
+    logged = workload.trace.numbers("cached_tokens", np.int64, -1)[run.scored] if work else np.zeros(0)
+    if work is None or workload.time_us is None or not len(rows := np.flatnonzero(logged >= 0)):
+        return []
+    time_s, inputs = workload.time_us[run.scored][rows] / 1e6, work.input_tokens[rows]
+    edges_s = np.histogram_bin_edges(time_s, window_count(len(rows)))
+    columns = inputs, np.minimum(logged[rows], inputs), 0 * inputs if seen_before is None else seen_before[rows]
+    sums = (np.histogram(time_s, edges_s, weights=column.astype(float))[0].tolist() for column in columns)
+    return [
+        ReportedWindow(
+            start_s=max(0.0, start_s),
+            reported_hit_ratio=ratio(hits, total),
+            ceiling_hit_ratio=None if seen_before is None else ratio(ceiling, total),
+        )
+        for start_s, total, hits, ceiling in zip(edges_s.tolist(), *sums, strict=False)
+    ]

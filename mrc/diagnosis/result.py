@@ -72,6 +72,12 @@ class CheckedCause(TypedDict):
     raised: bool
 
 
+class ReportedWindow(TypedDict):
+    start_s: float
+    reported_hit_ratio: float | None
+    ceiling_hit_ratio: float | None
+
+
 class DiagnosisResult(FleetResult):
     hit_ratio: float | None
     ceiling_hit_ratio: float | None
@@ -82,5 +88,6 @@ class DiagnosisResult(FleetResult):
     checked: Table[CheckedCause]
     locality: Row | None
     observed: dict[str, float | None] | None
+    over_time: Table[ReportedWindow]
     #: Only with --html.
     explorer: Row | None

@@ -61,7 +61,9 @@ class Callback(CustomLogger):  # type: ignore[misc]
         request = _request(kwargs, received.get("body") or {}, payload["call_type"])
         request.setdefault("user", metadata.get("user_api_key_user_id"))
         response = payload["response"] if isinstance(payload.get("response"), dict) else {}
-        usage = metadata.get("usage_object") or response.get("usage")
+        # Of a stream without usage, one of these may be all zeros.
+        usages = metadata.get("usage_object") or {}, response.get("usage") or {}
+        usage = next((each for each in usages if each.get("prompt_tokens") or each.get("input_tokens")), None)
         exchange.request.add(_encode(request | {"session_id": payload.get("session_id")}))
         exchange.reply.add(_encode(response | {"model": payload.get("model"), "usage": usage}))
         exchange.time_s, exchange.status_code, exchange.is_whole = payload["startTime"], 200, True

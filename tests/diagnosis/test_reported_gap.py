@@ -40,6 +40,13 @@ def test_a_fall_is_dated_named_and_sized(fault, start_s, has_nodes):
     assert (gap["until_s"] is None) == (fault != "restart")
 
 
+def test_the_report_draws_the_fall(tmp_path):
+    windows = mrc.diagnose(logged(0, "caching-off"), html=tmp_path / "r.html").over_time
+    early, late = (windows.filter(chosen) for chosen in (windows["start_s"] < 1600, windows["start_s"] > 1800))
+    assert early["reported_hit_ratio"].min() > 0.5 and late["reported_hit_ratio"].max() == 0
+    assert late["ceiling_hit_ratio"].min() > 0.7 and "reported-gap begins" in (tmp_path / "r.html").read_text("utf-8")
+
+
 def test_the_ttl_and_the_size_that_fit_are_the_planted_ones():
     assert gap_in(logged(0, "ttl"))["ttl_s"] == pytest.approx(40, rel=0.05)
     assert gap_in(logged(0, "capacity"))["capacity_tokens"] == pytest.approx(150 * 64, rel=0.05)

@@ -17,8 +17,8 @@ from mrc.ingest.trace.prompt_stores import PIECE_LENGTH_BITS, PiecePrompts
 from mrc.trace.schema import MOST_BREAKPOINTS
 from mrc.trace.types import Array
 
-_decode_prefixes = msgspec.json.Decoder(Prefixes).decode
-_decode_counts = msgspec.json.Decoder(dict[str, int]).decode
+_decode_prefixes = msgspec.json.Decoder(Prefixes, strict=False).decode
+_decode_counts = msgspec.json.Decoder(dict[str, int], strict=False).decode
 
 
 class _Prompt(NamedTuple):
