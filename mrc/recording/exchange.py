@@ -49,7 +49,7 @@ class Exchange:
     status_code: int = 0
     #: Whether the reply was passed on to its end.
     is_whole: bool = False
-    #: Since the request came, as are the next two.
+    #: Since the request came, as are the next two. `e2e_s` is of the last chunk so far.
     chunk_times_s: list[float] = field(default_factory=list)
     ttft_s: float | None = None
     e2e_s: float | None = None
@@ -68,8 +68,6 @@ class Exchange:
 
     def add_to_reply(self, chunk: bytes) -> None:
         self.reply.add(chunk)
+        self.e2e_s = time.monotonic() - self._started_s
         if len(self.chunk_times_s) < _TIMED_CHUNKS:
-            self.chunk_times_s.append(time.monotonic() - self._started_s)
-
-    def end_reply(self) -> None:
-        self.is_whole, self.e2e_s = True, time.monotonic() - self._started_s
+            self.chunk_times_s.append(self.e2e_s)

@@ -75,6 +75,7 @@ class Callback(CustomLogger):  # type: ignore[misc]
 def _request(kwargs: dict[str, Any], body: dict[str, Any], call_type: str) -> dict[str, Any]:
     """As the proxy's client sent it, or else as the SDK was called. The payload's own copy cuts images short."""
     given = body or kwargs | (kwargs.get("optional_params") or {})
+    given = (given.get("extra_body") or {}) | given
     request = {name: given[name] for name in _FIELDS if given.get(name) is not None}
     messages = body.get("messages") or kwargs.get("messages")
     if call_type.endswith("text_completion"):

@@ -54,8 +54,7 @@ class Middleware:
                 exchange.start_reply(event["status"], _by_name(event["headers"]))
             elif event["type"] == "http.response.body" and not is_gone:
                 exchange.add_to_reply(bytes(event.get("body", b"")))
-                if not event.get("more_body"):
-                    exchange.end_reply()
+                exchange.is_whole = not event.get("more_body")
             await send(event)
 
         try:

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from types import SimpleNamespace
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -32,17 +33,18 @@ HEADER_LIMITS = {"max_line_size": 1 << 16, "max_field_size": 1 << 16}
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def upstream_session() -> aiohttp.ClientSession:
+def upstream_session(*, keeps_connections: bool) -> aiohttp.ClientSession:
     """It keeps no cookie, unpacks nothing, queues nothing, and heeds no proxy variable."""
 
     async def note_reuse(_session: object, context: SimpleNamespace, _event: object) -> None:
         context.trace_request_ctx.is_reused = True
 
+    reuse: dict[str, Any] = {"keepalive_timeout": _KEEP_ALIVE_S} if keeps_connections else {"force_close": True}
     tracing = aiohttp.TraceConfig()
     tracing.on_connection_reuseconn.append(note_reuse)
     return aiohttp.ClientSession(
         trace_configs=[tracing],
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        connector=aiohttp.TCPConnector(limit=0, **reuse),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -71,8 +73,11 @@ async def drop_added_headers(_request: web.Request, response: web.StreamResponse
 
 
 class Relay:
-    def __init__(self, options: RecordOptions, session: aiohttp.ClientSession, recorder: Recorder) -> None:
-        self._options, self._session, self._recorder = options, session, recorder
+    def __init__(self, options: RecordOptions, recorder: Recorder) -> None:
+        self._options, self._recorder = options, recorder
+        self._kept, self._fresh = (upstream_session(keeps_connections=keeps) for keeps in (True, False))
+        #: The requests in flight.
+        self.running = 0
         self._upstream = URL(options.upstream)
         self._base = self._upstream.raw_path.rstrip("/")
 
@@ -83,11 +88,17 @@ class Relay:
         if not api:
             exchange.reply.most_bytes = 0
         exchange.read_headers(exchange.request, request.headers)
+        self.running += 1
         try:
             return await self._pass_on(request, exchange, asks_usage=(api or "").endswith("completions"))
         finally:
+            self.running -= 1
             if api:
                 self._recorder.submit(exchange)
+
+    async def close(self) -> None:
+        await self._kept.close()
+        await self._fresh.close()
 
     def _target(self, request: web.Request) -> URL:
         """Only its path and query are taken. A client's base URL may repeat the upstream's /v1."""
@@ -108,14 +119,15 @@ class Relay:
         async with answer:
             exchange.start_reply(answer.status, answer.headers)
             reply = _Reply(answer)
+            if request.version < aiohttp.HttpVersion11 and answer.content_length is None:
+                reply.force_close()
             try:
                 await reply.prepare(request)
                 async for chunk in answer.content.iter_any():
                     exchange.add_to_reply(chunk)
-                    if answer.content.at_eof():
-                        exchange.end_reply()
+                    exchange.is_whole = answer.content.at_eof()
                     await reply.write(chunk)
-                exchange.end_reply()
+                exchange.is_whole = True
                 await reply.write_eof()
             except (aiohttp.ClientError, OSError):
                 # A reply that broke off must not look whole to the client.
@@ -124,7 +136,7 @@ class Relay:
         return reply
 
     async def _ask(self, request: web.Request, copy: Body, asks_usage: bool) -> aiohttp.ClientResponse:
-        """A kept connection that the upstream closes at once was stale, and the request is sent again.
+        """A kept connection that the upstream closes at once was stale, and the request gets one new one.
 
         llama.cpp does that after every stream. The client would not have met it, since the connection was not its own.
         """
@@ -133,22 +145,20 @@ class Relay:
         if request.body_exists and request.content.at_eof() and (asks_usage or request.content_length is not None):
             body = _asking_for_usage(b"".join(held)) if asks_usage and not copy.is_too_long else b"".join(held)
             headers["Content-Length"] = str(len(body))
-        while True:
-            attempt, sent_s = SimpleNamespace(is_reused=False), time.monotonic()
-            data = _chunks(held, request.content, copy) if body is None and request.body_exists else body
-            try:
-                return await self._session.request(
-                    request.method,
-                    self._target(request),
-                    headers=headers,
-                    data=data,
-                    allow_redirects=False,
-                    trace_request_ctx=attempt,
-                )
-            except aiohttp.ClientConnectionError:
-                if not attempt.is_reused or time.monotonic() - sent_s > _STALE_WITHIN_S or copy.is_too_long:
-                    raise
-                held = list(copy.chunks)
+        attempt, sent_s, target = SimpleNamespace(is_reused=False), time.monotonic(), self._target(request)
+
+        async def send(session: aiohttp.ClientSession, start: list[bytes]) -> aiohttp.ClientResponse:
+            data = _chunks(start, request.content, copy) if body is None and request.body_exists else body
+            return await session.request(
+                request.method, target, headers=headers, data=data, allow_redirects=False, trace_request_ctx=attempt
+            )
+
+        try:
+            return await send(self._kept, held)
+        except aiohttp.ClientConnectionError:
+            if not attempt.is_reused or time.monotonic() - sent_s > _STALE_WITHIN_S or copy.is_too_long:
+                raise
+        return await send(self._fresh, list(copy.chunks))
 
 
 async def _start_of_body(content: aiohttp.StreamReader, copy: Body, *, wants_all: bool) -> list[bytes]:
@@ -179,11 +189,12 @@ def _asking_for_usage(body: bytes) -> bytes:
 
 
 def _end_to_end(headers: CIMultiDictProxy[str], *others: str) -> CIMultiDict[str]:
-    kept = headers.copy()
-    listed = (name.strip() for value in headers.getall("connection", ()) for name in value.split(","))
-    for name in (*_HOP_BY_HOP, *listed, *others):
-        kept.popall(name, None)
-    return kept
+    """aiohttp would drop a repeated header whose name is spelled in another case."""
+    listed = (name.strip().lower() for value in headers.getall("connection", ()) for name in value.split(","))
+    dropped, spellings = {*_HOP_BY_HOP, *listed, *others}, {name.lower(): name for name in headers}
+    return CIMultiDict(
+        (spellings[low], value) for name, value in headers.items() if (low := name.lower()) not in dropped
+    )
 
 
 def _error(status: int, cause: str) -> web.Response:

@@ -1,7 +1,9 @@
 """From a request and its reply to the rows that are stored. Whatever is not named here is never written."""
 
 import re
-from itertools import accumulate
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,8 @@ from mrc.trace.schema import MOST_TOKENS
 from mrc.trace.types import Array
 
 _CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "br": "brotli", "zstd": "zstd"}
+_UNPACKED_BYTES = 1024
+_LAST_EVENTS = (b"\ndata: [DONE]", b"\nevent: message_stop", b"\nevent: response.completed")
 _READ_PATHS = (path for text in FORMATS["openai"].declared.fields.values() for path in paths_in(text))
 _USAGE_PATHS = [path.split(".")[1:] for path in dict.fromkeys(_READ_PATHS) if path.startswith("usage.")]
 #: Any other is stored as "other", since an engine may give the client's stop string as the reason.
@@ -47,13 +51,22 @@ class TooLongError(Exception):
 def rows_of(exchange: Exchange, hasher: Hasher) -> list[Record]:
     """One for each prompt. A request that was refused leaves only its time and status."""
     head: Record = {"mrc_record": VERSION, "time_s": round(exchange.time_s, 6)}
+    failed = [head | {"status": "failed", "status_code": exchange.status_code}]
     if exchange.status_code >= 300:
-        return [head | {"status": "failed", "status_code": exchange.status_code}]
-    request, replied = as_object(loads(_unpacked(exchange.request))), _unpacked(exchange.reply)
+        return failed
+    try:
+        request, replied = as_object(loads(_unpacked(exchange.request))), _unpacked(exchange.reply)
+    except BadRecordError:
+        if exchange.status_code:
+            raise
+        # The client left before it had sent all of it.
+        return failed
+    # Clients close a stream at its last event, before the server does.
+    is_whole = exchange.is_whole or any(last in replied for last in _LAST_EVENTS)
     response = as_object(whole_response(replied.decode(errors="replace")))
     is_failed = bool(response.get("error")) or response.get("status") == "failed"
-    head |= {"status": "failed" if is_failed else "ok" if exchange.is_whole else "cancelled", "key_id": hasher.key_id}
-    head |= _labels(exchange, request, response, hasher) | _times(exchange, replied)
+    head |= {"status": "failed" if is_failed else "ok" if is_whole else "cancelled", "key_id": hasher.key_id}
+    head |= _labels(exchange, request, response, hasher) | _times(exchange, replied, is_whole=is_whole)
     reply, reply_ids = reply_in(response)
     if first_of(request, "messages", "input") is not None:
         rows = [_of_chat(request, response, Message("assistant", reply) if isinstance(reply, str) else reply, hasher)]
@@ -70,7 +83,11 @@ def rows_of(exchange: Exchange, hasher: Hasher) -> list[Record]:
 def _unpacked(body: Body) -> bytes:
     data, encoding = b"".join(body.chunks), body.encoding.strip().lower()
     if encoding not in ("", "identity"):
-        data = pa.input_stream(pa.py_buffer(data), _CODECS[encoding]).read(body.most_bytes + 1)
+        stream, pieces = pa.input_stream(pa.py_buffer(data), _CODECS[encoding]), list[bytes]()
+        # A stream that the client left is cut off, and what came before that counts.
+        with suppress(OSError):
+            pieces += islice(iter(partial(stream.read, _UNPACKED_BYTES), b""), body.most_bytes // _UNPACKED_BYTES + 1)
+        data = b"".join(pieces)
     if len(data) > body.most_bytes:
         raise TooLongError
     return data
@@ -89,14 +106,15 @@ def _labels(exchange: Exchange, request: Record, response: Record, hasher: Hashe
     return labels | {"priority": _count(request.get("priority"), -MOST_TOKENS)}
 
 
-def _times(exchange: Exchange, replied: bytes) -> Record:
+def _times(exchange: Exchange, replied: bytes, *, is_whole: bool) -> Record:
     """A stream may open with events that hold no token, before its prefill."""
     ttft_s, reply = exchange.ttft_s, exchange.reply
     is_plain_stream = reply.size_bytes == len(replied) and not replied.lstrip().startswith(b"{")
     if is_plain_stream and (token := _FIRST_TOKEN.search(replied)):
         arrivals = zip(accumulate(map(len, reply.chunks)), exchange.chunk_times_s, strict=False)
         ttft_s = next((time_s for end, time_s in arrivals if end >= token.end()), None)
-    return {"ttft_s": ttft_s and round(ttft_s, 6), "e2e_s": exchange.e2e_s and round(exchange.e2e_s, 6)}
+    e2e_s = exchange.e2e_s if is_whole else None
+    return {"ttft_s": ttft_s and round(ttft_s, 6), "e2e_s": e2e_s and round(e2e_s, 6)}
 
 
 def _count(value: Any, least: int = 0) -> int | None:

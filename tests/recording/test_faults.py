@@ -8,6 +8,7 @@ import socket
 import stat
 import subprocess
 import sys
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import psutil
@@ -15,7 +16,7 @@ import pytest
 
 import mrc
 from tests.ingest.logs import codes, read, reused
-from tests.recording.servers import APIS, PATIENCE_S, answer, body_of, call, proxy_process, rows_in, wait_until
+from tests.recording.servers import APIS, PATIENCE_S, answer, body_of, call, connect, proxy_process, rows_in, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 CHAT, SECRET = "/v1/chat/completions", "opensesame"
@@ -126,6 +127,17 @@ def test_a_writer_that_hangs_or_dies_delays_no_request(upstream, tmp_path):
     assert result["recorded"] + sum(result["dropped"].values()) == len(upstream.seen)
     told = sum(sum(row.get("unrecorded", {}).values()) for row in rows_in(tmp_path / "out"))
     assert told == sum(result["dropped"].values())
+
+
+def test_a_second_interrupt_ends_running_requests_and_keeps_their_records(upstream, tmp_path):
+    upstream.respond = lambda handler, _: handler.connection.recv(1)
+    with proxy_process(upstream.url, tmp_path) as (process, url), closing(connect(url)) as connection:
+        connection.request("POST", CHAT, json.dumps(LONG))
+        wait_until(lambda: upstream.seen)
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: all(each.status != "LISTEN" for each in psutil.Process(process.pid).net_connections()))
+        process.send_signal(signal.SIGINT)
+        assert "Recorded 1 requests" in process.communicate(timeout=PATIENCE_S)[0] and process.returncode == 0
 
 
 def test_the_default_address_is_the_loopback_and_the_default_key_is_the_users(start, tmp_path, monkeypatch):

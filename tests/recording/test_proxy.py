@@ -5,7 +5,9 @@ import http.client
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -165,9 +167,67 @@ def test_a_kept_connection_that_the_upstream_has_given_up_fails_no_request(upstr
     assert [json.loads(request.body) for request in upstream.seen] == [body] * 4 and proxy.stop().recorded == 4
 
 
-def test_a_request_that_a_new_connection_lost_is_not_sent_again(upstream, start):
-    upstream.respond = lambda handler, _: handler.connection.shutdown(socket.SHUT_RDWR)
-    assert call(start().url, CHAT, HELLO).status == 502 and len(upstream.seen) == 1
+def test_a_request_that_breaks_the_upstream_is_sent_at_most_twice(upstream, start):
+    proxy, together, usual = start(), threading.Barrier(4), upstream.respond
+
+    def hang_up(handler, _):
+        handler.connection.shutdown(socket.SHUT_RDWR)
+
+    upstream.respond = hang_up
+    assert (call(proxy.url, CHAT, HELLO).status, len(upstream.seen)) == (502, 1)
+    upstream.respond = lambda *request: (together.wait(PATIENCE_S), usual(*request))
+    with ThreadPoolExecutor(4) as clients:
+        assert {reply.status for reply in clients.map(call, [proxy.url] * 4, [CHAT] * 4, [HELLO] * 4)} == {200}
+    upstream.respond = hang_up
+    assert (call(proxy.url, CHAT, HELLO).status, len(upstream.seen)) == (502, 1 + 4 + 2)
+
+
+@pytest.mark.parametrize(("is_done", "is_packed"), [(True, False), (False, True)])
+def test_a_client_that_leaves_at_the_last_event_got_all_and_one_that_leaves_sooner_is_recorded(
+    upstream, start, is_done, is_packed
+):
+    data = b"".join(as_stream(answer("chat/completions", "Hello", 9, 0)[1])) + b"data: [DONE]\n\n" * is_done
+    data = gzip.compress(data)[:-12] if is_packed else data
+
+    def respond(handler, _):
+        handler.start(headers=[("Content-Encoding", "gzip")] * is_packed)
+        handler.chunk(data)
+        handler.connection.recv(1)
+
+    upstream.respond, proxy = respond, start()
+    with closing(connect(proxy.url)) as connection:
+        connection.request("POST", CHAT, json.dumps(HELLO))
+        assert connection.getresponse().read(len(data)) == data
+    (row,) = proxy.rows()
+    assert (row["status"], "e2e_s" in row) == (("ok", True) if is_done else ("cancelled", False))
+
+
+def raw_request(proxy, body, version="1.1", headers="", length=None):
+    raw = socket.create_connection(("127.0.0.1", urlsplit(proxy.url).port), PATIENCE_S)
+    head = f"POST {CHAT} HTTP/{version}\r\nHost: h\r\n{headers}Content-Length: {length or len(body)}"
+    raw.sendall(f"{head}\r\n\r\n{body}".encode())
+    return raw
+
+
+def test_a_stream_to_an_old_client_ends_and_repeated_headers_pass(upstream, start):
+    headers = "Connection: keep-alive\r\nX-A: 1\r\nx-a: 2\r\n"
+    with raw_request(start(), json.dumps(HELLO | {"stream": True}), "1.0", headers) as raw:
+        assert b'"stop"' in raw.makefile("rb").read()
+    assert [value for name, value in upstream.seen[0].headers if name.lower() == "x-a"] == ["1", "2"]
+
+
+def test_an_upload_may_end_after_the_stop_and_one_that_is_given_up_is_no_dropped_record(upstream, start):
+    heads, body, proxy = threading.Semaphore(0), json.dumps(HELLO), start()
+    upstream.on_head = lambda _: heads.release()
+    given_up, slow = (raw_request(proxy, body[:9], length=len(body)) for _ in range(2))
+    with slow, ThreadPoolExecutor(1) as stopper:
+        assert heads.acquire(timeout=PATIENCE_S) and heads.acquire(timeout=PATIENCE_S)
+        given_up.close()
+        stopping = stopper.submit(proxy.stop)
+        assert not wait([stopping], 0.3).done
+        slow.sendall(body[9:].encode())
+        assert slow.recv(12) == b"HTTP/1.1 200" and stopping.result().dropped == {}
+    assert sorted(row["status"] for row in proxy.rows()) == ["failed", "ok"]
 
 
 def test_usage_in_streams_is_asked_for_only_when_told(upstream, start, tmp_path):

@@ -109,9 +109,17 @@ def test_salts_and_keys_keep_prompts_apart(tmp_path):
 @pytest.mark.parametrize("has_sessions", [True, False])
 def test_a_volatile_system_prompt_is_found_without_its_text(both, has_sessions):
     calls = conversations("messages", 0, lambda step: f"{words(100, 0)} At {step:04}. {words(900, 1)}", 12, 80)
-    hashed, _ = both((request | {"session_id": request["session_id"] * has_sessions}, got) for request, got in calls)
+    hashed, text = both((request | {"session_id": request["session_id"] * has_sessions}, got) for request, got in calls)
     top = mrc.diagnose(hashed)["findings"][0]
     assert top["kind"] == "volatile-prefix" and 60 < top["depth_tokens"] < 130
+    if has_sessions:
+        assert top["tokens_lost"] == pytest.approx(mrc.diagnose(text)["findings"][0]["tokens_lost"], rel=0.1)
+
+
+def test_system_prompts_of_one_length_keep_one_count_however_the_rest_is_tokenised(both):
+    calls = [body_of("messages", [words(50, at)], f"At {at}. {words(900, 0)}") for at in range(9)]
+    hashed, _ = both((body, answer("messages", "Yes.", 1000 + 9 * at, 0)[0]) for at, body in enumerate(calls))
+    assert len(set(column(read(hashed), "system_tokens"))) == 1
 
 
 @pytest.mark.parametrize(

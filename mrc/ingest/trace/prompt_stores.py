@@ -6,7 +6,7 @@ from mrc.errors import MrcError
 from mrc.ingest.trace.requests import PromptStore, RequestLog, breakpoint_columns
 from mrc.jit import kernel
 from mrc.jit.arrays import Array
-from mrc.trace.entries import Entries
+from mrc.trace.entries import Entries, first_seen_ids
 from mrc.trace.schema import MOST_BREAKPOINTS
 
 # The usual figure for English and code, where a log has no token counts to go by.
@@ -98,6 +98,11 @@ class PiecePrompts(TextPrompts):
         paths = super().paths(rows)
         rest_bytes = log["prompt_bytes"][uncounted] - self.depths_at("prompt_end", uncounted, self._depths_bytes())
         log["input_tokens"][uncounted] += np.ceil(rest_bytes / BYTES_PER_TOKEN)
+        # System prompts that differ in one field are told by their equal length, which scaling would blur.
+        alike = first_seen_ids(log["space"][rows], self.depths_at("system_end", rows, self._depths_bytes()))
+        shortest = np.full(len(rows), np.inf)
+        np.fmin.at(shortest, alike, log["system_tokens"][rows])
+        log["system_tokens"][rows] = np.where(log["is_chat"][rows] == 1, shortest[alike], np.nan)
         return paths
 
     def _prompt_tokens(self, rows: Array, at_prompt_end: Array) -> Array:
