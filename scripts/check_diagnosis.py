@@ -12,7 +12,7 @@ import mrc
 from scripts.measuring import print_table
 from tests.diagnosis.fleets import DURATION_S, logged
 
-SEEDS = range(1000, 1020)
+SEEDS = range(2000, 2020)
 #: Blocks a node. The second loses about a quarter of the possible hits with no fault at all.
 ROOMS = {"Ample": 800, "Tight": 300}
 

@@ -162,9 +162,9 @@ def _doubts(before: Side, after: Side, summaries: list[SideSummary]) -> list[Res
     ):
         text = "One log is much shorter than the other. Each replay starts cold, so the shorter seems to share less."
         found.append(ResultWarning("unlike-lengths", text))
-    if not (before.has_reports and after.has_reports) and before.has_prompts != after.has_prompts:
+    if _bases(before, after) == [REPLAYED] and before.has_prompts != after.has_prompts:
         text = "One side has only reported hits and the other none, so a measurement is set against a replay."
-        found += [ResultWarning("unlike-sources", text)] * (before.has_reports or after.has_reports)
+        found.append(ResultWarning("unlike-sources", text))
     return found
 
 

@@ -23,7 +23,7 @@ def describe_parts(parts: Parts, before: Side, after: Side, basis: str) -> list[
         if abs(change := float(by_group.sum())) < _NOTICED:
             continue
         finding = Finding(kind=kind, message="", remedy=None, change=change, tokens_lost=None, usd=None, since_s=None)
-        finding["message"] = _message(kind, parts, by_group * np.sign(change))
+        finding["message"] = _message(kind, parts, by_group * np.sign(change), after.kind)
         if change < 0 and kind == UNEXPLAINED:
             finding["remedy"] = "Record the traffic with `mrc record`, and compare that."
         elif change < 0 and isinstance(before, LogSide) and isinstance(after, LogSide):
@@ -36,7 +36,7 @@ def _mean(values: Array, weights: Array) -> float:
     return float(values @ weights / (weights.sum() or 1))
 
 
-def _message(kind: str, parts: Parts, effects: Array) -> str:
+def _message(kind: str, parts: Parts, effects: Array, trace_kind: str) -> str:
     if kind == MIX:
         # A group moves the mean by how far it is from it.
         ratios = (parts.shared * parts.kept).mean(axis=0)
@@ -56,12 +56,14 @@ def _message(kind: str, parts: Parts, effects: Array) -> str:
         CACHE: (f"The cache hits {direction} of what is shared.", f"it hits {now:.1%} of that, against {was:.1%}."),
         UNEXPLAINED: ("The prompts or the cache changed.", f"hits went from {was:.1%} to {now:.1%}."),
     }
+    if trace_kind == "object":
+        sayings[SHARING] = f"Keys repeat {direction}.", f"{now:.1%} of accesses are repeats, against {was:.1%}."
     first, second = sayings[kind]
     return first + where + (second if parts.groups[1:] else second.capitalize())
 
 
 def _add_cause(finding: Finding, before: LogSide, after: LogSide, basis: str, kept_before: float) -> None:
-    if finding["kind"] == SHARING:
+    if finding["kind"] == SHARING and after.kind == "prefix":
         finding["remedy"] = "Put what changes last in the prompt, and only append to earlier turns."
         if (fault := _fault_in(after)) and (fault.kind == ROLLOUT or not _fault_in(before)):
             finding["message"] += f" {fault.advice[0]}"

@@ -6,13 +6,14 @@ import numpy as np
 
 from mrc.analysis import summary
 from mrc.comparison.result import REPLAYED, REPORTED, Figures
-from mrc.diagnosis.observed import gpu_bill
+from mrc.diagnosis.observed import gpu_bill, with_omitted_zeros
 from mrc.diagnosis.text import Log
 from mrc.diagnosis.variant import Variant
 from mrc.errors import MrcError
 from mrc.fleet.setup import FleetSetup
-from mrc.ingest.counters import LIMITS, Counters, Sums
+from mrc.ingest.counters import Counters, Sums
 from mrc.jit.arrays import Array
+from mrc.options.serving import SchedulerOptions
 from mrc.policies.workload import PrefixWorkload
 from mrc.pricing.bill import per_month
 from mrc.pricing.node import Node
@@ -25,6 +26,8 @@ from mrc.warnings import ResultWarning
 
 #: With any of these there is a system to replay through, and otherwise a cache without a limit.
 _OF_A_SYSTEM = {"system", "tier", "kv_tokens", "nodes", "nodes_by_hour", "prefill_nodes", "router", "policy"}
+_OF_A_SYSTEM |= {*SchedulerOptions.declared}
+_LEAST_REPORTED_SHARE = 0.9
 _OF_SIZES = ("requests", "input_tokens", "output_tokens")
 
 Labels = tuple[str | None, ...]
@@ -47,18 +50,26 @@ class LogSide:
 
     def __init__(self, inputs: Any, setup: FleetSetup) -> None:
         self.log = Log(inputs, setup.read)
-        self.simulator = simulator = setup.prepare(self.log.trace)
+        trace, of_reports = with_omitted_zeros(self.log.trace)
+        self.simulator = simulator = setup.prepare(trace)
         workload = self.workload = simulator.workload
         trace, rows = workload.trace, workload.scored_rows
         self.name, self.kind, self.duration_s = trace.origin, trace.kind, scored_duration_s(workload)
-        self.warnings: list[ResultWarning] = [*self.log.warnings, *simulator.warnings]
+        self.warnings: list[ResultWarning] = [*self.log.warnings, *simulator.warnings, *of_reports]
         self.has_prompts, self._node = not summary.shows_no_sharing(workload), Node.choose(setup.catalog, setup.system)
         self.ceiling = simulator.runner.reuse().seen_before[rows].astype(np.int64)
         is_prefix = isinstance(workload, PrefixWorkload)
         self._inputs = trace.numbers("input_tokens", np.int64)[rows] if is_prefix else np.ones_like(self.ceiling)
         self._outputs = trace.numbers("output_tokens", np.int64)[rows] if trace.has("output_tokens") else None
         self._reported = np.minimum(trace.numbers("cached_tokens", np.int64, -1)[rows], self._inputs)
-        self.has_reports = bool((self._reported >= 0).any())
+        covered = ratio(int(self._inputs[self._reported >= 0].sum()), int(self._inputs.sum())) or 0
+        #: Enough of them to stand for all. Without prompts there is nothing else to go by.
+        self.has_reports = covered >= _LEAST_REPORTED_SHARE or (covered > 0 and not self.has_prompts)
+        if 0 < covered < _LEAST_REPORTED_SHARE:
+            text = f"Only {covered:.0%} of the input is in requests that report their hits, which may not be typical."
+            self.warnings.append(
+                ResultWarning("few-reports", text + " The replay is compared instead." * self.has_prompts)
+            )
         self._hits = self._replay(setup) if self.has_prompts else None
 
     def _replay(self, setup: FleetSetup) -> Array:
@@ -111,7 +122,7 @@ class LogSide:
             len(inputs),
             int(inputs.sum()) if is_prefix else None,
             None if outputs is None else int(outputs.sum()),
-            share(*self._counted(REPORTED)) if self.has_reports else None,
+            share(*self._counted(REPORTED)),
         )
         usd = None
         if is_prefix and len(inputs):
@@ -148,7 +159,7 @@ class CounterSide:
             counters.duration_s,
             counters.hits_by_tier() or None,
         )
-        self.warnings, self._node = [LIMITS], Node.choose(setup.catalog, setup.system)
+        self.warnings, self._node = counters.warnings, Node.choose(setup.catalog, setup.system)
 
     def totals_by(self, column: str) -> dict[str | None, float]:
         sums = self._by_model if column == "model" else {None: self._all}

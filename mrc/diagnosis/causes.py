@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from math import ceil
 
 from mrc.catalog.cache_groups import vllm_block_tokens
-from mrc.curves.lifetimes import ttl_keeping_s
-from mrc.curves.reuse import Reuses
 from mrc.diagnosis.ablation import Ablation, Gain, Remedy, began_s
 from mrc.diagnosis.checkpoints import find_missing_checkpoints
 from mrc.diagnosis.prompt_causes import find_in_log, find_in_paths
 from mrc.diagnosis.prompts import ROLLOUT, VOLATILE
 from mrc.diagnosis.single_use import ONE_HIT_WONDERS, find_one_hit_wonders
-from mrc.diagnosis.sizing import Growth
+from mrc.diagnosis.sizing import Growth, LongerTtl
 from mrc.diagnosis.text import Log
 from mrc.diagnosis.variant import Change, prompts_of
 from mrc.fleet.simulation import SimulationRun
@@ -23,18 +20,19 @@ from mrc.units import format_bytes, format_duration
 
 _FINE_BLOCK_TOKENS = 16
 _SATURATED, _LOOKS_FINE, _WIDER, _NOTICED_DELAY = 0.7, 0.35, 10, 1.1
-#: The share of the possible gain that an advised TTL or size is to reach.
-_TTL_SHARE, _SIZE_SHARE = 0.95, 0.9
+#: The share of the possible gain that an advised size is to reach.
+_SIZE_SHARE = 0.9
+SHORT_TTL = "short-ttl"
 _NEVER_S = 10**9
 _OF_PROMPTS = VOLATILE, "isolation", ROLLOUT, "block-alignment"
-KINDS = *_OF_PROMPTS, "short-ttl", "routing", ONE_HIT_WONDERS, "capacity", "miss-bursts"
+KINDS = *_OF_PROMPTS, SHORT_TTL, "routing", ONE_HIT_WONDERS, "capacity", "miss-bursts"
 
 
 def find_causes(ablation: Ablation, log: Log | None = None) -> None:
     checks: list[Callable[[Ablation], None]] = [_miss_bursts, find_missing_checkpoints]
     checks += [partial(find_in_log, log=log)] if log else []
     checks += [find_in_paths, _block_alignment] if ablation.first.run.layout.work else []
-    checks += [_short_ttl, _routing, find_one_hit_wonders, _capacity]
+    checks += [_short_ttl, _routing, find_one_hit_wonders, _capacity, _hidden_by_capacity]
     with task("Replaying with each remedy", len(checks)) as advance:
         for done, check in enumerate(checks, 1):
             check(ablation)
@@ -57,24 +55,23 @@ def _block_alignment(ablation: Ablation) -> None:
 
 
 def _short_ttl(ablation: Ablation) -> None:
-    now = ablation.now
-    ttls_s = {tier.name: ttl_s for tier in now.system.tiers if (ttl_s := tier.ttl_s or now.system.ttl_s)}
-    if not ttls_s:
-        return
+    if lasting := LongerTtl.of(ablation.now):
+        remedies = [Remedy(f"{lasting.advice}.", lasting.enough)] * lasting.has_late_reuses
+        ablation.follow(SHORT_TTL, lasting.message, remedies, lasting.to(_NEVER_S))
 
-    def lasting(needed_s: int) -> Change:
-        if not any(tier.ttl_s for tier in now.system.tiers):
-            return Change({"ttl": needed_s})
-        return Change({"tier": [f"{name},ttl_s={needed_s}" for name, ttl_s in ttls_s.items() if ttl_s < needed_s]})
 
-    reuses = now.simulator.runner.reuse().reuses()
-    is_late = reuses.age_us >= min(ttls_s.values()) * 1e6
-    needed_s = ttl_keeping_s(Reuses(*(None if each is None else each[is_late] for each in reuses)), _TTL_SHARE)  # type: ignore[arg-type]
-    unit_s = next((unit_s for unit_s in (86400, 3600, 60) if needed_s > 2 * unit_s), 1)
-    needed_s = ceil(needed_s / unit_s) * unit_s
-    message = f"Entries expire after {format_duration(max(ttls_s.values()))}, before their next use."
-    remedy = Remedy(f"Raise the TTL to {format_duration(needed_s)}.", lasting(needed_s))
-    ablation.follow("short-ttl", message, [remedy] * bool(is_late.any()), lasting(_NEVER_S))
+def _hidden_by_capacity(ablation: Ablation) -> None:
+    """A cache that evicts before the TTL ends hides that, and then hides its own want of room."""
+    if SHORT_TTL not in ablation.findings and (lasting := LongerTtl.of(ablation.now)) and lasting.has_late_reuses:
+        longer = ablation.now.changed(lasting.enough)
+        growth, reached = Growth(longer), ablation.now.hits
+        if (possible := longer.changed(growth.unbounded).hits - reached) >= ablation.least_tokens("capacity"):
+            size = growth.size_for(reached + max(_SIZE_SHARE * possible, ablation.least_tokens(SHORT_TTL)))
+            both = lasting.enough.then(growth.to(size))
+            remedy = Remedy(f"{lasting.advice}, and make room for that: {size} of {growth.tier}.", both)
+            ablation.follow(SHORT_TTL, lasting.message, [remedy], lasting.to(_NEVER_S).then(growth.unbounded))
+    if "routing" not in ablation.findings and not ablation.findings.keys().isdisjoint((SHORT_TTL, "capacity")):
+        _routing(ablation)
 
 
 def _routing(ablation: Ablation) -> None:

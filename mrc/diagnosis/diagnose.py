@@ -8,7 +8,7 @@ from mrc.diagnosis.ablation import Ablation, Gain
 from mrc.diagnosis.assumed import assume_system
 from mrc.diagnosis.causes import KINDS, find_causes
 from mrc.diagnosis.locality import describe_locality
-from mrc.diagnosis.observed import describe_observed, reported_over_time
+from mrc.diagnosis.observed import describe_observed, reported_over_time, with_omitted_zeros
 from mrc.diagnosis.reported import Reports
 from mrc.diagnosis.result import REPORTED_GAP, ColdMisses, DiagnosisResult
 from mrc.diagnosis.text import Log
@@ -25,7 +25,8 @@ def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
     setup = FleetSetup(options)
     check_budgets(setup.system, setup.catalog.tiers, timed=True)
     log = Log(options.trace, setup.read, show_text=options.show_text)
-    simulator, is_assumed = setup.prepare(log.trace), not (options.system or options.tier)
+    trace, of_reports = with_omitted_zeros(log.trace)
+    simulator, is_assumed = setup.prepare(trace), not (options.system or options.tier)
     first, reports, workload = Variant(simulator, setup.options), Reports.of(simulator), simulator.workload
     first, assumed = assume_system(first, reports) if is_assumed else (first, [])
     ablation = Ablation(first, is_assumed=is_assumed and options.nodes is None)
@@ -33,8 +34,8 @@ def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
     if shows_reuse:
         find_causes(ablation, log)
     if reports:
-        _note_gap(ablation, reports, is_assumed=is_assumed)
-    warnings = [*log.warnings, *simulator.warnings]
+        _note_gap(ablation, reports)
+    warnings = [*log.warnings, *simulator.warnings, *of_reports]
     if assumed and shows_reuse:
         text = f"No system was given, so this assumes {', '.join(assumed)}. Give --system or --tier for yours."
         warnings.append(ResultWarning("assumed-system", text))
@@ -43,9 +44,9 @@ def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
         rules=rules_of(simulator, layout, timed=run.is_timed),
         assumptions=assumptions_of(layout, is_assumed=is_assumed) | {"simulate_args": first.simulate_args},
         warnings=warnings + layout.warnings + [found for found in service_warnings(run) if found.code == "refused"],
-        hit_ratio=run.hit_ratio if shows_reuse else None,
+        hit_ratio=first.hit_ratio if shows_reuse else None,
         ceiling_hit_ratio=ratio(int(first.seen_before.sum()), run.total) if shows_reuse else None,
-        mended_hit_ratio=ablation.now.run.hit_ratio if shows_reuse else None,
+        mended_hit_ratio=ablation.now.hit_ratio if shows_reuse else None,
         findings=ablation.ranked_findings(),
         cold_misses=_cold_misses(ablation) if shows_reuse else None,
         checked=ablation.checked(KINDS if shows_reuse else ()),
@@ -56,9 +57,9 @@ def diagnose_misses(options: DiagnoseOptions) -> DiagnosisResult:
     )
 
 
-def _note_gap(ablation: Ablation, reports: Reports, *, is_assumed: bool) -> None:
+def _note_gap(ablation: Ablation, reports: Reports) -> None:
     first = ablation.first
-    if not (gap := reports.gap(first.run.cached_tokens, is_assumed=is_assumed)):
+    if not (gap := reports.gap(first.run.cached_tokens, is_assumed=ablation.is_assumed)):
         ablation.check(REPORTED_GAP)
         return
     got, expected = np.zeros((2, len(first.run.cached_tokens)))

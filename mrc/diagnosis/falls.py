@@ -13,7 +13,7 @@ from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload, Workload
 
 _BINS_PER_DOUBLING, _LEAST_PER_BIN = 3, 3
-_LEAST_ROWS, _EDGE_SHARE = 8, 0.01
+_LEAST_ROWS, _EDGE_SHARE = 5, 0.01
 #: In standard errors. Many windows and labels are tried, so it is far above the usual two.
 _LEAST_SIGNIFICANCE = 5
 #: A first guess takes rows below this share of the mean. The second finds a short fall in a long trace.

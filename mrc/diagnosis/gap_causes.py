@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -79,10 +80,14 @@ class GapFitter:
         )
         return float(left / gap)
 
-    def _restart(self, runs: Runs) -> Fit:
-        def after(row: float) -> Array:
-            return self._hits(runs.where((runs.previous_step >= row) | (runs.step < row)))
+    def restart_at(self, row: int) -> Fit:
+        return Fit(RESTART, self._error(self._after_restart(self._node_runs or self._runs, row)), row)
 
+    def _after_restart(self, runs: Runs, row: float) -> Array:
+        return self._hits(runs.where((runs.previous_step >= row) | (runs.step < row)))
+
+    def _restart(self, runs: Runs) -> Fit:
+        after = partial(self._after_restart, runs)
         first, last = self._rows[[0, len(self._rows) // 4]].tolist()
         error, row = self._search(after, max(1, first - _ROWS_BEFORE_RESTART), last + 1, np.linspace)
         return Fit(RESTART, error, np.ceil(row))

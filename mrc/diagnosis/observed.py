@@ -1,5 +1,7 @@
 """The hits, the load and the cost that a log shows by its own counts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mrc.analysis.over_time import window_count
@@ -11,8 +13,25 @@ from mrc.pricing.node import Node
 from mrc.pricing.step_time import GpuWork
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import Row, ratio
+from mrc.trace import Trace
+from mrc.trace.columns import with_column
+from mrc.warnings import ResultWarning
 
-_PEAK_WINDOW_S = 60
+_PEAK_WINDOW_S, _NOTICED_SILENCE = 60, 0.05
+
+
+def with_omitted_zeros(trace: Trace) -> tuple[Trace, list[ResultWarning]]:
+    """Older vLLM and SGLang leave out a count of no cached tokens, so a fall to nothing would look like silence."""
+    logged = trace.numbers("cached_tokens", np.int64, -1)
+    if trace.kind != "prefix" or logged.max() < 0 or not (missing := np.count_nonzero(logged < 0)):
+        return trace, []
+    if (logged == 0).any():
+        silent = int((logged[::-1] >= 0).argmax())
+        text = f"The last {silent:,} requests report no cached tokens, so a fall among them would not be seen."
+        return trace, [ResultWarning("reports-stop", text)] * (silent >= _NOTICED_SILENCE * len(trace))
+    text = f"No request reports 0 cached tokens, so the {missing:,} that report none are taken to have hit nothing."
+    filled = replace(trace, table=with_column(trace.table, "cached_tokens", logged.clip(0)))
+    return filled, [ResultWarning("omitted-zeros", text)]
 
 
 def gpu_bill(node: Node, work: GpuWork, cached_tokens: Array) -> Bill:

@@ -9,7 +9,7 @@ from mrc.analysis.summary import reporting_rows, shows_no_sharing
 from mrc.diagnosis.falls import Hits, age_bins, distance_bins
 from mrc.diagnosis.gap_causes import CAPACITY, OFF, RESTART, ROUTING, TTL, Fit, GapFitter, runs_by_node
 from mrc.diagnosis.result import Evidence
-from mrc.diagnosis.scope import locate_fall
+from mrc.diagnosis.scope import Located, locate_fall, locate_restart
 from mrc.fleet.setup import Simulator
 from mrc.jit.arrays import Array
 from mrc.policies.workload import PrefixWorkload
@@ -19,6 +19,10 @@ _SCOPES = ("node", "model", "tenant")
 _NAMED_LABELS, _LEAST_REPORTS = 5, 20
 #: "Far fewer" is at most this share of what was expected.
 _FAR_FEWER = 0.75
+#: The same, where requests cannot be matched with like ones.
+_ABRUPT = 0.6
+#: A cause is plain if it leaves no more of the squared gap.
+_PLAIN_ERROR = 0.1
 #: Of all reported input tokens. A restart is over soon, and a node or a tenant may be small.
 _LEAST_SHARE, _LEAST_SHARE_IF_PLAIN = 0.03, 0.002
 #: More traffic in the same cache lowers its hits as a matter of course, so that has to cost more.
@@ -110,18 +114,39 @@ class Reports:
             is_inside = np.isin(self._rows, fall.rows + self._workload.first_scored)
             if (in_replay.expected(~is_inside) - in_replay.got)[is_inside].sum() > _FAR_FEWER * fall.lost:
                 fall = None
-        return fall or self._steady(self._own(replayed))
+        return fall or self._abrupt(self._own(replayed)) or self._restart() or self._steady(self._own(replayed))
 
     def _own(self, by_scored_row: Array) -> Array:
         return np.asarray(by_scored_row[self._rows - self._workload.first_scored])
+
+    @cached_property
+    def _fits_throughout(self) -> list[Fit]:
+        got, allowed, _ = self._by_age
+        return GapFitter(self._workload, self._node_runs, self._rows, got, allowed).fits(has_begun=False)
+
+    def _abrupt(self, replayed: Array) -> Gap | None:
+        """A short log, or an early fall, has too few like requests before it. Then the replay is the measure."""
+        got = self._by_age.got
+        gap = (
+            self._fall_of(Hits(got, np.maximum(replayed, got), np.zeros(len(got), np.int32)))
+            if self._has_prompts
+            else None
+        )
+        if not gap or gap.evidence["cause"] == OFF:
+            return gap
+        is_deep = gap.got.sum() <= _ABRUPT * gap.expected.sum() and gap.lost >= _LEAST_SHARE * self._inputs.sum()
+        # A small cache, too, hits all that it might until it is full.
+        is_filling = any(fit.error <= _PLAIN_ERROR for fit in self._fits_throughout)
+        return gap if is_deep and not is_filling else None
 
     def _steady(self, replayed: Array) -> Gap | None:
         got, is_inside = self._by_age.got, np.ones(len(self._rows), bool)
         is_large = replayed.sum() - got.sum() >= _LEAST_SHARE * self._inputs.sum()
         if not (self._has_prompts and is_large and got.sum() <= _FAR_FEWER * replayed.sum()):
             return None
-        fits = GapFitter(self._workload, self._node_runs, self._rows, got, self._by_age.allowed).fits(has_begun=False)
-        return self._described(is_inside, replayed, fits, {}, (0, len(got)), "a replay of the system hits")
+        return self._described(
+            is_inside, replayed, self._fits_throughout, {}, (0, len(got)), "a replay of the system hits"
+        )
 
     @cached_property
     def fall(self) -> Gap | None:
@@ -136,10 +161,29 @@ class Reports:
         return gap if gap and gap.since_s and gap.lost >= _LEAST_SHARE_OF_LOAD * self._inputs.sum() else None
 
     def _fall_of(self, hits: Hits, fits: list[Fit] | None = None) -> Gap | None:
-        if not (found := locate_fall(hits, self._codes, compares_labels=self._has_prompts)):
+        found = locate_fall(hits, self._codes, compares_labels=self._has_prompts)
+        return found and self._gap_of(hits, found, fits or [])
+
+    def _restart(self) -> Gap | None:
+        runs, hits, oldest = (
+            self._workload.runs,
+            min(self._binnings, key=Hits.scatter),
+            np.arange(len(self._workload.steps)),
+        )
+        np.minimum.at(oldest, runs.step, runs.previous_step)
+        since_rows = np.searchsorted(self._rows, oldest[self._rows], "right")
+        if not (self._has_prompts and (found := locate_restart(hits, self._codes.get("node"), since_rows))):
             return None
+        expected, is_inside = hits.expected(found.is_outside), found.is_inside
+        fitter = GapFitter(
+            self._workload, self._node_runs, self._rows[is_inside], hits.got[is_inside], expected[is_inside]
+        )
+        fit = fitter.restart_at(int(self._rows[found.span[0]]))
+        return self._gap_of(hits, found, [fit]) if fit.error <= _PLAIN_ERROR else None
+
+    def _gap_of(self, hits: Hits, found: Located, fits: list[Fit]) -> Gap | None:
         is_inside, is_outside, is_member, scope, (start, stop) = found
-        expected, fits = hits.expected(is_outside), fits or []
+        expected = hits.expected(is_outside)
         if hits.got[is_inside].sum() > _FAR_FEWER * expected[is_inside].sum():
             return None
         if self._has_prompts and not fits:
@@ -147,12 +191,17 @@ class Reports:
                 self._workload, self._node_runs, self._rows[is_inside], hits.got[is_inside], expected[is_inside]
             )
             fits = fitter.fits(has_begun=start > 0)
+        # Each replica has to see a shared prefix once, so a fleet that warms up misses more at first.
+        if not start and stop < len(self._rows) and self._has_prompts and not (fits and fits[0].cause in (OFF, TTL)):
+            return None
         if fits and fits[0].cause == RESTART:
             start = int(np.searchsorted(self._rows, fits[0].value))
             is_inside = self._straddling(int(fits[0].value)) & is_member
             expected = hits.expected(~is_inside & is_member)
         gap = self._described(is_inside, expected, fits, scope, (start, stop), "like requests otherwise hit")
-        is_plain = fits and (scope or fits[0].cause == RESTART) and fits[0].cause != CAPACITY and fits[0].error < 0.1
+        is_plain = (
+            fits and (scope or fits[0].cause == RESTART) and fits[0].cause != CAPACITY and fits[0].error <= _PLAIN_ERROR
+        )
         least = (_LEAST_SHARE_IF_PLAIN if is_plain else _LEAST_SHARE) * self._inputs.sum()
         return gap if gap.lost >= max(1, least) else None
 

@@ -9,6 +9,8 @@ from mrc.diagnosis.falls import Fall, Hits, find_fall, measure_fall
 from mrc.jit.arrays import Array
 
 _MOST_LABELS, _LEAST_ROWS = 64, 20
+#: A row speaks for a restart if it got less than this share of what like rows do.
+_MISSED_SHARE = 0.7
 #: The fault lies with some labels if they have nearly all of the loss, and not nearly all of the traffic.
 _OF_THE_LOSS, _OF_THE_TRAFFIC = 0.85, 0.9
 
@@ -44,6 +46,25 @@ def locate_fall(hits: Hits, codes: dict[str, Array], *, compares_labels: bool) -
     elif scope:
         is_inside, is_outside = is_member & is_judged, is_outside if is_in_time else ~is_member
     return Located(is_inside, is_outside, is_member, scope, _span(is_inside, is_member))
+
+
+def locate_restart(hits: Hits, nodes: Array | None, since_rows: Array) -> Located | None:
+    """A restart may cost too few requests to show as a stretch. They are those whose reuse spans one moment.
+
+    `since_rows` has, for each row, the first that came after the oldest data that it reuses.
+    """
+    everything, places = np.ones(len(hits.got), bool), np.arange(len(hits.got))
+    scores, found = _MISSED_SHARE * hits.expected(everything) - hits.got, []
+    for is_member in (everything, *_labels(hits, {} if nodes is None else {"node": nodes})):
+        own = scores * is_member
+        moment = int((np.cumsum(np.bincount(since_rows, own, len(own) + 1))[:-1] - np.cumsum(own) + own).argmax())
+        is_inside = is_member & (since_rows <= moment) & (places >= moment) & (hits.allowed > 0)
+        if fall := measure_fall(hits, is_inside, is_member & ~is_inside):
+            scope = {} if nodes is None or is_member is everything else {"node": [int(nodes[fall.start])]}
+            found.append(
+                (fall.weight, Located(is_inside, is_member & ~is_inside, is_member, scope, (moment, fall.stop)))
+            )
+    return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def _labels(hits: Hits, codes: dict[str, Array]) -> Iterator[Array]:

@@ -17,6 +17,7 @@ from mrc.jit.arrays import Array
 from mrc.options.serving import FleetOptions
 from mrc.policies.workload import PrefixWorkload
 from mrc.replay.scoring import scored_duration_s
+from mrc.results import ratio
 from mrc.trace import Trace
 
 
@@ -28,6 +29,11 @@ class Change(NamedTuple):
     rewrite: Callable[["Variant"], Trace | None] | None = None
     #: Whether the options alone would give that trace.
     is_in_options: bool = False
+
+    def then(self, other: "Change") -> "Change":
+        """The options of both."""
+        tiers = (*self.options.get("tier", ()), *other.options.get("tier", ()))
+        return self._replace(options={**self.options, **other.options, "tier": tiers})
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,10 @@ class Variant:
     def hits(self) -> int:
         """A read from a complete store is a miss of every cache."""
         return self.run.hits - self.run.tier_hits[-1] * self.run.layout.has_backing_store
+
+    @property
+    def hit_ratio(self) -> float | None:
+        return ratio(self.hits, self.run.total)
 
     @property
     def row_hits(self) -> Array:

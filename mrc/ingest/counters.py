@@ -18,7 +18,7 @@ from mrc.ingest.paths import STDIN, expand, is_path, with_labels
 from mrc.ingest.records.content import Content
 from mrc.warnings import ResultWarning
 
-LIMITS = ResultWarning(
+_LIMITS = ResultWarning(
     "counters-only",
     "Counters give one point: the hits of this cache on this traffic. They cannot tell new text from evicted text, so "
     "they cannot say why tokens missed or what another size would hit, and they know no tenant or class. "
@@ -41,6 +41,7 @@ _HITS: dict[str, list[tuple[tuple[str, ...], str]]] = {
 _MOST_HIT_RATIO = 1.01
 _REQUESTS = ("request_success", "num_requests", "request_prompt_tokens_count")
 _TIER_LABELS = {"prompt_tokens_cached_by_source": "source", "cached_tokens": "cache_source"}
+_OWN_LABELS = {*_TIER_LABELS.values(), "is_streaming", "finished_reason"}
 _READ = {name for forms in _HITS.values() for hits, total in forms for name in (*hits, total)}
 _READ |= {*_REQUESTS, "generation_tokens"}
 
@@ -53,7 +54,9 @@ class Scrape(NamedTuple):
     values: dict[_Series, float]
     #: What says when the server started, by series. Equal values show one run of one server.
     starts: dict[_Series, float]
-    time_s: float | None
+    time_s: float | None = None
+    #: Its last line is a counter that was read, and has no line end.
+    may_be_cut: bool = False
 
 
 class Sums(NamedTuple):
@@ -91,6 +94,12 @@ class Counters:
         return f"{self.first.name} to {self.last.name}" if self.first else self.last.name
 
     @property
+    def warnings(self) -> list[ResultWarning]:
+        cut = [scrape.name for scrape in (self.first, self.last) if scrape and scrape.may_be_cut]
+        doubt = "the last counter has no line end, so its value may be cut off."
+        return [*(ResultWarning("last-line-cut", f"{name}: {doubt}") for name in cut), _LIMITS]
+
+    @property
     def duration_s(self) -> float | None:
         """Only a scrape whose samples have timestamps tells when it was taken."""
         from_s = self.first.time_s if self.first else min(self.last.starts.values(), default=None)
@@ -123,17 +132,22 @@ class Counters:
         return dict(+tiers)
 
 
+def _by_replica(values: dict[_Series, float]) -> dict[tuple[str, Any], dict[str, float]]:
+    """By the engine and the labels that all its counters have. Replicas may run versions with other counters."""
+    replicas: dict[tuple[str, Any], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for (engine, name, labels), value in values.items():
+        replicas[engine, frozenset(pair for pair in labels if pair[0] not in _OWN_LABELS)][name] += value
+    return replicas
+
+
 def _sums(values: dict[_Series, float]) -> Sums:
-    by_engine: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for (engine, name, _), value in values.items():
-        by_engine[engine][name] += value
-    hits = looked_up = 0.0
-    for engine, counts in by_engine.items():
+    replicas, hits, looked_up = _by_replica(values), 0.0, 0.0
+    for (engine, _), counts in replicas.items():
         if form := _form(engine, set(counts)):
             hits, looked_up = hits + sum(counts.get(name, 0) for name in form[0]), looked_up + counts[form[1]]
 
     def summed(*names: str) -> float | None:
-        found = [next((counts[name] for name in names if name in counts), None) for counts in by_engine.values()]
+        found = [next((counts[name] for name in names if name in counts), None) for counts in replicas.values()]
         return None if None in found else sum(filter(None, found))
 
     inputs = summed("prompt_tokens", "prefix_cache_queries")
@@ -166,23 +180,24 @@ def read_counters(items: Sequence[Any]) -> Counters | None:
     return Counters(last, first)
 
 
-def _lines_if_scrape(path: Path) -> list[tuple[int, str]]:
-    """A damaged file is left for the reader of logs to refuse or skip."""
+def _lines_if_scrape(path: Path) -> tuple[list[tuple[int, str]], int | None]:
+    """Its lines, and the number of the last if that has no end. A damaged file is left to the reader of logs."""
     with closing(open_sources(path, 0, None, lambda _: None)) as sources:
         try:
             content = Content(next(sources), ReadOptions(), ReadReport(skip_bad=False))
         except (StopIteration, MrcError):
-            return []
+            return [], None
         lines = content.text.lines() if is_scrape(content) else ()
-        return [(number, line.decode(errors="replace").strip()) for number, line in lines]
+        return [(number, line.decode(errors="replace").strip()) for number, line in lines], content.source.unended_line
 
 
 def _read_scrape(path: Path) -> Scrape | None:
     from prometheus_client.parser import text_string_to_metric_families
 
-    if not (lines := _lines_if_scrape(path)):
+    lines, unended = _lines_if_scrape(path)
+    if not lines:
         return None
-    scrape, times_s = Scrape(str(path), {}, {}, None), []
+    scrape, times_s = Scrape(str(path), {}, {}), []
     for number, line in lines:
         if not (match := _NAME.fullmatch(re.split(r"[{\s]", line)[0])):
             continue
@@ -202,7 +217,7 @@ def _read_scrape(path: Path) -> Scrape | None:
                 f"{path}, line {number}: {sample.name} is there twice with the same labels. Save each scrape in a "
                 "file of its own; replicas in one file need a label that tells them apart."
             )
-        found[series] = float(sample.value)
+        found[series], scrape = float(sample.value), scrape._replace(may_be_cut=number == unended)
         times_s += [float(sample.timestamp)] if sample.timestamp else []
     _require_hits(scrape)
     # The parser takes timestamps for milliseconds, and OpenMetrics writes seconds.
@@ -211,9 +226,9 @@ def _read_scrape(path: Path) -> Scrape | None:
 
 
 def _require_hits(scrape: Scrape) -> None:
-    engines = {engine for engine, _, _ in scrape.values}
-    if not engines or not all(_form(engine, {name for _, name, _ in scrape.values}) for engine in engines):
+    replicas = _by_replica(scrape.values)
+    if not replicas or not all(_form(engine, set(counts)) for (engine, _), counts in replicas.items()):
         raise MrcError(
-            f"{scrape.name}: these Prometheus counters have no hits of vLLM or SGLang, such as "
+            f"{scrape.name}: these Prometheus counters have no hits of vLLM or SGLang for each set of labels, such as "
             "vllm:prefix_cache_hits_total or sglang:cached_tokens_total. SGLang needs --enable-metrics."
         )

@@ -76,7 +76,8 @@ def _answers(result: ComparisonResult) -> list[str]:
 
 def _moved(result: ComparisonResult, split: Row) -> str:
     was, now = (percent(result[side][split["of"]]) for side in ("before", "after"))
-    name = "The reported hit ratio" if split["of"] == REPORTED else "The hit ratio of a replay"
+    replayed = " of a replay" * all(result[side]["ceiling_hit_ratio"] is not None for side in ("before", "after"))
+    name = "The reported hit ratio" if split["of"] == REPORTED else f"The hit ratio{replayed}"
     way = "fell" if split["change"] < 0 else "rose"
     moved = f"{way} from {was} to {now}, by {abs(100 * split['change']):.1f} points"
     return f"{name} {f'stayed at {now}' if was == now else moved}."

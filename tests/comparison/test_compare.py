@@ -3,6 +3,7 @@ import random
 from itertools import permutations
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -131,6 +132,15 @@ def test_the_guard_holds_reported_and_replayed_hits_alike():
     assert not mrc.compare(traffic(BASE), traffic(BASE, kept=0.5), max_drop=0.05).passed
     from_a_mock = mrc.compare(traffic(BASE, kept=0), traffic(BASE, {"chat": 256}, kept=0), max_drop=0.05)
     assert (from_a_mock.passed, from_a_mock.basis) == (False, "hit_ratio")
+
+
+def test_a_tenant_that_stops_reporting_changes_nothing():
+    whole = pl.from_arrow(traffic(BASE))
+    result = mrc.compare(
+        whole, whole.with_columns(cached_tokens=pl.when(tenant="batch").then("cached_tokens")), max_drop=0
+    )
+    assert (result.passed, result["findings"], result.basis) == (True, [], "hit_ratio")
+    assert "few-reports" in result.warning_codes
 
 
 def test_logs_of_lengths_alone_are_compared_but_cannot_pass_a_guard(run, tmp_path):

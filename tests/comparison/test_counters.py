@@ -49,7 +49,7 @@ def save(tmp_path, monkeypatch):
     ("text", "hit_ratio"),
     [
         (vllm(20_000, 12_000, external=2_000), 0.7),
-        (vllm(20_000, 12_000) + sample("vllm:prompt_tokens_cached_total", 11_000), 0.55),
+        (vllm(20_000, 12_000) + sample("vllm:prompt_tokens_cached_total", 5_000, engine="0"), 0.55),
         (vllm(20_000, 12_000).replace("vllm:prefix", "vllm:gpu_prefix"), 0.6),
         (vllm(20_000, 12_000).replace("vllm:", "vllm_").replace("\n", "\r\n"), 0.6),
         (gzip.compress(vllm(20_000, 12_000).encode()), 0.6),
@@ -96,6 +96,10 @@ def test_tiers_and_models_are_listed_and_a_log_can_be_the_other_side(run, save):
     assert by_name(result["groups"], "before_hit_ratio") == {"m": 0.7, "small": 0, "model-0": None, "model-1": None}
     assert "Hit tokens from host" in run("compare", "a", "a", "--html", "r.html").stdout
     assert "unlike-sources" in mrc.compare("a", logged().drop_columns("cached_tokens")).warning_codes
+
+
+def test_a_scrape_that_ends_inside_a_counter_is_doubted(save):
+    assert "last-line-cut" in mrc.compare(*save(a=vllm(20_000, 0), b=vllm(20_000, 0)[:-4])).warning_codes
 
 
 def test_the_observed_hit_rate_may_be_counters(save):

@@ -8,7 +8,7 @@ from tests.traffic import requests
 DURATION_S, BLOCK_TOKENS, NODES = 3600, 64, 4
 
 
-def traffic(seed, conversations=400):
+def traffic(seed, conversations):
     """(time, conversation, path) in order. Four tenants each have a system prompt."""
     rng, rows = random.Random(seed), []
     for number in range(conversations):
@@ -19,9 +19,19 @@ def traffic(seed, conversations=400):
     return sorted(rows)
 
 
-def logged(seed=0, fault=None, start_s=1800, end_s=DURATION_S, *, room_blocks=10**9, only=None, has_nodes=True):
+def logged(
+    seed=0,
+    fault=None,
+    start_s=1800,
+    end_s=DURATION_S,
+    *,
+    room_blocks=10**9,
+    only=None,
+    has_nodes=True,
+    conversations=400,
+):
     """`only` is a column and the label that the fault is confined to."""
-    rng, rows, caches = random.Random(seed), traffic(seed), [OrderedDict() for _ in range(NODES)]
+    rng, rows, caches = random.Random(seed), traffic(seed, conversations), [OrderedDict() for _ in range(NODES)]
     columns, restarted = {"node": [], "tenant": [], "model": [], "cached_tokens": []}, set()
     for time_s, number, path in rows:
         node = number // 4 % NODES

@@ -83,6 +83,21 @@ def test_a_remedy_that_needs_another_first_says_so(run, traces):
     assert after - before == found["routing"]["tokens_lost"]
 
 
+def test_a_ttl_and_a_cache_that_hide_each_other_are_mended_together(run, traces):
+    result = mrc.diagnose(traces["chat"], tier="hbm=3GiB", ttl="15s")
+    top = result["findings"][0]
+    assert top["kind"] == "short-ttl" and "make room" in top["remedy"] and top["share"] > 0.4
+    before, after = (hits(run, traces["chat"], row["simulate_args"]) for row in (result.assumptions, top))
+    assert after - before == top["tokens_lost"]
+
+
+def test_a_read_from_a_complete_store_is_no_hit(traces):
+    result = mrc.diagnose(traces["chat"], tier=["hbm=5GiB", "nvme=all"])
+    (finding,) = result["findings"]
+    assert result.hit_ratio + finding["share"] == pytest.approx(result.mended_hit_ratio)
+    assert result.mended_hit_ratio <= result.ceiling_hit_ratio
+
+
 def test_a_field_that_moves_to_the_end_of_each_message_gains_what_it_promised(tmp_path):
     planted = chat_log(tmp_path / "log.jsonl", lambda rng, conversation, time_s: f"The time is {time_s}.")
     moved = [json.loads(line) for line in chat_log(tmp_path / "moved.jsonl").read_text().splitlines()]

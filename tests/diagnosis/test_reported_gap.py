@@ -3,11 +3,13 @@
 import json
 
 import numpy as np
+import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
 import mrc
 from tests.diagnosis.fleets import DURATION_S, logged
+from tests.traffic import requests
 
 SOON_S = 0.05 * DURATION_S
 
@@ -68,6 +70,36 @@ def test_a_fall_that_ended_says_when_and_a_steady_gap_has_no_date():
     assert [gap["since_s"], gap["until_s"]] == pytest.approx([1000, 2000], abs=SOON_S)
     steady = gap_in(logged(0, "capacity", 0))
     assert (steady["cause"], steady["since_s"], steady["until_s"]) == ("capacity", None, None)
+
+
+def test_one_replicas_restart_is_found():
+    gap = gap_in(logged(0, "restart", 1000, only=("node", "pod-1"), conversations=1500))
+    assert (gap["cause"], gap["nodes"], gap["since_s"]) == ("restart", ["pod-1"], pytest.approx(1000, abs=SOON_S))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_early_fall_in_a_short_log_is_dated(seed):
+    trace = logged(seed, "caching-off", 700, conversations=40)
+    times_s = trace["time_s"].to_numpy()
+    gap = gap_in(trace)
+    assert gap["cause"] == "caching-off" and gap["since_s"] + times_s[0] == pytest.approx(
+        times_s[times_s >= 700][0], abs=SOON_S
+    )
+
+
+def test_replicas_that_each_see_a_system_prompt_for_the_first_time_are_no_fault():
+    pairs = np.random.default_rng(0).integers(8, size=(300, 2)).tolist()
+    cached = [4096 * (pair in pairs[:row]) for row, pair in enumerate(pairs)]
+    paths = [[(tenant, 4096), (8 + row, 256)] for row, (tenant, _) in enumerate(pairs)]
+    assert gap_in(requests(range(0, 3000, 10), paths, cached_tokens=cached)) is None
+
+
+def test_an_engine_that_omits_zeros_is_read_and_one_that_falls_silent_is_warned_of():
+    trace = pl.from_arrow(logged(0, "caching-off"))
+    omitting = trace.with_columns(pl.col("cached_tokens").replace(0, None))
+    assert gap_in(omitting) == gap_in(trace) and "omitted-zeros" in mrc.diagnose(omitting).warning_codes
+    silent = mrc.diagnose(trace.with_columns(cached_tokens=pl.when(pl.col("time_s") < 1800).then("cached_tokens")))
+    assert silent["findings"] == [] and "reports-stop" in silent.warning_codes
 
 
 def test_a_given_system_that_explains_the_reports_leaves_no_gap():

@@ -8,7 +8,7 @@ from mrc.analysis.simulation.what_if import explain_observed
 from mrc.errors import MrcError
 from mrc.fleet.models import MixedLog, logged_models, matching, served_as_one
 from mrc.fleet.setup import FleetSetup
-from mrc.ingest.counters import LIMITS, read_counters
+from mrc.ingest.counters import read_counters
 from mrc.ingest.footprint import load_if_it_fits
 from mrc.options.commands import SimulateOptions
 from mrc.warnings import ResultWarning
@@ -62,4 +62,4 @@ def _observed_hit_ratio(options: SimulateOptions) -> tuple[float | None, list[Re
         raise MrcError(f"{expected}: {error}") from error
     if not counters:
         raise MrcError(f"{expected}, and {', '.join(given)} holds none.")
-    return counters.total().hit_ratio, [LIMITS]
+    return counters.total().hit_ratio, counters.warnings
