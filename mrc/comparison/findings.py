@@ -72,8 +72,8 @@ def _add_cause(finding: Finding, before: LogSide, after: LogSide, basis: str, ke
         finding["remedy"] = f"`mrc diagnose` on {after.name} says what would help."
         reports = Reports.of(after.simulator) if basis == REPORTED else None
         if reports and (gap := reports.gap(after.ceiling * kept_before, is_assumed=True)):
-            finding["message"] += f" {gap.cause}"
-            finding["remedy"], finding["since_s"] = gap.advice[1], gap.since_s
+            finding["message"] += f" {gap.what_fits}"
+            finding["remedy"], finding["since_s"] = gap.remedy, gap.since_s
 
 
 def _fault_in(side: LogSide) -> Fault | None:

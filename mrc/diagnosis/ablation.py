@@ -93,7 +93,8 @@ class Ablation:
 
     def check(self, kind: str, tokens: int = 0, oracle_tokens: int | None = None) -> None:
         if kind not in self.findings:
-            tokens = max(0, tokens, self._checked[kind]["tokens_lost"] or 0 if kind in self._checked else 0)
+            earlier = self._checked[kind]["tokens_lost"] if kind in self._checked else None
+            tokens = max(tokens, earlier or 0)
             self._checked[kind] = CheckedCause(kind=kind, tokens_lost=tokens, oracle_tokens=oracle_tokens, raised=False)
 
     def note(self, kind: str, gain: Gain, advice: Advice, is_raised: bool = False, **details: Unpack[Evidence]) -> None:

@@ -63,9 +63,10 @@ def _note_gap(ablation: Ablation, reports: Reports) -> None:
         ablation.check(REPORTED_GAP)
         return
     got, expected = np.zeros((2, len(first.run.cached_tokens)))
-    got[gap.rows], expected[gap.rows] = gap.got, gap.expected
+    rows = gap.rows - gap.workload.first_scored
+    got[rows], expected[rows] = gap.got, gap.expected
     gain = Gain(gap.lost, first.prefill_saved_s(got, expected), gap.since_s)
-    ablation.note(REPORTED_GAP, gain, gap.advice, True, **gap.evidence)
+    ablation.note(REPORTED_GAP, gain, (gap.message, gap.remedy), True, **gap.evidence)
 
 
 def _cold_misses(ablation: Ablation) -> ColdMisses:

@@ -123,5 +123,7 @@ def test_every_number_has_a_range(entry):
 def test_a_command_and_its_function_have_the_same_options(command):
     function = getattr(mrc, {"list": "list_names"}.get(command.name, command.name.replace("-", "_")))
     keywords, flags = set(inspect.signature(function).parameters), {parameter.name for parameter in command.params}
-    python_only = {"progress", "routed_model"} | ({"system"} if command.name == "plan" else set())
+    python_only = {"progress", "routed_model", "stop", "on_listening"} | (
+        {"system"} if command.name == "plan" else set()
+    )
     assert keywords - python_only == flags - {"json"}
