@@ -41,6 +41,7 @@ _HITS: dict[str, list[tuple[tuple[str, ...], str]]] = {
 _MOST_HIT_RATIO = 1.01
 _REQUESTS = ("request_success", "num_requests", "request_prompt_tokens_count")
 _TIER_LABELS = {"prompt_tokens_cached_by_source": "source", "cached_tokens": "cache_source"}
+_OWN_LABELS = {*_TIER_LABELS.values(), "is_streaming", "finished_reason"}
 _READ = {name for forms in _HITS.values() for hits, total in forms for name in (*hits, total)}
 _READ |= {*_REQUESTS, "generation_tokens"}
 
@@ -132,11 +133,10 @@ class Counters:
 
 
 def _by_replica(values: dict[_Series, float]) -> dict[tuple[str, Any], dict[str, float]]:
-    """By the engine and the labels that all counters have. Replicas may run versions with other counters."""
+    """By the engine and the labels that all its counters have. Replicas may run versions with other counters."""
     replicas: dict[tuple[str, Any], dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    common = set.intersection(*(set(dict(labels)) for _, _, labels in values)) if values else set()
     for (engine, name, labels), value in values.items():
-        replicas[engine, frozenset(pair for pair in labels if pair[0] in common)][name] += value
+        replicas[engine, frozenset(pair for pair in labels if pair[0] not in _OWN_LABELS)][name] += value
     return replicas
 
 
