@@ -4,8 +4,9 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import aiohttp
 import msgspec
@@ -33,18 +34,25 @@ HEADER_LIMITS = {"max_line_size": 1 << 16, "max_field_size": 1 << 16}
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
+class _Connector(aiohttp.TCPConnector):
+    """It tells the task that asked whether a connection had been used. aiohttp's tracing would slow every request."""
+
+    was_used: ClassVar[ContextVar[bool]] = ContextVar("was_used", default=False)
+    _used: ClassVar[WeakSet[Any]] = WeakSet()
+
+    async def connect(self, *arguments: Any, **keywords: Any) -> aiohttp.connector.Connection:
+        self.was_used.set(False)
+        connection = await super().connect(*arguments, **keywords)
+        self.was_used.set(connection.protocol in self._used)
+        self._used.add(connection.protocol)
+        return connection
+
+
 def upstream_session(*, keeps_connections: bool) -> aiohttp.ClientSession:
     """It keeps no cookie, unpacks nothing, queues nothing, and heeds no proxy variable."""
-
-    async def note_reuse(_session: object, context: SimpleNamespace, _event: object) -> None:
-        context.trace_request_ctx.is_reused = True
-
     reuse: dict[str, Any] = {"keepalive_timeout": _KEEP_ALIVE_S} if keeps_connections else {"force_close": True}
-    tracing = aiohttp.TraceConfig()
-    tracing.on_connection_reuseconn.append(note_reuse)
     return aiohttp.ClientSession(
-        trace_configs=[tracing],
-        connector=aiohttp.TCPConnector(limit=0, **reuse),
+        connector=_Connector(limit=0, **reuse),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -145,18 +153,16 @@ class Relay:
         if request.body_exists and request.content.at_eof() and (asks_usage or request.content_length is not None):
             body = _asking_for_usage(b"".join(held)) if asks_usage and not copy.is_too_long else b"".join(held)
             headers["Content-Length"] = str(len(body))
-        attempt, sent_s, target = SimpleNamespace(is_reused=False), time.monotonic(), self._target(request)
+        sent_s, target = time.monotonic(), self._target(request)
 
         async def send(session: aiohttp.ClientSession, start: list[bytes]) -> aiohttp.ClientResponse:
             data = _chunks(start, request.content, copy) if body is None and request.body_exists else body
-            return await session.request(
-                request.method, target, headers=headers, data=data, allow_redirects=False, trace_request_ctx=attempt
-            )
+            return await session.request(request.method, target, headers=headers, data=data, allow_redirects=False)
 
         try:
             return await send(self._kept, held)
         except aiohttp.ClientConnectionError:
-            if not attempt.is_reused or time.monotonic() - sent_s > _STALE_WITHIN_S or copy.is_too_long:
+            if not _Connector.was_used.get() or time.monotonic() - sent_s > _STALE_WITHIN_S or copy.is_too_long:
                 raise
         return await send(self._fresh, list(copy.chunks))
 
