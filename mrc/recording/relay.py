@@ -1,5 +1,6 @@
 """One request through the proxy: to the upstream and back, as it comes."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -29,6 +30,7 @@ _SERVER_DEFAULTS = ("Content-Type", "Date", "Server")
 _KEEP_ALIVE_S, _CONNECT_S = 4, 30
 #: A connection that closes later than this may have served the request.
 _STALE_WITHIN_S = 1
+_STARTS_PER_TURN = 4
 #: Room for the longest headers that common servers take.
 HEADER_LIMITS = {"max_line_size": 1 << 16, "max_field_size": 1 << 16}
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -86,6 +88,7 @@ class Relay:
         self._kept, self._fresh = (upstream_session(keeps_connections=keeps) for keeps in (True, False))
         #: The requests in flight.
         self.running = 0
+        self._turn = asyncio.Semaphore(_STARTS_PER_TURN)
         self._upstream = URL(options.upstream)
         self._base = self._upstream.raw_path.rstrip("/")
 
@@ -118,6 +121,9 @@ class Relay:
         )
 
     async def _pass_on(self, request: web.Request, exchange: Exchange, *, asks_usage: bool) -> web.StreamResponse:
+        # asyncio would take a whole burst through each step together, and send its first request as late as its last.
+        async with self._turn:
+            await asyncio.sleep(0)
         try:
             answer = await self._ask(request, exchange.request, asks_usage and self._options.stream_usage)
         except (aiohttp.ClientError, OSError) as error:
