@@ -18,6 +18,7 @@ class Segments:
         self._folder, self._rotate_bytes = folder, rotate_bytes
         self._file: FileIO | None = None
         self._opened_s = 0.0
+        self._notice: Path | None = None
 
     def write(self, lines: bytes) -> None:
         """All of them, or none and an OSError."""
@@ -31,6 +32,17 @@ class Segments:
         except OSError:
             self._undo(file, start)
             raise
+
+    def note_unrecorded(self, count: int) -> None:
+        """A full disk often still takes an empty file, and readers name one in a warning. 0 removes it."""
+        earlier, self._notice = self._notice, None
+        with suppress(OSError):
+            if earlier:
+                earlier.unlink()
+        with suppress(OSError):
+            if count:
+                self._notice = self._folder / f"{count}-requests-were-not-recorded-{secrets.token_hex(3)}"
+                self._notice.touch()
 
     def _is_due(self, file: FileIO) -> bool:
         is_removed = not os.fstat(file.fileno()).st_nlink

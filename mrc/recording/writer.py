@@ -60,6 +60,7 @@ def main() -> None:
                         row = {"mrc_record": VERSION, "time_s": round(time.time(), 6), "unrecorded": dict(unwritten)}
                         segments.write(_encode_lines([row]))
                         unwritten.clear()
+                    segments.note_unrecorded(unwritten.total())
                 os.write(answers, pickle.dumps(outcomes))
 
 

@@ -103,6 +103,7 @@ def test_on_a_full_disk_requests_are_served_and_the_dropped_are_counted(upstream
         resource.prlimit(writer.pid, resource.RLIMIT_FSIZE, (10, resource.RLIM_INFINITY))
         assert call(url, CHAT, LONG).status == 200
         assert "1 disk-full" in process.stderr.readline()
+        assert "1-requests-were-not-recorded" in " ".join(read(tmp_path / "out").provenance.warnings)
         resource.prlimit(writer.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         call(url, CHAT, LONG)
         process.send_signal(signal.SIGINT)
