@@ -9,6 +9,7 @@ import pytest
 import mrc
 from mrc.curves.splicing import common_prefixes, splice_prefixes
 from mrc.jit import uncompiled
+from mrc.units import format_duration
 from tests.diagnosis.scenes import CHAT, FLOOD, WORDS, chat_log, generate
 from tests.naive import steps as naive
 from tests.traffic import by_name, requests
@@ -74,6 +75,12 @@ def test_bursts_that_fill_a_link_are_found_though_its_mean_is_low():
     trace = requests(times_s, [[(number, 64_000)] for _, number in cells])
     top = mrc.diagnose(trace, tier=["hbm=100GiB", "nvme=16TB,read_gb_s=10"], block_size=512)["findings"][0]
     assert (top["kind"], top["link"]) == ("miss-bursts", "nvme") and top["mean_use"] < 0.2 and top["peak_use"] > 0.7
+    narrow, wide = (
+        mrc.simulate(trace, tier=["hbm=100GiB", f"nvme=16TB,{speeds}"], block_size=512, tipping=False)
+        for speeds in ("read_gb_s=10", "read_gb_s=100,write_gb_s=160,random_read_gb_s=140")
+    )
+    assert top["tokens_lost"] == wide.hits - narrow.hits > 0
+    assert f"{format_duration(wide.ttft_p99_s)}, not {format_duration(narrow.ttft_p99_s)}." in top["message"]
 
 
 @pytest.mark.parametrize(
