@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Number
 from typing import Any
 
 from mrc.errors import MrcError
@@ -52,11 +53,11 @@ def _percentage(value: Any, name: str) -> float:
 
 def _observed(value: Any, name: str) -> float | tuple[str, ...]:
     """A share, or the files of scrapes."""
-    is_share = isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[-+\d\s.,e%]*", value))
-    return _percentage(value, name) if is_share else tuple(map(str, several_files(value)))
+    is_share = isinstance(value, Number) or (isinstance(value, str) and re.fullmatch(r"[-+\d\s.,e%]*", value))
+    return _percentage(value, name) if is_share else tuple(map(str, _several_files(value)))
 
 
-def several_files(value: Any) -> list[Any]:
+def _several_files(value: Any) -> list[Any]:
     """A text names several with commas between them, unless a file has that very name."""
     if isinstance(value, str) and "," in value and not os.path.lexists(value):
         return list(as_list(value))
@@ -199,7 +200,7 @@ class DiagnoseOptions(TraceCommand, FleetOptions):
     show_text: Option[bool] = option(SWITCH, "Quote the part of the prompts that breaks sharing.", default=False)
 
 
-_SIDE = Kind(lambda value, _: several_files(value), has_labels=True)
+_SIDE = Kind(lambda value, _: _several_files(value), has_labels=True)
 
 
 class CompareOptions(ReportOption, FleetOptions):

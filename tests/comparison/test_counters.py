@@ -1,6 +1,8 @@
 import gzip
 import json
+from decimal import Decimal
 
+import numpy as np
 import pytest
 
 import mrc
@@ -100,6 +102,12 @@ def test_tiers_and_models_are_listed_and_a_log_can_be_the_other_side(run, save):
 
 def test_a_scrape_that_ends_inside_a_counter_is_doubted(save):
     assert "last-line-cut" in mrc.compare(*save(a=vllm(20_000, 0), b=vllm(20_000, 0)[:-4])).warning_codes
+
+
+@pytest.mark.parametrize("given", [np.float32(0.25), np.int64(25), Decimal("0.25")], ids=repr)
+def test_a_number_of_any_type_is_an_observed_share_and_no_file(given):
+    result = mrc.simulate(logged().slice(0, 50), untimed=True, observed_hit_rate=given)
+    assert result.observed["hit_ratio"] == 0.25
 
 
 def test_the_observed_hit_rate_may_be_counters(save):
