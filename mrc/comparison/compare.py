@@ -47,14 +47,14 @@ def compare_sides(options: CompareOptions) -> ComparisonResult:
         after=summaries[1],
         basis=basis,
         split=split,
-        findings=[_priced(finding, after, basis) for finding in findings],
+        findings=_priced(findings, after, summaries[1]),
         groups=[row for column in GROUPED_BY for row in _groups(column, sides, basis)],
         max_drop=options.max_drop,
         passed=options.max_drop is None or all(-row["change"] <= options.max_drop + _ROUNDING for row in split),
         rules=(setup.rules.describe(log.workload) if log else {"counts": "input tokens"})
         | {"ttl_s": setup.system.ttl_s},
         assumptions=_assumptions(setup),
-        warnings=[*warnings, *_doubts(before, after, summaries), *_of_each(before, after)],
+        warnings=[*warnings, *_doubts(before, after, summaries, basis), *_of_each(before, after)],
     )
 
 
@@ -111,15 +111,18 @@ def _summary(side: Side, basis: str | None) -> SideSummary:
     }
 
 
-def _priced(finding: Finding, after: Side, basis: str | None) -> Finding:
+def _priced(findings: list[Finding], after: Side, summary: SideSummary) -> list[Finding]:
     """In the later side's traffic, at the mean price of a prompt token. Below zero, they are a gain."""
-    figures = after.figures(basis)
-    tokens = figures["input_tokens"] if after.kind == "prefix" else figures["requests"]
+    tokens = summary["input_tokens"] if after.kind == "prefix" else summary["requests"]
     usd = after.prefill_usd()
-    return finding | {
-        "tokens_lost": None if tokens is None else round(-finding["change"] * tokens),
-        "usd": None if usd is None else -finding["change"] * usd,
-    }
+    return [
+        finding
+        | {
+            "tokens_lost": None if tokens is None else round(-finding["change"] * tokens),
+            "usd": None if usd is None else -finding["change"] * usd,
+        }
+        for finding in findings
+    ]
 
 
 def _groups(column: str, sides: list[Side], basis: str | None) -> list[Row]:
@@ -150,7 +153,7 @@ def _assumptions(setup: FleetSetup) -> Row:
     }
 
 
-def _doubts(before: Side, after: Side, summaries: list[SideSummary]) -> list[ResultWarning]:
+def _doubts(before: Side, after: Side, summaries: list[SideSummary], basis: str | None) -> list[ResultWarning]:
     found = []
     counts = sorted(side["requests"] or 0 for side in summaries)
     spans_s = sorted(side["duration_s"] or 0 for side in summaries)
@@ -162,7 +165,7 @@ def _doubts(before: Side, after: Side, summaries: list[SideSummary]) -> list[Res
     ):
         text = "One log is much shorter than the other. Each replay starts cold, so the shorter seems to share less."
         found.append(ResultWarning("unlike-lengths", text))
-    if _bases(before, after) == [REPLAYED] and before.has_prompts != after.has_prompts:
+    if basis == REPLAYED and before.has_prompts != after.has_prompts:
         text = "One side has only reported hits and the other none, so a measurement is set against a replay."
         found.append(ResultWarning("unlike-sources", text))
     return found

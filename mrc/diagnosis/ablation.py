@@ -53,9 +53,6 @@ class Ablation:
         least = _LEAST_SHARE_IF_ASSUMED if self.is_assumed and kind in ("capacity", "one-hit-wonders") else least
         return max(1, least * self.first.run.total)
 
-    def gain(self, change: Change) -> int:
-        return self.now.changed(change).hits - self.now.hits
-
     def follow(
         self,
         kind: str,
@@ -75,7 +72,7 @@ class Ablation:
                 variant = before.changed(remedy.change, kind)
                 tried.append((variant.hits - before.hits, remedy, variant))
         if (gained := max((each[0] for each in tried), default=0)) < self.least_tokens(kind):
-            self.check(kind, gained, oracle and max(0, gained, self.gain(oracle)))
+            self.check(kind, gained, oracle and max(0, gained, before.gain(oracle)))
             return
         _, remedy, after = max(tried, key=lambda each: each[0])
         self.before_last, self.now = before, after
@@ -87,7 +84,7 @@ class Ablation:
         gained = after.hits - before.hits
         since_s = began_s(after.simulator.workload, before.row_hits, after.row_hits)
         arguments = None if after.is_rewritten else after.simulate_args
-        oracle_tokens = oracle and max(before.changed(oracle).hits - before.hits, gained)
+        oracle_tokens = oracle and max(before.gain(oracle), gained)
         gain = Gain(gained, before.saved_s(after), since_s, oracle_tokens, before.mended, arguments)
         self.note(kind, gain, (message, remedy.text), **evidence)
 

@@ -50,7 +50,7 @@ def _offloading_as_reported(variant: Variant, reports: Reports) -> tuple[Variant
     if (shortfall := reports.shortfall(variant.run.cached_tokens)) < noticed:
         return None
     growth = Growth(variant)
-    if (possible := variant.changed(growth.unbounded).hits - variant.hits) < noticed:
+    if (possible := variant.gain(growth.unbounded)) < noticed:
         return None
     size = growth.size_for(variant.hits + min(shortfall, possible) - noticed / 4)
     return variant.changed(growth.to(size)), size

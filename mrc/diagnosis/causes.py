@@ -92,10 +92,10 @@ def _routing(ablation: Ablation) -> None:
 def _capacity(ablation: Ablation) -> None:
     growth, least = Growth(ablation.now), ablation.least_tokens("capacity")
     reached = ablation.now.hits
-    most = reached + ablation.gain(growth.unbounded)
+    most = reached + ablation.now.gain(growth.unbounded)
     # Strict admission also keeps out what a larger cache would hit, so more room may take that remedy's place.
     if ablation.now.mended[-1:] == (ONE_HIT_WONDERS,):
-        instead = ablation.before_last.changed(growth.unbounded).hits
+        instead = ablation.before_last.hits + ablation.before_last.gain(growth.unbounded)
         if instead > max(most, reached + least):
             ablation.now, most, growth = ablation.before_last, instead, Growth(ablation.before_last)
     if most - reached < least:

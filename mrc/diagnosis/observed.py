@@ -22,8 +22,10 @@ _PEAK_WINDOW_S, _NOTICED_SILENCE = 60, 0.05
 
 def with_omitted_zeros(trace: Trace) -> tuple[Trace, list[ResultWarning]]:
     """Older vLLM and SGLang leave out a count of no cached tokens, so a fall to nothing would look like silence."""
+    if trace.kind != "prefix":
+        return trace, []
     logged = trace.numbers("cached_tokens", np.int64, -1)
-    if trace.kind != "prefix" or logged.max() < 0 or not (missing := np.count_nonzero(logged < 0)):
+    if logged.max() < 0 or not (missing := np.count_nonzero(logged < 0)):
         return trace, []
     if (logged == 0).any():
         silent = int((logged[::-1] >= 0).argmax())

@@ -64,14 +64,11 @@ def _isolation(ablation: Ablation, log: Log) -> None:
 
     now, is_in_options = ablation.now, not log.is_salted
     whole = Change({"isolate": None, "public_prefix": None}, shared, is_in_options)
-    remedy, possible = (
-        Remedy("Drop the isolation, where they may see each other's prompts.", whole),
-        ablation.gain(whole),
-    )
+    remedy = Remedy("Drop the isolation, where they may see each other's prompts.", whole)
     if now.simulator.workload.trace.has("system_tokens"):
         options = {"public_prefix": "system"} if now.options.isolate else {}
         partly = Change(options, with_public_system_prompt, is_in_options)
-        if ablation.gain(partly) >= max(_NEARLY_ALL * possible, ablation.least_tokens("isolation")):
+        if now.gain(partly) >= max(_NEARLY_ALL * now.gain(whole), ablation.least_tokens("isolation")):
             remedy = Remedy("Share the system prompt, and isolate only what follows it.", partly)
     message = "Tenants cannot share cache entries, so each computes the prefixes that they have in common."
     ablation.follow("isolation", message, [remedy], whole)

@@ -71,6 +71,10 @@ class Reports:
         return np.asarray(by_scored_row[self._rows - self._workload.first_scored])
 
     @cached_property
+    def _least_scattered(self) -> Hits:
+        return min(self._binnings, key=Hits.scatter)
+
+    @cached_property
     def _fits_throughout(self) -> list[Fit]:
         return self._fitter(np.ones(len(self._rows), bool), self._by_age.allowed).fits(has_begun=False)
 
@@ -96,11 +100,11 @@ class Reports:
     @cached_property
     def fall(self) -> Gap | None:
         """Against what like requests hit at other times, or on other nodes, models or tenants."""
-        gap = self._fall_of(hits := min(self._binnings, key=Hits.scatter))
+        gap = self._fall_of(self._least_scattered)
         if gap and gap.cause == ROUTING:
             # Worse routing lengthens the distances on each node, which would excuse a part of its loss.
             return self._fall_of(min(self._binnings[:2], key=Hits.scatter), [Fit(ROUTING, 0)]) or gap
-        if gap or hits is self._by_age:
+        if gap or self._least_scattered is self._by_age:
             return gap
         gap = self._fall_of(self._by_age)
         return gap if gap and gap.since_s and gap.lost >= _LEAST_SHARE_OF_LOAD * self._inputs.sum() else None
@@ -111,7 +115,7 @@ class Reports:
 
     def _restart(self) -> Gap | None:
         runs, oldest = self._workload.runs, np.arange(len(self._workload.steps))
-        hits = min(self._binnings, key=Hits.scatter)
+        hits = self._least_scattered
         np.minimum.at(oldest, runs.step, runs.previous_step)
         since_rows = np.searchsorted(self._rows, oldest[self._rows], "right")
         if not (self._has_prompts and (found := locate_restart(hits, self._codes.get("node"), since_rows))):

@@ -27,8 +27,8 @@ def find_one_hit_wonders(ablation: Ablation) -> None:
     """An oracle that knows which rows those are says whether any remedy is worth a replay."""
     workload = ablation.now.simulator.workload
     is_single = _is_single(workload)
-    oracle = _oracle(ablation.now)
-    if (possible := ablation.gain(oracle)) < ablation.least_tokens(ONE_HIT_WONDERS):
+    oracle = _bypassing(ablation.now, is_single) if workload.kind == "object" else Change(rewrite=_without_singles)
+    if (possible := ablation.now.gain(oracle)) < ablation.least_tokens(ONE_HIT_WONDERS):
         ablation.check(ONE_HIT_WONDERS, 0, max(0, possible))
         return
     rows = "accesses" if isinstance(workload, ObjectWorkload) else "requests"
@@ -44,11 +44,6 @@ def _is_single(workload: Workload) -> Array:
     is_single = np.asarray(workload.lineage.turns == 0)
     is_single[runs.previous_step[runs.depth + runs.length > known[runs.previous_step]]] = False
     return is_single
-
-
-def _oracle(variant: Variant) -> Change:
-    workload = variant.simulator.workload
-    return _bypassing(variant, _is_single(workload)) if workload.kind == "object" else Change(rewrite=_without_singles)
 
 
 def _without_singles(variant: Variant) -> Trace:

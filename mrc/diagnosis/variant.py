@@ -1,7 +1,7 @@
 """One replay of a diagnosis: the options and the trace, with some remedies followed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ class Variant:
     mended: tuple[str, ...] = ()
     #: No flag gives its trace.
     is_rewritten: bool = False
+    _gains: dict[object, int] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def changed(self, change: Change, kind: str | None = None) -> "Variant":
         tiers = {"tier": (*self.options.tier, *change.options["tier"])} if "tier" in change.options else {}
@@ -71,6 +72,13 @@ class Variant:
     def hits(self) -> int:
         """A read from a complete store is a miss of every cache."""
         return self.run.hits - self.run.tier_hits[-1] * self.run.layout.has_backing_store
+
+    def gain(self, change: Change) -> int:
+        """In hits. Only the count is kept, since a replay is large."""
+        key = repr(change.options), change.rewrite
+        if key not in self._gains:
+            self._gains[key] = self.changed(change).hits - self.hits
+        return self._gains[key]
 
     @property
     def hit_ratio(self) -> float | None:

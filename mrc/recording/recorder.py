@@ -82,10 +82,10 @@ class Recorder:
                 self._queued_bytes += size_bytes
             self.start()
 
-    def drop(self, reason: str, count: int = 1) -> None:
+    def drop(self, reason: str) -> None:
         with self._lock:
-            self._counts[reason] += count
-            self._untold[reason] += count
+            self._counts[reason] += 1
+            self._untold[reason] += 1
         self.start()
 
     def start(self) -> None:

@@ -99,7 +99,7 @@ def _labels(exchange: Exchange, request: Record, response: Record, hasher: Hashe
     named = {field_named(name): value for name, value in given.items() if isinstance(value, str | int) and value != ""}
     labels: Record = {FOREMOST_NAMES[field]: hasher.label(named[field]) for field in _HASHED_FIELDS if field in named}
     for field, value in exchange.labels.items():
-        is_plain = field != "conversation" and not _is_credential(exchange.label_headers.get(field, "key"))
+        is_plain = field != "conversation" and not _is_credential(exchange.label_headers[field])
         labels[field] = value[:128].encode(errors="replace").decode() if is_plain else hasher.label(value)
     if model := response.get("model") or request.get("model"):
         labels["model"] = model if isinstance(model, str) and _is_model_name(model) else hasher.label(model)

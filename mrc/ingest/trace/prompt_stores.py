@@ -1,5 +1,7 @@
 """Prompts given as token ids, as text, as hashed pieces of text, or as ids of chunks of unequal length."""
 
+from functools import cached_property
+
 import numpy as np
 
 from mrc.errors import MrcError
@@ -61,7 +63,7 @@ class TextPrompts(_WithReplies):
     _caveat = "it was found in the text and {}. For exact counts, give --tokenizer."
 
     def paths(self, rows: Array) -> Entries:
-        log, depths = self.log, self._depths_bytes()
+        log, depths = self.log, self._depths_bytes
         log.is_estimated = True
         is_counted = log["input_tokens"][rows] > 0
         log["input_tokens"][rows[~is_counted]] = np.nan
@@ -75,7 +77,9 @@ class TextPrompts(_WithReplies):
         log.report.warn("sharing-from-text", f"Sharing is estimated: {self._caveat.format(basis)}")
         return self._paths_in_tokens(rows, token_depths(self.tree.parents, depths, pinned, tokens_per_byte))
 
+    @cached_property
     def _depths_bytes(self) -> Array:
+        """Asked only once the tree is whole."""
         return self.tree.depths
 
     def _tokens_at_prompt_end(self, rows: Array, depths_bytes: Array) -> Array:
@@ -96,10 +100,10 @@ class PiecePrompts(TextPrompts):
         log = self.log
         uncounted = rows[~(log["input_tokens"][rows] > 0)]
         paths = super().paths(rows)
-        rest_bytes = log["prompt_bytes"][uncounted] - self.depths_at("prompt_end", uncounted, self._depths_bytes())
+        rest_bytes = log["prompt_bytes"][uncounted] - self.depths_at("prompt_end", uncounted, self._depths_bytes)
         log["input_tokens"][uncounted] += np.ceil(rest_bytes / BYTES_PER_TOKEN)
         # System prompts that differ in one field are told by their equal length, which scaling would blur.
-        alike = first_seen_ids(log["space"][rows], self.depths_at("system_end", rows, self._depths_bytes()))
+        alike = first_seen_ids(log["space"][rows], self.depths_at("system_end", rows, self._depths_bytes))
         shortest = np.full(len(rows), np.inf)
         np.fmin.at(shortest, alike, log["system_tokens"][rows])
         log["system_tokens"][rows] = np.where(log["is_chat"][rows] == 1, shortest[alike], np.nan)
@@ -110,6 +114,7 @@ class PiecePrompts(TextPrompts):
             np.where(self.log["is_chat"][rows] == 1, at_prompt_end, self.log["input_tokens"][rows]), np.int64
         )
 
+    @cached_property
     def _depths_bytes(self) -> Array:
         return self.tree.weighted_depths(self.lengths)
 
