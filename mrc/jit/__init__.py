@@ -4,7 +4,8 @@
 whose methods compiled code may call. All are still plain Python under `uncompiled()`.
 """
 
-from mrc.jit.kernels import helper, inplace_kernel, kernel, uncompiled
+from mrc.jit.inlining import helper
+from mrc.jit.kernels import inplace_kernel, kernel, uncompiled
 from mrc.jit.structs import struct
 
 __all__ = ["helper", "inplace_kernel", "kernel", "struct", "uncompiled"]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mrc.jit.kernels import helper
+from mrc.jit.inlining import helper
 
 Array = NDArray[Any]
 

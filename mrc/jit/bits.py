@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
-from mrc.jit.kernels import Function, helper
+from mrc.jit.inlining import Function, helper
 
 VECTOR_LANES = 16
 

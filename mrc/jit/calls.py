@@ -13,6 +13,7 @@ import numpy as np
 from numba.core import cgutils
 
 from mrc.jit.bits import compiled_as
+from mrc.jit.frozen import frozen
 from mrc.jit.kernels import compile_for, is_uncompiled
 from mrc.jit.structs import image_of
 
@@ -29,7 +30,7 @@ class Calls:
         if is_uncompiled():
             self._targets.append(partial(self._function, state))
             return
-        state_type, image = image_of(state)
+        state_type, image = image_of(state, frozen)
         self._kept.append((state, image))
         self._targets += [_entry(self._function, state_type)[0], image.ctypes.data]
 

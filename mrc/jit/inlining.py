@@ -1,11 +1,15 @@
 """How helpers and methods are compiled: once each, and only as far as a kernel needs to inline them."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from llvmlite import binding
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ENVIRONMENT = "NumbaEnv"
 #: Numba's passes for closures, `with`, array expressions and literal unrolling, which mrc's own helpers do not use.
@@ -70,3 +74,10 @@ INLINED: dict[str, Any] = {
     "no_cfunc_wrapper": True,
     "pipeline_class": _InlinedCompiler,
 }
+
+
+def helper(function: Function) -> Function:
+    """Let compiled code call `function`, which is inlined there and may not create arrays."""
+    # The mark enters a kernel's key, so that a kernel on disk cannot hide a missing decorator.
+    vars(function)["is_helper"] = True
+    return cast(Function, register_jitable(**INLINED)(function))

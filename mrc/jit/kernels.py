@@ -1,12 +1,12 @@
-"""The decorators that compile, cache and inline."""
+"""The decorators that compile and cache."""
 
 import functools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -15,15 +15,13 @@ from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
-from numba.extending import register_jitable
 
 from mrc.jit.folder import load, save, turn_to_compile
-from mrc.jit.inlining import INLINED
+from mrc.jit.frozen import frozen
+from mrc.jit.inlining import Function
 from mrc.jit.reach import kernel_key
 from mrc.jit.shortcuts import compiling_quickly
 from mrc.jit.structs import image_of, is_struct
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _is_uncompiled: ContextVar[bool] = ContextVar("is_uncompiled", default=bool(numba.config.DISABLE_JIT))
 
@@ -40,13 +38,6 @@ def uncompiled() -> Iterator[None]:
 
 def is_uncompiled() -> bool:
     return _is_uncompiled.get()
-
-
-def helper(function: Function) -> Function:
-    """Let compiled code call `function`, which is inlined there and may not create arrays."""
-    # The mark enters a kernel's key, so that a kernel on disk cannot hide a missing decorator.
-    vars(function)["is_helper"] = True
-    return cast(Function, register_jitable(**INLINED)(function))
 
 
 def kernel(function: Function) -> Function:
@@ -68,7 +59,7 @@ class Typed:
 
     def type_and_image(self) -> tuple[Any, Any]:
         value = self.value
-        self._found = self._found or (image_of(value) if is_struct(value) else (numba.typeof(value), None))
+        self._found = self._found or (image_of(value, frozen) if is_struct(value) else (numba.typeof(value), None))
         return self._found
 
 

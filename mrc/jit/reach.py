@@ -18,11 +18,12 @@ import numba
 import numpy as np
 from numba.core.registry import cpu_target
 
-from mrc.jit.structs import StructType
+from mrc.jit.structs import StructType, methods_of
 
 _LIBRARIES = {"numba", "numpy", *sys.stdlib_module_names}
 _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT"
-_GENERATORS = sorted(path for path in Path(__file__).parent.glob("[a-z]*.py") if path.stem not in ("folder", "reach"))
+_WITHOUT_EFFECT = "folder", "frozen", "reach"
+_GENERATORS = sorted(path for path in Path(__file__).parent.glob("[a-z]*.py") if path.stem not in _WITHOUT_EFFECT)
 _GENERATORS_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _GENERATORS))).hexdigest()
 
 _first_seen: dict[Any, str] = {}
@@ -43,6 +44,12 @@ def kernel_key(function: Any, signature: tuple[Any, ...], options: dict[str, Any
     return hashlib.sha256(repr(parts).encode() + b"".join(sources)).hexdigest()[:32]
 
 
+def describe_struct(cls: Any) -> list[str]:
+    """Its fields, its methods, and all that they lead to."""
+    reach = _Reach()
+    return [reach.describe((cls, methods_of(cls))), *reach.follow()]
+
+
 class _Reach:
     """The functions and classes that some values lead to. A method counts once any of the code has its name."""
 
@@ -60,13 +67,13 @@ class _Reach:
                 return texts
 
     def _class(self, cls: Any) -> str:
-        methods = [item for item in vars(cls).items() if item[0] in self._names and inspect.isfunction(item[1])]
+        methods = [(name, method) for name, method in methods_of(cls).items() if name in self._names]
         members = [(member.name, member.value) for member in cls] if issubclass(cls, enum.Enum) else None
         return self.describe([getattr(cls, "_fields", None), getattr(cls, "_field_defaults", None), methods, members])
 
     def _function(self, function: Any) -> str:
         if function not in self.bodies:
-            digest, names = _read(function.__code__)
+            digest, names = read_code(function.__code__)
             self._names.update(names)
             used = {name: function.__globals__[name] for name in names if name in function.__globals__}
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
@@ -89,26 +96,26 @@ class _Reach:
             return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
         if inspect.ismodule(value):
             # Modules may import each other.
-            if _is_library(value.__name__) or value in within:
+            if is_library(value.__name__) or value in within:
                 return value.__name__
             found = {name: getattr(value, name, None) for name in attributes}
             return self.describe(found, attributes, (*within, value))
         if isinstance(value, numba.core.dispatcher.Dispatcher):
             return self.describe((value.py_func, value.targetoptions))
         if inspect.isfunction(value) or inspect.isclass(value):
-            if not _is_library(value.__module__):
+            if not is_library(value.__module__):
                 self.met[value] = None
             return f"{value.__module__}.{value.__qualname__}"
         return repr(value)
 
 
-def _is_library(module_name: str | None) -> bool:
+def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
-def _read(code: CodeType) -> tuple[str, tuple[str, ...]]:
+def read_code(code: CodeType) -> tuple[str, tuple[str, ...]]:
     """A digest of some code and the code nested in it, and the names of the globals and attributes that they use."""
-    nested = [_read(constant) for constant in code.co_consts if inspect.iscode(constant)]
+    nested = [read_code(constant) for constant in code.co_consts if inspect.iscode(constant)]
     constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
     arguments = code.co_varnames, code.co_argcount, code.co_kwonlyargcount
     text = repr((code.co_code, code.co_exceptiontable, code.co_names, arguments, constants, nested))

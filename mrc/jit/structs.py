@@ -30,8 +30,6 @@ from mrc.jit.inlining import INLINED
 Class = TypeVar("Class", bound=type)
 
 _WORD_BYTES = 8
-#: Whether each has its methods inlined.
-_structs: dict[type, bool] = {}
 
 
 class StructType(numba.types.Type):  # type: ignore[misc]
@@ -65,20 +63,28 @@ def struct(cls: Any = None, *, inlined: bool = True) -> Any:
     """
     if cls is None:
         return functools.partial(struct, inlined=inlined)
-    _structs[cls] = inlined
+    # The mark is on the class, so that it goes with it to another process.
+    cls._is_inlined = inlined
     return cls
 
 
+def methods_of(cls: type) -> dict[str, Any]:
+    """Those that compiled code may call, inherited ones included."""
+    found = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items() if name[:2] != "__"}
+    return {
+        name: value for name, value in found.items() if inspect.isfunction(value) and value.__module__ != "collections"
+    }
+
+
 @functools.cache
-def _family(cls: type) -> Any:
+def _family(cls: Any) -> Any:
     family = type(f"{cls.__name__}Type", (StructType,), {})
     register_model(family)(models.OpaqueModel)
-    for name, method in vars(cls).items():
-        if inspect.isfunction(method) and method.__module__ != "collections" and not name.startswith("__"):
-            # A wrong index in a user's policy should be an error, not a crash.
-            options = INLINED if method.__module__.startswith("mrc.") else INLINED | {"boundscheck": True}
-            options = options | {"forceinline": _structs[cls]}
-            overload_method(family, name, jit_options=options, strict=False)(_chooser(method))
+    for name, method in methods_of(cls).items():
+        # A wrong index in a user's policy should be an error, not a crash.
+        options = INLINED if method.__module__.startswith("mrc.") else INLINED | {"boundscheck": True}
+        options = options | {"forceinline": cls._is_inlined}
+        overload_method(family, name, jit_options=options, strict=False)(_chooser(method))
     return family
 
 
@@ -91,17 +97,19 @@ def _struct_type(cls: type, members: tuple[Any, ...]) -> Any:
     return _family(cls)(cls, members)
 
 
-def image_of(value: Any) -> tuple[Any, Any]:
-    """A struct's type and its image, which is valid while the struct lives."""
+def image_of(value: Any, compiled_as: Callable[[type], type] = lambda cls: cls) -> tuple[Any, Any]:
+    """A struct's type and its image, which is valid while the struct lives. Methods are those of `compiled_as`."""
     words: list[int] = []
-    return _lay_out(value, words, {}), np.array(words, np.uint64)
+    return _lay_out(value, words, {}, compiled_as), np.array(words, np.uint64)
 
 
 def is_struct(value: Any) -> bool:
-    return type(value) in _structs
+    return hasattr(type(value), "_is_inlined")
 
 
-def _lay_out(value: Any, words: list[int], seen: dict[int, tuple[Any, slice]]) -> Any:
+def _lay_out(
+    value: Any, words: list[int], seen: dict[int, tuple[Any, slice]], compiled_as: Callable[[type], type]
+) -> Any:
     """Add the words of `value`, and return its type. A struct that many others hold is looked into once."""
     if id(value) in seen:
         known_type, place = seen[id(value)]
@@ -112,9 +120,9 @@ def _lay_out(value: Any, words: list[int], seen: dict[int, tuple[Any, slice]]) -
         return _array_type(value.dtype, value.ndim, value.flags.c_contiguous, value.flags.writeable)
     if isinstance(value, tuple):
         start = len(words)
-        members = tuple(_lay_out(member, words, seen) for member in value)
+        members = tuple(_lay_out(member, words, seen, compiled_as) for member in value)
         if is_struct(value):
-            seen[id(value)] = _struct_type(type(value), members), slice(start, len(words))
+            seen[id(value)] = _struct_type(compiled_as(type(value)), members), slice(start, len(words))
             return seen[id(value)][0]
         return numba.types.BaseTuple.from_types(members, type(value))
     if value is None:
