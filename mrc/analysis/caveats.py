@@ -1,7 +1,7 @@
 """What an analysis must say of its policies, and of a trace that shows too little."""
 
 from mrc.analysis.over_time import WindowSums
-from mrc.policies.spec import OPT, PolicySpec
+from mrc.policies.spec import OPT, PolicySpec, describe_labels
 from mrc.replay.capacities import Capacity, Scale
 from mrc.replay.scoring import Rules, without_engine_checkpoints
 from mrc.results import Row, ratio
@@ -18,8 +18,8 @@ _NO_SHARING = ResultWarning(
 )
 
 
-def policy_rules(policies: list[PolicySpec]) -> dict[str, str]:
-    described = {}
+def policy_rules(policies: list[PolicySpec]) -> Row:
+    described: Row = {"labels": labels} if (labels := describe_labels(policies)) else {}
     for policy in policies:
         if policy.is_bound:
             described[OPT] = "offline; may bypass the newcomer; bounds the hits, not the dollars"

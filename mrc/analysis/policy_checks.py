@@ -13,7 +13,7 @@ from mrc.jit import uncompiled
 from mrc.jit.arrays import Array
 from mrc.options.commands import SynthOptions
 from mrc.policies.cache import ABSENT, NONE
-from mrc.policies.registry import blame
+from mrc.policies.sources import blame
 from mrc.policies.spec import OPT, PolicySpec
 from mrc.replay.runner import Cell, Runner
 from mrc.replay.scoring import Rules
@@ -113,7 +113,7 @@ def _problem(check: Callable[[_Case], None], case: _Case) -> str | None:
     except Exception as error:
         if not case.policy.user_files:
             raise
-        return f"on {case.name}: {blame(error, case.policy.user_files[0])}"
+        return f"on {case.name}: {blame(error, case.policy.user_files)}"
     return None
 
 

@@ -11,7 +11,6 @@ from mrc.analysis.over_time import WindowSums, describe_windows, no_lifetimes, s
 from mrc.analysis.setup import AnalysisSetup
 from mrc.curves.lru import KnownCurve
 from mrc.jit.arrays import Array
-from mrc.policies.spec import OPT
 from mrc.replay.capacities import Capacity
 from mrc.results import Result, Row, Table, ratio
 from mrc.warnings import ResultWarning
@@ -82,7 +81,7 @@ class Findings:
 def make_result(setup: AnalysisSetup, capacities: list[Capacity], found: Findings) -> AnalysisResult:
     tariff, policies, windows = found.tariff, setup.policies, found.windows
     lru = next(found.measured[policy.text] for policy in setup.with_baselines if policy.is_plain_lru)
-    opt = found.measured.get(OPT)
+    opt = next((found.measured[policy.text] for policy in setup.with_baselines if policy.is_bound), None)
     curves, online, by_window, groups = [], [], [], []
     for policy in policies:
         for index, (row, window_hits, group_rows) in enumerate(found.measured[policy.text]):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from mrc.batch.cache_cells import CacheCells
 from mrc.batch.cells import Setting, ShootoutCell
 from mrc.batch.fleet_cells import FleetCells
+from mrc.batch.parcels import unpack
 from mrc.batch.policy_sources import policy_digest
 from mrc.batch.storage import is_url
 from mrc.batch.traces import Files, Held, Source
@@ -57,10 +58,11 @@ class CellRunner:
         record, cause, trail = None, "", None
         paths: dict[str, str] = {}
         try:
+            classes = {name: unpack(parcel) for name, parcel in cell.classes.items()}
             # An edit while the cell ran may have got into it. The second try then has a copy of the old file.
             while record is None or paths != paths_holding(cell.files):
                 paths = paths_holding(cell.files)
-                record = self._measure(cell.with_files(paths))
+                record = self._measure(cell.with_files(paths | classes))
         except MrcError as error:
             record, cause = None, str(error)
         # A user's policy may call sys.exit.

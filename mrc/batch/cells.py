@@ -9,16 +9,18 @@ from functools import cache, partial
 from mrc.analysis.setup import AnalysisSetup
 from mrc.batch.fleet_cells import FleetCellOptions, choose_system
 from mrc.batch.inputs import TraceInput
+from mrc.batch.parcels import Parcel, pack
 from mrc.batch.policy_sources import policy_digest
 from mrc.batch.result import CellNames, describe_cell
 from mrc.batch.traces import Source
-from mrc.batch.user_files import Rename, file_named, with_policy_files, with_system_files
+from mrc.batch.user_files import Rename, file_named, with_policy_code, with_system_files
 from mrc.catalog.system import System
 from mrc.digests import code_version, digest_of
 from mrc.errors import MrcError
 from mrc.options.analysis import AnalysisOptions
 from mrc.options.commands import CellOptions
 from mrc.options.generating import RecipeScaleOptions
+from mrc.options.policies import class_named
 from mrc.policies.spec import PolicySpec
 from mrc.units import Size
 
@@ -49,10 +51,12 @@ class ShootoutCell:
     source: Source
     setting: Setting
     policy: str
-    #: Of the user's code in this policy and the other tiers'. None if all are built in.
+    #: Of the user's modules in this policy and the other tiers'. None if there are none.
     policy_digest: str | None
     #: The content of the user's files, by the path that the setting and the policy name.
     files: dict[str, bytes]
+    #: Likewise the classes that were given in Python.
+    classes: dict[str, Parcel]
 
     def __str__(self) -> str:
         return describe_cell(self.names)
@@ -61,7 +65,7 @@ class ShootoutCell:
         def rename(name: str) -> str:
             return paths.get(name, name)
 
-        return replace(self, setting=self.setting.with_files(rename), policy=with_policy_files(self.policy, rename))
+        return replace(self, setting=self.setting.with_files(rename), policy=with_policy_code(self.policy, rename))
 
 
 def make_cells(
@@ -75,8 +79,11 @@ def make_cells(
     if count > _MOST_CELLS:
         raise MrcError(f"that makes {count:,} cells, and a shootout takes up to {_MOST_CELLS:,}. Split it.")
     contents: dict[str, bytes] = {}
+    parcel_of = cache(pack)
 
-    def by_content(named: dict[str, bytes], name: str) -> str:
+    def by_content(named: dict[str, bytes], classes: dict[str, Parcel], name: str) -> str:
+        if cls := class_named(name):
+            return classes.setdefault(name, parcel_of(cls)).digest
         if (path := file_named(name)) is None:
             return name
         named[name] = contents[name] = contents.get(name) or path.read_bytes()
@@ -87,10 +94,11 @@ def make_cells(
         pairings = []
         for (system, setting), name in itertools.product(_settings(trace.options, systems).items(), policies):
             files: dict[str, bytes] = {}
-            text, rename = policies[name].text, partial(by_content, files)
+            classes: dict[str, Parcel] = {}
+            text, rename = policies[name].written, partial(by_content, files, classes)
             code = code_of(text, *setting.policies)
-            digest = digest_of(setting.with_files(rename), with_policy_files(text, rename), code)
-            pairings.append((system, name, digest, (setting, text, code, files)))
+            digest = digest_of(setting.with_files(rename), with_policy_code(text, rename), code)
+            pairings.append((system, name, digest, (setting, text, code, files, classes)))
         for seed, (system, name, digest, rest), size in itertools.product(trace.sources, pairings, sizes):
             key = digest_of(trace.sources[seed].digest, digest, size[:2], seed, code_version())
             names = CellNames(trace=trace_name, system=system, seed=seed, policy=name, size_given=size.text)

@@ -44,7 +44,7 @@ class Dispatch:
         with progress.task("Cells", len(self._cells)) as self._move_bar:
             self._tell(f"{len(missing):,} cells to run, {len(self.records):,} found saved")
             if missing:
-                local = GuardedThreads if any(cell.policy_digest for cell in missing) else Threads
+                local = GuardedThreads if any(cell.policy_digest or cell.classes for cell in missing) else Threads
                 threads = self._options.threads or usable_cores()
                 pool = local(threads) if scheduler is None else Cluster(scheduler, self._tell)
                 with closing(pool):

@@ -2,36 +2,34 @@
 
 import itertools
 import math
-import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mrc.errors import MrcError
+from mrc.options.policies import Listed, split_policies
 
 _BRACES = re.compile(r"\{([^{}]*)\}")
-_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
 _MOST_POLICIES = 10_000
 
 
-def expand_policies(entries: Iterable[Any]) -> list[str]:
+def expand_policies(entries: Iterable[str | Mapping[str, Any]]) -> list[Listed]:
     """Each entry is text such as `lru,s3fifo:small={0.1,0.2}`, or a table of a name and lists of values."""
-    grids: list[list[list[str]]] = []
-    for entry in entries:
-        if isinstance(entry, Mapping):
-            grids.append(_of_table(entry))
-        elif isinstance(entry, str | os.PathLike):
-            for item in map(str.strip, _COMMA_OUTSIDE_BRACES.split(str(entry))):
-                # As everywhere, a KEY=VALUE after a comma belongs to the policy before it.
-                if grids and re.match(r"[\w-]+=", item):
-                    grids[-1] += _of_text(f":{item}")
-                else:
-                    grids.append(_of_text(item))
+    grids: list[tuple[str | None, list[list[str]]]] = []
+    for is_text, run in itertools.groupby(entries, lambda entry: isinstance(entry, str)):
+        alike: list[Any] = list(run)
+        if is_text:
+            grids += [(label, _of_text(text)) for label, text in split_policies(alike)]
         else:
-            raise MrcError(f"a policy is a name such as lru, or a table with a name, not {entry!r}.")
-    if (count := sum(math.prod(map(len, grid)) for grid in grids)) > _MOST_POLICIES:
-        raise MrcError(f"the grids make {count:,} policies, and a shootout takes up to {_MOST_POLICIES:,}.")
-    return list(dict.fromkeys("".join(pieces) for grid in grids for pieces in itertools.product(*grid)))
+            grids += [(None, _of_table(table)) for table in alike]
+    counts = [math.prod(map(len, grid)) for _, grid in grids]
+    if sum(counts) > _MOST_POLICIES:
+        raise MrcError(f"the grids make {sum(counts):,} policies, and a shootout takes up to {_MOST_POLICIES:,}.")
+    for (label, _), count in zip(grids, counts, strict=True):
+        if label is not None and count > 1:
+            raise MrcError(f"the label {label!r} must stand for one policy, not a grid of {count:,}.")
+    listed = (Listed(label, "".join(pieces)) for label, grid in grids for pieces in itertools.product(*grid))
+    return list(dict.fromkeys(listed))
 
 
 def _of_text(text: str) -> list[list[str]]:

@@ -21,8 +21,9 @@ from mrc.generators.sources import load_document, presets
 from mrc.ingest.paths import STDIN, Input, as_inputs, is_path, with_labels
 from mrc.options.commands import CellOptions
 from mrc.options.generating import RecipeScaleOptions
+from mrc.options.policies import with_class_names
 from mrc.options.tables import with_known_keys
-from mrc.policies.spec import OPT, PolicySpec
+from mrc.policies.spec import OPT, PolicySpec, by_name
 from mrc.replay.preparation import read_options
 from mrc.units import as_list
 
@@ -39,12 +40,12 @@ class TraceInput(NamedTuple):
 
 
 def find_policies(spec: Spec) -> dict[str, PolicySpec]:
-    """The text of each names the user's files as this process finds them."""
-    policies = {
-        text: PolicySpec.parse(with_policy_files(text, lambda name: str(spec.folders["policy"] / name)))
-        for text in expand_policies(spec.options.policies)
-    }
-    return {text if policy.layers else OPT: policy for text, policy in policies.items()}
+    """Each is `written` with the user's files as this process finds them."""
+    found = []
+    for label, text in expand_policies(spec.options.policies):
+        policy = PolicySpec.parse(with_policy_files(text, lambda name: str(spec.folders["policy"] / name)))
+        found.append((label or (with_class_names(text) if policy.layers else OPT), policy.labelled(label)))
+    return by_name(found)
 
 
 def find_systems(spec: Spec) -> dict[str | None, str | None]:

@@ -53,6 +53,8 @@ class ShootoutResult(Result):
     summary: str
     out: str
     code_version: str
+    #: The policy that each label stands for.
+    labels: dict[str, str]
     cells: CellCounts
     failures: Table[Failure]
     warnings: list[ResultWarning]

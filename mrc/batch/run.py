@@ -21,6 +21,7 @@ from mrc.digests import code_version, digest_of
 from mrc.errors import MrcError
 from mrc.files import check_output
 from mrc.options.commands import ShootoutOptions
+from mrc.policies.spec import describe_labels
 from mrc.results import Row
 from mrc.trace.caveats import UNCLASSIFIED
 from mrc.warnings import ResultWarning
@@ -61,6 +62,7 @@ def run_shootout(options: ShootoutOptions) -> ShootoutResult:
         summary=spec.summary,
         out=folder.shown,
         code_version=code_version(),
+        labels=describe_labels(policies.values()),
         cells=job.counts,
         failures=failures,
         warnings=_warnings(finished),

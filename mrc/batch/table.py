@@ -10,7 +10,7 @@ from mrc.analysis.comparison import against_baselines
 from mrc.batch.cells import ShootoutCell
 from mrc.batch.result import NAMES, cell_id
 from mrc.digests import code_version
-from mrc.policies.spec import OPT, PolicySpec
+from mrc.policies.spec import OPT, PolicySpec, describe_labels
 from mrc.replay.capacities import Capacity, told_apart
 from mrc.results import Row, ratio
 
@@ -30,14 +30,17 @@ _ALWAYS = (
 def make_rows(cells: list[ShootoutCell], records: dict[str, Row], policies: dict[str, PolicySpec]) -> list[Row]:
     """The finished cells of `policies`, in the order of the spec. Other cells are baselines."""
     lru = next((name for name, policy in policies.items() if policy.is_plain_lru), "lru")
+    opt = next((name for name, policy in policies.items() if policy.is_bound), OPT)
+    labels = describe_labels(policies.values())
     found = {cell_id(cell.names): records[cell.key] for cell in cells if cell.key in records}
     rows = []
     for names, record in found.items():
         trace, system, seed, policy, size = names
         if policy in policies:
-            baselines = [found.get((trace, system, seed, name, size), {}).get("row") for name in (lru, OPT)]
+            baselines = [found.get((trace, system, seed, name, size), {}).get("row") for name in (lru, opt)]
             rows.append(
                 dict(zip(NAMES, names, strict=True))
+                | ({"stands_for": labels.get(policy, policy)} if labels else {})
                 | {"parameters": _parameters(policies[policy]), "is_offline": policies[policy].is_offline}
                 | {field: value for field, value in record["row"].items() if field != "policy"}
                 | _gains(record, *baselines)

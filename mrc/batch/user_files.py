@@ -13,20 +13,26 @@ from msgspec.structs import replace
 from mrc.catalog.system import System
 from mrc.files import atomic_output
 from mrc.jit.folder import kernel_folder
+from mrc.options.policies import CLASS
+from mrc.policies.spec import with_layers_renamed
 
 #: From what may be the path of a file to what stands for it. It leaves a name from the catalog as it is.
 Rename = Callable[[str], str]
-_POLICY_FILE = re.compile(r"(?:^|(?<=\+))[^=]*?\.py(?=$|[:+])")
 
 
 def with_policy_files(policy: str, rename: Rename) -> str:
-    return _POLICY_FILE.sub(lambda match: rename(match[0]), policy)
+    return with_layers_renamed(policy, lambda name: rename(name) if name.endswith(".py") else name)
+
+
+def with_policy_code(policy: str, rename: Rename) -> str:
+    """Classes are renamed too."""
+    return re.sub(CLASS, lambda match: rename(match[0]), with_policy_files(policy, rename))
 
 
 def with_system_files(system: System, rename: Rename) -> System:
-    tiers = [replace(tier, policy=tier.policy and with_policy_files(tier.policy, rename)) for tier in system.tiers]
+    tiers = [replace(tier, policy=tier.policy and with_policy_code(tier.policy, rename)) for tier in system.tiers]
     model = system.model and rename(system.model)
-    return system.changed(model=model, policy=with_policy_files(system.policy, rename), tiers=tuple(tiers))
+    return system.changed(model=model, policy=with_policy_code(system.policy, rename), tiers=tuple(tiers))
 
 
 def file_named(name: str) -> Path | None:

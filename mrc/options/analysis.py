@@ -1,7 +1,8 @@
 """Options of an analysis of one cache."""
 
 from mrc.options.counting import MOST_TOKENS, HitRuleOption, TtlOption
-from mrc.options.kinds import SIZES, SWITCH, number, repeated, share, text, whole
+from mrc.options.kinds import SIZES, SWITCH, number, share, text, whole
+from mrc.options.policies import POLICIES
 from mrc.options.serving import NodeOptions, RoutingOptions, WorkloadOptions
 from mrc.options.structs import ListOption, Option, Options, option
 from mrc.units import Size
@@ -46,7 +47,12 @@ class CacheOptions(RoutingOptions, NodeOptions, TtlOption, HitRuleOption, Offloa
 class AnalysisOptions(CacheOptions):
     section = "Cache"
 
-    policy: ListOption[str] = option(repeated("NAMES"), "From `mrc list policies`, or files.", default=("lru,opt",))
+    policy: ListOption[str] = option(
+        POLICIES,
+        "From `mrc list policies`, or files. ours:=./mine.py gives a label. From Python, also classes, or a dict by "
+        "label.",
+        default=("lru,opt",),
+    )
     sizes: ListOption[Size] = option(
         SIZES, "Such as 6553,1TiB,3Mtok,10%.", default=(), default_text="round sizes up to the working set"
     )

@@ -24,6 +24,7 @@ from mrc.options.kinds import (
     text,
     whole,
 )
+from mrc.options.policies import POLICY, POLICY_GRIDS, POLICY_NAMES, PolicyOption
 from mrc.options.reading import ReadingOptions
 from mrc.options.serving import (
     DEFAULT_GPU,
@@ -262,7 +263,7 @@ class PlanOptions(TraceCommand, ServiceOptions, OnlyModelOption, ProgressOption)
     write: ListOption[str] = option(
         listed(), "Ways to fill a tier to try.", default=(), default_text="those of the engine"
     )
-    policy: ListOption[str] = option(listed(), "Policies to try behind HBM.", default=(), default_text="lru")
+    policy: ListOption[str] = option(POLICY_NAMES, "Policies to try behind HBM.", default=(), default_text="lru")
     ttl: ListOption[str] = option(listed("TIMES"), "TTLs to try behind HBM, such as none,5m,1h.", default=())
     price: ListOption[str] = option(repeated("NAME=USD"), "A tier's rent per GB-month, such as dram=2.5.", default=())
     purchase: ListOption[str] = option(
@@ -399,8 +400,8 @@ class SweepOptions(Options):
     section = "Shootout"
 
     policies: ListOption[Any] = option(
-        Kind(_entries, "NAMES", repeats=True),
-        "Names, files or grids such as 's3fifo:small={0.1,0.2}'.",
+        POLICY_GRIDS,
+        "As for `analyze`, or grids such as 's3fifo:small={0.1,0.2}'.",
         alias="policy",
         default=(),
         default_text="lru,fifo,sieve,s3fifo,arc,opt",
@@ -447,7 +448,9 @@ class ShootoutOptions(SweepOptions, CellOptions):
 
 
 class CheckPolicyOptions(Options):
-    policy: Option[str] = option(text("POLICY"), "Named as for `analyze`.", kw_only=False, is_argument=True)
+    policy: PolicyOption = option(
+        POLICY._replace(metavar="POLICY"), "Named as for `analyze`.", kw_only=False, is_argument=True
+    )
 
 
 class ListOptions(CatalogOption):

@@ -31,6 +31,8 @@ class Kind(NamedTuple):
     bare: str | None = None
     #: A mapping stands for LABEL=INPUT texts.
     has_labels: bool = False
+    #: From the value to what follows its flags on a command line, where that is not its plain text.
+    words: Callable[[Any], Iterable[str]] | None = None
 
 
 def _converted(annotation: Any, metavar: str, expected: str, limits: str = "") -> Kind:

@@ -17,6 +17,7 @@ from mrc.options.kinds import (
     whole,
     wholes,
 )
+from mrc.options.policies import POLICY, PolicyOption
 from mrc.options.reading import ReadingOptions
 from mrc.options.structs import ListOption, Option, Options, option
 
@@ -155,7 +156,7 @@ class ScheduleOptions(Options):
 class SystemSettings(NodeOptions, RoutingOptions, PrefillOptions, ScheduleOptions, WriteOption, TtlOption):
     section = "Fleet"
 
-    policy: Option[str] = option(text(), "The policy of every tier.", default="lru")
+    policy: PolicyOption = option(POLICY, "The policy of every tier. From Python, also a class.", default="lru")
 
     def check(self) -> None:
         super().check()

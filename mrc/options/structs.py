@@ -49,7 +49,8 @@ class Option(Generic[Value]):
             return [self.flag] if value else [] if self.default is False else [f"--no-{self.flag[2:]}"]
         if self.kind.bare is not None and (isinstance(value, bool) or value == self.kind.bare):
             return [self.flag] * (value is not False)
-        return [] if self.kind is OBJECT else [word for text in texts_of(value) for word in (self.flag, text)]
+        texts = () if self.kind is OBJECT else (self.kind.words or texts_of)(value)
+        return [word for text in texts for word in (self.flag, text)]
 
     if TYPE_CHECKING:
 
@@ -62,7 +63,7 @@ class ListOption(Option[tuple[Value, ...]]):
 
     if TYPE_CHECKING:
 
-        def __set__(self, options: object, value: Iterable[Any] | float | os.PathLike[str] | None) -> None: ...
+        def __set__(self, options: object, value: Iterable[Any] | float | type | os.PathLike[str] | None) -> None: ...
 
 
 def option(kind: Kind, help: str, **details: Any) -> Any:

@@ -1,6 +1,7 @@
 """Eviction, admission and prefetch policies, and what is needed to write one (see docs/writing-a-policy.md)."""
 
 from mrc.jit import helper
+from mrc.options.policies import variant
 from mrc.policies.cache import NONE, Cache
 from mrc.policies.contract import Amount, Count, Distance, Policy, Share, policy
 from mrc.policies.setup import Setup
@@ -21,4 +22,5 @@ __all__ = [
     "Share",
     "helper",
     "policy",
+    "variant",
 ]

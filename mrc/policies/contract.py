@@ -159,10 +159,10 @@ def policy(cls: Any = None, /, **traits: Any) -> Any:
     defaults = dict(vars(_Optional))
     if "inner" in cls._fields:
         defaults |= vars(_Forwarded)
-    elif cls.__annotations__.get("entries") in get_args(_OnEntries.__annotations__["entries"]):
+    elif _has_entries(cls):
         defaults |= vars(_OnEntries)
     for name, default in defaults.items():
-        if inspect.isfunction(default) and name not in vars(cls):
+        if inspect.isfunction(default) and not hasattr(cls, name):
             setattr(cls, name, default)
     for name in ("create", *(name for name in vars(_Forwarded) if not name.startswith("_"))):
         if not callable(getattr(cls, name, None)):
@@ -172,3 +172,9 @@ def policy(cls: Any = None, /, **traits: Any) -> Any:
             raise MrcError(f"{cls.__name__}.{name} must take ({', '.join(wanted)}).")
     cls.traits = Traits(**traits)
     return struct(cls)
+
+
+def _has_entries(cls: Any) -> bool:
+    """Under `from __future__ import annotations`, a field's type is only a name."""
+    given, kinds = cls.__annotations__.get("entries"), get_args(_OnEntries.__annotations__["entries"])
+    return given in kinds or getattr(given, "__forward_arg__", None) in [kind.__name__ for kind in kinds]

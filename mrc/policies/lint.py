@@ -3,41 +3,62 @@
 import ast
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
+from types import CodeType, FunctionType
+
+from mrc.policies.sources import source_of
 
 _RETURNING_HOOKS = ("evict", "admit", "surplus", "prefetch")
 _CONTAINERS = ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.JoinedStr
 _MAKERS = re.compile(r"(list|dict|set|sorted|str)$|.*\.(zeros|ones|empty|full|array|arange|copy|argsort|sort)(_like)?$")
 
 
-def find_fault(file: str, report: str) -> tuple[int, str] | None:
-    """The line and the cause that best explain `report`, which is what Numba said."""
-    tree = ast.parse(Path(file).read_bytes())
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    hooks = [function for function in functions if function.name != "create"]
+def find_fault(functions: list[FunctionType], report: str) -> tuple[str, int, str] | None:
+    """The file, the line and the cause that best explain `report`, which is what Numba said."""
+    nodes = [(each.__code__.co_filename, node) for each in functions if (node := _definition(each.__code__))]
+    for search in (_bad_fields, _suspects, _misused_keys):
+        for file, node in nodes:
+            if (node.name == "create") == (search is _bad_fields) and (found := next(search(node, report), None)):
+                return file, *found
+    return None
+
+
+def _definition(code: CodeType) -> ast.FunctionDef | None:
+    """A cell or a script may hold other functions of the same name."""
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source_of(code.co_filename).text)):
+            if isinstance(node, ast.FunctionDef):
+                first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+                if first_line == code.co_firstlineno:
+                    return node
+    return None
+
+
+def _bad_fields(create: ast.FunctionDef, report: str) -> Iterator[tuple[int, str]]:
     if "cannot hold a field" in report:
         cause = "every field must be an array, a number, or a queue or heap from `setup`; not a list, dict or object"
-        return next(((function.body[-1].lineno, cause) for function in functions if function not in hooks), None)
-    return next(_suspects(hooks, report), None)
+        yield create.body[-1].lineno, cause
 
 
-def _suspects(hooks: list[ast.FunctionDef], report: str) -> Iterator[tuple[int, str]]:
+def _suspects(hook: ast.FunctionDef, report: str) -> Iterator[tuple[int, str]]:
     undefined = re.search(r"name '(\w+)' is not defined", report)
     allocates = "NRT required" in report or "Only accept returning of array" in report
-    for node in (node for hook in hooks for node in ast.walk(hook)):
+    for node in (node for statement in hook.body for node in ast.walk(statement)):
         if undefined and isinstance(node, ast.Name) and node.id == undefined[1]:
             yield node.lineno, undefined[0]
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and f".{node.attr} = " in report:
             yield node.lineno, f"the field {node.attr!r} cannot change. Keep the value in an array of one element"
         elif allocates and isinstance(node, ast.expr) and _allocates(node):
             yield node.lineno, "a hook cannot make lists or arrays. Make them in `create`"
-    returning = [hook for hook in hooks if hook.name in _RETURNING_HOOKS]
-    for hook in returning:
-        if re.search(r"\b(none|Optional|OptionalType)\b", report) and _can_fall_through(hook.body):
-            yield hook.body[-1].lineno, f"{hook.name} must return a value on every path"
-    if re.search(r"getitem\(array\(uint\d+, 1d, C\), (float|bool|none)", report) and "store.py" in report:
-        for hook in (hook for hook in returning if hook.name != "admit"):
-            yield hook.lineno, f"{hook.name} must return a whole number: a key, or NONE"
+    has_none = re.search(r"\b(none|Optional|OptionalType)\b", report)
+    if has_none and hook.name in _RETURNING_HOOKS and _can_fall_through(hook.body):
+        yield hook.body[-1].lineno, f"{hook.name} must return a value on every path"
+
+
+def _misused_keys(hook: ast.FunctionDef, report: str) -> Iterator[tuple[int, str]]:
+    is_no_key = re.search(r"getitem\(array\(uint\d+, 1d, C\), (float|bool|none)", report) and "store.py" in report
+    if is_no_key and hook.name in _RETURNING_HOOKS and hook.name != "admit":
+        yield hook.lineno, f"{hook.name} must return a whole number: a key, or NONE"
 
 
 def _allocates(node: ast.expr) -> bool:

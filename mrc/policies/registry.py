@@ -4,7 +4,6 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-import traceback
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -12,6 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from mrc.errors import MrcError, unknown_name
+from mrc.jit.frozen import key_by_source
+from mrc.policies.sources import blame, fault
 
 ENTRY_POINT_GROUP = "mrc.policies"
 
@@ -77,11 +78,15 @@ def installed_names() -> list[str]:
 
 def find_class(name: str) -> Any:
     """The class for a built-in name, an entry point or the path of a Python file."""
-    if name.endswith(".py"):
-        return _only_policy(_import_file(Path(name)), name)
     if place := (POLICIES | PARTS).get(name.lower()):
         module, _, attribute = place.partition(":")
         return getattr(import_module(f"mrc.policies.{module}"), attribute)
+    cls = _only_policy(_import_file(Path(name)), name) if name.endswith(".py") else _installed(name)
+    key_by_source(cls)
+    return cls
+
+
+def _installed(name: str) -> Any:
     for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
         try:
             found = point.load()
@@ -89,14 +94,6 @@ def find_class(name: str) -> Any:
             raise MrcError(f"the policy {name!r} ({point.value}) failed to load: {error!r}") from error
         return found if hasattr(found, "traits") else _only_policy(found, point.value)
     raise unknown_name("policy", name, ["opt", *(POLICIES | PARTS), *installed_names()])
-
-
-def blame(error: BaseException, source: str) -> str:
-    """`error` in one line, with the last line of the file `source` that it passed through."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
-    if isinstance(error, SyntaxError):
-        return f"{source}, line {error.lineno}: {error.msg}"
-    return f"{source}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -114,7 +111,7 @@ def _import_file(path: Path) -> ModuleType:
             exec(compile(source, origin, "exec"), vars(module))
         except Exception as error:
             del sys.modules[name]
-            raise MrcError(blame(error, origin)) from error
+            raise fault(blame(error, [origin])) from error
     return sys.modules[name]
 
 

@@ -9,7 +9,7 @@ from numba.core.errors import NumbaError
 
 from mrc.errors import MrcError
 from mrc.policies.lint import find_fault
-from mrc.policies.registry import blame
+from mrc.policies.sources import at_line, blame, fault, source_of
 from mrc.policies.spec import PolicySpec
 from mrc.replay.store import BrokenPolicyError
 
@@ -26,14 +26,14 @@ def explained(policy: PolicySpec) -> Iterator[None]:
     except BrokenPolicyError as error:
         raise MrcError(f"the policy {policy.text!r} broke the rules: {error}.") from error
     except Exception as error:
-        if not policy.user_files or isinstance(error, MrcError):
+        if isinstance(error, MrcError) or not (files := policy.user_files):
             raise
-        for file in policy.user_files:
-            if fault := find_fault(file, str(error)):
-                raise MrcError(_at_line(file, *fault)) from error
+        # Numba's own report runs to pages, so it is not chained.
+        if found := find_fault(policy.user_functions, str(error)):
+            raise fault(_at_line(*found)) from None
         if isinstance(error, NumbaError) or "numba" in type(error).__module__:
-            raise MrcError(_compile_error(str(error), policy.user_files)) from error
-        raise MrcError(f"{blame(error, policy.user_files[0])}. Run it with --debug to find the line.") from error
+            raise fault(_compile_error(str(error), files)) from None
+        raise fault(f"{blame(error, files)}. Run it with --debug (in Python, debug=True) to find the line.") from error
 
 
 def _compile_error(report: str, files: list[str]) -> str:
@@ -45,6 +45,9 @@ def _compile_error(report: str, files: list[str]) -> str:
         cause = "no such operation in compiled code: " + [line for line in lines if line.startswith(">>>")][-1][4:]
     if "NRT required" in cause:
         cause = "a hook cannot make lists or arrays. Make them in `create`"
+    elif unmarked := re.search(r"Untyped global name '(\w+)'.*<class '(\w+)'>", cause):
+        advice = "Put @helper above it" if unmarked[2] == "function" else "Use a number, a tuple or an array"
+        cause = f"compiled code cannot use the {unmarked[2]} {unmarked[1]!r}. {advice}"
     elif re.search(r"\bnone\b", cause):
         cause += ". Does every path through evict, admit, surplus and prefetch return a value?"
     cause = re.sub(r"(of type \w+)\(.*", r"\1", cause)[:300]
@@ -52,9 +55,8 @@ def _compile_error(report: str, files: list[str]) -> str:
         for file in files:
             if Path(match[1]).name == Path(file).name and Path(match[1]).resolve() == Path(file).resolve():
                 return _at_line(file, int(match[2]), cause)
-    return f"{files[0]}: does not compile: {cause}"
+    return f"{source_of(files[0]).name}: does not compile: {cause}"
 
 
 def _at_line(file: str, line: int, cause: str) -> str:
-    code = Path(file).read_bytes().splitlines()[line - 1].decode(errors="replace").strip()
-    return f"{file}, line {line}: does not compile: {cause}\n    {code}"
+    return at_line(file, line, f"does not compile: {cause}")

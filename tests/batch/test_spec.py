@@ -29,7 +29,7 @@ MANUAL = (ROOT / "docs/shootout.md").read_text()
     ],
 )
 def test_grids(entries, policies):
-    assert expand_policies(entries) == policies
+    assert [text for _, text in expand_policies(entries)] == policies
 
 
 def test_paths_are_relative_to_the_spec_and_flags_win(run, logs, out, tmp_path):
