@@ -67,7 +67,7 @@ class _InlinedCompiler(Compiler):  # type: ignore[misc]
 
 #: Helpers and methods cannot allocate. In return Numba counts no references in them, which would otherwise cost more
 #: than a policy's own work.
-INLINED: dict[str, Any] = {
+_INLINED: dict[str, Any] = {
     "_nrt": False,
     "forceinline": True,
     "error_model": "numpy",
@@ -76,8 +76,13 @@ INLINED: dict[str, Any] = {
 }
 
 
+def inlining_options(function: Callable[..., Any]) -> dict[str, Any]:
+    """A wrong index in a user's code should be an error, not a crash."""
+    return _INLINED if (function.__module__ or "").startswith("mrc.") else _INLINED | {"boundscheck": True}
+
+
 def helper(function: Function) -> Function:
     """Let compiled code call `function`, which is inlined there and may not create arrays."""
     # The mark enters a kernel's key, so that a kernel on disk cannot hide a missing decorator.
     vars(function)["is_helper"] = True
-    return cast(Function, register_jitable(**INLINED)(function))
+    return cast(Function, register_jitable(**inlining_options(function))(function))

@@ -25,7 +25,7 @@ from numba.extending import (
     unbox,
 )
 
-from mrc.jit.inlining import INLINED
+from mrc.jit.inlining import inlining_options
 
 Class = TypeVar("Class", bound=type)
 
@@ -81,9 +81,7 @@ def _family(cls: Any) -> Any:
     family = type(f"{cls.__name__}Type", (StructType,), {})
     register_model(family)(models.OpaqueModel)
     for name, method in methods_of(cls).items():
-        # A wrong index in a user's policy should be an error, not a crash.
-        options = INLINED if method.__module__.startswith("mrc.") else INLINED | {"boundscheck": True}
-        options = options | {"forceinline": cls._is_inlined}
+        options = inlining_options(method) | {"forceinline": cls._is_inlined}
         overload_method(family, name, jit_options=options, strict=False)(_chooser(method))
     return family
 
