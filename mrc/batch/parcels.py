@@ -38,8 +38,9 @@ def pack(cls: Any) -> Parcel:
     try:
         with _packing:
             digester, packer = _Digester(cls), _Packer(cls)
-            digester.dump(packed)
+            # In this order, since the first pickling of an instance leaves a note on its class.
             packer.dump(packed)
+            digester.dump(packed)
     except Exception as error:
         raise MrcError(
             f"the class {cls.__name__} cannot be sent to the process that runs a shootout's cells: {error}. Make that "

@@ -3,10 +3,9 @@
 import ast
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from types import CodeType, FunctionType
+from types import FunctionType
 
-from mrc.policies.sources import source_of
+from mrc.policies.sources import definition
 
 _RETURNING_HOOKS = ("evict", "admit", "surplus", "prefetch")
 _CONTAINERS = ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.JoinedStr
@@ -15,22 +14,11 @@ _MAKERS = re.compile(r"(list|dict|set|sorted|str)$|.*\.(zeros|ones|empty|full|ar
 
 def find_fault(functions: list[FunctionType], report: str) -> tuple[str, int, str] | None:
     """The file, the line and the cause that best explain `report`, which is what Numba said."""
-    nodes = [(each.__code__.co_filename, node) for each in functions if (node := _definition(each.__code__))]
+    nodes = [(each.__code__.co_filename, node) for each in functions if (node := definition(each.__code__))]
     for search in (_bad_fields, _suspects, _misused_keys):
         for file, node in nodes:
             if (node.name == "create") == (search is _bad_fields) and (found := next(search(node, report), None)):
                 return file, *found
-    return None
-
-
-def _definition(code: CodeType) -> ast.FunctionDef | None:
-    """A cell or a script may hold other functions of the same name."""
-    with suppress(SyntaxError):
-        for node in ast.walk(ast.parse(source_of(code.co_filename).text)):
-            if isinstance(node, ast.FunctionDef):
-                first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-                if first_line == code.co_firstlineno:
-                    return node
     return None
 
 
@@ -42,12 +30,15 @@ def _bad_fields(create: ast.FunctionDef, report: str) -> Iterator[tuple[int, str
 
 def _suspects(hook: ast.FunctionDef, report: str) -> Iterator[tuple[int, str]]:
     undefined = re.search(r"name '(\w+)' is not defined", report)
+    absent = re.search(r"module '[\w.]+' has no attribute '(\w+)'", report)
     allocates = "NRT required" in report or "Only accept returning of array" in report
     for node in (node for statement in hook.body for node in ast.walk(statement)):
         if undefined and isinstance(node, ast.Name) and node.id == undefined[1]:
             yield node.lineno, undefined[0]
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and f".{node.attr} = " in report:
             yield node.lineno, f"the field {node.attr!r} cannot change. Keep the value in an array of one element"
+        elif absent and isinstance(node, ast.Attribute) and node.attr == absent[1]:
+            yield node.lineno, absent[0]
         elif allocates and isinstance(node, ast.expr) and _allocates(node):
             yield node.lineno, "a hook cannot make lists or arrays. Make them in `create`"
     has_none = re.search(r"\b(none|Optional|OptionalType)\b", report)

@@ -1,5 +1,6 @@
 """Where a user's code stands: in a file, a notebook's cell or `python -c`. Errors name that place and quote it."""
 
+import ast
 import linecache
 import sys
 import sysconfig
@@ -8,6 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 from mrc.errors import MrcError
@@ -39,6 +41,17 @@ def source_of(file: str) -> Source:
     return Source(file, "".join(linecache.getlines(file)))
 
 
+def definition(code: CodeType) -> ast.FunctionDef | None:
+    """A cell or a script may hold other functions of the same name."""
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source_of(code.co_filename).text)):
+            if isinstance(node, ast.FunctionDef):
+                first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+                if first_line == code.co_firstlineno:
+                    return node
+    return None
+
+
 def is_users(file: str) -> bool:
     """Whether code is neither Python's, mrc's nor an installed package's."""
     path = Path(file)
@@ -53,7 +66,12 @@ def at_line(file: str, line: int, cause: str) -> str:
     )
 
 
-def blame(error: BaseException, files: Collection[str]) -> str:
+def at_definition(code: CodeType, cause: str) -> str:
+    node = definition(code)
+    return at_line(code.co_filename, node.lineno if node else code.co_firstlineno, cause)
+
+
+def blame(error: BaseException, files: Collection[str], if_no_line: str = "") -> str:
     """`error` at the last line of the user's that it passed through. `files` are theirs wherever they lie."""
     first = next(iter(files))
     if isinstance(error, SyntaxError) and error.filename and error.filename in files:
@@ -64,7 +82,7 @@ def blame(error: BaseException, files: Collection[str]) -> str:
         # A library's generated code is in <string> too.
         if file in files or (is_users(file) and file != "<string>"):
             place = file, line
-    return at_line(*place, cause) if place else f"{source_of(first).name}: {cause}"
+    return at_line(*place, cause) if place else f"{source_of(first).name}: {cause}{if_no_line}"
 
 
 def fault(message: str) -> MrcError:

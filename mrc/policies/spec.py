@@ -20,7 +20,7 @@ from mrc.policies.contract import Policy
 from mrc.policies.pools import HybridPool
 from mrc.policies.registry import PARTS, POLICIES, find_class
 from mrc.policies.setup import Setup
-from mrc.policies.sources import blame, fault
+from mrc.policies.sources import at_definition, blame, fault
 from mrc.policies.workload import ObjectWorkload, PrefixWorkload, Workload
 
 #: The offline bound. It is computed, not replayed, so it has no class.
@@ -36,7 +36,6 @@ class Layer(NamedTuple):
     cls: Any
     #: Those that were given.
     parameters: dict[str, Any]
-    is_given_in_python: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -125,7 +124,7 @@ class PolicySpec:
     @property
     def user_functions(self) -> list[FunctionType]:
         """The user's `create`, hooks and helpers, for each layer that is not built in."""
-        classes = [cls for _, cls, *_ in self.layers if not cls.__module__.startswith("mrc.")]
+        classes = [cls for _, cls, _ in self.layers if not cls.__module__.startswith("mrc.")]
         found = [
             each for cls in classes for each in (getattr(cls.create, "__func__", cls.create), *users_functions(cls))
         ]
@@ -149,7 +148,7 @@ class PolicySpec:
         """Refuse a trace that it cannot run on."""
         if self.reach and not (isinstance(workload, ObjectWorkload) and workload.has_integer_keys):
             raise self.refusal("it prefetches neighbouring keys, which takes an object trace with integer keys")
-        for name, cls, *_ in self.layers:
+        for name, cls, _ in self.layers:
             if workload.kind not in cls.traits.kinds:
                 raise self.refusal(
                     f"{name} needs a trace of kind {cls.traits.kinds[0]}, and this one is {workload.kind}"
@@ -163,7 +162,7 @@ class PolicySpec:
 
     def create(self, setup: Setup) -> Policy:
         made: list[Policy] = []
-        for position, (name, cls, parameters, _) in enumerate(self.layers, 1):
+        for position, (_, cls, parameters) in enumerate(self.layers, 1):
             capacity = setup.capacity
             for outer in self.layers[position:]:
                 capacity -= (
@@ -176,9 +175,12 @@ class PolicySpec:
             except Exception as error:
                 if cls.__module__.startswith("mrc."):
                     raise
+                # The call itself failed, as on a missing argument.
+                if error.__traceback__ and error.__traceback__.tb_next is None:
+                    raise fault(at_definition(cls.create.__code__, str(error))) from None
                 raise fault(blame(error, self.user_files)) from error
             if not hasattr(made[0], "traits"):
-                raise self.refusal(f"the create method of {name} must return a {cls.__name__}")
+                raise fault(at_definition(cls.create.__code__, f"the create method must return a {cls.__name__}."))
         return made[0]
 
     def make_pool(self, workload: PrefixWorkload) -> HybridPool:
@@ -258,7 +260,7 @@ def _read_layer(name: str, settings: list[str]) -> Layer:
         raise MrcError(f"{name}: write {bare[0]}=VALUE.")
     read = msgspec.structs.asdict(checked(given, _parameters_struct(cls), f"the policy {name}"))
     parameters = {key: value for key, value in read.items() if value is not msgspec.UNSET}
-    return Layer(name, cls, parameters, is_given_in_python=own is not None)
+    return Layer(name, cls, parameters)
 
 
 @cache

@@ -33,7 +33,7 @@ def explained(policy: PolicySpec) -> Iterator[None]:
             raise fault(_at_line(*found)) from None
         if isinstance(error, NumbaError) or "numba" in type(error).__module__:
             raise fault(_compile_error(str(error), files)) from None
-        raise fault(f"{blame(error, files)}. Run it with --debug (in Python, debug=True) to find the line.") from error
+        raise fault(blame(error, files, ". Run it with --debug (in Python, debug=True) to find the line.")) from error
 
 
 def _compile_error(report: str, files: list[str]) -> str:
@@ -51,7 +51,8 @@ def _compile_error(report: str, files: list[str]) -> str:
     elif re.search(r"\bnone\b", cause):
         cause += ". Does every path through evict, admit, surplus and prefetch return a value?"
     cause = re.sub(r"(of type \w+)\(.*", r"\1", cause)[:300]
-    for match in re.finditer(r'File "(.+?)", line (\d+)', report):
+    cause = cause.partition(". Raised from")[0]
+    for match in re.finditer(r'(?:File "|Raised from )(.+?)(?:", line | \()(\d+)', report):
         for file in files:
             if Path(match[1]).name == Path(file).name and Path(match[1]).resolve() == Path(file).resolve():
                 return _at_line(file, int(match[2]), cause)

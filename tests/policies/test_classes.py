@@ -15,10 +15,11 @@ from numba.core import event
 
 import mrc
 from mrc import MrcError
+from mrc.jit import uncompiled
 from mrc.policies import Queue, Share, helper, policy, variant
 from tests.conftest import ROOT
 from tests.policies.scenes import conversations, talk
-from tests.policies.test_own_policies import EVICT, RENEW, SOURCE, TRACE, hits, line_of
+from tests.policies.test_own_policies import EVICT, GUIDE, RENEW, SOURCE, TRACE, hits, line_of
 
 # LRU while RENEWS holds, and otherwise FIFO.
 SWITCHED = """
@@ -149,10 +150,31 @@ def test_a_subclass_in_a_function_keeps_inherited_hooks_and_sees_the_functions_v
     assert hits({"open": make(True), "shut": make(False)}) == [*hits("lru"), 0]
 
 
+def test_a_wrong_index_in_a_helper_is_an_error_and_no_crash():
+    space = defined(SWITCHED.replace("return RENEWS", "return TABLE[key + 10**9] > 0"))
+    space["TABLE"] = np.ones(1)
+    with pytest.raises(MrcError, match=r"IndexError.*debug=True"):
+        hits(space["Mine"])
+
+
+def test_a_create_that_returns_nothing_is_named():
+    with pytest.raises(MrcError, match=r"line \d+: the create method must return a Mine"):
+        hits(defined(SWITCHED.replace("return cls", "cls"))["Mine"])
+
+
 def test_debug_runs_the_class_itself():
     space = defined(SWITCHED.replace("return RENEWS", "seen.append(key)"))
     space["seen"] = []
     assert hits(space["Mine"], debug=True) == [len(space["seen"])]
+
+
+def test_the_guides_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mrc.convert(TRACE, output="trace.parquet")
+    *before, last = "".join(re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)).splitlines()
+    with uncompiled():
+        result = eval(last, defined("\n".join(before)))
+    assert result.curves["policy"].to_list() == ["fifo", "Lru", "Lru+second-sight"]
 
 
 class Undecorated(Mine):
@@ -208,6 +230,9 @@ def test_a_report_says_that_a_class_made_it_and_that_line_runs_nothing_else(run,
         (RENEW, "self.order.renwe(key)", "Unknown attribute 'renwe'"),
         (RENEW, "self.order.renew(plain(key))", "the function 'plain'. Put @helper above it"),
         (RENEW, "self.order.renew(TABLE[key])", "the dict 'TABLE'. Use a number, a tuple or an array"),
+        (RENEW, "import os", "unsupported opcode"),
+        (RENEW, "self.order.renew(np.nope(key))", "has no attribute 'nope'"),
+        ("def create(cls, setup):", "def create(cls, setup, limit: int):", "missing 1 required"),
         (EVICT, "self.order.pop(cache)", "must return a value"),
         ("return cls(setup.queue())", "return cls(setup.list())", "no attribute 'list'"),
     ],
@@ -216,7 +241,7 @@ def test_an_error_quotes_the_line_of_a_script_and_nothing_of_numba(tmp_path, old
     # The class after it has faults of its own.
     others = f"\nTABLE = {{}}\ndef plain(key): return key\n{SOURCE.replace('Lru', 'Other').replace('return ', '')}"
     (script := tmp_path / "script.py").write_text(SOURCE.replace(old, new) + others)
-    exec(compile(script.read_text(), script, "exec"), space := {"__name__": "__main__"})
+    exec(compile(script.read_text(), script, "exec"), space := {"__name__": "__main__", "np": np})
     with pytest.raises(
         MrcError, match=rf"script\.py, line {line_of(old)}: .*{cause}.*\n    {re.escape(new)}$"
     ) as caught:

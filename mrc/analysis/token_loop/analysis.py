@@ -47,4 +47,4 @@ def _batching(prepared: PreparedTrace, curves: list[Row], offload: Row | None) -
 
 def _needs_only_steps(spec: PolicySpec) -> bool:
     """Whether it runs online on a trace with no times and no warm-up."""
-    return not spec.is_offline and not any(cls.traits.preload or cls.traits.needs_times for _, cls, *_ in spec.layers)
+    return not spec.is_offline and not any(cls.traits.preload or cls.traits.needs_times for _, cls, _ in spec.layers)
