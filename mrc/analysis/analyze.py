@@ -5,7 +5,8 @@ from typing import Any
 
 from mrc.analysis import summary
 from mrc.analysis.comparison import GROUPED_BY, Groups
-from mrc.analysis.explorer import explore
+from mrc.analysis.costs import PrefixPricing
+from mrc.analysis.explorer import explore, priced_point
 from mrc.analysis.large.route import analyze_past_memory
 from mrc.analysis.over_time import Windows, describe_lifetimes
 from mrc.analysis.result import AnalysisResult, Findings, Measured, make_result
@@ -17,6 +18,7 @@ from mrc.options.analysis import AnalysisOptions
 from mrc.policies.workload import PrefixWorkload
 from mrc.progress import counting
 from mrc.replay.capacities import Capacity, in_first_unit
+from mrc.results import Row
 
 Progress = Callable[[int, int], None]
 
@@ -30,13 +32,15 @@ def analyze_cache(
         return result
     prepared = PreparedTrace(setup, setup.load(inputs))
     capacities = prepared.capacities(options.sizes)
-    result = with_weights(make_result(setup, capacities, _measure(prepared, capacities, progress)), prepared)
-    if with_explorer and prepared.hardware.nodes == 1:
-        return result.changed(explorer=explore(prepared.runner, prepared.hardware))
-    return result
+    explorer = explore(prepared.runner, prepared.hardware) if with_explorer and prepared.hardware.nodes == 1 else None
+    found = _measure(prepared, capacities, progress, explorer)
+    return with_weights(make_result(setup, capacities, found), prepared).changed(explorer=explorer)
 
 
-def _measure(prepared: PreparedTrace, capacities: list[Capacity], progress: Progress | None) -> Findings:
+def _measure(
+    prepared: PreparedTrace, capacities: list[Capacity], progress: Progress | None, explorer: Row | None
+) -> Findings:
+    """The `explorer` gains a point for each size of each online policy."""
     setup, workload, pricing = prepared.setup, prepared.workload, prepared.pricing
     trace, demand, is_prefix = workload.trace, pricing.demand, isinstance(workload, PrefixWorkload)
 
@@ -54,6 +58,10 @@ def _measure(prepared: PreparedTrace, capacities: list[Capacity], progress: Prog
                 hits = in_phase(outcome.hits)
                 by_label = [group for column in groups for group in column.rows(hits)]
                 measured[policy.text].append(Measured(row, windows.sums(hits), by_label))
+                if explorer and isinstance(pricing, PrefixPricing) and not policy.is_offline:
+                    # An engine's own blocks may not fill the size.
+                    rented = capacity._replace(amount=row["capacity"], size_bytes=row["capacity_bytes"])
+                    explorer["curves"].append({"policy": policy.text} | priced_point(pricing, rented, outcome))
             else:
                 measured[policy.text].append(Measured(row))
             advance(1)

@@ -119,7 +119,8 @@ class Ablation:
 
     def worth(self, tokens: int, node_s: float) -> ColdMisses:
         run = self.first.run
-        usd = Bill(run.layout.node, NodeTime(max(0.0, node_s)), ownership=None).usd if run.has_bytes else None
+        bill = Bill(run.layout.node, NodeTime(max(0.0, node_s)), ownership=run.layout.system.ownership)
+        usd = bill.usd if run.has_bytes else None
         # Clients set a pace of their own.
         duration_s = run.duration_s if self.first.system.scheduler.clients else scored_duration_s(run.workload)
         return ColdMisses(

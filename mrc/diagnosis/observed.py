@@ -51,7 +51,8 @@ def describe_observed(run: SimulationRun) -> Row | None:
     logged = workload.trace.numbers("cached_tokens", np.int64, -1)[run.scored]
     hit_ratio = ratio(int(logged[logged >= 0].sum()), float(inputs[logged >= 0].sum()))
     cached = np.where(logged >= 0, np.minimum(logged, inputs), (hit_ratio or 0) * inputs)
-    bill, input_tokens, peak = gpu_bill(run.layout.node, work, cached), float(inputs.sum()), None
+    bill = replace(gpu_bill(run.layout.node, work, cached), ownership=run.layout.system.ownership)
+    input_tokens, peak = float(inputs.sum()), None
     if workload.time_us is not None and (duration_s or 0) >= _PEAK_WINDOW_S:
         time_us = workload.time_us[run.scored]
         ends = np.searchsorted(time_us, time_us + _PEAK_WINDOW_S * 10**6)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mrc.catalog import Link
 from mrc.fleet.latency import tpots_s
-from mrc.fleet.rows import CostPart, NodeGroupRow
+from mrc.fleet.rows import Bottleneck, CostPart, LinkRow, NodeGroupRow
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.tiering import NodeGroup
 from mrc.fleet.traffic import link_traffic, tier_traffic
@@ -152,6 +152,32 @@ class Ledger:
             gpus = side.node.gpu_count
             rows.append(NodeGroupRow(role=role, nodes=side.nodes, gpus=gpus, busy_share=busy, stalled_share=stalled))
         return rows
+
+    def bottleneck(self, links: list[LinkRow]) -> Bottleneck | None:
+        run, layout, time = self._run, self._layout, self.time
+        if not time.provisioned_s:
+            return None
+        work_s = {
+            "prefill": time.prefill_s + time.failed_retries_s,
+            "decode": time.decode_s + time.wasted_speculation_s,
+        }
+        uses = {kind: time_s / time.provisioned_s for kind, time_s in work_s.items()}
+        if layout.prefill:
+            decode_share = run.mean_nodes(layout.decode) / run.paid_nodes
+            uses = {"prefill": uses["prefill"] / (1 - decode_share), "decode": uses["decode"] / decode_share}
+        kind = max(uses, key=uses.__getitem__)
+        gpu_use = min(1.0, uses[kind] if layout.prefill else sum(uses.values()))
+        link = max(links, key=lambda row: row["mean_use"] or 0, default=None)
+        link_use = link["mean_use"] or 0 if link else 0
+        if not gpu_use and not link_use:
+            return None
+        return Bottleneck(
+            kind="link" if link_use > gpu_use else kind,
+            use=max(gpu_use, link_use),
+            gpu_use=gpu_use,
+            gpu_role=kind if layout.prefill else None,
+            busiest_link=link["name"] if link and link_use else None,
+        )
 
     def _share_of_peak(self, skipped_tokens: Array, counts: Array) -> float | None:
         """The operations for the tokens after `skipped_tokens` of the requests that count, over the fleet's peak."""

@@ -14,7 +14,7 @@ from mrc.fleet.tiering import NodeGroup
 from mrc.jit.arrays import Array
 from mrc.options.serving import DEFAULT_ENGINE, DEFAULT_GPU_COUNT, MOST_NODES, SCHEDULES
 from mrc.policies.workload import PrefixWorkload
-from mrc.pricing.bill import TierUsage
+from mrc.pricing.bill import TierUsage, usd_per_gpu_hour
 from mrc.pricing.node import Node
 from mrc.replay.runner import Runner
 from mrc.replay.scoring import Rules, without_engine_checkpoints
@@ -96,6 +96,7 @@ class Layout:
             "scheduler": msgspec.to_builtins(scheduling.to_dict()) | {"arrivals": scheduling.arrival_rule},
             "timing_s": self.decode.params.timing._asdict(),
             "ownership": msgspec.to_builtins(system.ownership),
+            "usd_per_gpu_hour": usd_per_gpu_hour(self.node.gpu, system.ownership),
             "tiers": {tier.name: msgspec.to_builtins(tier.hardware) for tier in self.tiers},
             "links": {link.name: msgspec.to_builtins(link) for link in self.links if link.name in system.links},
         }

@@ -18,6 +18,9 @@ class TierSize(TypedDict):
 class TierRow(TierSize):
     hits: int
     hit_ratio: float | None
+    #: Of one copy. The other bytes are as stored, with the `kv_copies` that tensor parallelism makes.
+    hit_bytes: int | None
+    kv_copies: float
     read_bytes: float | None
     written_bytes: float | None
     evictions: int
@@ -49,6 +52,19 @@ class NodeGroupRow(TypedDict):
     #: The share of time in iterations, however small their batch.
     busy_share: float
     stalled_share: float
+
+
+class Bottleneck(TypedDict):
+    """What is nearest to its limit: a link, or the GPUs at the work that takes most of their time."""
+
+    #: "prefill", "decode" or "link".
+    kind: str
+    #: A link's `mean_use`, or `gpu_use`.
+    use: float
+    #: The share of their time that the work takes in full batches. With two roles, of the nodes of `gpu_role`.
+    gpu_use: float
+    gpu_role: str | None
+    busiest_link: str | None
 
 
 class MissCount(TypedDict):

@@ -40,6 +40,7 @@ class ResolvedTier(NamedTuple):
     instances: int
     #: Over all instances. Attention ranks split some tiers, and `params` is of one part.
     caches: int
+    kv_copies: float
 
     @property
     def total_bytes(self) -> float:
@@ -161,9 +162,12 @@ class NodeGroup:
             return Scale.of_objects(self.workload.steps)
         return Scale.of_blocks(self.workload.steps, max(1, round(self._block_bytes * bytes_factor)))
 
-    def _bytes_factor(self, config: TierConfig) -> float:
+    def _kv_copies(self, config: TierConfig) -> float:
         copies = self.node.kv_bytes_per_token(config.hardware, config.rules) / self.node.model.kv_bytes_per_token
-        return (copies if self._block_bytes else 1.0) / config.compression
+        return copies if self._block_bytes else 1.0
+
+    def _bytes_factor(self, config: TierConfig) -> float:
+        return self._kv_copies(config) / config.compression
 
     def sharing_nodes(self, scope: str) -> int:
         return nodes_sharing(self.system, scope, self.nodes)
@@ -302,7 +306,8 @@ class NodeGroup:
             rented_bytes = None if capacity.size_bytes is None else capacity.size_bytes + pinned_bytes
         self._parts.append(params)
         parts = range(first, len(self._parts))
-        return ResolvedTier(config.name, hardware, parts, params, capacity, rented_bytes, instances, instances * caches)
+        counts = instances, instances * caches, self._kv_copies(config)
+        return ResolvedTier(config.name, hardware, parts, params, capacity, rented_bytes, *counts)
 
     def _store_size(self, config: TierConfig, instances: int, spilled_bytes: int) -> tuple[float | None, int]:
         """A complete store without a size is rented once, by what it comes to hold."""

@@ -51,6 +51,8 @@ def _describe_tier(run: SimulationRun, position: int) -> TierRow:
         **tier.describe(),
         "hits": hits,
         "hit_ratio": ratio(hits, run.total),
+        "hit_bytes": int(run.counts_bytes[:, position].sum()) if run.has_bytes else None,
+        "kv_copies": tier.kv_copies,
         "read_bytes": traffic.read_bytes if run.has_bytes else None,
         "written_bytes": traffic.written_bytes if run.has_bytes else None,
         "evictions": int(counters["evictions"].sum()),

@@ -16,6 +16,7 @@ from mrc.results import Row
 from mrc.units import format_bytes, format_duration
 from mrc.warnings import ResultWarning
 
+_LEAST_FILLS = 4
 BASELINE_MISSES = ResultWarning(
     "baseline-misses-target", "The baseline does not meet the target, so no saving is claimed against it."
 )
@@ -92,15 +93,17 @@ def slow_tier_warning(search: Search, best: Plan) -> Iterator[ResultWarning]:
             search.layout(fleet._replace(storage=((name, size),)))
             for size in fleet.space.sizes_for(fleet.serving, name)[:2]
         )
-        return max(sum(tier.total_bytes for tier in layout.tiers) for layout in layouts)
+        # In the working set's bytes, which have no copies and are not compressed.
+        return max(sum(tier.total_bytes / tier.params.bytes_factor for tier in layout.tiers) for layout in layouts)
 
-    slow = (name for name in fleet.space.sizes if catalog.tier(name).path != "next-tier")
-    if large := [name for name in slow if whole_bytes < 4 * room_bytes(name)]:
+    rooms_bytes = {name: room_bytes(name) for name in fleet.space.sizes if catalog.tier(name).path != "next-tier"}
+    if large := {name: room for name, room in rooms_bytes.items() if whole_bytes < _LEAST_FILLS * room}:
         span = format_duration(search.bounds.duration_s or best.duration_s or 0)
+        rooms = " and ".join(f"{format_bytes(room)} with the least {name} tried" for name, room in large.items())
         text = (
-            f"The trace is too short to value {' or '.join(large)}: in {span} it makes {format_bytes(whole_bytes)}, "
-            "which fills the smallest such tier less than four times. Reuse that is slower than the trace is not seen, "
-            "so slow tiers are undervalued."
+            f"The trace is too short to value {' or '.join(large)}. In {span} it makes {format_bytes(whole_bytes)} of "
+            f"KV, and all the caches of the cheapest fleet would hold {rooms}. A trace must fill them {_LEAST_FILLS} "
+            "times over to show slow reuse, so slow tiers are undervalued."
         )
         yield ResultWarning("too-short-for-slow-tiers", text)
 

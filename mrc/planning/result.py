@@ -129,6 +129,9 @@ class NextTib(TypedDict):
     ttft_p99_s: float
     worth_usd_per_month: float
     wear_usd_per_month: float
+    rent_usd_per_month: float
+    #: Its worth, less rent and wear.
+    net_usd_per_month: float
     break_even_usd_per_gb_month: float
     usd_per_gb_month: float | None
 

@@ -53,21 +53,26 @@ class SensitivityChecks:
         run = self._search.run(system, self._simulator)
         before, after = self._best.figures, evaluate_alone(run).figures
         tier = next(tier for tier in run.layout.tiers if tier.name == name)
-        saved = Bill(self._layout.node, NodeTime(before["work_node_s"] - after["work_node_s"]), ownership=None)
+        saved_time = NodeTime(before["work_node_s"] - after["work_node_s"])
+        saved = Bill(self._layout.node, saved_time, ownership=system.ownership)
         saved_usd, wear_usd = (
             (per_month(usd, self._duration_s) or 0.0) / tier.instances
             for usd in (saved.usd, (after["cost_parts"]["wear"] or 0.0) - (before["cost_parts"]["wear"] or 0.0))
         )
         # Wear is further drives, so it goes with the price.
         paid_gb = _TIB / GB + max(0.0, ratio(wear_usd, tier.hardware.usd_per_gb_month) or 0)
+        price = self._space.prices.get(name, tier.hardware.usd_per_gb_month)
+        rent_usd = (price or 0.0) * _TIB / GB
         return NextTib(
             tier=name,
             hit_ratio_gain=(after["hit_ratio"] or 0.0) - (before["hit_ratio"] or 0.0),
             ttft_p99_s=after["ttft_p99_s"],
             worth_usd_per_month=saved_usd,
             wear_usd_per_month=wear_usd,
+            rent_usd_per_month=rent_usd,
+            net_usd_per_month=saved_usd - rent_usd - wear_usd,
             break_even_usd_per_gb_month=max(0.0, saved_usd) / paid_gb,
-            usd_per_gb_month=self._space.prices.get(name, tier.hardware.usd_per_gb_month),
+            usd_per_gb_month=price,
         )
 
     def prices(self) -> list[PriceCase]:

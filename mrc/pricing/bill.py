@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from mrc.catalog import Link, Tier
+from mrc.catalog import Gpu, Link, Tier
 from mrc.catalog.system import Accounting, Ownership
 from mrc.pricing.node import GB, HOURS_PER_MONTH, Node
 from mrc.pricing.tiers import Traffic
@@ -104,7 +104,7 @@ class Bill:
 
     @cached_property
     def parts(self) -> Parts:
-        node_s, prices = self.time.counted_s(self.rule), _gpu_hour_prices(self).items()
+        node_s, prices = self.time.counted_s(self.rule), _gpu_hour_prices(self.node.gpu, self.ownership).items()
         gpus = {part: None if node_s is None else price * self.node.gpu_count * node_s / 3600 for part, price in prices}
         return gpus | _other_parts(self)
 
@@ -137,7 +137,7 @@ class Bill:
 
     def by_activity(self) -> Parts:
         """An elastic bill as `analyze` splits it. What is neither GPU time, rent nor wear counts as a fee."""
-        prices, parts = _gpu_hour_prices(self), self.parts
+        prices, parts = _gpu_hour_prices(self.node.gpu, self.ownership), self.parts
         usd_per_s = self.node.gpu_count * sum(prices.values()) / 3600
         return {
             "prefill_usd": self.time.prefill_s * usd_per_s,
@@ -164,9 +164,12 @@ def per_month(usd: float | None, duration_s: float | None) -> float | None:
     return ratio(usd, (duration_s or 0) / 3600 / HOURS_PER_MONTH)
 
 
-def _gpu_hour_prices(bill: Bill) -> dict[str, float]:
+def usd_per_gpu_hour(gpu: Gpu, ownership: Ownership | None) -> float:
+    return sum(_gpu_hour_prices(gpu, ownership).values())
+
+
+def _gpu_hour_prices(gpu: Gpu, ownership: Ownership | None) -> dict[str, float]:
     """A rented GPU's price includes its power."""
-    gpu, ownership = bill.node.gpu, bill.ownership
     if ownership is None:
         return {"gpu_rental": gpu.usd_per_hour, "power": 0.0}
     return {

@@ -86,7 +86,7 @@ def test_a_new_term_reaches_every_command(tmp_path_factory, monkeypatch):
         return {"surcharge": sum(parts(used).values())}
 
     # Each doubles its side of the bill.
-    monkeypatch.setattr(bill, "_gpu_hour_prices", lambda used: prices(used) | {"licence": used.node.gpu.usd_per_hour})
+    monkeypatch.setattr(bill, "_gpu_hour_prices", lambda gpu, owned: prices(gpu, owned) | {"licence": gpu.usd_per_hour})
     monkeypatch.setattr(bill, "_other_parts", lambda used: parts(used) | surcharge(used))
     assert min(before.values()) > 0
     assert totals(tmp_path_factory.mktemp("after")) == pytest.approx({key: 2 * usd for key, usd in before.items()})
@@ -95,7 +95,7 @@ def test_a_new_term_reaches_every_command(tmp_path_factory, monkeypatch):
 def test_the_sliders_keep_a_new_term_apart_from_the_prices_that_they_move(monkeypatch):
     catalog, prices = Catalog(), bill._gpu_hour_prices
     node = Node.choose(catalog, NodeOptions())
-    monkeypatch.setattr(bill, "_gpu_hour_prices", lambda used: prices(used) | {"licence": 0.5})
+    monkeypatch.setattr(bill, "_gpu_hour_prices", lambda *given: prices(*given) | {"licence": 0.5})
     used = bill.Bill(node, bill.NodeTime(3600), [bill.TierUsage(catalog.tier("dram"), 3e9)], duration_s=730 * 3600)
     assert used.by_price() == pytest.approx({"gpu_hours": 8, "gb_months": 3, "other_usd": 4})
     assert used.usd_at(2, 0) == pytest.approx(2 * 8 * 2.95 + 4)

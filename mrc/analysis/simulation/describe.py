@@ -1,6 +1,9 @@
 """The whole result of one replay."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import msgspec
 
 from mrc.analysis import summary
 from mrc.analysis.costs import Hardware
@@ -15,12 +18,13 @@ from mrc.fleet.layout import Layout
 from mrc.fleet.loop.stack import WRITE_BACKLOG_LIMIT_S
 from mrc.fleet.prices import prices_of, split_bill, token_counts
 from mrc.fleet.requests import request_table
-from mrc.fleet.rows import TierRow
+from mrc.fleet.rows import TierRow, TierSize
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import describe_links, describe_misses, describe_tiers, miss_bytes_per_token, wears_out
 from mrc.fleet.work import gpu_blocks
 from mrc.policies.workload import PrefixWorkload
+from mrc.pricing.bill import usd_per_gpu_hour
 from mrc.pricing.latency import effective_latency
 from mrc.replay.scoring import scored_duration_s
 from mrc.results import Row, ratio
@@ -29,11 +33,18 @@ from mrc.version import __version__
 from mrc.warnings import ResultWarning
 
 
-def explore_sizes(layout: Layout, catalog: Catalog) -> Row | None:
-    """One cache of any size, priced as the node's first outside the GPUs, or else as DRAM."""
+def explore_sizes(layout: Layout, catalog: Catalog, others: Iterable[TierSize] = ()) -> Row | None:
+    """One cache of any size, priced as the node's first outside the GPUs, or else as DRAM.
+
+    Among its sizes are those of the fleet's tiers, and of `others`.
+    """
     outer = [tier.hardware for tier in layout.tiers if tier.capacity and not tier.hardware.is_in_gpu]
-    hardware = Hardware(layout.node, outer[0] if outer else layout.node.attach(catalog.tier("dram")), None)
-    return explore(layout.runner, hardware)
+    price = usd_per_gpu_hour(layout.node.gpu, layout.system.ownership)
+    node = replace(layout.node, gpu=msgspec.structs.replace(layout.node.gpu, usd_per_hour=price))
+    hardware = Hardware(node, outer[0] if outer else node.attach(catalog.tier("dram")), None)
+    tiers = [*(tier.describe() for tier in layout.tiers), *others]
+    sizes = [(tier["size"], tier["capacity_bytes"]) for tier in tiers if tier["capacity"]]
+    return explore(layout.runner, hardware, [(label, size) for label, size in sizes if label and size])
 
 
 def assumptions_of(layout: Layout, **others: object) -> Row:
@@ -93,6 +104,7 @@ def describe_run(
         miss_bytes_per_token=miss_bytes_per_token(run),
         duration_s=run.duration_s,
         overloaded=run.is_overloaded,
+        bottleneck=ledger.bottleneck(links),
         tipping_load=what_if.tipping_load(run, ledger) if tipping else None,
         misses_added_by_queueing=what_if.misses_added_by_queueing(run) if queueing else None,
         effective_latency_ns=latency["effective_latency_ns"] if run.hits else None,

@@ -4,6 +4,7 @@ from typing import TypedDict
 
 from mrc.fleet.rows import (
     BillRow,
+    Bottleneck,
     BudgetRow,
     ClassRow,
     CostPart,
@@ -94,6 +95,8 @@ class SimulationResult(FleetResult):
     miss_bytes_per_token: float | None
     duration_s: float | None
     overloaded: bool
+    #: None without a duration.
+    bottleneck: Bottleneck | None
     tipping_load: float | None
     misses_added_by_queueing: dict[str, int] | None
     ttft_mean_s: float | None
