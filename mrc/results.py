@@ -1,8 +1,8 @@
-"""What a command returns. The terminal, JSON and HTML are three views of it."""
+"""What a command returns. The terminal, JSON and HTML are views of it, as is a notebook's cell."""
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, dataclass_transform
 
 from mrc.warnings import ResultWarning
@@ -10,6 +10,7 @@ from mrc.warnings import ResultWarning
 if TYPE_CHECKING:
     import polars as pl
     import pyarrow as pa
+    from matplotlib.axes import Axes
 
 Row = dict[str, Any]
 TypedRow = TypeVar("TypedRow")
@@ -33,8 +34,23 @@ class LargeTable:
         def __set__(self, result: object, table: pa.Table | None) -> None: ...
 
 
+class Shown:
+    """What shows itself in a notebook."""
+
+    def plot(self, chart: str | None = None, ax: "Axes | None" = None) -> "Axes":
+        """Draw the main chart of its report, or the first with `chart` in its title, on `ax` or a new figure."""
+        from mrc.report import notebook
+
+        return notebook.plot(self, chart, ax)
+
+    def _repr_html_(self) -> str:
+        from mrc.report import notebook
+
+        return notebook.as_html(self)
+
+
 @dataclass_transform(kw_only_default=True)
-class Result:
+class Result(Shown):
     """The document that `--json` prints. A subclass annotates its fields, and each is an attribute.
 
     `result["curves"]` is the field as JSON has it. `result.warnings` have their codes, which JSON lists apart.
@@ -70,6 +86,13 @@ class Result:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self._fields)})"
 
+    @property
+    def tables(self) -> "dict[str, pl.DataFrame]":
+        """Every table that has rows, as a Polars frame. One within a field is named as in `over_time.windows`."""
+        large = {name: table for name, table in self._fields.items() if name not in self._document}
+        found = dict(_tables_in(self._document)) | large
+        return {name: _frame(rows) for name, rows in found.items() if rows is not None}
+
     def changed(self, **fields: Any) -> Self:
         return type(self)(**self._fields | fields)
 
@@ -89,6 +112,14 @@ class Result:
 
     def to_json(self) -> str:
         return json.dumps(self._document, indent=2, allow_nan=False)
+
+
+def _tables_in(document: Row, prefix: str = "") -> Iterator[tuple[str, list[Row]]]:
+    for name, value in document.items():
+        if isinstance(value, dict):
+            yield from _tables_in(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            yield f"{prefix}{name}", value
 
 
 def _frame(rows: "list[Row] | pa.Table") -> "pl.DataFrame":

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from fractions import Fraction
 from typing import Literal, NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ from mrc.errors import MrcError
 Item = TypeVar("Item")
 
 _QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[+-]?\d{1,2})?|\.\d+)\s*([a-z%]*)\s*", re.IGNORECASE | re.ASCII)
-_BYTE_UNITS = (
+BYTE_UNITS = (
     {"b": 1}
     | {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgtp", 1)}
     | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", 1)}
@@ -50,8 +51,8 @@ def parse_size(text: str | int) -> Size:
     label = str(text).strip()
     if unit == "" and amount.denominator == 1:
         size = Size(amount, "count", label)
-    elif unit in _BYTE_UNITS:
-        size = Size(amount * _BYTE_UNITS[unit], "bytes", label)
+    elif unit in BYTE_UNITS:
+        size = Size(amount * BYTE_UNITS[unit], "bytes", label)
     elif unit in _TOKEN_UNITS:
         size = Size(amount * _TOKEN_UNITS[unit], "tokens", label)
     elif unit == "%":
@@ -117,5 +118,5 @@ def format_duration(duration_s: float) -> str:
 
 
 def format_number(value: float) -> str:
-    """Three significant digits, with no exponent from 0.0001 up."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    """Three significant digits, and never an exponent."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{Decimal(f'{value:z.3g}'):f}"

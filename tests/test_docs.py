@@ -103,6 +103,12 @@ def test_the_python_example_runs(capsys, monkeypatch):
     assert "usd_per_mtok" in capsys.readouterr().out
 
 
+def test_the_notebook_example_runs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    exec(blocks(ROOT / "docs/reports.md", "python")[0], names := {})
+    assert [line.get_label() for line in names["axes"].lines] == ["today", "bound", "unbounded"]
+
+
 @each_page
 def test_every_flag_in_prose_exists(page):
     for span in code_spans(page):

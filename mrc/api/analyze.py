@@ -2,7 +2,7 @@
 
 from mrc.analysis.analyze import analyze_cache
 from mrc.analysis.result import AnalysisResult
-from mrc.api.commands import command, command_line
+from mrc.api.commands import command
 from mrc.api.reports import check_report, write_report
 from mrc.options.commands import AnalyzeOptions
 
@@ -12,8 +12,5 @@ def analyze(options: AnalyzeOptions) -> AnalysisResult:
     """Show what each cache size would hit and cost under each policy."""
     check_report(options)
     result = analyze_cache(options.trace, options, options.progress, with_explorer=options.html is not None)
-    if options.html is not None:
-        from mrc.report.analysis_html import as_html
-
-        write_report(options.html, as_html(result, command_line("analyze", options)))
+    write_report("analyze", options, result)
     return result

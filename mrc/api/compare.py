@@ -1,6 +1,6 @@
 """`mrc.compare`."""
 
-from mrc.api.commands import command, command_line
+from mrc.api.commands import command
 from mrc.api.reports import check_report, write_report
 from mrc.comparison.compare import compare_sides
 from mrc.comparison.result import ComparisonResult
@@ -12,8 +12,5 @@ def compare(options: CompareOptions) -> ComparisonResult:
     """Set two logs or scrapes side by side, and split the change in their hits. `passed` says if `max_drop` held."""
     check_report(options)
     result = compare_sides(options)
-    if options.html is not None:
-        from mrc.report.comparison_html import as_html
-
-        write_report(options.html, as_html(result, command_line("compare", options)))
+    write_report("compare", options, result)
     return result

@@ -1,6 +1,6 @@
 """`mrc.diagnose`."""
 
-from mrc.api.commands import command, command_line
+from mrc.api.commands import command
 from mrc.api.reports import check_report, write_report
 from mrc.diagnosis.diagnose import diagnose_misses
 from mrc.diagnosis.result import DiagnosisResult
@@ -12,8 +12,5 @@ def diagnose(options: DiagnoseOptions) -> DiagnosisResult:
     """Rank why tokens are missed, each cause with its cost and a remedy."""
     check_report(options)
     result = diagnose_misses(options)
-    if options.html is not None:
-        from mrc.report.diagnosis_html import as_html
-
-        write_report(options.html, as_html(result, command_line("diagnose", options)))
+    write_report("diagnose", options, result)
     return result

@@ -2,7 +2,7 @@
 
 from mrc.analysis.analyze import analyze_cache
 from mrc.analysis.simulation.describe import describe_run, explore_sizes
-from mrc.api.commands import command, command_line
+from mrc.api.commands import command
 from mrc.api.reports import check_report, write_report
 from mrc.diagnosis.ablation import Ablation
 from mrc.diagnosis.causes import find_causes
@@ -24,14 +24,13 @@ def plan(options: PlanOptions) -> PlanResult:
     result, plans = plan_models(options)
     if options.html is None:
         return result
-    from mrc.report import plan_html
-    from mrc.report import plan_models as several
-
-    reports, made_by = [_with_background(*planned) for planned in plans[:FLEETS_SHOWN]], command_line("plan", options)
+    reports = [_with_background(*planned) for planned in plans[:FLEETS_SHOWN]]
     if not isinstance(result, ModelsResult):
-        write_report(options.html, plan_html.as_html(reports[0], made_by))
+        write_report("plan", options, reports[0])
         return reports[0]
-    write_report(options.html, several.as_html(result, [plan_html.as_html(report, "") for report in reports], made_by))
+    from mrc.report.plan_html import of_models
+
+    write_report("plan", options, result, of_models(result, reports))
     background = {name: value for name, value in reports[0].to_dict().items() if name not in result.to_dict()}
     return ModelsReport.of(result, **background)
 
@@ -44,10 +43,11 @@ def _with_background(result: PlanResult, planner: Planner) -> PlanReport:
     one_cache = AnalysisOptions(**node.given, **counting.given, catalog=setup.options.catalog)
     one_cache = one_cache.changed(engine=best.node.engine)
     find_causes(ablation := Ablation(Variant(of_baseline, search.options(planner.baseline.candidate))))
+    shown = [*result["frontier"], result.best, result.baseline, result.hbm_recommended, result.hbm_kv_router]
     return PlanReport.of(
         result,
         simulation=describe_run(simulator, SimulationRun(best, timed=True), tipping=True).to_dict(),
         analysis=analyze_cache(simulator.workload.trace, one_cache).to_dict(),
-        explorer=explore_sizes(best, setup.catalog),
+        explorer=explore_sizes(best, setup.catalog, (tier for fleet in shown if fleet for tier in fleet["tiers"])),
         findings=ablation.ranked_findings(),
     )

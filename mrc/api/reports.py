@@ -2,14 +2,18 @@
 
 from typing import TYPE_CHECKING
 
+from mrc.api.commands import command_line
 from mrc.errors import MrcError
 from mrc.files import atomic_output, check_output
 from mrc.ingest import input_paths
 from mrc.options.commands import ReportOption
 from mrc.policies.spec import parse_policies
+from mrc.results import Result
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from mrc.report.html import Report
 
 _NAMING_FILES = ("system", "current", "model", "self_host", "catalog")
 
@@ -31,6 +35,12 @@ def write_table(path: str, table: "pl.DataFrame") -> None:
         (table.write_csv if path.lower().endswith(".csv") else table.write_parquet)(file)
 
 
-def write_report(path: str, html: bytes) -> None:
-    with atomic_output(path) as scratch:
-        scratch.write_bytes(html)
+def write_report(name: str, options: ReportOption, result: Result, report: "Report | None" = None) -> None:
+    """If the options of the command `name` ask for one."""
+    if options.html is not None:
+        from mrc.report.html import render
+        from mrc.report.views import report_of
+
+        html = render(report or report_of(result), command_line(name, options))
+        with atomic_output(options.html) as scratch:
+            scratch.write_bytes(html)

@@ -17,13 +17,14 @@ def shootout(options: ShootoutOptions) -> ShootoutResult:
     """
     result = run_shootout(options)
 
-    from mrc.report.shootout_html import as_html
+    from mrc.report.html import render
+    from mrc.report.shootout_html import report
     from mrc.report.shootout_print import for_print
 
     # Where the cells ran changes nothing in the report.
     arguments = options.changed(scheduler=None, threads=None, figures=None).to_arguments()
     made_by = shlex.join(["mrc", "shootout", *map(without_secrets, arguments)])
-    (StoragePath.at(options.out) / REPORT).write(as_html(result, made_by))
+    (StoragePath.at(options.out) / REPORT).write(render(report(result), made_by))
     if options.figures is not None:
         for name, content in for_print(result):
             (StoragePath.at(options.figures) / name).write(content)

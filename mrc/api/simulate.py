@@ -2,7 +2,7 @@
 
 from mrc.analysis.simulation.result import SimulationResult
 from mrc.analysis.simulation.simulate import simulate_fleet
-from mrc.api.commands import command, command_line
+from mrc.api.commands import command
 from mrc.api.reports import check_report, write_report, write_table
 from mrc.options.commands import SimulateOptions
 
@@ -15,8 +15,5 @@ def simulate(options: SimulateOptions) -> SimulationResult:
     if options.requests_out is not None:
         assert result.requests is not None
         write_table(options.requests_out, result.requests)
-    if options.html is not None:
-        from mrc.report.simulation_html import as_html
-
-        write_report(options.html, as_html(result, command_line("simulate", options)))
+    write_report("simulate", options, result)
     return result

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from mrc.errors import MrcError
 from mrc.options.kinds import Kind, listed, text
 from mrc.options.structs import Option
@@ -45,7 +43,8 @@ def variant(policy: type | str | os.PathLike[str], /, *parts: type | str | os.Pa
 def _setting(key: str, value: Any) -> str:
     if isinstance(value, list | tuple | range) and value:
         return "{" + ",".join(_setting(key, item) for item in value) + "}"
-    if isinstance(value, Number | np.bool_):
+    # NumPy's bool is no Number, and `--help` must not import NumPy.
+    if isinstance(value, Number) or type(value).__name__ == "bool":
         return str(value).lower().replace("e+", "e")
     if isinstance(value, str) and not re.search("[:+,]", value):
         return value

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from mrc.analysis.result import AnalysisResult, Summary
+from mrc.analysis.result import AnalysisResult
 from mrc.report import token_loop
-from mrc.report.page import Column, Page, PageTable, counted, distinct, listed, percent, spoken, usd
+from mrc.report.formats import format_ttl, percent, points, spoken, usd
+from mrc.report.page import Headline, Page, counted, distinct, listed, name_of, say_labels
+from mrc.report.tables import Column, PageTable, with_sizes_in_bytes
 from mrc.results import Row
-from mrc.units import format_bytes, format_duration, parse_duration_s
+from mrc.units import format_bytes, format_duration
 
 _GROUPS_SHOWN = 12
 _FOR_THE_TAIL = ("tail-lru", "length-aware")
@@ -26,8 +28,8 @@ def describe(result: AnalysisResult) -> Page:
         subject=describe_subject(result.trace, result.rules),
         answers=_answers(result),
         tables=[_winner_table(result), _curve_table(result), *token_loop.tables(result), *_group_tables(result)],
-        basis=" ".join([_basis(result.assumptions), *_glossary(result["curves"])]),
-        headlines=_headlines(result.summary),
+        basis=" ".join([_basis(result.assumptions), *_glossary(result)]),
+        headlines=_headlines(result),
         bars=[(row["size"], row["miss_ratio"]) for row in first if row["miss_ratio"] is not None],
         bars_title=f"Miss ratio under {first[0]['policy']}",
     )
@@ -57,22 +59,22 @@ def describe_subject(trace: dict[str, Any], rules: dict[str, Any]) -> str:
     return f"{trace['name']}: {', '.join(facts)}"
 
 
-def format_ttl(duration_s: float) -> str:
-    """Rounded up: where a log's clock is coarse, a TTL just short of the right one keeps far less."""
-    shown_s = duration_s
-    while parse_duration_s(format_duration(shown_s).replace(",", ""), "a TTL") < duration_s:
-        shown_s *= 1.001
-    return format_duration(shown_s)
+def baselines(result: AnalysisResult) -> tuple[str, str]:
+    """The names of LRU and of opt."""
+    labels = result.rules.get("labels", {})
+    return name_of("lru", labels), name_of("opt", labels)
 
 
 def describe_node(assumptions: dict[str, Any]) -> str:
-    gpus = f"{assumptions['gpus']} x {assumptions['gpu']} at {usd(assumptions['gpu_details']['usd_per_hour'])}"
+    price = usd(assumptions.get("usd_per_gpu_hour", assumptions["gpu_details"]["usd_per_hour"]))
+    owned = ", owned," * bool(assumptions.get("ownership"))
+    gpus = f"{assumptions['gpus']} x {assumptions['gpu']}{owned} at {price}"
     if assumptions["model"] is None:
         return f"{gpus} an hour"
     name = assumptions["model"] + (" (the default; set --model)" if assumptions.get("model_is_default") else "")
     bits = assumptions["weight_bits"], assumptions["kv_bits"]
     precision = "in bf16" if bits == (16, 16) else f"with {bits[0]:g}-bit weights and {bits[1]:g}-bit KV"
-    return f"{name} {precision} on {gpus} a GPU-hour"
+    return f"{name} {precision} on {gpus} a GPU-hour" + " in depreciation and power" * bool(owned)
 
 
 def _answers(result: AnalysisResult) -> list[str]:
@@ -101,8 +103,8 @@ def _answers(result: AnalysisResult) -> list[str]:
         size, policy = focus_size(result), (summary["cheapest"] or result["curves"][0])["policy"]
         spread = next(row for row in over_time["windows"] if (row["size"], row["policy"]) == (size, policy))
         answers.append(
-            f"Over time, {policy} at {size} hits {spread['lowest']:.0%} to {spread['highest']:.0%} in the trace's "
-            f"{len(over_time['window_totals'])} windows."
+            f"Over time, {policy} at {size} hits {percent(spread['lowest'])} to {percent(spread['highest'])} in the "
+            f"trace's {len(over_time['window_totals'])} windows."
         )
     if (engine := summary["engine_reported"]) and engine["total"]:
         answers.append(
@@ -117,20 +119,29 @@ def _cheapest(best: Row, no_cache: Row, tier: str) -> str:
     cache = f"{best['size']} of {tier} under {best['policy']}, at {usd(best[field])} {per}"
     if best["usd_saved"] <= 0:
         return f"Cheapest: no cache, at {usd(no_cache[field])} {per}. Next is {cache}."
-    return f"Cheapest size shown: {cache}, against {usd(no_cache[field])} with no cache."
+    saving = percent(best["usd_saved"] / no_cache["usd"])
+    return f"Cheapest size shown: {cache}, against {usd(no_cache[field])} with no cache. That saves {saving}."
 
 
-def _headlines(summary: Summary) -> list[tuple[str, str]]:
+def _headlines(result: AnalysisResult) -> list[Headline]:
+    summary = result.summary
     if summary["ceiling_hit_ratio"] is None:
         return []
-    found = [("Hit ratio at best", percent(summary["ceiling_hit_ratio"]))]
-    found += [("LRU size for 90% of that", size["size"]) for size in summary["sizes_reaching"] if size["share"] == 0.9]
-    if (best := summary["cheapest"]) and best["usd_saved"] > 0:
-        found += [
-            ("Cheapest size", best["size"]),
-            ("Saving over no cache", percent(best["usd_saved"] / summary["no_cache"]["usd"])),
+    if (best := summary["cheapest"]) and not token_loop.has_tokens(result.trace):
+        no_cache, pays = summary["no_cache"], best["usd_saved"] > 0
+        field, per = ("usd", "of the trace") if best["usd_per_mtok"] is None else ("usd_per_mtok", "per million tokens")
+        where = f"of {result.assumptions['tier']} under {best['policy']}, which hits {percent(best['hit_ratio'])}"
+        found = [
+            Headline("Cheapest size", best["size"], where) if pays else Headline("Cheapest size", "no cache"),
+            Headline(f"Elastic cost {per}", usd((best if pays else no_cache)[field]), "modelled, with idle GPUs free"),
         ]
-    return found
+        if pays:
+            saving = percent(best["usd_saved"] / no_cache["usd"])
+            found.append(Headline("Saving", saving, f"against {usd(no_cache[field])} with no cache"))
+    else:
+        found = [Headline("Hit ratio at best", percent(summary["ceiling_hit_ratio"]))]
+    reaching = (size for size in summary["sizes_reaching"] if size["share"] == 0.9)
+    return found + [Headline("90% of the ceiling takes", size["size"], "under LRU") for size in reaching]
 
 
 def _basis(assumptions: dict[str, Any]) -> str:
@@ -140,35 +151,37 @@ def _basis(assumptions: dict[str, Any]) -> str:
     is_paid_for = "context_tokens" in assumptions and assumptions["tier_details"]["rides_on"] == "memory"
     cache = f"{caches} in {assumptions['tier']}{'' if is_paid_for else f' at {price} a GB-month'}, with misses {misses}"
     node = f"{describe_node(assumptions)}; " if "model" in assumptions else ""
-    return f"Costs are modelled: {node}{cache}."
+    return f"Costs are modelled and elastic, so idle GPUs are free: {node}{cache}."
 
 
-def _glossary(rows: list[Row]) -> list[str]:
+def _glossary(result: AnalysisResult) -> list[str]:
+    rows, (lru, opt) = result["curves"], baselines(result)
     found = ["Saved is over the scored trace, against no cache."] if rows[0]["usd"] is not None else []
     if "tokens_per_s" in rows[0]:
         found = [token_loop.GLOSSARY]
-    if any(row["policy"] == "opt" or row["gap_closed"] is not None for row in rows):
-        found.append("opt knows the future: it is a bound, not a policy that can be run.")
-    if _compares_policies(rows):
-        found.append("The gap is from lru up to opt.")
+    if any(row["policy"] == opt or row["gap_closed"] is not None for row in rows):
+        found.append(f"{opt} knows the future: it is a bound, not a policy that can be run.")
+    if _compares_policies(result):
+        found.append(f"The gap is from {lru} up to {opt}.")
     if any(row.get("stranded_tokens") for row in rows):
         found.append("Stranded tokens were cached behind a missing block, and so did not hit.")
-    if _aims_at_the_tail(rows):
+    if _aims_at_the_tail(result):
         found.append("P90 and P99 are of the tokens that one request misses.")
-    return found
+    return found + say_labels(result.rules.get("labels", {}))
 
 
-def _aims_at_the_tail(rows: list[Row]) -> bool:
-    return any(row["policy"].startswith(_FOR_THE_TAIL) for row in rows)
+def _aims_at_the_tail(result: AnalysisResult) -> bool:
+    labels = result.rules.get("labels", {})
+    return any(labels.get(name, name).startswith(_FOR_THE_TAIL) for name in distinct(result["curves"], "policy"))
 
 
-def _compares_policies(rows: list[Row]) -> bool:
-    return any(row["policy"] not in ("lru", "opt") and row["gap_closed"] is not None for row in rows)
+def _compares_policies(result: AnalysisResult) -> bool:
+    return any(row["policy"] not in baselines(result) and row["gap_closed"] is not None for row in result["curves"])
 
 
 def _curve_table(result: AnalysisResult) -> PageTable:
     rows, saved = result["curves"], ("Saved", "usd_saved")
-    columns: list[Column] = ["policy", "size", "hit_ratio", ("Error", "hit_ratio_error", _error_points)]
+    columns: list[Column] = ["policy", "size", "hit_ratio", ("Error", "hit_ratio_error", points)]
     if result.trace["kind"] == "prefix":
         columns.insert(2, ("Blocks", "capacity"))
         columns += [("Missed/output token", "miss_bytes_per_token"), "usd_per_mtok", saved]
@@ -176,22 +189,21 @@ def _curve_table(result: AnalysisResult) -> PageTable:
         columns += token_loop.PER_TOKEN_COLUMNS
     else:
         columns += [("Bytes missed", "miss_bytes"), "miss_time_s", ("Cost", "usd"), saved]
-    if _compares_policies(rows):
+    if _compares_policies(result):
         columns.append("gap_closed")
-    if _aims_at_the_tail(rows):
+    if _aims_at_the_tail(result):
         columns += [("P90 missed", "missed_tokens_p90"), ("P99", "missed_tokens_p99")]
     columns += [column for column in _UNLESS_ZERO if any(row.get(column[1]) for row in rows)]
+    rows = with_sizes_in_bytes(rows, [row["capacity_bytes"] for row in rows])
     return PageTable.of("Each policy and size", rows, columns)
-
-
-def _error_points(share: float) -> str:
-    return f"{100 * share:.2f} pt"
 
 
 def _winner_table(result: AnalysisResult) -> PageTable:
     columns: list[Column] = ["size", ("Winner", "policy"), "hit_ratio"]
     columns += [("Gap to opt closed", "gap_closed"), ("Saved over lru", "usd_saved_over_lru")]
-    return PageTable.of("The best online policy at each size", result["winners"], columns, text_columns=2)
+    rows, sizes = result["winners"], {(row["policy"], row["size"]): row["capacity_bytes"] for row in result["curves"]}
+    rows = with_sizes_in_bytes(rows, [sizes[row["policy"], row["size"]] for row in rows])
+    return PageTable.of("The best online policy at each size", rows, columns, text_columns=2)
 
 
 def focus_size(result: AnalysisResult) -> str:
@@ -203,16 +215,14 @@ def focus_size(result: AnalysisResult) -> str:
 def _group_tables(result: AnalysisResult) -> list[PageTable]:
     size, tables = focus_size(result), []
     for by in distinct(result["groups"], "by"):
-        rows = [row for row in result["groups"] if row["by"] == by]
-        at_size = [row for row in rows if row["size"] == size]
-        policies = distinct(at_size, "policy")
-        totals = {row["name"]: row["total"] for row in at_size}
-        ratios = {(row["name"], row["policy"]): percent(row["hit_ratio"]) for row in at_size}
-        cells = [
-            ["(none)" if name is None else name, spoken(total), *(ratios[name, policy] for policy in policies)]
-            for name, total in list(totals.items())[:_GROUPS_SHOWN]
-        ]
-        busiest = f", the busiest {_GROUPS_SHOWN}" if len(totals) > _GROUPS_SHOWN else ""
-        headings = [by.capitalize(), result.rules["counts"].capitalize(), *policies]
-        tables.append(PageTable(f"Hit ratio by {by} at {size}{busiest}", headings, cells, rows))
+        at_size = [row for row in result["groups"] if (row["by"], row["size"]) == (by, size)]
+        policies, by_name = distinct(at_size, "policy"), dict[str | None, Row]()
+        for row in at_size:
+            names = {"name": "(none)" if row["name"] is None else row["name"], "total": row["total"]}
+            by_name.setdefault(row["name"], names)[f"under {row['policy']}"] = row["hit_ratio"]
+        columns: list[Column] = [(by.capitalize(), "name"), (result.rules["counts"].capitalize(), "total", spoken)]
+        columns += [(policy, f"under {policy}", percent) for policy in policies]
+        rows = list(by_name.values())
+        title = f"Hit ratio by {by} at {size}" + f", the busiest {_GROUPS_SHOWN}" * (len(rows) > _GROUPS_SHOWN)
+        tables.append(PageTable.of(title, rows[:_GROUPS_SHOWN], columns, whole=rows))
     return tables

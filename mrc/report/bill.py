@@ -6,7 +6,9 @@ from statistics import median
 from mrc.billing.findings import OF_PROMPTS
 from mrc.billing.result import BillResult, SelfHosting
 from mrc.diagnosis.result import REPORTED_GAP
-from mrc.report.page import Column, Note, Page, PageTable, Section, counted, percent, spoken, usd
+from mrc.report.formats import percent, spoken, usd
+from mrc.report.page import Headline, Note, Page, Section, counted
+from mrc.report.tables import Column, PageTable
 from mrc.results import Row
 from mrc.units import format_duration, format_number
 
@@ -40,7 +42,7 @@ def describe(result: BillResult) -> Page:
         tables=[_parts(result), *_scenario_tables(result), *_group_tables(result)],
         basis=_basis(result),
         headlines=_headlines(result),
-        sections=[Section("Findings", list(map(_finding, result["findings"]))), _chosen(result)],
+        sections=[Section("Findings", list(map(_finding, result["findings"])), is_answer=True), _chosen(result)],
         leads_with_answer=True,
     )
 
@@ -168,7 +170,7 @@ def _fleet(hosted: SelfHosting | None) -> Iterator[str]:
     yield hosted["note"]
 
 
-def _parts(result: BillResult) -> PageTable:
+def part_rows(result: BillResult) -> list[Row]:
     paid: Row = dict(result.paid or {})
     rows = []
     if paid.get("usd"):
@@ -176,11 +178,25 @@ def _parts(result: BillResult) -> PageTable:
         for field, name in PARTS.items():
             if tokens := paid[field.replace("_usd", "_tokens")]:
                 rows.append({"part": name, "tokens": tokens, "usd": paid[field], "share": paid[field] / paid["usd"]})
-    return PageTable.of(_titled("The bill", result), rows, ["part", ("Tokens", "tokens", spoken), _COST, "share"])
+    return rows
+
+
+def _parts(result: BillResult) -> PageTable:
+    columns: list[Column] = ["part", ("Tokens", "tokens", spoken), _COST, "share"]
+    return PageTable.of(_titled("The bill", result), part_rows(result), columns)
 
 
 def _titled(title: str, result: BillResult) -> str:
     return title if result.basis == "logged" else f"{title}, in the scenario {result.basis}"
+
+
+def about_replays(result: BillResult) -> str:
+    if not (check := result.check) or result.logged_usd is None:
+        return "Each is a replay of the same traffic."
+    return (
+        f"Each is a replay, so compare them with each other: that of the log's own setting comes to "
+        f"{usd(check['replayed_usd'])}, where {usd(result.logged_usd)} was paid."
+    )
 
 
 def _scenario_tables(result: BillResult) -> Iterator[PageTable]:
@@ -196,11 +212,13 @@ def _scenario_tables(result: BillResult) -> Iterator[PageTable]:
         "Keep-alive pings": ("pings",),
         "Other models": ("model",),
     }
+    notes = dict.fromkeys(titles, "") | {"Scenarios": about_replays(result)}
+    notes["Keep-alive pings"] = "Scored on the whole log, so the best here can seem to beat the held-out scenario."
     figures: list[Column] = [_READ, ("Written", "written_tokens", spoken), "pings", _COST, ("Saving", "saving_usd")]
     for title, kinds in titles.items():
         rows = [row | {"note": note(row)} for row in result["scenarios"] if row["kind"] in kinds]
         shown = [column for column in figures if column != "pings" or any(row["pings"] for row in rows)]
-        yield PageTable.of(title, rows, [("Scenario", "name"), "note", *shown], 1 + any(row["note"] for row in rows))
+        yield PageTable.of(title, rows, [("Scenario", "name"), "note", *shown], text_columns=2, note=notes[title])
 
 
 def _group_tables(result: BillResult) -> Iterator[PageTable]:
@@ -214,11 +232,8 @@ def _group_tables(result: BillResult) -> Iterator[PageTable]:
         rows = result[f"by_{name}"]
         shown = rows[-most:] if name == "day" else rows[:most]
         cut = f", the {'last' if name == 'day' else 'costliest'} {most}" * (len(rows) > most)
-        texts = 1 + sum(any(row[str(label)] for row in shown) for label in labels)
-        table = PageTable.of(
-            _titled(f"By {name}{cut}", result), shown, [(name.capitalize(), "name"), *labels, *_OF_GROUPS], texts
-        )
-        yield table._replace(data=rows)
+        of_group: list[Column] = [(name.capitalize(), "name"), *labels, *_OF_GROUPS]
+        yield PageTable.of(_titled(f"By {name}{cut}", result), shown, of_group, 1 + len(labels), whole=rows)
     columns: list[Column] = [
         "model",
         "requests",
@@ -244,13 +259,20 @@ def _chosen(result: BillResult) -> Section:
     )
 
 
-def _headlines(result: BillResult) -> list[tuple[str, str]]:
+def _headlines(result: BillResult) -> list[Headline]:
     if not (paid := result.paid):
         return []
-    found = [("Paid" if result.basis == "logged" else "Modelled bill", usd(paid["usd"]))]
-    found.append(("Input read from the cache", percent(paid["hit_ratio"])))
+    found = [Headline("Paid" if result.basis == "logged" else "Modelled bill", usd(paid["usd"]), "at list prices")]
+    found.append(Headline("Input read from the cache", percent(paid["hit_ratio"])))
     if (advice := result.advice) and advice["least_saving_usd"] > 0:
-        found += [("Best change saves", usd(advice["saving_usd"])), ("At least", usd(advice["least_saving_usd"]))]
+        found.append(Headline("The best setting saves", usd(advice["saving_usd"]), "in a replay"))
+        checks = ["on held-out conversations"] * (advice["held_out_saving_usd"] is not None)
+        checks += ["less the replay's error"] * bool(result.check)
+        found.append(Headline("It saves at least", usd(advice["least_saving_usd"]), ", ".join(checks)))
+    elif advice:
+        found.append(
+            Headline("Sure saving from a setting", "none", f"The best saves {usd(advice['saving_usd'])} in a replay.")
+        )
     return found
 
 

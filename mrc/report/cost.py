@@ -2,9 +2,14 @@
 
 from mrc.analysis.calculator import CostResult
 from mrc.report.analysis import describe_node
-from mrc.report.page import Column, Page, PageTable, percent, spoken, usd
+from mrc.report.formats import gibibytes, nanoseconds, percent, spoken, usd
+from mrc.report.page import Page, labelled
+from mrc.report.tables import Column, PageTable
 from mrc.results import Row
 from mrc.units import format_bytes, format_duration
+
+_HEADLINES: list[Column] = [("Tokens of KV in GPU memory", "hbm_kv_tokens")]
+_HEADLINES += [(f"{phase.capitalize()} per million tokens", f"{phase}_usd_per_mtok") for phase in ("prefill", "decode")]
 
 
 def describe(result: CostResult) -> Page:
@@ -30,6 +35,7 @@ def describe(result: CostResult) -> Page:
         ],
         tables=[_latency_table(result), _room_table(result), *_fit_tables(result["calibration"]), keeping],
         basis=f"Times and costs are modelled: {describe_node(result.assumptions)}.",
+        headlines=labelled(result.to_dict(), _HEADLINES),
     )
 
 
@@ -54,16 +60,8 @@ def _room_table(result: CostResult) -> PageTable:
         f"For KV, at {result.resident_kv_bytes_per_token:,} bytes a token": room["kv_bytes"],
     }
     rows = [{"part": part, "each": size / gpus, "all": size} for part, size in parts.items() if size]
-    columns: list[Column] = [("Part", "part"), ("GiB a GPU", "each", _gibibytes), ("GiB in all", "all", _gibibytes)]
+    columns: list[Column] = [("Part", "part"), ("GiB a GPU", "each", gibibytes), ("GiB in all", "all", gibibytes)]
     return PageTable.of(f"Estimated room under {result.assumptions['engine']}", rows, columns)
-
-
-def _gibibytes(size_bytes: float) -> str:
-    return f"{size_bytes / 2**30:,.2f}"
-
-
-def _nanoseconds(time_ns: float) -> str:
-    return f"{time_ns:,.1f}".removesuffix(".0") + " ns"
 
 
 def _latency(result: CostResult) -> list[str]:
@@ -71,13 +69,13 @@ def _latency(result: CostResult) -> list[str]:
         return []
     low_ns, high_ns = result.loaded_latency_ns.values()
     is_slower = high_ns > result.effective_latency_ns
-    loaded = f", and {_nanoseconds(low_ns)} to {_nanoseconds(high_ns)} under load" if is_slower else ""
-    return [f"Effective latency: {_nanoseconds(result.effective_latency_ns)}{loaded}."]
+    loaded = f", and {nanoseconds(low_ns)} to {nanoseconds(high_ns)} under load" if is_slower else ""
+    return [f"Effective latency: {nanoseconds(result.effective_latency_ns)}{loaded}."]
 
 
 def _latency_table(result: CostResult) -> PageTable:
     columns: list[Column] = [("Tier", "name"), "share"]
-    columns += [("One access", "latency_ns", _nanoseconds), ("Part", "part_ns", _nanoseconds)]
+    columns += [("One access", "latency_ns", nanoseconds), ("Part", "part_ns", nanoseconds)]
     return PageTable.of("Effective latency by tier", result["latency_parts"], columns)
 
 
@@ -88,7 +86,7 @@ def _fit_tables(rows: list[Row]) -> list[PageTable]:
         for label, name in (("before", "default"), ("held out", "held_out"))
         for phase in ("prefill", "decode")
     ]
-    columns: list[Column] = ["gpu", ("Rows", "rows", str), *fitted, ("Per layer", "layer_overhead_s")]
+    columns: list[Column] = ["gpu", "rows", *fitted, ("Per layer", "layer_overhead_s")]
     return [
         PageTable.of("Fitted shares of peak speed, and overhead", rows, columns),
         PageTable.of("Median error", rows, ["gpu", *errors]),

@@ -2,7 +2,9 @@
 
 from mrc.diagnosis.result import DiagnosisResult
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import Column, Note, Page, PageTable, Section, count, listed, percent, spoken, usd
+from mrc.report.formats import count, percent, spoken, usd
+from mrc.report.page import Headline, Note, Page, Section, listed
+from mrc.report.tables import Column, PageTable
 from mrc.results import Row
 from mrc.units import format_duration, format_number
 
@@ -30,17 +32,17 @@ def describe(result: DiagnosisResult) -> Page:
         tables=[PageTable.of("Every cause", rows, columns, text_columns=2)],
         basis=(
             "A loss is what its remedy gains in a replay, so losses may overlap. An oracle removes the cause whole. "
-            f"Dollars are modelled GPU time: {node}."
+            f"Dollars are modelled, elastic GPU time: {node}."
         ),
         headlines=_headlines(result),
-        sections=[findings_section("Findings", result["findings"], unit), locality],
+        sections=[findings_section("Findings", result["findings"], unit)._replace(is_answer=True), locality],
     )
 
 
-def findings_section(title: str, findings: list[Row], unit: str = "tokens") -> Section:
+def findings_section(title: str, findings: list[Row], unit: str = "tokens", *, remedies: bool = True) -> Section:
     notes = []
     for rank, row in enumerate(findings, 1):
-        paragraphs = [row["message"], f"Remedy: {row['remedy']}"]
+        paragraphs = [row["message"], *[f"Remedy: {row['remedy']}"] * remedies]
         if row.get("after"):
             paragraphs.append(f"It gains that only together with the remedy for {listed(row['after'])}.")
         if text := row.get("text"):
@@ -98,16 +100,18 @@ def _observed(observed: Row | None) -> list[str]:
     return [" ".join(found)]
 
 
-def _headlines(result: DiagnosisResult) -> list[tuple[str, str]]:
+def _headlines(result: DiagnosisResult) -> list[Headline]:
     shares = {
         "Hit ratio": result.hit_ratio,
         "Reported by the engine": (result.observed or {}).get("hit_ratio"),
         "With the remedies": result.mended_hit_ratio if result.mended_hit_ratio != result.hit_ratio else None,
         "Cold misses": result.cold_misses and result.cold_misses["share"],
     }
-    found = [(label, percent(share)) for label, share in shares.items() if share is not None]
+    found = [Headline(label, percent(share)) for label, share in shares.items() if share is not None]
     priced = [row for row in result["findings"] if row["usd_per_month"] and not row["is_upper_bound"]]
-    return found + [(f"GPU time of {row['kind']}, a month", usd(row["usd_per_month"])) for row in priced[:1]]
+    for row in priced[:1]:
+        found.append(Headline(f"Lost to {row['kind']}", f"{usd(row['usd_per_month'])} a month", "in elastic GPU time"))
+    return found
 
 
 def _locality(found: Row | None) -> list[Note]:

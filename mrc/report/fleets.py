@@ -43,6 +43,13 @@ def fleet_of(fleet: FleetRow) -> str:
     return f"{text}, {storage_of(fleet)}" + f", {fleet['router']} routing" * is_routed
 
 
+def model_error(expected: Mapping[str, Any]) -> str:
+    if not expected["is_measured"]:
+        return "Nothing like it was measured on real GPUs."
+    ttft, tpot = (f"{expected[f'{measure}_median_error']:.0%}" for measure in ("ttft", "tpot"))
+    return f"Median error on real GPUs: {ttft} in TTFT, {tpot} in TPOT."
+
+
 def latency_of(row: Mapping[str, Any], prefix: str = "") -> str:
     """Its two p99s."""
     ttft, tpot_s = format_duration(row[f"{prefix}ttft_p99_s"]), row[f"{prefix}tpot_p99_s"]

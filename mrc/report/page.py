@@ -1,36 +1,24 @@
 """What a report says, apart from how it is drawn. All of it is plain text; each view escapes it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mrc.results import Row
-from mrc.units import format_bytes, format_duration, format_number
+from mrc.report.formats import format_of, plain
+from mrc.report.tables import Column, PageTable, in_full
 
-Format = Callable[[Any], str]
-#: A field, after its heading and before its format where those do not follow from its name.
-Column = str | tuple[str, str] | tuple[str, str, Format]
-UNKNOWN = "-"
-_HEADINGS = {"gpu": "GPU", "usd_per_mtok": "$/Mtok", "usd_per_month": "$/month", "tokens_per_s": "Tokens/s"}
+#: For every page that has both.
+TWO_COSTS = (
+    "Provisioned cost pays for whole nodes, busy or idle. Elastic cost pays for GPUs only while they work, in full "
+    "batches."
+)
 
 
-class PageTable(NamedTuple):
-    title: str
-    headings: list[str]
-    #: Without any, the table is not shown.
-    cells: list[list[str]]
-    #: The unrounded rows, for download.
-    data: list[Row]
-    #: How many leading columns hold names, not numbers.
-    text_columns: int = 1
-
-    @classmethod
-    def of(cls, title: str, rows: list[Row], columns: Iterable[Column], text_columns: int = 1) -> "PageTable":
-        """A table of those columns that have a value in some row."""
-        shown = [column for column in map(_in_full, columns) if any(row.get(column[1]) is not None for row in rows)]
-        cells = [[UNKNOWN if row.get(key) is None else show(row[key]) for _, key, show in shown] for row in rows]
-        return cls(title, [heading for heading, _, _ in shown], cells, rows, text_columns)
+class Headline(NamedTuple):
+    label: str
+    value: str
+    note: str = ""
 
 
 class Note(NamedTuple):
@@ -43,6 +31,9 @@ class Note(NamedTuple):
 class Section(NamedTuple):
     title: str
     notes: list[Note]
+    #: Otherwise it is detail, which the HTML page folds away.
+    is_answer: bool = False
+    introduction: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,8 +46,10 @@ class Page:
     tables: list[PageTable]
     #: One line on what the money figures assume.
     basis: str
-    #: Label and value of the few figures that matter most.
-    headlines: list[tuple[str, str]] = field(default_factory=list)
+    #: The few figures that matter most. The terminal has them in its answers and tables.
+    headlines: list[Headline] = field(default_factory=list)
+    #: What stands over the headlines, where the first answer is too long for a phone or is not the one to act on.
+    lead: str = ""
     sections: list[Section] = field(default_factory=list)
     #: Label and share of each bar of the terminal's chart.
     bars: list[tuple[str, float]] = field(default_factory=list)
@@ -66,62 +59,26 @@ class Page:
     #: Pages on its parts, each shown after it under its own title.
     followers: list["Page"] = field(default_factory=list)
 
+    @property
+    def opening(self) -> str:
+        return self.lead or next(iter(self.answers), "")
 
-def labelled(row: Mapping[str, Any], columns: Iterable[Column]) -> list[tuple[str, str]]:
-    """The heading and the text of each column that has a value."""
-    return [(heading, show(row[key])) for heading, key, show in map(_in_full, columns) if row.get(key) is not None]
-
-
-def _in_full(column: Column) -> tuple[str, str, Format]:
-    if isinstance(column, str):
-        column = _HEADINGS.get(column) or re.sub("_(bytes|s)$", "", column).replace("_", " ").capitalize(), column
-    return column if len(column) == 3 else (*column, format_of(column[1]))
+    @property
+    def further_answers(self) -> list[str]:
+        return [answer for answer in self.answers if answer != self.opening]
 
 
-def format_of(key: str) -> Format:
-    """By the unit in a field's name."""
-    units: dict[str, Format] = {"usd": usd, "bytes": format_bytes, "ratio|share|use|closed": percent}
-    units |= {"per_s$": format_number, "s$": format_duration}
-    return next((show for unit, show in units.items() if re.search(rf"(^|_)({unit})(_|$)", key)), _plain)
-
-
-def _plain(value: str | float) -> str:
-    return value if isinstance(value, str) else ("yes" if value else "no") if isinstance(value, bool) else count(value)
-
-
-def percent(share: float | None) -> str:
-    return UNKNOWN if share is None else f"{share:.1%}"
-
-
-def usd(amount: float | None) -> str:
-    if amount is None:
-        return UNKNOWN
-    size = abs(amount)
-    digits = f"{size:,.0f}" if size >= 1000 else f"{size:,.2f}" if size >= 1 or size == 0 else f"{size:#.3g}"
-    return f"{'-' if amount < 0 else ''}${digits}"
-
-
-def count(number: float) -> str:
-    return f"{number:,.0f}"
-
-
-def spoken(number: float) -> str:
-    """A large count as it is said: 145M."""
-    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
-        if number >= size:
-            return f"{format_number(number / size)}{suffix}"
-    return count(number)
-
-
-def gigabytes(size_bytes: float) -> str:
-    return f"{size_bytes / 1e9:,.3f}" if size_bytes >= 1e7 or not size_bytes else f"{size_bytes / 1e9:.2g}"
+def labelled(row: Mapping[str, Any], columns: Iterable[Column]) -> list[Headline]:
+    """One for each column that has a value."""
+    known = (column for column in map(in_full, columns) if row.get(column[1]) is not None)
+    return [Headline(heading, show(row[key])) for heading, key, show in known]
 
 
 def counted(number: int, one: str, several: str = "") -> str:
     return f"{number:,} {one if number == 1 else several or one + 's'}"
 
 
-def distinct(rows: Iterable[Row], key: str) -> list[Any]:
+def distinct(rows: Iterable[Mapping[str, Any]], key: str) -> list[Any]:
     return list(dict.fromkeys(row[key] for row in rows))
 
 
@@ -129,9 +86,25 @@ def listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
+def name_of(policy: str, labels: Mapping[str, str]) -> str:
+    """What a result with these labels calls a built-in policy."""
+    return next((label for label, text in labels.items() if text.lower() == policy), policy)
+
+
+def say_labels(labels: Mapping[str, str]) -> list[str]:
+    return [f"Labels: {'; '.join(f'{label} is {text}' for label, text in labels.items())}."] * bool(labels)
+
+
+def file_stem(title: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", title.lower())[:100].strip("-")
+
+
 def flatten(document: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
     """Nested settings as (name, value) lines, without those that are unset."""
     lines = []
+    if document.get("ownership"):
+        # No figure uses the rental price.
+        document = {**document, "gpu_details": document["gpu_details"] | {"usd_per_hour": None}}
     for key, value in document.items():
         name = f"{prefix}{key.removesuffix('_details')}"
         if isinstance(value, dict):
@@ -142,8 +115,8 @@ def flatten(document: Mapping[str, Any], prefix: str = "") -> list[tuple[str, st
 
 
 def _setting(key: str, value: Any) -> str:
-    if isinstance(value, int | float) and key.endswith(("bytes", "ttl_s", "retain_s")):
+    if isinstance(value, int | float) and (key.endswith(("bytes", "ttl_s", "retain_s")) or key.startswith("usd_")):
         return format_of(key)(value)
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
-    return f"{value:,.6g}" if isinstance(value, float) else _plain(value)
+    return f"{value:,.6g}" if isinstance(value, float) else plain(value)

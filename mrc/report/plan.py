@@ -1,17 +1,17 @@
 """What the report of `mrc plan` says."""
 
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 from mrc.planning.result import PlannedFleet, PlanResult
 from mrc.planning.targets import Percentile
-from mrc.report import plan_day
+from mrc.report import plan_day, plan_headlines
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.fleets import fleet_of, replica_of, storage_of
-from mrc.report.page import Column, Note, Page, PageTable, Section, labelled, listed, percent
+from mrc.report.formats import percent, points
+from mrc.report.page import Note, Page, Section, listed
 from mrc.report.plan_answers import answers, chosen_fleet
 from mrc.report.prices import bill_tables, price_table
+from mrc.report.tables import Column, PageTable
 from mrc.results import Row
 
 _LATENCY: list[Column] = [("TTFT p99", "ttft_p99_s"), ("TPOT p99", "tpot_p99_s")]
@@ -31,19 +31,11 @@ def describe(result: PlanResult) -> Page:
         subject=describe_subject(result.trace, result.rules),
         answers=answers(result),
         tables=[_comparison(result), _limits(result), *bills, plan_day.table(result.autoscaling), *checks],
-        basis=f"Times and costs are modelled, with whole nodes paid for, busy or idle: {node}.",
-        headlines=_headlines(result),
+        basis=f"Times and costs are modelled: {node}. Provisioned cost pays for whole nodes, busy or idle.",
+        headlines=plan_headlines.headlines(result),
+        lead=plan_headlines.lead(result),
         sections=[Section("Settings to paste", [settings_note(result["settings"][0]), reproduce])],
     )
-
-
-def _headlines(result: PlanResult) -> list[tuple[str, str]]:
-    columns: list[Column] = [("Per month", "usd_per_month"), ("Per million tokens", "usd_per_mtok"), *_LATENCY]
-    found = labelled(chosen_fleet(result), columns)
-    if (comparison := result.comparison) and comparison["usd_per_month"] > 0:
-        other = "your fleet" if comparison["against"] == "baseline" else "HBM only"
-        found.append((f"Saving on {other}", percent(comparison["share"])))
-    return found
 
 
 def settings_note(row: Row) -> Note:
@@ -55,23 +47,20 @@ def settings_note(row: Row) -> Note:
     return Note(row["engine"], [*lacks, *row["notes"]], lines)
 
 
-def _scalars(row: Mapping[str, Any]) -> Row:
-    """What a CSV file can hold."""
-    return {field: value for field, value in row.items() if not isinstance(value, list | dict)}
-
-
 def _flat(fleet: PlannedFleet) -> Row:
     replicas = f"{fleet['nodes']}" + f" + {fleet['prefill_nodes']}" * bool(fleet["prefill_nodes"])
     replicas += f" of {replica_of(fleet)}"
-    words = {"storage": storage_of(fleet), "replicas": replicas, "simulate_args": shlex.join(fleet["simulate_args"])}
-    return _scalars(fleet) | words
+    return {**fleet, "storage": storage_of(fleet), "replicas": replicas}
 
 
 def _comparison(result: PlanResult) -> PageTable:
     names = {"recommended": "Recommended", "best": "Cheapest" if result.meets_target else "Nearest"}
-    names |= {"hbm_recommended": "No offload, with margin", "hbm_kv_router": "No offload"}
+    names |= {"hbm_recommended": "No offload with margin", "hbm_kv_router": "No offload"}
     names |= {"baseline": "Current" if result.search["has_current"] else "Baseline"}
-    rows = [{"fleet": label} | _flat(result[name]) for name, label in names.items() if result[name]]
+    by_fleet: dict[tuple[str, ...], list[str]] = {}
+    for name in filter(result.__getitem__, names):
+        by_fleet.setdefault(tuple(result[name]["simulate_args"]), []).append(name)
+    rows = [{"fleet": "; ".join(map(names.__getitem__, same))} | _flat(result[same[0]]) for same in by_fleet.values()]
     return PageTable.of("The plan and its rivals", rows, ["fleet", "router", *_FLEET], text_columns=4)
 
 
@@ -90,9 +79,14 @@ def _frontier(result: PlanResult) -> PageTable:
 
 
 def _next_tib(result: PlanResult) -> PageTable:
-    columns: list[Column] = ["tier", ("More hits", "hit_ratio_gain"), ("GPU time saved a month", "worth_usd_per_month")]
-    columns += [("Break-even $/GB-month", "break_even_usd_per_gb_month"), ("Price", "usd_per_gb_month")]
-    return PageTable.of("What the next TiB is worth to the cheapest fleet", result["next_tib"], columns)
+    columns: list[Column] = ["tier", ("More hits", "hit_ratio_gain", points), ("GPU time saved", "worth_usd_per_month")]
+    columns += [(part.capitalize(), f"{part}_usd_per_month") for part in ("rent", "wear", "net")]
+    columns += [("Break-even $/GB-month", "break_even_usd_per_gb_month"), ("Price, $/GB-month", "usd_per_gb_month")]
+    note = (
+        "A month, for one more TiB in a node or a pool. Net is the GPU time saved, less rent and wear. That time is "
+        "elastic: it lowers the provisioned cost only once a node can go. Break-even counts the wear."
+    )
+    return PageTable.of("What the next TiB is worth to the cheapest fleet", result["next_tib"], columns, note=note)
 
 
 def _stress(result: PlanResult) -> PageTable:
@@ -102,14 +96,13 @@ def _stress(result: PlanResult) -> PageTable:
 
 
 def _prices(result: PlanResult) -> PageTable:
-    rows = [
-        _scalars(row) | {"then": fleet_of(row["best_then"]) if row["regret"] else "the same"}
-        for row in result["prices"]
-    ]
+    rows = [row | {"then": fleet_of(row["best_then"]) if row["regret"] else "the same"} for row in result["prices"]]
     columns: list[Column] = ["case", ("The cheapest then", "then"), ("The cheapest now, $/Mtok", "usd_per_mtok")]
     return PageTable.of("At other prices", rows, [*columns, ("Dearer by", "regret", percent)], text_columns=2)
 
 
 def _other_gpus(result: PlanResult) -> PageTable:
-    rows = [_scalars(row) | {"storage": storage_of(row["plan"])} for row in result["other_gpus"]]
-    return PageTable.of("On other GPUs", rows, ["gpu", "storage", "nodes", *_FIGURES], text_columns=2)
+    rows = [row | {"storage": storage_of(row["plan"])} for row in result["other_gpus"]]
+    return PageTable.of(
+        "The cheapest fleet on other GPUs", rows, ["gpu", "storage", "nodes", *_FIGURES], text_columns=2
+    )

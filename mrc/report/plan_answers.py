@@ -7,13 +7,14 @@ from mrc.planning.savings import LIFE_MONTHS
 from mrc.planning.targets import Percentile
 from mrc.report import plan_day
 from mrc.report.fleets import fleet_of, latency_of
-from mrc.report.page import counted, listed, percent, usd
+from mrc.report.formats import percent, usd
+from mrc.report.page import counted, listed
 from mrc.report.prices import say_prices
 from mrc.units import format_duration, format_number
 
 _DAYS_PER_MONTH = 730 / 24
 #: Smaller differences in the monthly bill are rounding.
-_LEAST_USD = 0.5
+LEAST_USD = 0.5
 _HBM_ONLY = "the cheapest HBM-only fleet behind a cache-aware router"
 _RIVALS = {
     "baseline": "your current fleet",
@@ -34,7 +35,7 @@ def answers(result: PlanResult) -> list[str]:
     ]
 
 
-def _targets(result: PlanResult) -> str:
+def targets(result: PlanResult) -> str:
     keys = ((Percentile(row["measure"], row["percent"], row["class_name"]), row) for row in result["limits"])
     return listed([f"{key} within {format_duration(row['limit_s'])}" for key, row in keys])
 
@@ -43,7 +44,7 @@ def _recommendation(result: PlanResult) -> Iterator[str]:
     fleet = chosen_fleet(result)
     cost = f"{usd(fleet['usd_per_month'])} a month, or {usd(fleet['usd_per_mtok'])} per million tokens"
     if not result.meets_target:
-        goal = f"has its {_targets(result)}" if result["limits"] else "keeps up within its limits"
+        goal = f"has its {targets(result)}" if result["limits"] else "keeps up within its limits"
         yield f"No fleet {goal}. The nearest is {fleet_of(fleet)}: {cost}, with {latency_of(fleet)}."
         yield result["binds"]["message"]
         return
@@ -54,12 +55,13 @@ def _recommendation(result: PlanResult) -> Iterator[str]:
             "than 1% of p99 TTFT."
         )
     else:
-        yield f"The target is {_targets(result)}."
+        yield f"The target is {targets(result)}."
     if fleet["busiest_hour_ttft_p99_s"] is not None:
         yield f"In the busiest hour it has {latency_of(fleet, 'busiest_hour_')}."
     has_tried_tiers = any(size != "0" for sizes in result.search["sizes"].values() for size in sizes)
     if has_tried_tiers and all(tier["name"] == "hbm" for tier in fleet["tiers"]):
-        yield "Buy no cache: no tier behind HBM lets a node go for less than it costs."
+        margin = " with this margin," * any(tier["name"] != "hbm" for tier in result.best["tiers"])
+        yield f"Buy no cache:{margin} no tier behind HBM lets a node go for less than it costs."
     if fleet["conversation_mean_s"] and result.rules["arrivals"] == "closed":
         took = format_duration(fleet["conversation_mean_s"])
         yield f"Turns wait for replies, and a conversation takes {took} on average."
@@ -88,7 +90,7 @@ def _margin(result: PlanResult) -> Iterator[str]:
     text += f", at worst with {latency_of(margin)}."
     if result["recommended"]["simulate_args"] == result.best["simulate_args"]:
         yield f"{text} It is also the cheapest fleet on this trace."
-    elif margin["usd_per_month"] >= _LEAST_USD:
+    elif margin["usd_per_month"] >= LEAST_USD:
         price = f"{usd(margin['usd_per_month'])} a month ({percent(margin['share'])})"
         yield f"{text} That margin costs {price} over the cheapest fleet on this trace: {fleet_of(result.best)}."
     else:
@@ -117,13 +119,13 @@ def _compared(result: PlanResult, comparison: Comparison) -> str:
     if other["simulate_args"] == result["recommended"]["simulate_args"] and against != "baseline":
         return f"It is also {name}."
     change = "costs the same as"
-    if abs(saved_usd) >= _LEAST_USD:
+    if abs(saved_usd) >= LEAST_USD:
         amount = f"{usd(abs(saved_usd))} a month ({percent(abs(share))})"
         change = f"saves {amount} against" if saved_usd > 0 else f"costs {amount} more than"
     text, samples = f"The plan {change} {name}: {fleet_of(other)}.", result["margin"]["samples"]
     if samples and (meeting := comparison["other_meeting_target"]) is not None:
         text += f" With all its nodes, that meets the target on {meeting} of the {samples} resamplings."
-    if against == "hbm_kv_router" and result["margin"]["usd_per_month"] >= _LEAST_USD:
+    if against == "hbm_kv_router" and result["margin"]["usd_per_month"] >= LEAST_USD:
         plain_share = result["saving"]["share_over_hbm_kv_router"] or 0
         text += (
             " That fleet has no margin"
@@ -131,11 +133,11 @@ def _compared(result: PlanResult, comparison: Comparison) -> str:
             + "."
         )
     if comparison["purchase_usd"]:
-        text += f" The purchase of {usd(comparison['purchase_usd'])} {_pays_back(comparison['payback_months'])}."
+        text += f" The purchase of {usd(comparison['purchase_usd'])} {pays_back(comparison['payback_months'])}."
     return text
 
 
-def _pays_back(months: float | None) -> str:
+def pays_back(months: float | None) -> str:
     if months is None or months > LIFE_MONTHS:
         return f"does not pay back against it in {LIFE_MONTHS} months"
     if months >= 2:
@@ -168,14 +170,15 @@ def _accuracy(result: PlanResult) -> Iterator[str]:
 
 def _opportunity(result: PlanResult) -> Iterator[str]:
     best = result["best"]
+    which = "in the cheapest fleet, without the margin, " * (best != chosen_fleet(result))
     if (chance := result["opportunity"]) and chance["meets_target"] and chance["hit_ratio"] > best["hit_ratio"] + 0.005:
         frees_a_node = chance["nodes"] < best["nodes"]
         gain = f"save {usd(chance['saving_usd_per_month'])} a month more" if frees_a_node else "free no node"
         yield (
-            f"Not in the plan, since no engine ships it: the {chance['policy']} policy would hit "
+            f"Not in the plan, since no engine ships it: {which}the {chance['policy']} policy would hit "
             f"{percent(chance['hit_ratio'])} in place of {percent(best['hit_ratio'])}, and {gain}."
         )
     if cheaper := [row for row in result["other_gpus"] if row["usd_per_mtok"] < best["usd_per_mtok"]]:
         other = min(cheaper, key=lambda row: row["usd_per_mtok"])
         prices = f"{usd(other['usd_per_mtok'])} per million tokens in place of {usd(best['usd_per_mtok'])}"
-        yield f"At catalog prices, {other['gpu']} would cost {prices}. Give --gpu all to let the plan choose."
+        yield f"At catalog prices, {which}{other['gpu']} would cost {prices}. Give --gpu all to let the plan choose."

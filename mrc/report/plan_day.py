@@ -1,7 +1,9 @@
 """What the report of `mrc plan` says of nodes by hour."""
 
 from mrc.planning.autoscaling import Autoscaling
-from mrc.report.page import Column, PageTable, count, counted, percent, spoken, usd
+from mrc.report.formats import count, percent, spoken, usd
+from mrc.report.page import counted
+from mrc.report.tables import Column, PageTable
 from mrc.units import format_duration
 
 
@@ -43,5 +45,5 @@ def table(day: Autoscaling | None) -> PageTable:
     ]
     columns: list[Column] = ["hour", "requests", "nodes", ("Prefill", "prefill_nodes")]
     for heading, field in (("Hits", "hit_ratio"), ("TTFT p99", "ttft_p99_s"), ("TPOT p99", "tpot_p99_s")):
-        columns += [(heading, field), ("Fixed", f"fixed_{field}")]
+        columns += [(heading, field), (f"{heading}, fixed", f"fixed_{field}")]
     return PageTable.of("By hour, beside the fixed fleet", rows, [*columns, ("Meets", "meets_targets")], text_columns=0)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mrc.report.page import Column, PageTable, counted, spoken, usd
+from mrc.report.formats import spoken, usd
+from mrc.report.page import Headline, counted
+from mrc.report.tables import Column, PageTable
 from mrc.results import Row, ratio
 
 _KINDS = {"cached_input": "cached input", "input": "input", "output": "output"}
@@ -19,6 +21,13 @@ def say_prices(prices: Mapping[str, Any], tokens: Mapping[str, Any]) -> list[str
     return [f"Prices per million tokens: {text}.{why}"]
 
 
+def provisioned_cost(fleet: Mapping[str, Any]) -> list[Headline]:
+    if fleet["usd_per_month"] is None:
+        return []
+    per_token = f"{usd(fleet['usd_per_mtok'])} per million tokens" * (fleet["usd_per_mtok"] is not None)
+    return [Headline("Provisioned cost", f"{usd(fleet['usd_per_month'])} a month", per_token)]
+
+
 def price_table(prices: Mapping[str, Any], tokens: Mapping[str, Any], usd_per_month: float | None) -> PageTable:
     paid_usd = {kind: prices[kind] * tokens[kind] / 1e6 for kind in _KINDS if tokens[kind] and prices[kind] is not None}
     rows = []
@@ -27,7 +36,7 @@ def price_table(prices: Mapping[str, Any], tokens: Mapping[str, Any], usd_per_mo
         row = {"kind": _KINDS[kind], "tokens": tokens[kind], "usd_per_mtok": prices[kind], "usd": part_usd}
         rows.append(row | {"usd_per_month": usd_per_month and share and usd_per_month * share, "share": share})
     columns: list[Column] = ["kind", ("Tokens", "tokens", spoken), "usd_per_mtok", "usd_per_month", "share"]
-    return PageTable.of("Prices", rows, columns)
+    return PageTable.of("Prices", rows, columns, note="The provisioned cost, split as a provider would quote it.")
 
 
 def bill_tables(by_tenant: Sequence[Mapping[str, Any]], by_class: Sequence[Mapping[str, Any]]) -> list[PageTable]:
@@ -36,11 +45,12 @@ def bill_tables(by_tenant: Sequence[Mapping[str, Any]], by_class: Sequence[Mappi
 
 def _bill_table(bill: Sequence[Mapping[str, Any]], one: str, several: str) -> PageTable:
     """The dearest, and the rest as one row. The download has them all."""
-    rows: list[Row] = [dict(row) for row in bill] if len(bill) > 1 else []
-    shown: list[Row] = [row | {"name": f"(no {one})" if row["name"] is None else row["name"]} for row in rows]
+    named = (f"(no {one})" if row["name"] is None else row["name"] for row in bill)
+    rows: list[Row] = [{**row, "name": name} for row, name in zip(bill, named, strict=True) if len(bill) > 1]
+    shown = list(rows)
     if len(rest := shown[_NAMES_SHOWN:]) > 1:
         sums = {key: sum(row[key] for row in rest) for key in rest[0] if key != "name" and rest[0][key] is not None}
         shown[_NAMES_SHOWN:] = [sums | {"name": f"({counted(len(rest), one, f'other {several}')})"}]
     columns: list[Column] = [(one.capitalize(), "name"), "requests"]
     columns += [(name.capitalize(), f"{kind}_tokens", spoken) for kind, name in _KINDS.items()]
-    return PageTable.of(f"Bill by {one}", shown, [*columns, "usd_per_month", "share"])._replace(data=rows)
+    return PageTable.of(f"Bill by {one}", shown, [*columns, "usd_per_month", "share"], whole=rows)

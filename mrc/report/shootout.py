@@ -3,10 +3,12 @@
 from collections import Counter
 
 from mrc.batch.result import ShootoutResult, describe_cell
-from mrc.report.page import Column, Page, PageTable, counted, distinct, labelled, listed, percent
+from mrc.report.formats import percent, percent_change, points, rank
+from mrc.report.page import Headline, Page, counted, distinct, labelled, listed, say_labels
+from mrc.report.tables import Column, PageTable
 from mrc.results import Row
 
-#: Longer tables are cut. The page's CSV link and results.parquet hold every row.
+#: Longer tables are cut. results.parquet holds every row.
 _ROWS_ON_A_TERMINAL = 25
 
 
@@ -22,15 +24,11 @@ def describe(result: ShootoutResult, most_rows: int = _ROWS_ON_A_TERMINAL) -> Pa
     )
 
 
-def signed(share: float) -> str:
-    return f"{share:+.1%}" if round(share, 3) else "0.0%"
-
-
 def cut(table: PageTable, most_rows: int) -> PageTable:
-    if len(table.cells) <= most_rows:
+    if len(table.rows) <= most_rows:
         return table
-    title = f"{table.title} (first {most_rows} of {len(table.cells):,})"
-    return table._replace(title=title, cells=table.cells[:most_rows])
+    title = f"{table.title} (first {most_rows} of {len(table.rows):,})"
+    return table._replace(title=title, rows=table.rows[:most_rows], note="results.parquet has every cell.")
 
 
 def _subject(result: ShootoutResult) -> str:
@@ -46,11 +44,10 @@ def online_standings(result: ShootoutResult) -> list[Row]:
     return [row for row in result["standings"] if row["rank"] is not None]
 
 
-def with_margin(row: Row, field: str) -> str | None:
-    if row[field] is None:
-        return None
-    shown, margin = (percent if field == "miss_ratio" else signed)(row[field]), row[f"{field}_margin"]
-    return shown if not margin else f"{shown} ± {100 * margin:.1f}"
+def with_margin(heading: str, field: str, rows: list[Row]) -> list[Column]:
+    column: Column = heading, field, percent if field == "miss_ratio" else percent_change
+    margin: Column = f"{heading} ±", f"{field}_margin", points
+    return [column, margin] if any(row[f"{field}_margin"] for row in rows) else [column]
 
 
 def _worst_cell(row: Row) -> str:
@@ -73,28 +70,24 @@ def _answers(result: ShootoutResult) -> list[str]:
     if len(ranked) > 1:
         tied = [row["policy"] for row in ranked if row["rank"] == best["rank"]]
         lead = f"{listed(tied)} {'tie for' if tied[1:] else 'ranks'} first"
-        found.append(f"{lead}, with a mean rank of {best['rank']:.2f} among {len(ranked)} online policies.")
+        found.append(f"{lead}, with a mean rank of {rank(best['rank'])} among {len(ranked)} online policies.")
     if best["miss_reduction"]:
         change = "fewer" if best["miss_reduction"] > 0 else "more"
         found.append(
             f"{best['policy']} has {percent(abs(best['miss_reduction']))} {change} misses than LRU on average. Its "
-            f"worst miss reduction is {signed(best['worst_miss_reduction'])}, at {_worst_cell(best)}."
+            f"worst miss reduction is {percent_change(best['worst_miss_reduction'])}, at {_worst_cell(best)}."
         )
     if len({row["cells"] for row in ranked}) > 1:
         found.append("The policies finished different cells, so their means are not strictly comparable.")
     return found
 
 
-def _headlines(result: ShootoutResult) -> list[tuple[str, str]]:
+def _headlines(result: ShootoutResult) -> list[Headline]:
     if len(ranked := online_standings(result)) < 2:
         return []
-    columns: list[Column] = [("First by mean rank", "policy"), ("Its miss reduction", "miss_reduction", signed)]
-    columns += [("Its worst case", "worst_miss_reduction", signed), ("Its gap to opt", "gap_to_opt", points)]
+    columns: list[Column] = [("First by mean rank", "policy"), ("Its miss reduction", "miss_reduction", percent_change)]
+    columns += [("Its worst case", "worst_miss_reduction", percent_change), ("Its gap to opt", "gap_to_opt", points)]
     return labelled({field: value for field, value in ranked[0].items() if value}, columns)
-
-
-def points(share: float) -> str:
-    return f"{100 * share:.1f} pt"
 
 
 def _basis(result: ShootoutResult) -> str:
@@ -103,27 +96,26 @@ def _basis(result: ShootoutResult) -> str:
         "weigh every trace, system and size alike. Dollars are modelled, per replay of a trace."
     ]
     if any(row["seeds"] > 1 for row in result["standings"]):
-        notes.append("± is the 95% interval over seeds, in points.")
+        notes.append("± is the 95% interval over seeds.")
     if any(row["system"] for row in result["curves"]):
         notes.append("With a system, sizes, policies and misses are the top tier's, and savings are in elastic cost.")
-    return " ".join(notes)
+    return " ".join(notes + say_labels(result.labels))
 
 
 def _standings_table(result: ShootoutResult) -> PageTable:
     rows = result["standings"]
-    shown = [row | {"reduction": with_margin(row, "miss_reduction")} for row in rows]
-    shown = [row | {"worst_at": _worst_cell(row)} if row["worst_miss_reduction"] else row for row in shown]
+    shown = [row | {"worst_at": _worst_cell(row)} if row["worst_miss_reduction"] else row for row in rows]
     columns: list[Column] = [
         "policy",
-        ("Mean rank", "rank", "{:.2f}".format),
-        ("First in", "first_share", "{:.0%}".format),
-        ("Miss reduction", "reduction"),
+        ("Mean rank", "rank", rank),
+        ("First in", "first_share"),
+        *with_margin("Miss reduction", "miss_reduction", rows),
         ("Gap to opt", "gap_to_opt", points),
         ("Saved over LRU", "usd_saved_over_lru"),
-        ("Worst case", "worst_miss_reduction", signed),
+        ("Worst case", "worst_miss_reduction", percent_change),
         "worst_at",
     ]
-    return PageTable.of("Standings", shown, columns)._replace(data=rows)
+    return PageTable.of("Standings", shown, columns)
 
 
 def _rank_table(result: ShootoutResult) -> PageTable:
@@ -131,8 +123,8 @@ def _rank_table(result: ShootoutResult) -> PageTable:
     ranks = {(row["policy"], row["size_given"]): row["rank"] for row in rows}
     sizes = [str(size) for size in distinct(rows, "size_given")]
     shown = [row | {size: ranks.get((row["policy"], size)) for size in sizes} for row in ranked if ranked[1:]]
-    columns: list[Column] = ["policy", *((size, size, "{:.2f}".format) for size in sizes)]
-    return PageTable.of("Mean rank by size", shown, columns)._replace(data=rows)
+    columns: list[Column] = ["policy", *((size, size, rank) for size in sizes)]
+    return PageTable.of("Mean rank by size", shown, columns)
 
 
 def _failure_table(result: ShootoutResult) -> PageTable:
@@ -142,11 +134,12 @@ def _failure_table(result: ShootoutResult) -> PageTable:
     counts = Counter(row["cause"] for row in rows)
     shown = [{"first": first[cause], "cells": cells, "cause": cause} for cause, cells in counts.items()]
     columns: list[Column] = ["cells", ("The first", "first"), "cause"]
-    return PageTable.of("Failed cells", shown, columns, text_columns=3)._replace(data=rows)
+    return PageTable.of("Failed cells", shown, columns, text_columns=3)
 
 
 def _regression_table(result: ShootoutResult) -> PageTable:
     rows = result["regressions"]
     shown = [row | {"cell": describe_cell(row)} for row in rows]
+    # With the digits that a tolerance can turn on.
     columns: list[Column] = ["cell", "measure", ("Before", "old", "{:.6g}".format), ("Now", "new", "{:.6g}".format)]
-    return PageTable.of("Regressions", shown, columns, text_columns=2)._replace(data=rows)
+    return PageTable.of("Regressions", shown, columns, text_columns=2)

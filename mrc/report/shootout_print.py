@@ -1,7 +1,6 @@
 """`--figures`: a shootout's figures at the width of a paper's column, with their data."""
 
 import io
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +11,9 @@ from matplotlib.figure import Figure as Canvas
 
 from mrc.batch.result import ShootoutResult
 from mrc.report.figures import BASE_STYLE
-from mrc.report.html import as_csv
-from mrc.report.shootout_figures import Chart, overviews, panels
+from mrc.report.page import file_stem
+from mrc.report.shootout_figures import Plot, overviews, panels
+from mrc.report.tables import as_csv
 
 #: A column of the ACM and USENIX templates.
 COLUMN_INCHES = 3.33
@@ -40,14 +40,15 @@ def for_print(result: ShootoutResult) -> Iterator[tuple[str, bytes]]:
     """File names and their content."""
     uses: Counter[str] = Counter()
     for chart in [*overviews(result), *panels(result)]:
-        name = re.sub(r"[^a-z0-9]+", "-", chart.name.lower())[:100].strip("-")
+        name = file_stem(chart.name)
         uses[name] += 1
         name += f"_{uses[name]}" * (uses[name] > 1)
-        yield f"{name}.csv", as_csv(chart.rows)
+        fields = list(dict.fromkeys(field for row in chart.rows for field in row))
+        yield f"{name}.csv", as_csv([fields, *(map(row.get, fields) for row in chart.rows)])
         yield from ((f"{name}.{kind}", content) for kind, content in _drawn(chart).items())
 
 
-def _drawn(chart: Chart) -> dict[str, bytes]:
+def _drawn(chart: Plot) -> dict[str, bytes]:
     with matplotlib.rc_context(_STYLE):
         canvas = Canvas(figsize=(COLUMN_INCHES, _HEIGHT_INCHES), layout="constrained")
         chart.draw(axes := canvas.subplots(), chart.rows)

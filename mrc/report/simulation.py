@@ -2,29 +2,21 @@
 
 from mrc.analysis.simulation.result import SimulationResult
 from mrc.report.analysis import describe_node, describe_subject
-from mrc.report.page import (
-    UNKNOWN,
-    Column,
-    Page,
-    PageTable,
-    count,
-    counted,
-    gigabytes,
-    labelled,
-    listed,
-    percent,
-    spoken,
-    usd,
-)
-from mrc.report.prices import bill_tables, price_table, say_prices
+from mrc.report.fleets import model_error
+from mrc.report.formats import count, gigabytes, nanoseconds, percent, points, small_percent, spoken, usd
+from mrc.report.page import TWO_COSTS, Headline, Page, counted, labelled, listed
+from mrc.report.prices import bill_tables, price_table, provisioned_cost, say_prices
+from mrc.report.tables import Cell, Column, PageTable, with_sizes_in_bytes
 from mrc.results import Row
 from mrc.units import format_duration, format_number
 
 _AXES = {"what": "absent", "path": "path", "why": "cause"}
 _CLASSES_SHOWN = 12
 _MEASURES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end to end"}
-_HEADLINES: list[Column] = ["hit_ratio", ("First token, p99", "ttft_p99_s"), ("Step, p99", "step_p99_s")]
-_HEADLINES += [("Per million tokens", "usd_per_mtok"), ("Per month", "usd_per_month")]
+_HEADLINES: list[Column] = ["hit_ratio", ("TTFT p99", "ttft_p99_s"), ("TPOT p99", "tpot_p99_s")]
+_HEADLINES += [("Step p99", "step_p99_s")]
+#: By the role of their nodes.
+GPUS = {None: "GPUs", "prefill": "prefill GPUs", "decode": "decode GPUs"}
 
 
 def describe(result: SimulationResult) -> Page:
@@ -33,16 +25,41 @@ def describe(result: SimulationResult) -> Page:
     tables += bill_tables(result["by_tenant"], result["by_class"])
     tables += [_account_table(result), _class_table(result), _budget_table(result["budgets"]), _observed_table(result)]
     tables += [_calibration_table(result)]
-    sayings = _calibration, _hits, _latency, _sending, _load, _money, _work, _budgets, _observed, _accuracy
+    sayings = _calibration, _bottleneck, _hits, _latency, _sending, _load, _money, _work, _budgets, _observed, _accuracy
     node, kind = describe_node(result.assumptions), "node that decodes" if result.assumptions["prefill"] else "node"
     return Page(
         title="Fleet simulation",
         subject=describe_subject(result.trace, result.rules),
         answers=[text for say in sayings for text in say(result)],
         tables=tables,
-        basis=f"Times and costs are modelled: {_describe_fleet(result)}; each {kind} runs {node}.",
-        headlines=labelled(result.to_dict(), _HEADLINES),
+        basis=f"Times and costs are modelled: {_describe_fleet(result)}; each {kind} runs {node}. {TWO_COSTS}",
+        headlines=_headlines(result),
     )
+
+
+def _headlines(result: SimulationResult) -> list[Headline]:
+    found = provisioned_cost(result.to_dict()) + labelled(result.to_dict(), _HEADLINES)
+    if budgets := result["budgets"]:
+        broken = _broken(result)
+        found.append(Headline("Budgets met", f"{len(budgets) - len(broken)} of {len(budgets)}"))
+    if result.ttft_p99_s is not None and not result.calibration:
+        found.append(Headline("How sure", "modelled", model_error(result.expected_error)))
+    return found
+
+
+def _bottleneck(result: SimulationResult) -> list[str]:
+    if not (found := result.bottleneck):
+        return ["Overloaded."] * result.overloaded
+    work = f"{percent(found['gpu_use'])} of the {GPUS[found['gpu_role']]}' time in full batches"
+    link = next((row for row in result["links"] if row["name"] == found["busiest_link"]), None)
+    use = link and f"in use {percent(link['mean_use'])} of the time and {percent(link['peak_use'])} at its peak"
+    if found["kind"] == "link":
+        text = f"The bottleneck is the {found['busiest_link']} link, {use}."
+        text += f" The work takes {work}." * bool(found["gpu_use"])
+    else:
+        links = f"The busiest link is {link['name']}, {use}." if link else "No link carries anything."
+        text = f"The bottleneck is {found['kind']}: the work takes {work}. {links}"
+    return ["Overloaded. " * result.overloaded + text]
 
 
 def _fewest(group: Row) -> str:
@@ -84,7 +101,7 @@ def _hits(result: SimulationResult) -> list[str]:
     split = f": {listed(parts)}" if len(parts) > 1 else ""
     text = f"Hits: {percent(result.hit_ratio)} of {result.rules['counts']}{split}."
     if len(parts) > 1 and result.effective_latency_ns is not None:
-        text += f" The effective latency of a hit is {format_duration(result.effective_latency_ns / 1e9)}."
+        text += f" The effective latency of a hit is {nanoseconds(result.effective_latency_ns)}."
     return [text]
 
 
@@ -118,7 +135,7 @@ def _accuracy(result: SimulationResult) -> list[str]:
 
 
 def _load(result: SimulationResult) -> list[str]:
-    found = ["Overloaded."] * result.overloaded
+    found = []
     if result.tipping_load is not None:
         found.append(f"It tips over at about {result.tipping_load:.2g} times the trace's rate.")
     if result.refused_requests:
@@ -134,12 +151,13 @@ def _load(result: SimulationResult) -> list[str]:
 
 def _money(result: SimulationResult) -> list[str]:
     if result.usd_per_mtok is None:
-        return [] if result.usd is None else [f"Cost: {usd(result.usd)} for the trace."]
+        monthly = f", or {usd(result.usd_per_month)} a month" * (result.usd_per_month is not None)
+        return [] if result.usd is None else [f"Provisioned cost: {usd(result.usd)} for the trace{monthly}."]
     per_output = result.usd_per_output_mtok
     output = "" if per_output is None else f" ({usd(per_output)} per million output)"
     return [
-        f"Cost: {usd(result.usd_per_mtok)} per million tokens{output}, or {usd(result.usd_per_month)} a month. "
-        f"Paying only for the work done, {usd(result.elastic_usd_per_mtok)}.",
+        f"Provisioned cost: {usd(result.usd_per_mtok)} per million tokens{output}, or {usd(result.usd_per_month)} a "
+        f"month. Elastic cost, of the work alone: {usd(result.elastic_usd_per_mtok)} per million tokens.",
         *say_prices(result.prices, result["tokens"]),
     ]
 
@@ -159,8 +177,12 @@ def _work(result: SimulationResult) -> list[str]:
     ]
 
 
+def _broken(result: SimulationResult) -> list[str]:
+    return [f"{_class_name(row)} {_measure(row)}" for row in result["budgets"] if not row["met"]]
+
+
 def _budgets(result: SimulationResult) -> list[str]:
-    broken = [f"{_class_name(row)} {_measure(row)}" for row in result["budgets"] if not row["met"]]
+    broken = _broken(result)
     return [f"Broken budgets: {listed(broken)}." if broken else "Every budget is met."] if result["budgets"] else []
 
 
@@ -168,7 +190,7 @@ def _observed(result: SimulationResult) -> list[str]:
     if not (observed := result.observed):
         return []
     side = "below" if observed["gap"] < 0 else "above"
-    text = f"Production hits {percent(observed['hit_ratio'])}, {abs(observed['gap']) * 100:.1f} points {side} this."
+    text = f"Production hits {percent(observed['hit_ratio'])}, {points(abs(observed['gap']))} {side} this."
     if observed["hit_ratio"] > (observed["ceiling_hit_ratio"] or 0):
         text += (
             f" That is more than the {percent(observed['ceiling_hit_ratio'] or 0)} that this trace allows: its log is "
@@ -180,13 +202,19 @@ def _observed(result: SimulationResult) -> list[str]:
 
 
 def tier_table(result: SimulationResult | Row) -> PageTable:
-    parts = {part["name"]: part["part_ns"] / 1e9 for part in result["latency_parts"]}
+    parts, tiers = {part["name"]: part["part_ns"] for part in result["latency_parts"]}, result["tiers"]
+    rows = with_sizes_in_bytes(tiers, [tier["capacity_bytes"] if tier["capacity"] else None for tier in tiers])
+    rows = [row | {"part_ns": parts.get(row["name"])} for row in rows]
     columns: list[Column] = [("Tier", "name"), "size", ("Hits", "hit_ratio"), ("Matched", "mean_matched_tokens")]
-    columns += ["read_bytes", "written_bytes", ("Evictions", "evictions", spoken), "latency_part_s"]
+    note = ""
+    if any(tier["kv_copies"] > 1 for tier in tiers):
+        # Each GPU finds its own copy in place, so nothing moves.
+        rows[0] |= {"read_bytes": None, "written_bytes": None}
+        columns += [("KV hit", "hit_bytes"), ("Copies", "kv_copies", format_number)]
+        note = "KV hit counts each token once. Size, Read and Written hold the copies that tensor parallelism makes."
+    columns += ["read_bytes", "written_bytes", ("Evictions", "evictions", spoken), ("Latency part", "part_ns")]
     columns += [("Drive writes/day", "drive_writes_per_day", format_number)]
-    return PageTable.of(
-        "Tiers", [tier | {"latency_part_s": parts.get(tier["name"])} for tier in result["tiers"]], columns
-    )
+    return PageTable.of("Tiers", rows, columns, note=note)
 
 
 def link_table(result: SimulationResult | Row) -> PageTable:
@@ -204,7 +232,8 @@ def _group_table(result: SimulationResult) -> PageTable:
         ("Busy", "busy_share"),
         ("Stalled", "stalled_share"),
     ]
-    return PageTable.of("Nodes", result["node_groups"] * (len(result["node_groups"]) > 1), columns)
+    note = "Busy is the time in iterations, however small their batch."
+    return PageTable.of("Nodes", result["node_groups"] * (len(result["node_groups"]) > 1), columns, note=note)
 
 
 def _miss_table(result: SimulationResult) -> PageTable:
@@ -231,7 +260,8 @@ def _cost_table(result: SimulationResult) -> PageTable:
         ("Provisioned", "provisioned_usd"),
         ("Elastic", "elastic_usd"),
     ]
-    return PageTable.of("Cost of the trace", [row for row in result["cost_parts"] if row["provisioned_usd"]], columns)
+    rows = [row for row in result["cost_parts"] if row["provisioned_usd"]]
+    return PageTable.of("Cost of the trace", rows, columns, note="Provisioned pays for idle GPUs; elastic does not.")
 
 
 def _account_table(result: SimulationResult) -> PageTable:
@@ -247,9 +277,10 @@ def _account_table(result: SimulationResult) -> PageTable:
 
 def _class_table(result: SimulationResult) -> PageTable:
     rows = sorted(result["classes"], key=lambda row: -row["total"]) if len(result["classes"]) > 1 else []
+    rows = [row | {"name": "(no class)"} if row["name"] is None else row for row in rows]
     columns: list[Column] = [("Class", "name"), "steps", "hit_ratio", ("p50", "p50_s"), ("p99", "p99_s")]
     columns += [("TPOT p99", "tpot_p99_s")]
-    return PageTable.of("Classes", rows[:_CLASSES_SHOWN], columns)
+    return PageTable.of("Classes", rows[:_CLASSES_SHOWN], columns, whole=rows)
 
 
 def _class_name(row: Row) -> str:
@@ -261,22 +292,19 @@ def _measure(row: Row) -> str:
 
 
 def _budget_table(rows: list[Row]) -> PageTable:
-    def show(row: Row, field: str) -> str:
-        value = row[field]
-        return UNKNOWN if value is None else f"{value:.2%}" if row["unit"] == "share" else format_duration(value)
-
-    cells = [
-        [_class_name(row), _measure(row), show(row, "limit"), show(row, "value"), "met" if row["met"] else "BROKEN"]
-        for row in rows
-    ]
-    return PageTable("Budgets", ["Class", "Measure", "Limit", "Value", "Verdict"], cells, rows, text_columns=2)
+    cells = []
+    for row in rows:
+        show = small_percent if row["unit"] == "share" else format_duration
+        figures = [Cell.of(row[field], show) for field in ("limit", "value")]
+        cells.append([Cell(_class_name(row)), Cell(_measure(row)), *figures, Cell("met" if row["met"] else "BROKEN")])
+    return PageTable("Budgets", ["Class", "Measure", "Limit", "Value", "Verdict"], cells, text_columns=2)
 
 
 def _calibration_table(result: SimulationResult) -> PageTable:
     columns: list[Column] = [("Time", "measure", _MEASURES.__getitem__), ("Logged mean", "logged_mean_s")]
     for figure in ("mean", "median"):
         columns += [(f"{figure.capitalize()} before", f"default_{figure}_error", percent)]
-        columns += [("After", f"held_out_{figure}_error", percent)]
+        columns += [(f"{figure.capitalize()} after", f"held_out_{figure}_error", percent)]
     return PageTable.of("Errors on the held-out requests", (result["calibration"] or {}).get("errors", []), columns)
 
 

@@ -1,140 +1,181 @@
 """The HTML report of `mrc simulate`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from itertools import accumulate
 
 from matplotlib.axes import Axes
 
 from mrc.analysis.simulation.result import SimulationResult
+from mrc.report import explorer
 from mrc.report import figures as plot
-from mrc.report.figures import DASHED, DOTTED, INK, MAIN, Figures
-from mrc.report.html import render
-from mrc.report.page import count, spoken, usd
-from mrc.report.simulation import describe, part_name
+from mrc.report.figures import DASHED, DOTTED, INK, MAIN, Charts, Draw
+from mrc.report.formats import count, percent, spoken, usd
+from mrc.report.html import Report
+from mrc.report.page import distinct
+from mrc.report.simulation import GPUS, describe, part_name
 from mrc.results import Row
-from mrc.units import format_bytes, format_duration
+from mrc.units import format_bytes, format_duration, format_number
 
 
-def as_html(result: SimulationResult, command: str) -> bytes:
-    curve_with_tiers(figures := Figures(), result.explorer, result["tiers"])
-    for draw in (_cost_parts, paths, _causes, over_time, _backlog, _by_hit_ratio, _by_context):
-        draw(figures, result)
-    return render(result, describe(result), figures, command)
+def report(result: SimulationResult) -> Report:
+    _uses(charts := Charts(), result)
+    _cost_parts(charts, result)
+    curve_with_tiers(charts, result.explorer, result["tiers"])
+    for draw in (paths, _causes, over_time, _backlog, _by_hit_ratio, _by_context):
+        draw(charts, result)
+    return Report.of(result, describe(result), charts, explorer.of_fleet(result.explorer, result["tiers"]))
 
 
-def curve_with_tiers(figures: Figures, explorer: Row | None, tiers: list[Row]) -> None:
-    if not explorer:
+def _uses(charts: Charts, result: SimulationResult) -> None:
+    if found := result.bottleneck:
+        uses = {GPUS[found["gpu_role"]]: found["gpu_use"]}
+        uses |= {f"{link['name']} link": link["mean_use"] for link in result["links"]}
+        caption = "On average, and for GPUs in full batches. The longest bar is the first to reach its limit."
+
+        @charts.add("How busy each part is", caption)
+        def _(axes: Axes) -> None:
+            plot.bars(axes, list(uses), {"": list(uses.values())}, percent, "Share of the time")
+            axes.set(xlim=(0, 1.2), xticks=[0, 0.5, 1])
+            plot.share_axis(axes.xaxis)
+
+
+def curve_with_tiers(charts: Charts, explored: Row | None, tiers: list[Row]) -> None:
+    if not explored:
         return
     caption = (
-        "One LRU cache that sees all traffic, with this fleet's summed room marked tier by tier. A dot far below the "
-        "line is room lost to copies and routing."
+        "The line is one LRU cache that sees all traffic. Each mark is this fleet's tiers up to one, with their room "
+        "summed over the nodes. A mark far below the line is room lost to routing, or to holding a token twice."
     )
-    with figures.add("Hit ratio against cache size", caption) as axes:
-        plot.line(axes, explorer["points"], "capacity_bytes", "hit_ratio", "lru", **MAIN)
-        room_bytes = hit_ratio = 0.0
-        for position, tier in enumerate(tier for tier in tiers if tier["capacity_bytes"]):
-            room_bytes += tier["capacity_bytes"] * tier["instances"]
-            hit_ratio += tier["hit_ratio"]
-            axes.axvline(room_bytes, **DOTTED)
-            axes.plot(room_bytes, hit_ratio, "D", color=INK, label=None if position else "this fleet")
-            axes.annotate(tier["name"], (room_bytes, 0.02), xycoords=("data", "axes fraction"), rotation=90, ha="right")
+    # By blocks, since a tier's own bytes may be compressed, or be a copy for each GPU.
+    sized = [tier for tier in tiers if tier["capacity"]]
+    rooms_bytes = list(accumulate(tier["capacity"] * tier["instances"] * explored["block_bytes"] for tier in sized))
+    hit_ratios = dict(zip(distinct(tiers, "name"), accumulate(tier["hit_ratio"] or 0 for tier in tiers), strict=True))
+
+    @charts.add("Hit ratio against cache size", caption)
+    def _(axes: Axes) -> None:
+        plot.line(axes, explored["points"], "capacity_bytes", "hit_ratio", "one shared cache", **MAIN)
+        for tier, room_bytes, marker in zip(sized, rooms_bytes, plot.MARKERS, strict=False):
+            axes.plot(room_bytes, hit_ratios[tier["name"]], marker, color=INK, label=f"up to {tier['name']}")
         plot.size_axis(axes.xaxis, in_bytes=True)
         axes.set(xlabel="Cache size")
         plot.percent_axis(axes, "Hit ratio")
 
 
-def _cost_parts(figures: Figures, result: SimulationResult) -> None:
+def money_chart(charts: Charts, parts: list[str], usd_per_month: dict[str, list[float]]) -> None:
+    caption = "Whole nodes are paid for, busy or idle. So a cache pays only if it lets a node go or meets a target."
+    names = list(map(part_name, parts))
+    charts.add_bars("Where the money goes", caption, names, usd_per_month, usd, "Provisioned cost per month")
+
+
+def _cost_parts(charts: Charts, result: SimulationResult) -> None:
     if rows := [row for row in result["cost_parts"] if row["provisioned_usd"] and result.usd_per_month]:
-        caption = "Whole nodes are paid for, busy or idle. So a cache pays only if it lets a node go or meets a target."
-        with figures.add("Where the money goes", caption) as axes:
-            monthly = [row["provisioned_usd"] * result.usd_per_month / result.usd for row in rows]
-            plot.bars(axes, [part_name(row["part"]) for row in rows], {"": monthly}, usd, "Cost per month")
+        monthly = [row["provisioned_usd"] * result.usd_per_month / result.usd for row in rows]
+        money_chart(charts, distinct(rows, "part"), {"": monthly})
 
 
-def paths(figures: Figures, result: SimulationResult | Row) -> None:
+def paths(charts: Charts, result: SimulationResult | Row) -> None:
     if result["misses"]["bytes"]:
         recomputed = next(row["bytes"] for row in result["misses"]["path"] if row["name"] == "recompute")
-        top = result["tiers"][0]
-        links = [top | {"name": f"hit in {top['name']}", "written_bytes": 0}, *result["links"]]
+        top, links = result["tiers"][0], result["links"]
+        names = [f"hit in {top['name']}", *(f"{link['name']} link" for link in links), "computed"]
+        series = {"to the GPU": [top["hit_bytes"], *(link["read_bytes"] for link in links), recomputed]}
+        series |= {"from the GPU": [0, *(link["written_bytes"] for link in links), 0]} if links else {}
         caption = "What was in place, crossed each link, or was computed. Writes far above reads are wasted wear."
-        with figures.add("Bytes along each path", caption) as axes:
-            series = {"to the GPU": [*(link["read_bytes"] for link in links), recomputed]}
-            series |= {"from the GPU": [*(link["written_bytes"] for link in links), 0]} if result["links"] else {}
-            plot.bars(axes, [*(link["name"] for link in links), "computed"], series, format_bytes, "Bytes in the trace")
+        caption += " Only links count the copies of KV." * any(tier["kv_copies"] > 1 for tier in result["tiers"])
+        charts.add_bars("Bytes along each path", caption, names, series, format_bytes, "Bytes in the trace")
 
 
-def _causes(figures: Figures, result: SimulationResult) -> None:
+def _causes(charts: Charts, result: SimulationResult) -> None:
     if result.misses["count"]:
         rows = [row for row in result.misses["why"] if row["count"] or row["name"] != "checkpoint"]
         caption = "No cache can save cold misses. Room saves capacity misses, and a better router those of routing."
-        with figures.add(f"Why {result['tiers'][0]['name']} missed", caption) as axes:
-            label = f"Missed {result.rules['counts']}"
-            plot.bars(axes, [row["name"] for row in rows], {"": [row["count"] for row in rows]}, spoken, label)
+        title, label = f"Why {result['tiers'][0]['name']} missed", f"Missed {result.rules['counts']}"
+        charts.add_bars(title, caption, distinct(rows, "name"), {"": [row["count"] for row in rows]}, spoken, label)
 
 
-@contextmanager
-def _against_time(figures: Figures, what: str, caption: str) -> Iterator[Axes]:
-    with figures.add(f"{what} over time", caption) as axes:
-        yield axes
-        plot.time_axis(axes)
+def _against_time(charts: Charts, what: str, caption: str) -> Callable[[Draw], None]:
+    def add(draw: Draw) -> None:
+        @charts.add(f"{what} over time", caption)
+        def _(axes: Axes) -> None:
+            draw(axes)
+            plot.time_axis(axes)
+
+    return add
 
 
-def over_time(figures: Figures, result: SimulationResult | Row) -> None:
+def over_time(charts: Charts, result: SimulationResult | Row) -> None:
     if len(rows := result["over_time"]) < 2:
         return
     caption = "If it still climbs at the end, the trace is too short to fill the caches. Dips are bursts of new data."
-    with _against_time(figures, "Hit ratio", caption) as axes:
+
+    @_against_time(charts, "Hit ratio", caption)
+    def _(axes: Axes) -> None:
         plot.line(axes, rows, "start_s", "hit_ratio", "all tiers", **MAIN)
         if len(result["tiers"]) > 1:
             plot.line(axes, rows, "start_s", "top_hit_ratio", result["tiers"][0]["name"], **DASHED)
         plot.percent_axis(axes, "Hit ratio")
+
     if result["rules"]["timed"]:
         name = "Time to first token" if result["trace"]["kind"] == "prefix" else "Time per step"
         caption = "By time of arrival. Spikes are bursts or long cold prompts; a steady climb is overload."
-        with _against_time(figures, name, caption) as axes:
+
+        @_against_time(charts, name, caption)
+        def _(axes: Axes) -> None:
             plot.line(axes, rows, "start_s", "p99_s", "p99", color=INK)
             plot.line(axes, rows, "start_s", "p50_s", "p50", **DASHED)
             plot.label_axis(axes, name, format_duration)
 
 
-def _backlog(figures: Figures, result: SimulationResult) -> None:
+def _backlog(charts: Charts, result: SimulationResult) -> None:
     if len(rows := result["over_time"]) > 1 and any(row["queue_depth"] for row in rows):
         caption = "The mean number waiting in the whole fleet. It should keep falling back."
-        with _against_time(figures, "Queue depth", caption) as axes:
+
+        @_against_time(charts, "Queue depth", caption)
+        def _(axes: Axes) -> None:
             plot.line(axes, rows, "start_s", "queue_depth", **MAIN)
-            axes.set(ylabel="Waiting", ylim=(0, None))
+            plot.label_axis(axes, "Requests waiting", format_number)
+
     if len(rows) > 1 and any(row["remote_fetches"] for row in rows):
         caption = "Fetches over the fabric or from storage. A rise along with the queue is load feeding on itself."
-        with _against_time(figures, "Remote fetches", caption) as axes:
+
+        @_against_time(charts, "Remote fetches", caption)
+        def _(axes: Axes) -> None:
             plot.line(axes, rows, "start_s", "remote_fetches", **MAIN)
             plot.label_axis(axes, f"Fetches per {format_duration(rows[1]['start_s'] - rows[0]['start_s'])}", count)
 
 
-def _by_hit_ratio(figures: Figures, result: SimulationResult) -> None:
+def _by_hit_ratio(charts: Charts, result: SimulationResult) -> None:
     if not (rows := result["by_hit_ratio"]) or not rows[0]["output_tokens_per_node_s"]:
         return
     top = result["tiers"][0]
 
     def draw(axes: Axes, field: str) -> None:
         plot.line(axes, rows, "hit_ratio", field, **MAIN)
-        axes.axvline(top["hit_ratio"], label="this system", **DOTTED)
-        plot.format_ticks(axes.xaxis, "{:.0%}".format)
+        axes.axvline(top["hit_ratio"] or 0, label="this system", **DOTTED)
+        plot.share_axis(axes.xaxis)
         axes.set(xlabel=f"Hit ratio of {top['name']}")
 
     caption = "What a node at full batches could make. The last points of hit ratio count most."
-    with figures.add("Throughput against hit ratio", caption) as axes:
+
+    @charts.add("Throughput against hit ratio", caption)
+    def _(axes: Axes) -> None:
         draw(axes, "output_tokens_per_node_s")
         plot.label_axis(axes, "Output tokens/s per node", count)
+
     caption = "The share of GPU time that goes to refilling missed state and not to output."
-    with figures.add("Stalled share against hit ratio", caption) as axes:
+
+    @charts.add("Stalled share against hit ratio", caption)
+    def _(axes: Axes) -> None:
         draw(axes, "stalled_share")
         plot.percent_axis(axes, "Share of GPU time")
 
 
-def _by_context(figures: Figures, result: SimulationResult) -> None:
+def _by_context(charts: Charts, result: SimulationResult) -> None:
     if rows := result["by_context"]:
         caption = "For the trace's mean reply. Where prefill is most of the work, the cache decides the cost."
-        with figures.add("Prefill's share of the work", caption) as axes:
+
+        @charts.add("Prefill's share of the work", caption)
+        def _(axes: Axes) -> None:
             plot.line(axes, rows, "context_tokens", "cold_prefill_share", "no cache", **DOTTED)
             plot.line(axes, rows, "context_tokens", "prefill_share", "at this hit ratio", **MAIN)
             plot.log_axis(axes.xaxis, count, base=2)

@@ -7,7 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mrc.report.page import Page, PageTable, percent
+from mrc.report.formats import percent
+from mrc.report.page import Page
+from mrc.report.tables import PageTable
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _BAR_WIDTH = 40
@@ -27,12 +29,14 @@ def print_page(page: Page) -> None:
         console.print(Text(printable(answer), "bold"), soft_wrap=True)
     if page.leads_with_answer:
         console.print(Text("\n") + subject, soft_wrap=True)
-    for table in filter(lambda table: table.cells, page.tables):
+    for table in filter(lambda table: table.rows, page.tables):
         console.print(f"\n{printable(table.title)}")
         drawn = _draw(table)
         # A table wider than the screen is left to wrap there, since a cut figure would mislead.
         needed = console.measure(drawn, options=console.options.update(width=1000)).maximum
         Console(width=max(console.width, needed)).print(drawn)
+        if table.note:
+            console.print(Text(printable(table.note), "dim"), soft_wrap=True)
     for section in filter(lambda section: section.notes, page.sections):
         console.print(f"\n{printable(section.title)}")
         for note in section.notes:

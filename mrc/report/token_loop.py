@@ -3,7 +3,9 @@
 from typing import Any
 
 from mrc.analysis.result import AnalysisResult
-from mrc.report.page import Column, PageTable, gigabytes, percent
+from mrc.report.formats import gigabytes, percent
+from mrc.report.page import distinct, name_of
+from mrc.report.tables import Column, PageTable
 from mrc.results import Row
 from mrc.units import format_bytes, format_number
 
@@ -21,7 +23,8 @@ def has_tokens(trace: dict[str, Any]) -> bool:
 
 def answers(result: AnalysisResult) -> list[str]:
     found = []
-    if (token_bytes := result.trace.get("bytes_per_pass")) and "lru" in {row["policy"] for row in result["curves"]}:
+    has_lru = name_of("lru", result.rules.get("labels", {})) in distinct(result["curves"], "policy")
+    if (token_bytes := result.trace.get("bytes_per_pass")) and has_lru:
         what = "token" if result.trace["decode_batch"] == 1 else f"batch of {result.trace['decode_batch']}"
         found.append(f"One {what} touches {format_bytes(token_bytes)}. Below that, LRU's hits fall off a cliff.")
     if offload := result.offload:
@@ -95,9 +98,9 @@ def tables(result: AnalysisResult) -> list[PageTable]:
         columns = [
             "batch",
             ("No cache, token by token", "ungrouped_uncached_bytes_per_token", gigabytes),
-            ("Grouped", "grouped_uncached_bytes_per_token", gigabytes),
+            ("No cache, grouped", "grouped_uncached_bytes_per_token", gigabytes),
             ("Cache, token by token", "ungrouped_bytes_per_token", gigabytes),
-            ("Grouped", "grouped_bytes_per_token", gigabytes),
+            ("Cache, grouped", "grouped_bytes_per_token", gigabytes),
         ]
         cache = f"{format_bytes(batching[0]['capacity_bytes'])} under {batching[0]['policy']}"
         found.append(PageTable.of(f"GB/token by batch size and grouping by expert ({cache})", batching, columns))

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
+from mrc.results import Shown
 from mrc.trace.caveats import UNCLASSIFIED
 from mrc.trace.conform import conform
 from mrc.trace.schema import OBJECT_SCHEMA, PATH, PREFIX_SCHEMA
@@ -50,7 +51,7 @@ class TraceTotals(TypedDict):
 
 
 @dataclass(frozen=True)
-class _Trace:
+class _Trace(Shown):
     table: pa.Table
     provenance: Provenance
     #: What messages call this trace, usually its file name.

@@ -25,7 +25,7 @@ def test_figures_come_at_column_width_with_their_data_and_names_stay_text(out, f
     assert {row["trace"] for row in rows} == {f"'{HOSTILE}"}
     assert [float(row["miss_ratio"]) for row in rows] == [row["miss_ratio"] for row in result["curves"][:6]]
     page = (out / "report.html").read_text()
-    assert page.count("<svg") == len(names)
+    assert page.count("<figure>") == len(names)
     assert "<script>$" not in page
     assert "&lt;script&gt;$" in page
 

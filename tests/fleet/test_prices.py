@@ -112,4 +112,4 @@ def test_the_report_shows_the_dearest_tenants_and_sums_the_rest(run, tmp_path):
     for page in (text, (tmp_path / "report.html").read_text()):
         assert all(part in page for part in ("Prices per million", "(28 other tenants)", "Bill by class"))
     table = next(table for table in describe(simulated(trace, **BLOCK)).tables if table.title == "Bill by tenant")
-    assert (len(table.cells), len(table.data), table.cells[-1][1]) == (13, 40, str(28 * 4))
+    assert (len(table.cells), len(table.whole), table.cells[-1][1]) == (13, 40, str(28 * 4))

@@ -11,8 +11,9 @@ from mrc.ingest import load
 from mrc.options.serving import FleetOptions
 from mrc.planning.autoscaling import MOST_REPLAYS, autoscale
 from mrc.report import plan_day
-from mrc.report.figures import Figures
-from mrc.report.plan_day_html import charts
+from mrc.report.figures import Charts
+from mrc.report.plan_day_html import add_charts
+from mrc.report.svg import as_figure
 from tests.traffic import simulated, unshared
 
 HOUR_S = 3600
@@ -134,10 +135,10 @@ def test_there_is_no_schedule_without_hours_to_follow():
 
 
 def test_the_report_gives_the_saving_with_what_it_assumes():
-    day, figures = usual_day(), Figures()
+    day, charts = usual_day(), Charts()
     answer, caveat = plan_day.sentences(day)
     assert f"{day['saving_share']:.1%}" in answer and "in advance" in caveat and "5 min" in caveat
     table = plan_day.table(day)
     assert [row[table.headings.index("Nodes")] for row in table.cells] == list(map(str, nodes_of(day)))
-    charts(figures, day)
-    assert len(figures) == 3 and all("autoscaled" in figure.svg for figure in figures)
+    add_charts(charts, day)
+    assert [as_figure(chart, "").legend[0].name for chart in charts] == ["autoscaled"] * 3

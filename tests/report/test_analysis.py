@@ -28,11 +28,12 @@ def test_the_report_is_one_offline_file_with_the_figures_and_the_numbers(run, tm
         "Working set against window length",
         "Working set against context length",
     ]
-    assert page.count("<svg") == 7
+    assert page.count("<figure>") == 7
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:href="|src="|url\()(.{5})', page))
     assert done.stdout.splitlines()[2] in page
     rows = csv.DictReader(io.StringIO(base64.b64decode(re.search(r"text/csv;base64,([^\"]+)", page)[1]).decode()))
-    assert [int(row["hits"]) for row in rows] == mrc.analyze(ROOT / "traces/sample.parquet").curves["hits"].to_list()
+    ratios = mrc.analyze(ROOT / "traces/sample.parquet").curves["hit_ratio"].to_list()
+    assert [float(row["Hit ratio (%)"]) / 100 for row in rows] == pytest.approx(ratios, rel=1e-12)
 
 
 @pytest.mark.parametrize(
