@@ -98,10 +98,9 @@ def slow_tier_warning(search: Search, best: Plan) -> Iterator[ResultWarning]:
 
     rooms_bytes = {name: room_bytes(name) for name in fleet.space.sizes if catalog.tier(name).path != "next-tier"}
     if large := {name: room for name, room in rooms_bytes.items() if whole_bytes < _LEAST_FILLS * room}:
-        span = format_duration(search.bounds.duration_s or best.duration_s or 0)
         rooms = " and ".join(f"{format_bytes(room)} with the least {name} tried" for name, room in large.items())
         text = (
-            f"The trace is too short to value {' or '.join(large)}. In {span} it makes {format_bytes(whole_bytes)} of "
+            f"The trace is too short to value {' or '.join(large)}. It makes {format_bytes(whole_bytes)} of "
             f"KV, and all the caches of the cheapest fleet would hold {rooms}. A trace must fill them {_LEAST_FILLS} "
             "times over to show slow reuse, so slow tiers are undervalued."
         )

@@ -20,7 +20,7 @@ def as_html(result: Shown) -> str:
     """It has no script and no style sheet, which would reach other cells or be stripped from an untrusted notebook."""
     report, image = report_of(result), None
     if report.charts:
-        with page_style(**{"svg.fonttype": "path"}):
+        with page_style():
             canvas = Canvas(figsize=_SIZE_INCHES, layout="constrained")
             fit(_drawn(report.charts[0], canvas.subplots(), is_alone=True))
             canvas.savefig(png := io.BytesIO(), format="png", dpi=144)

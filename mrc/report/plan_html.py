@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from mrc.planning.models import ModelsResult
-from mrc.planning.result import PlanReport, PlanResult
+from mrc.planning.result import PlannedFleet, PlanReport, PlanResult
 from mrc.report import explorer, plan_day_html, plan_models
 from mrc.report import figures as plot
 from mrc.report.analysis_html import ttl_surface
@@ -75,19 +75,20 @@ def of_models(result: ModelsResult, plans: Sequence[PlanResult] = ()) -> Report:
     return Report(page, charts, result["warnings"], followers=followers)
 
 
-def _rival(result: PlanResult) -> dict[str, Mapping[str, Any]]:
-    if result.search["has_current"]:
-        return {"current": result.baseline}
+def _rivals(result: PlanResult) -> dict[str, PlannedFleet]:
+    """The current fleet, and the one that the saving is against."""
+    found = {"current": result.baseline} if result.search["has_current"] else {}
     other = result.hbm_recommended or result.hbm_kv_router
-    return {"HBM only": other} if other and other != chosen_fleet(result) else {}
+    is_compared = not (result.comparison and result.comparison["against"] == "baseline")
+    return found | {"HBM only": other} if other and other != chosen_fleet(result) and is_compared else found
 
 
-def _cheapest(result: PlanResult) -> dict[str, Mapping[str, Any]]:
+def _cheapest(result: PlanResult) -> dict[str, PlannedFleet]:
     return {} if result.best == chosen_fleet(result) else {"cheapest": result.best}
 
 
 def _costs(charts: Charts, result: PlanResult) -> None:
-    fleets = {"plan": chosen_fleet(result), **(_rival(result) or _cheapest(result))}
+    fleets: dict[str, Mapping[str, Any]] = {"plan": chosen_fleet(result), **(_rivals(result) or _cheapest(result))}
     parts = [part for part in result.best["cost_parts"] if any(row["cost_parts"][part] for row in fleets.values())]
     monthly = {
         name: [row["cost_parts"][part] * row["usd_per_month"] / row["usd"] for part in parts]
@@ -105,7 +106,9 @@ def _frontier(charts: Charts, result: PlanResult) -> None:
     @charts.add("Latency against cost", caption)
     def _(axes: Axes) -> None:
         plot.line(axes, rows, "usd_per_mtok", "ttft_p99_s", "frontier", color=MUTED, marker="o", drawstyle="steps-post")
-        marks = [(label, fleet, "s", INK) for label, fleet in _rival(result).items()]
+        marks = [
+            (label, fleet, "s", INK if label == "current" else PALETTE[2]) for label, fleet in _rivals(result).items()
+        ]
         marks += [(label, fleet, "^", PALETTE[1]) for label, fleet in _cheapest(result).items()]
         marks.append(("plan", chosen_fleet(result), "D", PALETTE[0]))
         for label, fleet, marker, colour in marks:

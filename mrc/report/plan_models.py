@@ -39,7 +39,7 @@ def describe(result: ModelsResult) -> Page:
         + counted(sum(len(row["logged_models"]) for row in rows), "model"),
         answers=answers,
         tables=[PageTable.of("Fleets", fleet_rows(result), _COLUMNS, text_columns=2)],
-        basis="Times and costs are modelled. Costs are provisioned: the total pays for every fleet for the whole of the log.",
+        basis="Times and costs are modelled. The provisioned cost pays for every fleet for the whole of the log.",
         headlines=_headlines(result),
         lead=f"{'Run' if result.meets_target else 'A target is missed. The nearest is'} {fleets} in all.",
         followers=[replace(plan.describe(one), title=f"Plan for {name}") for name, one in plans[:FLEETS_SHOWN]],

@@ -1,6 +1,7 @@
 """Policies that are defined in the cells of a notebook."""
 
 from tests.notebooks.kernel import shown
+from tests.policies.switched import CLASS, HELPER
 
 START = """
 from typing import NamedTuple
@@ -14,27 +15,6 @@ def acts_as():
     with event.install_recorder("numba:compile") as compiles:
         hits = mrc.analyze(trace, policy=Mine, sizes=2)["curves"][0]["hits"]
     print({2: "lru", 1: "fifo"}[hits], *["compiled"] * bool(compiles.buffer), end="")
-"""
-HELPER = """
-@helper
-def renews(key):
-    return RENEWS
-"""
-CLASS = """
-@policy
-class Mine(NamedTuple):
-    entries: Queue
-
-    @classmethod
-    def create(cls, setup):
-        return cls(setup.queue())
-
-    def hit(self, cache, key):
-        if renews(key):
-            self.entries.renew(key)
-
-    def insert(self, cache, key):
-        self.entries.push(key)
 """
 RUN = "\nacts_as()"
 

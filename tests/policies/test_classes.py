@@ -19,34 +19,15 @@ from mrc.jit import uncompiled
 from mrc.policies import Queue, Share, helper, policy, variant
 from tests.conftest import ROOT
 from tests.policies.scenes import conversations, talk
+from tests.policies.switched import CLASS, HELPER
 from tests.policies.test_own_policies import EVICT, GUIDE, RENEW, SOURCE, TRACE, hits, line_of
 
-# LRU while RENEWS holds, and otherwise FIFO.
-SWITCHED = """
+SWITCHED = f"""
 from typing import NamedTuple
 from mrc.policies import Queue, helper, policy
 
 RENEWS = True
-
-@helper
-def renews(key):
-    return RENEWS
-
-@policy
-class Mine(NamedTuple):
-    entries: Queue
-
-    @classmethod
-    def create(cls, setup):
-        return cls(setup.queue())
-
-    def hit(self, cache, key):
-        if renews(key):
-            self.entries.renew(key)
-
-    def insert(self, cache, key):
-        self.entries.push(key)
-"""
+{HELPER}{CLASS}"""
 
 
 @policy
