@@ -177,6 +177,7 @@ class Ledger:
             gpu_use=gpu_use,
             gpu_role=kind if layout.prefill else None,
             busiest_link=link["name"] if link and link_use else None,
+            raised_ttft_p99_s=None,
         )
 
     def _share_of_peak(self, skipped_tokens: Array, counts: Array) -> float | None:

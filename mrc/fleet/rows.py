@@ -55,16 +55,18 @@ class NodeGroupRow(TypedDict):
 
 
 class Bottleneck(TypedDict):
-    """What is nearest to its limit: a link, or the GPUs at the work that takes most of their time."""
+    """What is nearest to its limit, or else the limit that makes requests queue."""
 
-    #: "prefill", "decode" or "link".
+    #: "prefill", "decode", "link", "max-batch", "kv-room" or "max-batch-and-kv-room".
     kind: str
-    #: A link's `mean_use`, or `gpu_use`.
+    #: The greater of `gpu_use` and the `mean_use` of the busiest link.
     use: float
-    #: The share of their time that the work takes in full batches. With two roles, of the nodes of `gpu_role`.
+    #: The share of their time that computing takes in full batches. With two roles, of the nodes of `gpu_role`.
     gpu_use: float
     gpu_role: str | None
     busiest_link: str | None
+    #: For the last three kinds, in a replay with that limit raised.
+    raised_ttft_p99_s: float | None
 
 
 class MissCount(TypedDict):

@@ -83,6 +83,8 @@ def _answers(result: AnalysisResult) -> list[str]:
         return ["No hit rate can be known from this trace."]
     under_ttl = " under this TTL" if result.rules["ttl_s"] else ""
     answers = [f"Ceiling: an unbounded cache hits {percent(summary['ceiling_hit_ratio'])} of {unit}{under_ttl}."]
+    if any(row["hits"] > (summary["ceiling_hits"] or 0) and "engine_block_tokens" in row for row in result["curves"]):
+        answers[0] += " An engine that keeps checkpoints of its own hits more here."
     if reaching := summary["sizes_reaching"]:
         steps = [f"{size['share']:.0%} at {'' if size['exact'] else 'about '}{size['size']}" for size in reaching]
         answers.append(f"Of that ceiling, LRU reaches {listed(steps)}.")
@@ -141,7 +143,10 @@ def _headlines(result: AnalysisResult) -> list[Headline]:
     else:
         found = [Headline("Hit ratio at best", percent(summary["ceiling_hit_ratio"]))]
     reaching = (size for size in summary["sizes_reaching"] if size["share"] == 0.9)
-    return found + [Headline("90% of the ceiling takes", size["size"], "under LRU") for size in reaching]
+    return found + [
+        Headline("90% of the ceiling takes", "about " * (not size["exact"]) + size["size"], "under LRU")
+        for size in reaching
+    ]
 
 
 def _basis(assumptions: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from mrc.report.html import Report
 from mrc.report.page import distinct
 from mrc.report.tables import Column, PageTable
 from mrc.results import Row
-from mrc.units import format_duration
+from mrc.units import format_bytes, format_duration
 
 _SURFACE_COLUMNS = 8
 
@@ -60,7 +60,10 @@ def _against_size(axes: Axes, result: AnalysisResult, field: str, dense_lru: lis
     for name, style in plot.series_styles(series, lru, opt).items():
         # Between the sizes of the table, which have markers, LRU's line is exact.
         marked = {row[size]: row for row in series[name]}
-        rows = [row for _, row in sorted(({row[size]: row for row in dense_lru * (name == lru)} | marked).items())]
+        # One that would read as a size of the table is left out.
+        taken = {format_bytes(amount) for amount in marked if size == "capacity_bytes"}
+        between = {row[size]: row for row in dense_lru * (name == lru) if format_bytes(row[size]) not in taken}
+        rows = [row for _, row in sorted((between | marked).items())]
         plot.line(axes, rows, size, field, name, markevery=[row[size] in marked for row in rows], **style)
     labels = {row[size]: row["size"] for rows in series.values() for row in rows}
     plot.size_axis(axes.xaxis, in_bytes=size != "capacity", labels=labels)
@@ -69,8 +72,8 @@ def _against_size(axes: Axes, result: AnalysisResult, field: str, dense_lru: lis
 
 def _curve(charts: Charts, result: AnalysisResult) -> None:
     caption = (
-        f"The share of {result.rules['counts']} that miss. Where a line flattens, more cache buys little. No policy "
-        "can go below opt without prefetching, and no size below the dotted line."
+        f"The share of {result.rules['counts']} that miss. Where a line flattens, more cache buys little. Only "
+        "prefetching, or an engine's own checkpoints, can go below opt or an unbounded cache."
     )
 
     @charts.add("Miss ratio against cache size", caption)

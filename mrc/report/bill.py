@@ -87,7 +87,9 @@ def _paid(result: BillResult, paid_usd: float) -> str:
 
 def _advice(result: BillResult) -> str:
     if (advice := result.advice) is None:
-        return "No setting there costs less." if result.moved_to else "In a replay, no other setting costs less."
+        if result.moved_to:
+            return f"No setting at {result.moved_to} costs less."
+        return "In a replay, no other setting costs less."
     saving, least_usd = usd(advice["saving_usd"]), advice["least_saving_usd"]
     if least_usd <= 0:
         is_gap = result.check and result.check["error_usd"] >= advice["saving_usd"]
@@ -261,7 +263,7 @@ def _chosen(result: BillResult) -> Section:
 
 def _headlines(result: BillResult) -> list[Headline]:
     if not (paid := result.paid):
-        return []
+        return _self_hosted(result.self_host)
     found = [Headline("Paid" if result.basis == "logged" else "Modelled bill", usd(paid["usd"]), "at list prices")]
     found.append(Headline("Input read from the cache", percent(paid["hit_ratio"])))
     if (advice := result.advice) and advice["least_saving_usd"] > 0:
@@ -273,7 +275,14 @@ def _headlines(result: BillResult) -> list[Headline]:
         found.append(
             Headline("Sure saving from a setting", "none", f"The best saves {usd(advice['saving_usd'])} in a replay.")
         )
-    return found
+    return found + _self_hosted(result.self_host)
+
+
+def _self_hosted(hosted: SelfHosting | None) -> list[Headline]:
+    if hosted is None:
+        return []
+    against = f"against {usd(monthly)} at the provider" if (monthly := hosted["api_usd_per_month"]) else ""
+    return [Headline("Self-hosted, provisioned cost", f"{usd(hosted['usd_per_month'])} a month", against)]
 
 
 def _basis(result: BillResult) -> str:

@@ -31,7 +31,7 @@ def _costs(charts: Charts, title: str, caption: str, rows: list[Row], name: str)
 
 
 def _days(charts: Charts, days: list[Row]) -> None:
-    @charts.add("The bill by day", "Days with traffic. A jump in writes is a cache that missed.")
+    @charts.add("The bill by day", f"The last {len(days)} days with traffic. A jump in writes is a cache that missed.")
     def _(axes: Axes) -> None:
         bottoms = [0.0] * len(days)
         for (field, name), colour in zip(PARTS.items(), PALETTE, strict=False):

@@ -72,7 +72,7 @@ def _answers(result: ComparisonResult) -> list[str]:
             1, f"The largest part is {_TITLES[findings[0]['kind']].lower()}, {points_change(findings[0]['change'])}."
         )
     if result.max_drop is not None:
-        limit = f"{format_number(100 * result.max_drop)} points"
+        limit = f"{(number := format_number(100 * result.max_drop))} point{'s' * (number != '1')}"
         answers.insert(
             0, f"Passed: no fall of more than {limit}." if result.passed else f"Failed: a fall of more than {limit}."
         )

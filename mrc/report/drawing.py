@@ -33,6 +33,12 @@ def fit(axes: Axes) -> None:
     if axes.yaxis_inverted():
         lines = sum(label.get_text().count("\n") + 1 for label in axes.get_yticklabels())
         figure.set_figheight(max(figure.get_figheight(), _AXIS_INCHES + _ROW_INCHES * max(lines, len(axes.patches))))
+    keep_labels_apart(axes)
+
+
+def keep_labels_apart(axes: Axes) -> None:
+    figure = axes.get_figure(root=True)
+    assert figure is not None
     figure.draw_without_rendering()
     gap = _GAP_POINTS * figure.dpi / 72
     for axis, room in (axes.xaxis, gap), (axes.yaxis, 0):

@@ -40,7 +40,9 @@ def _sliders(explorer: Row, points: dict[str, list[Row]], title: str, introducti
         by_label |= {row["size"]: row for row in rows if "policy" in row}
         return sorted(by_label.values(), key=lambda row: row["capacity_bytes"])
 
-    prices = {key: explorer[key] for key in ("tier", "million_tokens", "usd_per_gpu_hour", "usd_per_gb_month")}
+    prices = {
+        key: explorer[key] for key in ("tier", "block_bytes", "million_tokens", "usd_per_gpu_hour", "usd_per_gb_month")
+    }
     return prices | {
         "title": title,
         "introduction": introduction,

@@ -1,6 +1,7 @@
 """What charts are made of. Each axis has a format for its ticks, and one for the value under the pointer."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from mrc.units import format_bytes, format_duration
 # The Okabe-Ito colours stay apart for colour-blind readers. Markers keep series apart in grey and beyond seven.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C6D31"]
 INK, MUTED = "#1c2128", "#6a737d"
+#: Of the series of a chart whose first is the answer.
+COLOURS = [PALETTE[0], MUTED, *PALETTE[1:]]
 MARKERS = "osD^vPX<>"
 _TIME_TICKS, _LEAST_BAR_ROWS, _LONGEST_NAME, _ROOMY_COLUMNS = 6, 3, 22, 8
 _TICK_STEPS_S = (10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 604800)
@@ -119,13 +122,13 @@ def share_axis(axis: Any, show: Format = percent) -> None:
 
 def percent_axis(axes: Axes, label: str) -> None:
     share_axis(axes.yaxis)
-    axes.set(ylabel=label, ylim=(0, min(1.02, axes.get_ylim()[1])))
+    axes.set(ylabel=label, ylim=(0, min(1.009, axes.get_ylim()[1])))
 
 
 def label_axis(axes: Axes, label: str, show: Format) -> None:
     axes.locator_params("y", integer=show is count)
     format_axis(axes.yaxis, show, lambda value, _: show(value) if value else "0")
-    axes.set(ylabel=label, ylim=(0, 1.06 * axes.dataLim.ymax if axes.dataLim.ymax > 0 else None))
+    axes.set(ylabel=label, ylim=(0, 1.06 * axes.dataLim.ymax if 0 < axes.dataLim.ymax < math.inf else None))
 
 
 def time_axis(axes: Axes) -> None:
@@ -140,7 +143,7 @@ def time_axis(axes: Axes) -> None:
 def bars(axes: Axes, names: list[str], series: dict[str, list[float]], show: Format, label: str) -> None:
     """Horizontal bars with their values at the ends. One series may be named "", and has no legend."""
     values, hues = [value for values in series.values() for value in values], [name for name in series for _ in names]
-    look: Row = {"palette": [PALETTE[0], MUTED, *PALETTE[1:]][: len(series)], "saturation": 1}
+    look: Row = {"palette": COLOURS[: len(series)], "saturation": 1}
     # By position, since seaborn would merge bars of one name.
     ys = [*range(len(names))] * len(series)
     sns.barplot(x=values, y=ys, hue=hues, orient="y", errorbar=None, legend=False, ax=axes, **look)

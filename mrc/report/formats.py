@@ -71,7 +71,8 @@ def gibibytes(size_bytes: float) -> str:
 
 
 def nanoseconds(time_ns: float) -> str:
-    return f"{time_ns:,.1f}".removesuffix(".0") + " ns"
+    """Memory is compared in nanoseconds. From a millisecond up they could not be read."""
+    return format_duration(time_ns / 1e9) if time_ns >= 1e6 else f"{time_ns:,.1f}".removesuffix(".0") + " ns"
 
 
 def format_ttl(duration_s: float) -> str:

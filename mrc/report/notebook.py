@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from mrc.errors import MrcError
-from mrc.report.drawing import SIZE_INCHES, fit, page_style
+from mrc.report.drawing import SIZE_INCHES, fit, keep_labels_apart, page_style
 from mrc.report.figures import Chart
 from mrc.report.html import data_link, templates
 from mrc.report.views import report_of
@@ -36,7 +36,8 @@ def plot(result: Shown, title: str | None, axes: Axes | None) -> Axes:
         raise MrcError(f"no chart has {title!r} in its title. There are {titles}." if charts else "it has no chart.")
     with page_style():
         if axes is not None:
-            return _drawn(found[0], axes, is_alone=False)
+            keep_labels_apart(_drawn(found[0], axes, is_alone=False))
+            return axes
         from matplotlib import pyplot
 
         axes = pyplot.subplots(figsize=_SIZE_INCHES, layout="constrained")[1]
@@ -46,7 +47,7 @@ def plot(result: Shown, title: str | None, axes: Axes | None) -> Axes:
 
 def _drawn(chart: Chart, axes: Axes, *, is_alone: bool) -> Axes:
     chart.draw(axes)
-    axes.set_title(chart.title, loc="left")
+    axes.set_title(chart.title)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(**({"loc": "upper left", "bbox_to_anchor": (1, 1)} if is_alone else {}))
     return axes

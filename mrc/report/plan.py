@@ -57,9 +57,9 @@ def _comparison(result: PlanResult) -> PageTable:
     names = {"recommended": "Recommended", "best": "Cheapest" if result.meets_target else "Nearest"}
     names |= {"hbm_recommended": "No offload with margin", "hbm_kv_router": "No offload"}
     names |= {"baseline": "Current" if result.search["has_current"] else "Baseline"}
-    by_fleet: dict[tuple[str, ...], list[str]] = {}
+    by_fleet: dict[tuple[object, ...], list[str]] = {}
     for name in filter(result.__getitem__, names):
-        by_fleet.setdefault(tuple(result[name]["simulate_args"]), []).append(name)
+        by_fleet.setdefault((fleet_of(result[name]), result[name]["usd"], result[name]["ttft_p99_s"]), []).append(name)
     rows = [{"fleet": "; ".join(map(names.__getitem__, same))} | _flat(result[same[0]]) for same in by_fleet.values()]
     return PageTable.of("The plan and its rivals", rows, ["fleet", "router", *_FLEET], text_columns=4)
 
@@ -79,11 +79,15 @@ def _frontier(result: PlanResult) -> PageTable:
 
 
 def _next_tib(result: PlanResult) -> PageTable:
-    columns: list[Column] = ["tier", ("More hits", "hit_ratio_gain", points), ("GPU time saved", "worth_usd_per_month")]
-    columns += [(part.capitalize(), f"{part}_usd_per_month") for part in ("rent", "wear", "net")]
+    columns: list[Column] = [
+        "tier",
+        ("More hits", "hit_ratio_gain", points),
+        ("GPU time saved, $/month", "worth_usd_per_month"),
+    ]
+    columns += [(f"{part.capitalize()}, $/month", f"{part}_usd_per_month") for part in ("rent", "wear", "net")]
     columns += [("Break-even $/GB-month", "break_even_usd_per_gb_month"), ("Price, $/GB-month", "usd_per_gb_month")]
     note = (
-        "A month, for one more TiB in a node or a pool. Net is the GPU time saved, less rent and wear. That time is "
+        "For one more TiB in a node or a pool. Net is the GPU time saved, less rent and wear. That time is "
         "elastic: it lowers the provisioned cost only once a node can go. Break-even counts the wear."
     )
     return PageTable.of("What the next TiB is worth to the cheapest fleet", result["next_tib"], columns, note=note)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from mrc.planning.result import PlanResult
 from mrc.report.fleets import fleet_of, latency_of, model_error
 from mrc.report.formats import percent, usd
-from mrc.report.page import Headline, counted
+from mrc.report.page import Headline, counted, listed
 from mrc.report.plan_answers import LEAST_USD, chosen_fleet, pays_back, targets
 from mrc.report.prices import provisioned_cost
+from mrc.units import format_duration
 
 _RIVALS = {
     "baseline": "your current fleet",
@@ -24,6 +25,9 @@ def lead(result: PlanResult) -> str:
 def headlines(result: PlanResult) -> list[Headline]:
     fleet = chosen_fleet(result)
     has = f"It has {latency_of(fleet)}."
+    if result["limits"] and not result.target["is_knee"]:
+        hour = ", counting its busiest hour" * (fleet["busiest_hour_ttft_p99_s"] is not None)
+        has = f"It has {listed([format_duration(row['value_s']) for row in result['limits']])}{hour}."
     return [target(result)._replace(note=has), *provisioned_cost(fleet), _saving(result), how_sure([result])]
 
 

@@ -13,7 +13,7 @@ from mrc.report import figures as plot
 from mrc.report.analysis_html import ttl_surface
 from mrc.report.diagnosis import findings_section
 from mrc.report.diagnosis_html import findings_chart
-from mrc.report.figures import INK, MUTED, PALETTE, Charts
+from mrc.report.figures import COLOURS, INK, MUTED, Charts
 from mrc.report.fleets import fleet_of
 from mrc.report.formats import usd
 from mrc.report.html import Report
@@ -101,24 +101,21 @@ def _frontier(charts: Charts, result: PlanResult) -> None:
     best, target_s = result.best, result.target["ttft_p99_s"]
     slowest_s = _SLOWEST_SHOWN * max(best["ttft_p99_s"], chosen_fleet(result)["ttft_p99_s"], target_s or 0)
     rows = [row for row in result["frontier"] if row["ttft_p99_s"] <= slowest_s]
-    caption = "The quickest fleet found at each cost. The leftmost at or below the target is cheapest, with no margin."
+    caption = "The line joins the quickest fleets that the search for the cheapest tried. Others may lie below it."
 
     @charts.add("Latency against cost", caption)
     def _(axes: Axes) -> None:
         plot.line(axes, rows, "usd_per_mtok", "ttft_p99_s", "frontier", color=MUTED, marker="o", drawstyle="steps-post")
-        marks = [
-            (label, fleet, "s", INK if label == "current" else PALETTE[2]) for label, fleet in _rivals(result).items()
-        ]
-        marks += [(label, fleet, "^", PALETTE[1]) for label, fleet in _cheapest(result).items()]
-        marks.append(("plan", chosen_fleet(result), "D", PALETTE[0]))
-        for label, fleet, marker, colour in marks:
+        fleets = {"plan": chosen_fleet(result), **_rivals(result), **_cheapest(result)}
+        for (label, fleet), marker, colour in zip(fleets.items(), "Ds^v", COLOURS, strict=False):
             if fleet["ttft_p99_s"] <= slowest_s:
-                axes.plot(fleet["usd_per_mtok"], fleet["ttft_p99_s"], marker, color=colour, markersize=9, label=label)
+                cost, p99_s = fleet["usd_per_mtok"] or 0, fleet["ttft_p99_s"]
+                axes.plot(cost, p99_s, marker, color=colour, markersize=9, label=label, zorder=3 + (label == "plan"))
         if target_s is not None and not result.target["is_knee"]:
             axes.axhline(target_s, color=INK, linestyle=":", label="target")
-        shown = [*rows, *(fleet for _, fleet, _, _ in marks)]
+        shown = [*rows, *fleets.values()]
         names = {row["usd_per_mtok"]: f" for {fleet_of(row)}" for row in shown}
         plot.format_axis(axes.xaxis, lambda cost: usd(cost) + names.get(cost, ""), lambda cost, _: usd(cost))
         axes.locator_params("x", nbins=5)
         axes.set(xlabel="Provisioned cost per million tokens")
-        plot.label_axis(axes, "Time to first token, p99", format_duration)
+        plot.label_axis(axes, "p99 TTFT of all traffic", format_duration)

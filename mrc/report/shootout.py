@@ -64,6 +64,8 @@ def _answers(result: ShootoutResult) -> list[str]:
         found.append(f"Against {against['table']}, {worse:,} of {counted(against['compared'], 'cell')} got worse.")
         if against["only_old"]:
             found[-1] += f" {against['only_old']:,} of its cells are not here."
+    if len(ranked) < 2 and not found:
+        found.append("There are too few online policies to rank, so the tables and charts are the answer.")
     if not ranked:
         return found
     best = ranked[0]

@@ -1,6 +1,7 @@
 """What the report of `mrc simulate` says."""
 
 from mrc.analysis.simulation.result import SimulationResult
+from mrc.analysis.simulation.what_if import FULL_USE, RAISED_BY
 from mrc.report.analysis import describe_node, describe_subject
 from mrc.report.fleets import model_error
 from mrc.report.formats import count, gigabytes, nanoseconds, percent, points, small_percent, spoken, usd
@@ -15,6 +16,9 @@ _CLASSES_SHOWN = 12
 _MEASURES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end to end"}
 _HEADLINES: list[Column] = ["hit_ratio", ("TTFT p99", "ttft_p99_s"), ("TPOT p99", "tpot_p99_s")]
 _HEADLINES += [("Step p99", "step_p99_s")]
+_LIMITS = {"max-batch": "the limit of --max-batch", "kv-room": "the room for KV"}
+_LIMITS["max-batch-and-kv-room"] = " together with ".join(_LIMITS.values())
+_NOTICED_SHARE = 0.01
 #: By the role of their nodes.
 GPUS = {None: "GPUs", "prefill": "prefill GPUs", "decode": "decode GPUs"}
 
@@ -38,7 +42,12 @@ def describe(result: SimulationResult) -> Page:
 
 
 def _headlines(result: SimulationResult) -> list[Headline]:
-    found = provisioned_cost(result.to_dict()) + labelled(result.to_dict(), _HEADLINES)
+    figures = result.to_dict() | {"hit_ratio": None} if "lengths-only" in result["warning_codes"] else result.to_dict()
+    found = provisioned_cost(figures) + labelled(figures, _HEADLINES)
+    work = result["throughput"]
+    if lost := result.refused_requests + (work["failed_requests"] or 0):
+        asked = count(lost + work["completed_requests"])
+        found.insert(0, Headline("Refused or timed out", f"{count(lost)} of {asked} requests"))
     if budgets := result["budgets"]:
         broken = _broken(result)
         found.append(Headline("Budgets met", f"{len(budgets) - len(broken)} of {len(budgets)}"))
@@ -50,15 +59,21 @@ def _headlines(result: SimulationResult) -> list[Headline]:
 def _bottleneck(result: SimulationResult) -> list[str]:
     if not (found := result.bottleneck):
         return ["Overloaded."] * result.overloaded
-    work = f"{percent(found['gpu_use'])} of the {GPUS[found['gpu_role']]}' time in full batches"
+    work = f"computing takes {percent(found['gpu_use'])} of the {GPUS[found['gpu_role']]}' time in full batches"
     link = next((row for row in result["links"] if row["name"] == found["busiest_link"]), None)
     use = link and f"in use {percent(link['mean_use'])} of the time and {percent(link['peak_use'])} at its peak"
+    links = f"The busiest link is {link['name']}, {use}." if link else "No link carries anything."
     if found["kind"] == "link":
         text = f"The bottleneck is the {found['busiest_link']} link, {use}."
-        text += f" The work takes {work}." * bool(found["gpu_use"])
+        if (stalled := result["throughput"].get("stalled_share") or 0) >= _NOTICED_SHARE:
+            text += f" GPUs wait for fetches {percent(stalled)} of the time."
+    elif found["raised_ttft_p99_s"] is not None:
+        raised = f"{RAISED_BY} times as much gives a p99 TTFT of {format_duration(found['raised_ttft_p99_s'])}"
+        text = f"The bottleneck is {_LIMITS[found['kind']]}: {raised}. {links}"
+    elif result.overloaded and found["use"] < FULL_USE:
+        text = f"No part is full on average. The nearest to a bottleneck is {found['kind']}: {work}. {links}"
     else:
-        links = f"The busiest link is {link['name']}, {use}." if link else "No link carries anything."
-        text = f"The bottleneck is {found['kind']}: the work takes {work}. {links}"
+        text = f"The bottleneck is {found['kind']}: {work}. {links}"
     return ["Overloaded. " * result.overloaded + text]
 
 
@@ -140,6 +155,8 @@ def _load(result: SimulationResult) -> list[str]:
         found.append(f"It tips over at about {result.tipping_load:.2g} times the trace's rate.")
     if result.refused_requests:
         found.append(f"Refused: {counted(result.refused_requests, 'request')}.")
+    if failed := result["throughput"]["failed_requests"]:
+        found.append(f"Timed out: {counted(failed, 'request')}.")
     if result.preempted_requests:
         found.append(
             f"Preempted: {counted(result.preempted_requests, 'request')}, {counted(result.preemptions, 'time')}."
@@ -157,7 +174,7 @@ def _money(result: SimulationResult) -> list[str]:
     output = "" if per_output is None else f" ({usd(per_output)} per million output)"
     return [
         f"Provisioned cost: {usd(result.usd_per_mtok)} per million tokens{output}, or {usd(result.usd_per_month)} a "
-        f"month. Elastic cost, of the work alone: {usd(result.elastic_usd_per_mtok)} per million tokens.",
+        f"month. Elastic cost, with idle GPUs free: {usd(result.elastic_usd_per_mtok)} per million tokens.",
         *say_prices(result.prices, result["tokens"]),
     ]
 
@@ -203,15 +220,15 @@ def _observed(result: SimulationResult) -> list[str]:
 
 def tier_table(result: SimulationResult | Row) -> PageTable:
     parts, tiers = {part["name"]: part["part_ns"] for part in result["latency_parts"]}, result["tiers"]
-    rows = with_sizes_in_bytes(tiers, [tier["capacity_bytes"] if tier["capacity"] else None for tier in tiers])
+    rows = with_sizes_in_bytes(tiers, [tier["capacity_bytes"] if tier["size"] else None for tier in tiers])
     rows = [row | {"part_ns": parts.get(row["name"])} for row in rows]
     columns: list[Column] = [("Tier", "name"), "size", ("Hits", "hit_ratio"), ("Matched", "mean_matched_tokens")]
-    note = ""
+    note = "Size is of one node's tier, or of one that they share. The other figures are of the whole fleet."
     if any(tier["kv_copies"] > 1 for tier in tiers):
         # Each GPU finds its own copy in place, so nothing moves.
         rows[0] |= {"read_bytes": None, "written_bytes": None}
         columns += [("KV hit", "hit_bytes"), ("Copies", "kv_copies", format_number)]
-        note = "KV hit counts each token once. Size, Read and Written hold the copies that tensor parallelism makes."
+        note += " KV hit counts each token once; Size, Read and Written hold the copies of tensor parallelism."
     columns += ["read_bytes", "written_bytes", ("Evictions", "evictions", spoken), ("Latency part", "part_ns")]
     columns += [("Drive writes/day", "drive_writes_per_day", format_number)]
     return PageTable.of("Tiers", rows, columns, note=note)

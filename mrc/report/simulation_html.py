@@ -30,7 +30,7 @@ def _uses(charts: Charts, result: SimulationResult) -> None:
     if found := result.bottleneck:
         uses = {GPUS[found["gpu_role"]]: found["gpu_use"]}
         uses |= {f"{link['name']} link": link["mean_use"] for link in result["links"]}
-        caption = "On average, and for GPUs in full batches. The longest bar is the first to reach its limit."
+        caption = "Means over nodes and time. For GPUs it is computing in full batches, which takes room for KV."
 
         @charts.add("How busy each part is", caption)
         def _(axes: Axes) -> None:
@@ -115,7 +115,7 @@ def over_time(charts: Charts, result: SimulationResult | Row) -> None:
             plot.line(axes, rows, "start_s", "top_hit_ratio", result["tiers"][0]["name"], **DASHED)
         plot.percent_axis(axes, "Hit ratio")
 
-    if result["rules"]["timed"]:
+    if any(row["p99_s"] is not None for row in rows):
         name = "Time to first token" if result["trace"]["kind"] == "prefix" else "Time per step"
         caption = "By time of arrival. Spikes are bursts or long cold prompts; a steady climb is overload."
 

@@ -3,6 +3,7 @@
 import base64
 import html
 import re
+from itertools import pairwise
 
 import polars as pl
 import pytest
@@ -51,7 +52,7 @@ def test_a_result_shows_its_headline_table_and_chart_and_has_frames(study, tmp_p
     assert "<script" not in shown and "<style" not in shown and "<b>" + NAMES[0] not in shown
 
     axes = result.plot()
-    assert isinstance(axes, Axes) and axes.has_data() and axes.get_title("left") == report.charts[0].title
+    assert isinstance(axes, Axes) and axes.has_data() and axes.get_title() == report.charts[0].title
     if isinstance(result, Result):
         rows = [
             name
@@ -84,6 +85,12 @@ def test_a_plot_has_the_rows_under_their_labels_on_the_given_axes(study):
     assert list(right.lines[2].get_ydata()) == rows["usd_per_mtok"].to_list()
     with pytest.raises(mrc.MrcError, match=r"no chart has 'pie'.*'Miss ratio against cache size'"):
         result.plot("pie")
+
+
+def test_labels_are_kept_apart_on_narrow_axes_that_are_given(study):
+    axes = study("analyze")[1].plot("TTL", ax=pyplot.subplots(figsize=(2, 3))[1])
+    boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+    assert 1 < len(boxes) < 7 and not any(left.overlaps(right) for left, right in pairwise(boxes))
 
 
 def test_tables_hold_each_request_and_those_within_a_field(study):

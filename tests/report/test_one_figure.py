@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 import mrc
@@ -11,6 +12,7 @@ from mrc.report.terminal import print_page
 from mrc.report.views import report_of
 from mrc.units import format_duration, format_number
 from tests.report.studies import STUDIES, trace
+from tests.traffic import unshared
 
 NAMED = """[...document.querySelectorAll('.headlines div')].filter(one => !one.closest('article'))
     .map(one => [...one.children].map(part => part.textContent))"""
@@ -115,7 +117,7 @@ def test_the_next_tib_shows_what_it_subtracts(opened, study, screen):
     for row, line in zip(rows, table.locator("tbody tr").all(), strict=True):
         cells = dict(zip(headings, line.locator("td").all_inner_texts(), strict=True))
         worth, wear, rent = row["worth_usd_per_month"], row["wear_usd_per_month"], row["usd_per_gb_month"] * 2**40 / 1e9
-        figures = [cells[heading] for heading in ("GPU time saved", "Wear", "Rent", "Net")]
+        figures = [cells[f"{heading}, $/month"] for heading in ("GPU time saved", "Wear", "Rent", "Net")]
         assert figures == list(map(usd, (worth, wear, rent, worth - wear - rent)))
 
 
@@ -130,6 +132,21 @@ def test_a_trace_too_short_for_a_slow_tier_is_told_the_room_that_it_does_not_fil
     hbm_bytes = result.best["tiers"][0]["capacity_bytes"] / copies
     assert made == pytest.approx(result.trace["working_set_bytes"], rel=0.005) and made < 4 * held
     assert held == pytest.approx(2 * (2**40 + hbm_bytes), rel=0.005)
+
+
+def test_a_target_of_a_class_is_shown_with_the_figure_of_that_class():
+    traffic = unshared(np.arange(200.0), [512, 16_384] * 100, **{"class": ["short", "long"] * 100})
+    result = mrc.plan(traffic, ttft_p99="short=2s", vary="nodes", trust=False, confidence=0)
+    (limit,), target = result["limits"], report_of(result).page.headlines[0]
+    assert limit["value_s"] < result.recommended["ttft_p99_s"] / 2
+    assert target[1:] == ("p99 TTFT of short within 2 s", f"It has {format_duration(limit['value_s'])}.")
+
+
+@pytest.mark.parametrize("longest", [100, 4000])
+def test_refused_requests_come_first(tmp_path, longest):
+    result = mrc.simulate(trace(), max_context=longest, tipping=False, html=tmp_path / "r.html")
+    first = report_of(result).page.headlines[0]
+    assert result.refused_requests > 50 and first.value == f"{result.refused_requests} of 300 requests"
 
 
 def test_owned_gpus_are_worth_what_they_cost_in_a_diagnosis(tmp_path):

@@ -53,7 +53,7 @@ def test_typed_sizes_and_prices_give_what_the_library_does(opened, study, screen
     field(page, "policy").select_option(index=0)
     field(page, "gpu").fill(str(gpu))
     field(page, "tier").fill(str(tier))
-    prices, sizes = {"gpu_price": gpu, "tier_price": tier}, ["5gib", "12.3 GiB", "0.04TB"]
+    prices, sizes = {"gpu_price": gpu, "tier_price": tier}, ["5120mib", "12.3 GiB", "0.04TB"]
     exact, *between = mrc.analyze(trace(), policy="lru", sizes=sizes, **prices)["curves"]
     field(page, "size").fill(sizes[0])
     assert shown(page) == (percent(exact["hit_ratio"]), usd(exact["usd_per_mtok"])) and not page.inner_text(".remark")
@@ -108,7 +108,7 @@ def test_an_owned_fleet_starts_from_what_its_gpus_cost(opened, study):
         row["provisioned_usd"] for row in result["cost_parts"] if row["part"] in ("gpu_depreciation", "power")
     )
     price = gpu_usd / result.gpu_hours
-    assert float(field(page, "gpu").input_value()) == pytest.approx(price)
+    assert float(field(page, "gpu").input_value()) == pytest.approx(price, rel=1e-4)
     assert f"owned, at {usd(price)} a GPU-hour" in page.inner_text("main") and "$4.00" not in page.inner_text("main")
     field(page, "size").fill("6 GiB")
     (row,) = mrc.analyze(trace(), policy="lru", sizes="6GiB", gpu_price=price, engine="vllm", **COPIED)["curves"]

@@ -81,6 +81,7 @@ def describe_run(
     )
     shares = [ratio(hits, run.hits) or 0.0 for hits in run.tier_hits]
     latency = effective_latency([tier.hardware for tier in layout.tiers], shares)
+    bottleneck = ledger.bottleneck(links)
     token_loop = simulator.loop.describe() if simulator.loop else {}
     return SimulationResult(
         trace=summary.describe_trace(layout.workload, layout.scale),
@@ -104,7 +105,7 @@ def describe_run(
         miss_bytes_per_token=miss_bytes_per_token(run),
         duration_s=run.duration_s,
         overloaded=run.is_overloaded,
-        bottleneck=ledger.bottleneck(links),
+        bottleneck=what_if.with_binding_limit(bottleneck, simulator, run) if queueing else bottleneck,
         tipping_load=what_if.tipping_load(run, ledger) if tipping else None,
         misses_added_by_queueing=what_if.misses_added_by_queueing(run) if queueing else None,
         effective_latency_ns=latency["effective_latency_ns"] if run.hits else None,

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from mrc.analysis.simulation.result import ContextRow, GapCause, HitRatioRow, ObservedGap
 from mrc.catalog.system import System
 from mrc.catalog.systems import with_tier
+from mrc.errors import MrcError
 from mrc.fleet.costs import Ledger
 from mrc.fleet.layout import Layout
+from mrc.fleet.rows import Bottleneck
 from mrc.fleet.setup import Simulator
 from mrc.fleet.simulation import SimulationRun
 from mrc.fleet.traffic import link_use
@@ -24,6 +27,11 @@ _TIPPING_TOLERANCE = 1.1
 _LOAD_RANGE = 1e-3, 1e4
 _CLOSE_ENOUGH = 0.01
 _SHORT_TTL_S = 300
+#: GPUs or a link that are in use for this share of the time explain a queue by themselves.
+FULL_USE = 0.8
+#: A limit binds if raising it so many times halves the p99 TTFT, and not just by making the replies slower: whole
+#: requests must then take at most that share of their time.
+RAISED_BY, _GAIN = 4, 0.75
 
 
 def tipping_load(run: SimulationRun, ledger: Ledger) -> float | None:
@@ -61,6 +69,45 @@ def misses_added_by_queueing(run: SimulationRun) -> dict[str, int] | None:
     untimed = SimulationRun(run.layout, timed=False, load=run.load, placement=run.outcome.ranks)
     added = (run.request_tokens - untimed.request_tokens)[run.is_served].sum(axis=(0, 2), dtype=np.int64)
     return {"top_tier": -int(added[0]), "recomputed": int(added[-1]), "untimed_hits": untimed.hits}
+
+
+def with_binding_limit(found: Bottleneck | None, simulator: Simulator, run: SimulationRun) -> Bottleneck | None:
+    """Where requests queue, replays say if the batch limit or the room for KV is why."""
+    if not found or found["kind"] == "link" or run.outcome.requests is None or run.times is None:
+        return found
+    # A full batch is as large as the room allows, so decoding can fill the GPUs for lack of room.
+    if found["kind"] == "prefill" and found["use"] >= FULL_USE:
+        return found
+    if not run.is_served.any() or not (run.is_overloaded or run.times.standing_wait_s > run.times.limit_s):
+        return found
+    best_s = (run.latency_s(99) or 0) / 2
+    for kind in ("max-batch", "kv-room", "max-batch-and-kv-room"):
+        if "-and-" in kind and found["raised_ttft_p99_s"] is not None:
+            break
+        # A limit that is already near the most that mrc takes cannot be raised.
+        with suppress(MrcError):
+            other = simulator.run(_raised(simulator, run.layout, kind), timed=True, load=run.load)
+            if (p99_s := other.latency_s(99) or 0) < best_s and _total_s(other) < _GAIN * _total_s(run):
+                best_s, found = p99_s, {**found, "kind": kind, "raised_ttft_p99_s": p99_s}
+    return found
+
+
+def _raised(simulator: Simulator, layout: Layout, kind: str) -> System:
+    system, node = layout.system.changed(nodes=layout.nodes), layout.node
+    if "max-batch" in kind:
+        max_batch = RAISED_BY * (layout.params.scheduling.max_batch or 1)
+        system = system.changed(scheduler=system.scheduler.changed(max_batch=max_batch))
+    if "kv-room" in kind:
+        system = system.changed(kv_tokens=max(1, RAISED_BY * node.hbm_kv_tokens // node.attention_ranks))
+        for tier in (tier for tier in layout.tiers if tier.hardware.is_in_gpu and tier.capacity):
+            size = f"{RAISED_BY * round(tier.rented_bytes or 0)}B"
+            system = with_tier(system, simulator.setup.catalog, tier.name, size)
+    return system
+
+
+def _total_s(run: SimulationRun) -> float:
+    assert run.times is not None
+    return float((run.times.end_s - run.times.arrival_s).sum())
 
 
 def by_hit_ratio(run: SimulationRun, ledger: Ledger) -> list[HitRatioRow]:

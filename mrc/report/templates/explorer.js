@@ -6,7 +6,10 @@ for (const explorer of document.querySelectorAll(".explorer")) {
   const listPrices = { gpu: data.usd_per_gpu_hour, tier: data.usd_per_gb_month };
   const stops = () => data.policies[fields.policy.selectedIndex].stops;
   const say = (part, text) => explorer.querySelectorAll(`.${part}`).forEach((element) => (element.textContent = text));
-  const tidy = (number) => Number(number.toPrecision(10));
+  const tidy = (number) => Number(number.toPrecision(5));
+  // The report's own price is shown rounded, and counts in full.
+  const price = (name) =>
+    fields[name].valueAsNumber === tidy(listPrices[name]) ? listPrices[name] : fields[name].valueAsNumber;
 
   // As `usd` in formats.py.
   function usd(amount) {
@@ -16,8 +19,7 @@ for (const explorer of document.querySelectorAll(".explorer")) {
   }
 
   function cost(point) {
-    const rent = point.gb_months * fields.tier.valueAsNumber;
-    return (point.gpu_hours * fields.gpu.valueAsNumber + rent + point.other_usd) / data.million_tokens;
+    return (point.gpu_hours * price("gpu") + point.gb_months * price("tier") + point.other_usd) / data.million_tokens;
   }
 
   const cheapest = () => [data.no_cache, ...data.table].reduce((best, row) => (cost(row) < cost(best) ? row : best));
@@ -27,7 +29,8 @@ for (const explorer of document.querySelectorAll(".explorer")) {
     const [all, text] = [stops(), fields.size.value.trim()];
     const [, digits, unit] = /^(\d{1,3}(?:,\d{3})+(?:\.\d*)?|\d*\.?\d+)\s*([a-z]+)$/i.exec(text) ?? [];
     const named = all.find((stop) => stop.size.replace(" ", "").toLowerCase() === text.replace(" ", "").toLowerCase());
-    const bytes = named?.capacity_bytes ?? digits?.replaceAll(",", "") * data.units[unit?.toLowerCase()];
+    const typed = digits?.replaceAll(",", "") * data.units[unit?.toLowerCase()];
+    const bytes = named?.capacity_bytes ?? Math.floor(typed / data.block_bytes) * data.block_bytes;
     if (Number.isNaN(bytes)) return { remark: "Type a size with its unit, such as 512 GiB or 1.5 TB." };
     const position = named ? all.indexOf(named) : all.findIndex((stop) => stop.capacity_bytes >= bytes);
     const [low, high] = [all[position - 1], all[position]];
@@ -47,10 +50,11 @@ for (const explorer of document.querySelectorAll(".explorer")) {
     fields.size_slider.ariaValueText = fields.size.value;
     let hasPrices = true;
     for (const [name, listPrice] of Object.entries(listPrices)) {
-      const [price, slider] = [fields[name].valueAsNumber, fields[`${name}_slider`]];
-      fields[name].ariaInvalid = String(!(price >= 0));
-      hasPrices &&= price >= 0;
-      if (price >= 0) [slider.value, slider.ariaValueText] = [(100 * price) / listPrice, usd(price)];
+      const [isPrice, slider] = [price(name) >= 0, fields[`${name}_slider`]];
+      fields[name].ariaInvalid = String(!isPrice);
+      hasPrices &&= isPrice;
+      slider.disabled = !listPrice;
+      if (isPrice) [slider.value, slider.ariaValueText] = [(100 * price(name)) / listPrice, usd(price(name))];
     }
     const best = hasPrices ? cheapest() : null;
     say("remark", hasPrices ? remark : "Type each price as a number, from 0 up.");
@@ -69,7 +73,7 @@ for (const explorer of document.querySelectorAll(".explorer")) {
   });
   addEventListener("pageshow", update);
 
-  for (const [name, price] of Object.entries(listPrices)) fields[name].value = tidy(price);
+  for (const [name, listPrice] of Object.entries(listPrices)) fields[name].value = tidy(listPrice);
   const start = cheapest().policy ? cheapest() : data.table[0];
   fields.policy.selectedIndex = Math.max(0, data.policies.findIndex(({ name }) => name === start?.policy));
   fields.size.value = start?.size ?? data.start ?? stops()[stops().length >> 1].size;
