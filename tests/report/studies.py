@@ -43,6 +43,12 @@ def _models(html):
     return _plan(html, trace().append_column("model", [models]), trust=False, nodes="1-2")
 
 
+def _bill(html):
+    """Of more days than there is room to name."""
+    times_s = np.arange(300) // 10 * 86_400 + np.arange(300) % 10 * 30.0
+    return mrc.bill(trace().set_column(0, "time_s", [times_s]), html=html)
+
+
 def _shootout(html):
     """Its tables are too wide for a sheet of paper."""
     options = {"policy": POLICIES, "sizes": [f"{size}GiB" for size in range(2, 26)], "threads": 1}
@@ -65,7 +71,7 @@ STUDIES = {
     "models": _models,
     "diagnose": lambda html: mrc.diagnose(trace(), tier="hbm=5GiB", html=html),
     "compare": lambda html: mrc.compare(trace(), trace().slice(100), tier="hbm=5GiB", html=html),
-    "bill": lambda html: mrc.bill(trace(), html=html),
+    "bill": _bill,
     "shootout": _shootout,
     "systems": _systems,
 }

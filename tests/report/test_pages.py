@@ -145,11 +145,11 @@ def test_names_stay_text_in_the_page_and_in_the_csv(opened, name, title):
 
 
 @each_report
-@pytest.mark.parametrize("paper", ["A4", "Letter"])
-def test_print_has_the_last_cell_of_each_table_and_is_not_shrunk(opened, name, paper):
+def test_print_has_the_last_cell_of_each_table_and_is_not_shrunk(opened, name):
+    """On A4, which is narrower than Letter."""
     page = opened(name)
     tables, lead = page.evaluate(TABLES), page.locator(".lead").first.inner_text()
-    sheets = list(pypdfium2.PdfDocument(page.pdf(format=paper)))
+    sheets = list(pypdfium2.PdfDocument(page.pdf(format="A4")))
     # Only what lies on the sheet.
     texts = [sheet.get_textpage().get_text_bounded(0, 0, *sheet.get_size()) for sheet in sheets]
     printed, position = squeezed("".join(texts)), 0
@@ -163,12 +163,12 @@ def test_print_has_the_last_cell_of_each_table_and_is_not_shrunk(opened, name, p
     assert printed.endswith(squeezed(page.locator("pre").last.text_content())[-20:])
     # Chromium shrinks a whole page to fit a table that is too wide, before it cuts that off.
     first_letter = sheets[0].get_textpage().get_charbox(0, loose=True)
-    assert first_letter[3] - first_letter[1] == pytest.approx(unshrunk_height(page, paper), rel=0.01)
+    assert first_letter[3] - first_letter[1] == pytest.approx(unshrunk_height(page), rel=0.01)
 
 
-def unshrunk_height(page, paper):
+def unshrunk_height(page):
     page.evaluate("document.querySelectorAll('main > :not(h1)').forEach(part => part.remove())")
-    _, bottom, _, top = pypdfium2.PdfDocument(page.pdf(format=paper))[0].get_textpage().get_charbox(0, loose=True)
+    _, bottom, _, top = pypdfium2.PdfDocument(page.pdf(format="A4"))[0].get_textpage().get_charbox(0, loose=True)
     return top - bottom
 
 
