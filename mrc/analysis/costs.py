@@ -183,8 +183,12 @@ class PrefixPricing(PrefixTariff):
             len(set(workload.trace.labels("model")[1]) - {None}),
         )
 
+    @property
+    def no_cache(self) -> tuple[Capacity, Outcome]:
+        return self.scale.of(0, "blocks"), Outcome(np.zeros(len(self._blocks), np.int64), 0)
+
     def without_cache(self) -> Row:
-        return self.row(self.scale.of(0, "blocks"), Outcome(np.zeros(len(self._blocks), np.int64), 0))
+        return self.row(*self.no_cache)
 
     def served(self, outcome: Outcome) -> PrefixServed:
         hits = outcome.hits[self._scored]

@@ -24,8 +24,8 @@ def explore(runner: Runner, hardware: Hardware, sizes: Iterable[tuple[str, int]]
         return None
     pricing = PrefixPricing(replace(hardware, nodes=1), workload, runner.reuse().seen_before)
     scale, lru = pricing.scale, PolicySpec.parse("lru")
-    nothing = scale.of(0, "blocks"), Outcome(np.zeros(len(workload.steps), np.int64), 0)
-    if (bill := pricing.bill(nothing[0], pricing.served(nothing[1]))).usd_per_mtok is None:
+    no_room, no_hits = pricing.no_cache
+    if (bill := pricing.bill(no_room, pricing.served(no_hits))).usd_per_mtok is None:
         return None
     largest = scale.distinct_entries
     spread = np.geomspace(largest / 2**_OCTAVES, largest, _SIZES).round().clip(1).astype(int).tolist()
@@ -37,7 +37,7 @@ def explore(runner: Runner, hardware: Hardware, sizes: Iterable[tuple[str, int]]
         "usd_per_gpu_hour": hardware.node.gpu.usd_per_hour,
         "usd_per_gb_month": hardware.tier.usd_per_gb_month,
         "block_bytes": scale.entry_bytes,
-        "no_cache": priced_point(pricing, *nothing),
+        "no_cache": priced_point(pricing, no_room, no_hits),
         "points": [
             priced_point(pricing, scale.of(blocks, "blocks", labels[blocks]), runner.run(Cell(lru, blocks)))
             for blocks in sorted(labels)

@@ -19,7 +19,7 @@ from msgspec import Meta
 
 from mrc.digests import file_digest
 from mrc.errors import MrcError
-from mrc.jit.reach import is_library, read_code
+from mrc.jit.reach import is_library, is_ours, read_code
 from mrc.options.policies import variant
 from mrc.policies import sources
 
@@ -97,7 +97,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _is_users(self, module: ModuleType) -> bool:
         file = vars(module).get("__file__")
-        if is_library(module.__name__) or module.__name__.partition(".")[0] == "mrc":
+        if is_library(module.__name__) or is_ours(module.__name__):
             return False
         return module.__name__ == self._home or (bool(file) and sources.is_users(str(file)) and str(file)[-3:] == ".py")
 
@@ -131,7 +131,7 @@ class _Digester(_Packer):
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-        if isinstance(name, str) and not is_library(name) and name.partition(".")[0] != "mrc":
+        if isinstance(name, str) and not is_library(name) and not is_ours(name):
             module = sys.modules.get(name)
             # An installed package goes by name, and may have been upgraded.
             if module and not self._is_users(module) and vars(module).get("__file__"):

@@ -53,7 +53,7 @@ def _concerns(run: SimulationRun) -> Iterator[tuple[str, str]]:
         yield "overloaded", text
     elif times is not None and not times.is_open.all() and run.is_served.any():
         sent = times.where(~run.is_refused)
-        if sent.standing_wait_s > sent.limit_s:
+        if sent.has_standing_queue:
             text = (
                 f"The fleet is saturated: in a quarter of the trace, most requests queue for over "
                 f"{format_duration(sent.standing_wait_s)}. The queue stops growing only because clients wait for their "
@@ -104,7 +104,7 @@ def _why_unsteady(run: SimulationRun) -> str | None:
             "go to finishing the last replies."
         )
     # A queue that draws conversations out has a warning of its own.
-    if times.open_span_s < _LEAST_OPEN_SHARE * span_s and times.standing_wait_s <= times.limit_s:
+    if times.open_span_s < _LEAST_OPEN_SHARE * span_s and not times.has_standing_queue:
         return (
             f"its conversations all start within {format_duration(times.open_span_s)} and go on for "
             f"{format_duration(span_s)}. The load dwindles as they end while the whole fleet is paid for, so "

@@ -46,6 +46,10 @@ class Times(NamedTuple):
         return backlog_limit_s(float(self.service_s.mean()))
 
     @property
+    def has_standing_queue(self) -> bool:
+        return self.standing_wait_s > self.limit_s
+
+    @property
     def open_span_s(self) -> float:
         """For how long work came that did not wait for the fleet."""
         return float(self.arrival_s[self.is_open].max() - self.arrival_s.min()) if self.is_open.any() else 0.0

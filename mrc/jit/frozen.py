@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from mrc.jit.inlining import helper
-from mrc.jit.reach import describe_struct, is_library
+from mrc.jit.reach import describe_struct, is_library, is_ours
 from mrc.jit.structs import methods_of, struct
 
 _MODULE = "mrc_user_code"
@@ -73,7 +73,7 @@ class _Copier:
         self.methods = {name: self._function(method) for name, method in methods_of(cls).items()}
 
     def _function(self, function: FunctionType) -> FunctionType:
-        if _is_ours(function.__module__):
+        if is_ours(function.__module__):
             return function
         if function not in self.functions:
             code, cells = function.__code__, function.__closure__ or ()
@@ -99,7 +99,7 @@ class _Copier:
             return tuple.__new__(type(value), [self._value(item, attributes, within) for item in value])
         if inspect.ismodule(value):
             # Modules may import each other.
-            if is_library(value.__name__) or _is_ours(value.__name__) or value in within:
+            if is_library(value.__name__) or is_ours(value.__name__) or value in within:
                 return value
             module = ModuleType(_MODULE)
             for name in filter(vars(value).__contains__, attributes):
@@ -107,14 +107,10 @@ class _Copier:
             return module
         if inspect.isfunction(value) and "is_helper" in vars(value):
             return self._function(value)
-        is_users = inspect.isfunction(value) and not (is_library(value.__module__) or _is_ours(value.__module__))
+        is_users = inspect.isfunction(value) and not (is_library(value.__module__) or is_ours(value.__module__))
         if is_users or type(value).__module__.startswith(("numba.core.registry", "numba.core.extending", "numba.np")):
             self.opaque.append(f"{_THIS_PROCESS} {id(value)}")
         return value
-
-
-def _is_ours(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0] == "mrc"
 
 
 @lru_cache(maxsize=1024)

@@ -109,6 +109,10 @@ class _Reach:
         return repr(value)
 
 
+def is_ours(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] == "mrc"
+
+
 def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 

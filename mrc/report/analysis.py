@@ -121,8 +121,12 @@ def _cheapest(best: Row, no_cache: Row, tier: str) -> str:
     cache = f"{best['size']} of {tier} under {best['policy']}, at {usd(best[field])} {per}"
     if best["usd_saved"] <= 0:
         return f"Cheapest: no cache, at {usd(no_cache[field])} {per}. Next is {cache}."
-    saving = percent(best["usd_saved"] / no_cache["usd"])
-    return f"Cheapest size shown: {cache}, against {usd(no_cache[field])} with no cache. That saves {saving}."
+    against = f"against {usd(no_cache[field])} with no cache"
+    return f"Cheapest size shown: {cache}, {against}. That saves {_saving(best, no_cache)}."
+
+
+def _saving(best: Row, no_cache: Row) -> str:
+    return percent(best["usd_saved"] / no_cache["usd"])
 
 
 def _headlines(result: AnalysisResult) -> list[Headline]:
@@ -138,8 +142,7 @@ def _headlines(result: AnalysisResult) -> list[Headline]:
             Headline(f"Elastic cost {per}", usd((best if pays else no_cache)[field]), "modelled, with idle GPUs free"),
         ]
         if pays:
-            saving = percent(best["usd_saved"] / no_cache["usd"])
-            found.append(Headline("Saving", saving, f"against {usd(no_cache[field])} with no cache"))
+            found.append(Headline("Saving", _saving(best, no_cache), f"against {usd(no_cache[field])} with no cache"))
     else:
         found = [Headline("Hit ratio at best", percent(summary["ceiling_hit_ratio"]))]
     reaching = (size for size in summary["sizes_reaching"] if size["share"] == 0.9)

@@ -75,7 +75,7 @@ def _latency(result: CostResult) -> list[str]:
 
 def _latency_table(result: CostResult) -> PageTable:
     columns: list[Column] = [("Tier", "name"), "share"]
-    columns += [("One access", "latency_ns", nanoseconds), ("Part", "part_ns", nanoseconds)]
+    columns += [("One access", "latency_ns"), ("Part", "part_ns")]
     return PageTable.of("Effective latency by tier", result["latency_parts"], columns)
 
 

@@ -18,8 +18,6 @@ from mrc.results import Result, Row
 SETTINGS = {"rules": "Counting rules", "assumptions": "Assumptions"}
 #: In digits of the widest usual font: what fits across A4 or Letter, a column of wrapped text, and a cell's padding.
 _PRINTED_WIDTH, _WRAPPED_WIDTH, _PADDING = 103, 13, 1.7
-#: A longer table is not offered whole, to keep the page small.
-_MOST_CSV_ROWS = 1100
 
 Settings = dict[str, list[tuple[str, str]]]
 
@@ -73,7 +71,7 @@ def _downloads(page: Page, table: PageTable) -> list[tuple[str, str, str]]:
     """The text, file name and address of each link."""
     stem = file_stem(f"mrc {page.title} {table.title}")
     found = [("Download CSV", f"{stem}.csv", table.to_csv())]
-    if 0 < len(table.whole) <= _MOST_CSV_ROWS:
+    if table.whole:
         found.append((f"All {len(table.whole):,} rows", f"{stem}-all.csv", table.to_csv(whole=True)))
     return [(text, name, data_link(content, "text/csv")) for text, name, content in found]
 

@@ -88,7 +88,7 @@ def listed(items: list[str]) -> str:
 
 def name_of(policy: str, labels: Mapping[str, str]) -> str:
     """What a result with these labels calls a built-in policy."""
-    return next((label for label, text in labels.items() if text.lower() == policy), policy)
+    return next((label for label, text in labels.items() if text == policy), policy)
 
 
 def say_labels(labels: Mapping[str, str]) -> list[str]:

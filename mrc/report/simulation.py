@@ -49,8 +49,7 @@ def _headlines(result: SimulationResult) -> list[Headline]:
         asked = count(lost + work["completed_requests"])
         found.insert(0, Headline("Refused or timed out", f"{count(lost)} of {asked} requests"))
     if budgets := result["budgets"]:
-        broken = _broken(result)
-        found.append(Headline("Budgets met", f"{len(budgets) - len(broken)} of {len(budgets)}"))
+        found.append(Headline("Budgets met", f"{sum(row['met'] for row in budgets)} of {len(budgets)}"))
     if result.ttft_p99_s is not None and not result.calibration:
         found.append(Headline("How sure", "modelled", model_error(result.expected_error)))
     return found
@@ -194,12 +193,8 @@ def _work(result: SimulationResult) -> list[str]:
     ]
 
 
-def _broken(result: SimulationResult) -> list[str]:
-    return [f"{_class_name(row)} {_measure(row)}" for row in result["budgets"] if not row["met"]]
-
-
 def _budgets(result: SimulationResult) -> list[str]:
-    broken = _broken(result)
+    broken = [f"{_class_name(row)} {_measure(row)}" for row in result["budgets"] if not row["met"]]
     return [f"Broken budgets: {listed(broken)}." if broken else "Every budget is met."] if result["budgets"] else []
 
 

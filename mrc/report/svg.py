@@ -79,15 +79,13 @@ def _number_series(axes: Axes, handles: list[Any], labels: list[str]) -> dict[Ar
 def _marks(axes: Axes) -> Iterator[tuple[Artist, str, Any, str]]:
     """Each with its artist, what it is read by, its place and its value."""
     to_page, is_sideways = axes.transData.transform, bool(axes.yaxis_inverted())
-    points: list[tuple[Artist, Any]] = []
     for line in axes.lines:
         if line.get_transform() == axes.transData:
-            points += [(line, point) for point in np.asarray(line.get_xydata()) if np.isfinite(point).all()]
+            for x, y in (point for point in np.asarray(line.get_xydata()) if np.isfinite(point).all()):
+                texts = axes.format_xdata(x), axes.format_ydata(y)
+                yield line, texts[is_sideways], to_page((x, y)), texts[not is_sideways]
         elif not line.get_label().startswith("_"):  # type: ignore[attr-defined]
             yield from _across(axes, line)
-    for artist, (x, y) in points:
-        texts = axes.format_xdata(x), axes.format_ydata(y)
-        yield artist, texts[is_sideways], to_page((x, y)), texts[not is_sideways]
     for bar in (bar for container in axes.containers for bar in container):
         x, y = bar.get_center()
         if is_sideways:

@@ -15,6 +15,8 @@ Column = str | tuple[str, str] | tuple[str, str, Format]
 _HEADINGS = {"gpu": "GPU", "usd_per_mtok": "$/Mtok", "usd_per_month": "$/month", "tokens_per_s": "Tokens/s"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _LONGEST_UNWRAPPED = 18
+#: A longer table is not offered whole, to keep the page small.
+_MOST_WHOLE_ROWS = 1100
 
 
 class Cell(NamedTuple):
@@ -35,7 +37,8 @@ class Cell(NamedTuple):
         return cls(show(value), value if factor == 1 else float(f"{value * factor:.14g}"), unit)
 
 
-MISSING = Cell(UNKNOWN, unit="none")
+#: Told by identity, since a name may be a dash too.
+MISSING = Cell(UNKNOWN)
 
 
 class PageTable(NamedTuple):
@@ -66,7 +69,7 @@ class PageTable(NamedTuple):
         shown = [column for column in given if any(row.get(column[1]) is not None for row in rows)]
         cells, whole_cells = (
             [[Cell.of(row.get(key), show, key) for _, key, show in shown] for row in part]
-            for part in (rows, whole if len(whole) > len(rows) else ())
+            for part in (rows, whole if len(rows) < len(whole) <= _MOST_WHOLE_ROWS else ())
         )
         names = sum(column in shown for column in given[:text_columns])
         return cls(title, [heading for heading, _, _ in shown], cells, names, note, whole_cells)
@@ -97,7 +100,8 @@ class PageTable(NamedTuple):
         ]
         for row in rows:
             line = [None if cell is MISSING else cell.text if cell.number is None else cell.number for cell in row]
-            if own := [cell.unit for cell, unit in zip(row, units, strict=True) if len(unit) > 1 and cell != MISSING]:
+            of_mixed_columns = (cell for cell, unit in zip(row, units, strict=True) if len(unit) > 1)
+            if own := [cell.unit for cell in of_mixed_columns if cell is not MISSING]:
                 line[self.text_columns - 1] = _with_unit(row[self.text_columns - 1].text, own[0])
             lines.append(line)
         return as_csv(lines)

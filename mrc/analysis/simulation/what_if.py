@@ -78,7 +78,7 @@ def with_binding_limit(found: Bottleneck | None, simulator: Simulator, run: Simu
     # A full batch is as large as the room allows, so decoding can fill the GPUs for lack of room.
     if found["kind"] == "prefill" and found["use"] >= FULL_USE:
         return found
-    if not run.is_served.any() or not (run.is_overloaded or run.times.standing_wait_s > run.times.limit_s):
+    if not run.is_served.any() or not (run.is_overloaded or run.times.has_standing_queue):
         return found
     best_s = (run.latency_s(99) or 0) / 2
     for kind in ("max-batch", "kv-room", "max-batch-and-kv-room"):
