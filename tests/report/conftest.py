@@ -37,12 +37,12 @@ def screen(request):
 
 @pytest.fixture
 def opened(browser, study):
-    """Opens a report. The test fails if any page logs, throws, shows a dialog or asks for another file."""
+    """Opens a study or a path. The test fails if any page logs, throws, shows a dialog or asks for another file."""
     faults, pages = [], []
 
     def open_report(name, screen="desktop", *, unfolded=False):
         pages.append(page := browser.new_page(viewport=SCREENS[screen], has_touch=screen == "phone"))
-        address = study(name)[0].as_uri()
+        address = (study(name)[0] if name in STUDIES else name).as_uri()
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda fault: faults.append(fault))
         page.on("request", lambda request: request.url.startswith(("data:", address)) or faults.append(request.url))

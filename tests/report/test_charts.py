@@ -67,8 +67,8 @@ def test_values_and_switches_work_by_keyboard(opened, study, screen):
     assert figure.get_by_role("button", pressed=False).all_inner_texts() == [LRU, "bound"]
 
 
-def test_a_tier_that_holds_eight_copies_is_drawn_and_listed_by_its_tokens(opened, study):
-    page, result = opened("simulate", unfolded=True), study("simulate")[1]
+def test_a_tier_that_holds_eight_copies_is_drawn_and_listed_by_its_tokens(opened, study, screen):
+    page, result = opened("simulate", screen, unfolded=True), study("simulate")[1]
     hbm, token_bytes = result["tiers"][0], result.assumptions["kv_bytes_per_token"]
     hit = f"{hbm['hits'] * token_bytes / 2**30:.3g} GiB"
     assert hbm["kv_copies"] == 8 and hbm["read_bytes"] == 8 * hbm["hit_bytes"] == 8 * hbm["hits"] * token_bytes

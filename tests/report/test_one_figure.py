@@ -10,7 +10,7 @@ import mrc
 from mrc.report.formats import percent, percent_change, points, usd
 from mrc.report.terminal import print_page
 from mrc.report.views import report_of
-from mrc.units import format_duration, format_number
+from mrc.units import format_bytes, format_duration, format_number
 from tests.report.studies import STUDIES, trace
 from tests.traffic import unshared
 
@@ -93,8 +93,8 @@ def test_a_named_quantity_has_one_value_everywhere(opened, study, name, screen, 
 
 
 @pytest.mark.parametrize("name", ["plan", "models", "simulate", "diagnose"])
-def test_the_page_of_a_fleet_names_its_two_costs_and_no_cheapest_size(opened, name):
-    page = opened(name, unfolded=True)
+def test_the_page_of_a_fleet_names_its_two_costs_and_no_cheapest_size(opened, name, screen):
+    page = opened(name, screen, unfolded=True)
     text = page.inner_text("main")
     assert "Provisioned cost pays for whole nodes" in text and "Elastic cost pays for GPUs only" in text
     assert "cheapest size" not in text.lower()
@@ -103,8 +103,8 @@ def test_the_page_of_a_fleet_names_its_two_costs_and_no_cheapest_size(opened, na
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_no_money_has_an_exponent_or_is_a_negative_zero(opened, name):
-    text = opened(name, unfolded=True).inner_text("main")
+def test_no_money_has_an_exponent_or_is_a_negative_zero(opened, name, screen):
+    text = opened(name, screen, unfolded=True).inner_text("main")
     assert "$" in text and re.findall(r"\$[\d.]+e|-\$0\.0+\b|-0\.0+(?:%| points)", text) == []
 
 
@@ -147,6 +147,15 @@ def test_refused_requests_come_first(tmp_path, longest):
     result = mrc.simulate(trace(), max_context=longest, tipping=False, html=tmp_path / "r.html")
     first = report_of(result).page.headlines[0]
     assert result.refused_requests > 50 and first.value == f"{result.refused_requests} of 300 requests"
+
+
+def test_the_page_gives_the_sizes_behind_the_warning_about_slow_tiers(opened, tmp_path, screen):
+    fleet = {"nodes": 2, "vary": "nvme", "tier": "nvme=0,1TiB", "kv_tokens": 20_000}
+    result = mrc.plan(trace(), ttft_p99="9s", trust=False, confidence=0, html=tmp_path / "plan.html", **fleet)
+    page = opened(tmp_path / "plan.html", screen, unfolded=True)
+    made, held = re.findall(r"[\d.]+ [GT]iB", page.locator(".warning", has_text="too short to value").inner_text())
+    assert f"working set {made}" in page.inner_text("main")
+    assert held == format_bytes(2 * (2**40 + result.best["tiers"][0]["capacity_bytes"]))
 
 
 def test_owned_gpus_are_worth_what_they_cost_in_a_diagnosis(tmp_path):

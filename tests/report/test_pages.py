@@ -100,8 +100,8 @@ def test_the_plans_of_several_models_are_shown_whole(opened):
 
 
 @each_report
-def test_a_csv_file_has_the_rows_and_columns_of_its_table_with_units(opened, name):
-    tables, numbers = opened(name).evaluate(TABLES), 0
+def test_a_csv_file_has_the_rows_and_columns_of_its_table_with_units(opened, name, screen):
+    tables, numbers = opened(name, screen).evaluate(TABLES), 0
     assert len({table["file"] for table in tables}) == len(tables) > 0
     for table in tables:
         assert table["file"].endswith(re.sub(r"\W+", "-", table["title"].lower()).strip("-") + ".csv")
@@ -134,8 +134,8 @@ def check_number(cell, value, names):
     ("name", "title"),
     [("analyze", "by tenant"), ("simulate", "Classes"), ("compare", "By tenant"), ("bill", "By tenant")],
 )
-def test_names_stay_text_in_the_page_and_in_the_csv(opened, name, title):
-    page = opened(name, unfolded=True)
+def test_names_stay_text_in_the_page_and_in_the_csv(opened, name, title, screen):
+    page = opened(name, screen, unfolded=True)
     section = page.locator("section", has=page.locator("h2", has_text=title))
     assert set(NAMES) <= set(section.locator("td").all_inner_texts())
     with page.expect_download() as download:
@@ -145,9 +145,9 @@ def test_names_stay_text_in_the_page_and_in_the_csv(opened, name, title):
 
 
 @each_report
-def test_print_has_the_last_cell_of_each_table_and_is_not_shrunk(opened, name):
+def test_print_has_the_last_cell_of_each_table_and_is_not_shrunk(opened, name, screen):
     """On A4, which is narrower than Letter."""
-    page = opened(name)
+    page = opened(name, screen)
     tables, lead = page.evaluate(TABLES), page.locator(".lead").first.inner_text()
     sheets = list(pypdfium2.PdfDocument(page.pdf(format="A4")))
     # Only what lies on the sheet.

@@ -40,11 +40,11 @@ def test_they_reach_every_size_of_the_table_and_give_its_figures(opened, study, 
         assert len(table) == 7 and table.items() <= sizes_passed(page).items()
 
 
-def test_on_a_plan_they_reach_the_sizes_of_its_tiers(opened, study):
+def test_on_a_plan_they_reach_the_sizes_of_its_tiers(opened, study, screen):
     result = study("plan")[1]
     fleets = [result.recommended, result.baseline, *result["frontier"]]
     sizes = {tier["size"] for fleet in fleets for tier in fleet["tiers"]}
-    assert len(sizes) > 1 and sizes <= sizes_passed(opened("plan", unfolded=True)).keys()
+    assert len(sizes) > 1 and sizes <= sizes_passed(opened("plan", screen, unfolded=True)).keys()
 
 
 @pytest.mark.parametrize(("gpu", "tier"), [(1.3, 0.02), (0.00001, 0), (90_000, 40), (0.3, 2000)])
@@ -102,8 +102,8 @@ def test_after_the_browsers_back_they_compute_with_what_they_show(opened, screen
     assert field(page, "size").input_value() == size
 
 
-def test_an_owned_fleet_starts_from_what_its_gpus_cost(opened, study):
-    page, result = opened("simulate", unfolded=True), study("simulate")[1]
+def test_an_owned_fleet_starts_from_what_its_gpus_cost(opened, study, screen):
+    page, result = opened("simulate", screen, unfolded=True), study("simulate")[1]
     gpu_usd = sum(
         row["provisioned_usd"] for row in result["cost_parts"] if row["part"] in ("gpu_depreciation", "power")
     )
