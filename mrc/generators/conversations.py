@@ -18,7 +18,7 @@ from mrc.generators.documents import Documents, Index
 from mrc.generators.events import Event, IndexSwitch
 from mrc.generators.history import APPEND, OPEN, REGENERATE, History, HistoryRules, Turns, grow
 from mrc.generators.keys import Exponent, Share, Text, Tokens
-from mrc.generators.requests import Columns, GeneratedRequests, cut, entries_of, following_columns, length
+from mrc.generators.requests import Columns, GeneratedRequests, cut, entries_of, following_columns, length, tool_columns
 from mrc.generators.rng import GOLDEN_RATIO, Flags, Floats, Ints, Rng, Zipf
 from mrc.generators.workload import BATCH_ROWS, Name, RowBatch, WorkloadArrivals, WorkloadParams
 from mrc.options.tables import impossible
@@ -138,8 +138,10 @@ class Population:
         parents = _GrownTurns(turns.dialogue, elapsed_s, turns.rng, head, self._grow(turns, head))
         parts, paths = [parents], entries_of(parents.columns())
         follows = np.where(turns.turn > 0, np.arange(len(time_s)) - 1, -1)
+        after_tool_result = turns.after_tool_result
         if workload.subagents and forks:
             forked_at, calls = forks
+            after_tool_result = np.append(after_tool_result, calls.after_tool_result)
             before = len(time_s) + np.arange(len(calls.turn)) - 1
             follows = np.append(follows, np.where(calls.turn > 0, before, forked_at[calls.dialogue]))
             children = self._grow_subagents(parents, *forks, workload.subagents)
@@ -151,6 +153,8 @@ class Population:
         conversation = np.concatenate([part.conversation for part in parts])
         part_of_row, _ = places_within(np.array([len(part.conversation) for part in parts]))
         classes = [workload.name, f"{workload.name}-subagent"][: 2 if workload.subagents else 1]
+        calls_tools = workload.calls_tools or (workload.subagents and workload.subagents.calls_tools)
+        tools = tool_columns(after_tool_result) if calls_tools else {}
         return GeneratedRequests(
             time_s=time_s,
             input_tokens=np.concatenate([length(part.head) + part.history.prompt_tokens for part in parts]),
@@ -162,7 +166,7 @@ class Population:
             paths=paths,
             system_tokens=np.concatenate([length(part.head[:2]) for part in parts]),
             request=np.concatenate([part.rng.states for part in parts]).view(np.int64),
-            following=following_columns(conversation, time_s, follows),
+            following=tools | following_columns(conversation, time_s, follows),
         )
 
     def tenants(self, conversations: Rng) -> tuple[Ints, Ints]:
@@ -208,6 +212,7 @@ class Population:
         children = DialogueTurns(subagents, rng, rng.uniform("luck"), self._context)
         busy_s = children.elapsed_s()[children.last_rows]
         parents.gap_s[waiting] += np.maximum.reduceat(busy_s, np.flatnonzero(sibling == 0))
+        parents.after_tool_result[waiting] = True
         return waiting[fork] - 1, children
 
     def _grow_subagents(

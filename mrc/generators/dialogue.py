@@ -8,7 +8,7 @@ from msgspec import Meta
 from mrc.generators.distribution import Gap, Length, NonzeroLength, TurnCount
 from mrc.generators.history import APPEND, EDIT, OPEN, REGENERATE
 from mrc.generators.keys import LONGEST_S, RecipeTable, Share, check_shares
-from mrc.generators.rng import Floats, Rng
+from mrc.generators.rng import Flags, Floats, Rng
 from mrc.trace.columns import latest, places_within
 
 # Longer than any lead-in and trace together.
@@ -25,6 +25,8 @@ class Dialogue(RecipeTable, frozen=True, kw_only=True):
     think_s: Annotated[Gap, Meta(description="wait after a reply; in `time_s` replies take no time")] = Gap("30s")
     pause_share: Annotated[Share, Meta(description="share taking `pause`, not `think`")] = 0.0
     pause_s: Annotated[Gap, Meta(description="a long gap")] = Gap("1h")
+    tool_share: Annotated[Share, Meta(description="share of `think` waits that are tool calls")] = 0.0
+    pause_tool_share: Annotated[Share, Meta(description="share of pauses that are tool calls")] = 0.0
     edit: Annotated[Share, Meta(description="share replacing the last message")] = 0.0
     regenerate: Annotated[Share, Meta(description="share repeating the last prompt")] = 0.0
     restart: Annotated[Share, Meta(description="share dropping the history")] = 0.0
@@ -33,11 +35,22 @@ class Dialogue(RecipeTable, frozen=True, kw_only=True):
         shares = {".edit": self.edit, ".regenerate": self.regenerate, ".restart": self.restart}
         check_shares("edit, regenerate and restart", shares)
 
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self.tool_share or self.pause_tool_share)
+
     def gaps_s(self, rng: Rng) -> Floats:
         gaps_s = self.think_s.draw(rng, "think")
-        paused = np.flatnonzero(rng.chance("pauses", self.pause_share))
+        paused = np.flatnonzero(self._pauses(rng))
         gaps_s[paused] = self.pause_s.draw(rng[paused], "pause")
         return gaps_s
+
+    def waits_for_tool(self, rng: Rng) -> Flags:
+        after_pause, after_think = (rng.chance("tool", share) for share in (self.pause_tool_share, self.tool_share))
+        return np.where(self._pauses(rng), after_pause, after_think) if self.calls_tools else after_think
+
+    def _pauses(self, rng: Rng) -> Flags:
+        return rng.chance("pauses", self.pause_share)
 
 
 class DialogueTurns:
@@ -64,6 +77,8 @@ class DialogueTurns:
 
         #: The time since the dialogue's previous turn, or since its start.
         self.gap_s = dialogue.gaps_s(rng)
+        #: Whether the turn's message is a tool's result, for which the reply before it stopped.
+        self.after_tool_result = dialogue.waits_for_tool(rng) & (self.action == APPEND)
 
     def elapsed_s(self) -> Floats:
         """The time since each dialogue's start."""

@@ -83,7 +83,8 @@ def _in_time_order(streams: list[Iterator[RowBatch]], end_s: float, most_rows: f
                 wanted_rows -= len(batch.rows)
         if not held:
             return
-        table = pa.concat_tables(held)
+        # Only some workloads have the columns on tools. All have given a batch before any row is ready.
+        table = pa.concat_tables(held, promote_options="default")
         time_s = table["time_s"].to_numpy()
         order = np.argsort(time_s, kind="stable")
         first, ready, last = np.searchsorted(time_s[order], [0, np.clip(min(complete_s), 0, end_s), end_s])

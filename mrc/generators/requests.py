@@ -6,8 +6,8 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from mrc.generators.rng import Floats, Ints
-from mrc.trace.columns import places_within
+from mrc.generators.rng import Flags, Floats, Ints
+from mrc.trace.columns import label_column, places_within
 from mrc.trace.entries import Entries
 from mrc.trace.schema import LATEST_TIME_S
 
@@ -42,6 +42,14 @@ def following_columns(conversation: Ints, time_s: Floats, follows: Ints) -> dict
         "think_s": pa.array((finite_s - finite_s[follows]).clip(0, LATEST_TIME_S).round(6), mask=follows < 0),
         "turn_id": pa.array(turn_id),
         "parent_turn_id": pa.array(turn_id[follows], mask=follows < 0),
+    }
+
+
+def tool_columns(after_tool_result: Flags) -> dict[str, pa.Array]:
+    """The rows are turns, dialogue after dialogue, and no dialogue opens with a tool's result."""
+    return {
+        "stop_reason": label_column(np.roll(after_tool_result, -1).astype(np.int32), ["end_turn", "tool_use"]),
+        "after_tool_result": pa.array(after_tool_result),
     }
 
 

@@ -127,3 +127,24 @@ def test_workloads_mix_without_sharing_or_disturbing_each_other():
     assert set(mixed.select("class", "tenant", "model").rows()) == {("plain", "acme", "a"), ("other", "globex", "b")}
     assert (mixed["model"] == "b").mean() == pytest.approx(0.75, abs=0.02)
     assert mixed["time_s"].is_sorted()
+
+
+def test_a_reply_stops_for_a_tool_exactly_when_the_next_turn_brings_its_result():
+    waits = {"think": "5s", "pause": "10m", "pause_share": 0.3, "tool_share": 0.9, "pause_tool_share": 0.2}
+    lengths = {"turns": 8, "message_tokens": 50, "reply_tokens": 20}
+    agent = {"name": "agent", "arrivals": {"rate": 0.5, "end": "1h"}, "regenerate": 0.1, **lengths, **waits}
+    agent["subagents"] = {"share": 0.1, "tool_share": 1, **lengths}
+    chat = {"name": "chat", "arrivals": {"rate": 0.1, "end": "1h"}, **lengths}
+    rows = mrc.synth({"duration": "9h", "workload": [chat, agent]}).table.drop_columns("path").to_pylist()
+    turns = {(row["conversation"], row["turn_id"]): row for row in rows}
+    results = {(row["conversation"], row["parent_turn_id"]) for row in rows if row["after_tool_result"]}
+    for name, row in turns.items():
+        assert row["stop_reason"] == (None if row["class"] == "chat" else "tool_use" if name in results else "end_turn")
+        if row["class"] == "agent-subagent":
+            parent = turns[row["conversation"], row["parent_turn_id"]]
+            assert parent["stop_reason"] == "tool_use"
+            assert row["after_tool_result"] == (parent["class"] == "agent-subagent")
+    for think_s, share in ((5, 0.9), (600, 0.2)):
+        waited = [row["after_tool_result"] for row in rows if (row["class"], row["think_s"]) == ("agent", think_s)]
+        # A repeated prompt brings no result.
+        assert np.mean(waited) == pytest.approx(share * 0.81 / 0.91, abs=0.03)
