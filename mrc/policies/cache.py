@@ -10,7 +10,9 @@ from mrc.jit.bits import as_int
 NONE = -1
 
 # The cells of Cache.state.
-USED, STEP, ROW, ROW_LAG, NOW_US, STEP_LENGTH, HIT_LENGTH, PIN_EPOCH, IS_PREFETCHING, STATE_CELLS = range(10)
+USED, STEP, ROW, ROW_LAG, NOW_US, STEP_LENGTH, HIT_LENGTH, PIN_EPOCH, IS_PREFETCHING, STAGE, STATE_CELLS = range(11)
+# The values of Cache.stage.
+WHOLE, STARTS, COMPLETES, IS_CUT_SHORT = range(4)
 # The values of Cache.presence. A pending entry has its place, but is still being computed.
 ABSENT, RESIDENT, PREFETCHED, PENDING = range(4)
 
@@ -48,6 +50,9 @@ class NoPins(NamedTuple):
     def holds(self, key: int) -> bool:
         return False
 
+    def holders(self, key: int) -> int:
+        return 0
+
     def add(self, key: int, count: int) -> None:
         pass
 
@@ -58,6 +63,9 @@ class Pins(NamedTuple):
 
     def holds(self, key: int) -> bool:
         return bool(self.counts[key] != 0)
+
+    def holders(self, key: int) -> int:
+        return as_int(self.counts[key])
 
     def add(self, key: int, count: int) -> None:
         self.counts[key] = as_int(self.counts[key]) + count
@@ -174,6 +182,10 @@ class Cache(NamedTuple):
     def hit_length(self) -> int:
         """How many leading blocks of the request were hits."""
         return as_int(self.state[HIT_LENGTH])
+
+    def stage(self) -> int:
+        """WHOLE, or for a request that runs in time: it STARTS, COMPLETES, or IS_CUT_SHORT before its reply is done."""
+        return as_int(self.state[STAGE])
 
     def is_prefetching(self) -> bool:
         """Whether the key on offer was fetched ahead of any demand."""

@@ -132,6 +132,8 @@ class Traits:
     offline: bool = False
     #: It follows an engine: the last prompt token is always computed, and a request must fit in the cache.
     engine: bool = False
+    #: In time it is shown a whole request again when that ends, and `cache.stage()` tells the two apart.
+    sees_ends: bool = False
     #: For a model that needs checkpoints, `pool(workload, **parameters)` is replayed in place of the hooks.
     pool: Callable[..., HybridPool] | None = None
     #: A part that overrules its policy's choice of victim, which an engine does not allow.

@@ -107,6 +107,10 @@ class PolicySpec:
         return any(layer.cls.traits.engine for layer in self.layers)
 
     @property
+    def sees_ends(self) -> bool:
+        return any(layer.cls.traits.sees_ends for layer in self.layers)
+
+    @property
     def has_pool(self) -> bool:
         """Whether the engine's own manager for windows and state is modelled. It takes no parts."""
         return len(self.layers) == 1 and self.layers[0].cls.traits.pool is not None

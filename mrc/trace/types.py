@@ -75,6 +75,8 @@ class _Trace(Shown):
         if not self.has(column):
             return np.full(len(self), missing, dtype)
         values = self.table[column]
+        if values.null_count and pa.types.is_boolean(values.type):
+            values, missing = values.cast(pa.float32()), float(missing)
         return as_array(values.fill_null(missing) if values.null_count else values, dtype)
 
     def labels(self, column: str) -> tuple[NDArray[np.int32], list[str | None]]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from mrc.trace import ObjectTrace, PrefixTrace, Provenance, path_column
 
 CLASSES = ["disposable", "batch", "other", "other", "interactive", "shared", "uncacheable"]
+STOP_REASONS = ["end_turn", "tool_calls", "length", "tool_use", None]
 
 
 @dataclass
@@ -63,6 +64,8 @@ def random_requests(seed, count=60):
                 "conversation": base["conversation"] if kept and rng.random() < 0.7 else index,
                 "class": rng.choice(CLASSES),
                 "priority": rng.choice([None, None, 10, 80]),
+                "stop_reason": STOP_REASONS[added % 5],
+                "after_tool_result": [None, True, False][kept % 3],
             }
         )
     rows[0]["class"] = "uncacheable"
@@ -77,6 +80,7 @@ def prefix_trace(rows):
             used.append(offset + 1)
         offsets.append(len(chains))
     names = "time_s", "input_tokens", "output_tokens", "conversation", "class", "priority"
+    names += "stop_reason", "after_tool_result"
     columns = {name: [row.get(name) for row in rows] for name in names}
     path = path_column(*(np.array(values, np.int64) for values in (offsets, chains, used)))
     return PrefixTrace.build(pa.table(columns | {"path": path}), Provenance(), "requests")
@@ -94,9 +98,9 @@ def request_steps(rows, block_tokens, partial_block=False, engine=False):
             ends.append(len(tokens))
         step = Step(round((row["time_s"] - rows[0]["time_s"]) * 1e6), stored_tokens=len(tokens))
         before = last_in_conversation.get(row["conversation"])
-        row = row | {"turn": before["turn"] + 1 if before else 0, "pause_s": row["time_s"] - (before or row)["time_s"]}
+        row = row | {"turn": before["turn"] + 1 if before else 0}
         last_in_conversation[row["conversation"]] = row
-        row["new_tokens"] = prompt - block_tokens * sum((tokens[end - 1], end) in makers for end in ends)
+        row["prompt_blocks"] = sum(end <= prompt for end in ends)
         for depth, end in enumerate(ends):
             key = tokens[end - 1], end
             worth = end - depth * block_tokens if end <= prompt - engine else 0

@@ -2,13 +2,19 @@ import numpy as np
 import pytest
 
 import mrc
-from mrc.policies.inference.hazard import _feature_levels
-from mrc.policies.inference.life_table import BUCKETS, LifeTable, bucket_of, bucket_start
+from mrc.ingest import load
+from mrc.jit import uncompiled
+from mrc.policies.inference.hazard import history
+from mrc.policies.inference.hazard.life_table import BUCKETS, LifeTable, bucket_of, bucket_start
+from mrc.policies.inference.hazard.objects import _feature_levels
+from mrc.policies.spec import PolicySpec
 from tests.naive.policies import hazard as naive
-from tests.policies.cases import COMPILES_ALL
-from tests.policies.scenes import accesses, beside_lru, conversations, talk
+from tests.naive.policies.hazard_prefixes import Prefixes
+from tests.policies.cases import COMPILES_ALL, Case
+from tests.policies.scenes import accesses, agents, beside_lru, conversations, talk
+from tests.policies.test_registry import assert_equals_twin
 
-SLOW = pytest.mark.skipif(not COMPILES_ALL, reason="compiles hazard once more; set MRC_TEST_COMPILE_ALL=1")
+SLOW = pytest.mark.skipif(not COMPILES_ALL, reason="slow, or compiles hazard once more; set MRC_TEST_COMPILE_ALL=1")
 
 
 def test_buckets_tile_the_ages():
@@ -18,15 +24,15 @@ def test_buckets_tile_the_ages():
     assert bucket_of(2**62) == BUCKETS - 1
 
 
-@pytest.mark.parametrize(("is_prefix", "in_bytes"), [(True, False), (False, False), (False, True)])
-def test_the_life_table_equals_its_twin(is_prefix, in_bytes):
-    rng, levels = np.random.default_rng(is_prefix + 2 * in_bytes), _feature_levels(is_prefix, in_bytes)
+@pytest.mark.parametrize("in_bytes", [False, True])
+def test_the_life_table_equals_its_twin(in_bytes):
+    rng, levels = np.random.default_rng(2 * in_bytes), _feature_levels(in_bytes)
     table, kinds = LifeTable.empty(levels), levels.shape[1]
     np.add.at(table.reuses, (rng.integers(kinds, size=400), rng.integers(6, 30, 400)), rng.random(400))
     for _ in range(2):
         waits = [(int(rng.integers(kinds)), int(2 ** rng.uniform(0, 18)), rng.random()) for _ in range(300)]
         reuses = table.reuses.copy()
-        expected = naive.fitted_chances(naive.feature_levels(is_prefix, in_bytes), reuses, waits)
+        expected = naive.fitted_chances(naive.feature_levels(in_bytes), reuses, waits)
         for wait in waits:
             table.add_open_wait(*wait)
         table.fit(0.5)
@@ -42,6 +48,59 @@ def test_it_waits_out_pauses_that_lru_cannot():
     assert own["hit_ratio"] > lru["hit_ratio"] + 0.25
 
 
+def test_it_learns_how_turns_end_and_the_plugin_cannot():
+    trace = conversations(agents(0.15)).table
+    blind = trace.drop_columns(["stop_reason", "after_tool_result"])
+    renamed = trace.set_column(
+        trace.column_names.index("stop_reason"),
+        "stop_reason",
+        [[{"tool_use": "function_call", "end_turn": "stop"}[reason] for reason in trace["stop_reason"].to_pylist()]],
+    )
+    (lru, seeing, plugin), (_, unseeing, _), (_, of_another_provider, _) = (
+        [row["hit_ratio"] for row in mrc.analyze(table, policy="lru,hazard,vllm-hazard", sizes=300)["curves"]]
+        for table in (trace, blind, renamed)
+    )
+    assert seeing == of_another_provider > unseeing + 0.05
+    assert plugin == unseeing >= lru - 0.005
+
+
+def test_it_learns_behind_a_system_prompt_that_is_most_of_each_request():
+    trace = conversations(talk("chat", 0.5, turns=3, common_tokens=8000, think={"p50": "90s", "p90": "110s"}))
+    lru, own = beside_lru(trace, "hazard", 110)
+    assert lru["hit_ratio"] < own["hit_ratio"] and own["gap_closed"] > 0.5
+
+
+def test_without_times_it_counts_steps():
+    trace = conversations(talk("chat", 0.5, first_tokens=4000, think={"p50": "90s", "p90": "110s"})).table
+    lru, own = beside_lru(trace.drop_columns(["time_s", "think_s"]), "hazard", 2000)
+    assert own["hit_ratio"] > lru["hit_ratio"] + 0.2
+
+
+@pytest.mark.parametrize("text", ["hazard", "hazard:value=dollars", "vllm-hazard:hints=true"])
+@pytest.mark.parametrize("forgets", [False, True])
+def test_it_equals_its_twin_once_it_has_learnt(monkeypatch, text, forgets):
+    if forgets:
+        monkeypatch.setattr(history, "history_limits", lambda capacity_blocks: (25, 90))
+        monkeypatch.setattr(Prefixes, "most_runs", 25)
+        monkeypatch.setattr(Prefixes, "most_keys", 90)
+    assert_equals_twin(Case.random("requests", 21, scale=4), PolicySpec.parse(text), [25])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_equals_its_twin_with_checkpoints(seed):
+    with uncompiled():
+        assert_equals_twin(Case.with_checkpoints(seed), PolicySpec.parse("hazard"), [40])
+
+
+def test_it_loses_little_when_conversations_stop_pausing():
+    """It has learnt that nothing comes back within a minute."""
+    slow = talk("slow", 0.5, first_tokens=4000, think={"p50": "90s", "p90": "110s"})
+    quick = talk("quick", 0.5, first_tokens=4000, think={"p50": "5s", "p90": "10s"})
+    slow["arrivals"]["end"] = quick["arrivals"]["start"] = "15m"
+    lru, own = beside_lru(conversations(slow, quick, duration="45m"), "hazard", 600, warmup="25m")
+    assert own["hit_ratio"] >= lru["hit_ratio"] - 0.005 > 0.5
+
+
 def test_it_loses_little_when_the_traffic_betrays_what_it_learnt():
     """Keys used once never return, until they all do."""
     rng = np.random.default_rng(0)
@@ -53,7 +112,17 @@ def test_it_loses_little_when_the_traffic_betrays_what_it_learnt():
 
 def test_it_closes_the_gap_on_the_conversation_trace(shared):
     rows = mrc.analyze(shared / "data/mooncake", policy="hazard", sizes="1638,3276,6553,13107,26214")["curves"]
-    assert np.mean([row["gap_closed"] for row in rows]) >= 0.15
+    assert np.mean([row["gap_closed"] for row in rows]) >= 0.22
+    assert min(row["gap_closed"] for row in rows) > 0
+
+
+@SLOW
+def test_it_closes_the_gap_on_agents_that_it_was_not_tuned_on(shared):
+    table = load(shared / "data/weka").table
+    held_out = table.filter(table["conversation"].to_numpy() % 2 == 1)
+    sizes = "9830,19660,32768,52428,78643"
+    rows = mrc.analyze(held_out, concurrency=64, policy="hazard", sizes=sizes)["curves"]
+    assert np.mean([row["gap_closed"] for row in rows]) >= 1 / 3
     assert min(row["gap_closed"] for row in rows) > 0
 
 

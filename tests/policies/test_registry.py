@@ -27,6 +27,7 @@ COMBINED = [("lfru", "layer-budget", "hot-experts", "next-layer"), ("ema", "anch
 COMBINED += [("sieve", "second-sight", "prefetch"), ("arc", "hot-zone", "retain"), ("extent-lru:fetch=true:extent=3",)]
 STACKS = [("fifo", "second-sight", "size", "bypass", "retain"), ("lru", "tinylfu", "warm", "prefetch")]
 STACKS += [("fifo", "hot-experts", "next-layer"), ("fifo", "anchors", "rope-prefetch"), ("fifo", "head-budget")]
+STACKS += [("fifo", "leaf-first")]
 FOR_OBJECTS = [name for name, place in POLICIES.items() if place.startswith("classic.")]
 FOR_OBJECTS += [
     "extent-lru",
@@ -87,8 +88,8 @@ def test_every_name_has_a_twin():
 
 
 def test_every_part_is_compiled_somewhere():
-    # hazard is built on leaf-first, and the two budgets are one struct.
-    assert set(PARTS) <= {*POLICIES, "leaf-first", "layer-budget", *(name for stack in STACKS for name in stack)}
+    # The two budgets are one struct.
+    assert set(PARTS) <= {*POLICIES, "layer-budget", *(name for stack in STACKS for name in stack)}
 
 
 @pytest.mark.parametrize(

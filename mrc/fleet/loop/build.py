@@ -167,14 +167,16 @@ class Caches:
         # An engine's own rules say what it evicts, and a step of one object has nothing to protect.
         has_pins = not policy.is_engine and (self._workload.largest_step > 1 or self._is_prefix)
         has_running = number < params.gpu_tiers and len(self._pins) > 0
-        self.stack.tiers[number]["renews"] = policy.is_plain_lru or (policy.is_engine and has_running)
+        row = self.stack.tiers[number]
+        row["sees_ends"] = policy.sees_ends
+        row["renews"] = policy.is_plain_lru or policy.sees_ends or (policy.is_engine and has_running)
         starts_s = np.repeat(self._schedule.starts_s, params.attention_ranks)[:: tier.sharing_ranks]
         is_warmed = starts_s <= self._steps.time_us[self._workload.first_scored] / 1e6
         for index in range(count):
             if by_cache:
                 setup = replace(setup, served_steps=by_cache[index])
                 preloaded = policy.preloaded(setup)
-            at = self.stack.tiers[number]["first_cache"] + index
+            at = row["first_cache"] + index
             pins = Pins(self._pins[index] if has_running else passing_pins)
             sizes = ByteSizes(self._stored_bytes[at]) if params.in_bytes else UnitSizes()
             state = np.zeros(STATE_CELLS, np.int64)

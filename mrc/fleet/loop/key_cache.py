@@ -6,7 +6,20 @@ from mrc.fleet.loop.params import CAPACITY, EXPIRY
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
-from mrc.policies.cache import HIT_LENGTH, NONE, NOW_US, PENDING, PIN_EPOCH, ROW, ROW_LAG, STEP, Cache, fact
+from mrc.policies.cache import (
+    HIT_LENGTH,
+    NONE,
+    NOW_US,
+    PENDING,
+    PIN_EPOCH,
+    ROW,
+    ROW_LAG,
+    STAGE,
+    STEP,
+    WHOLE,
+    Cache,
+    fact,
+)
 from mrc.policies.structures.heap import Heap
 
 #: What the whole fleet knows of a key. `rank` is 1 + the last to use it, and `miss_cause` the cause of its next miss.
@@ -108,6 +121,7 @@ class KeyCache(NamedTuple):
         for position in range(length):
             cache.step_keys[position] = keys[start + (length - 1 - position if is_reversed else position)]
         cache.state[HIT_LENGTH] = 0 if order["is_demoting"] else order["hit_length"]
+        cache.state[STAGE] = WHOLE if order["is_demoting"] else order["stage"]
         cache.state[ROW] = buffers.keys[keys[start]]["row"] if length else order["row"]
         cache.state[ROW_LAG] = order["row"] - cache.row() if order["is_demoting"] else 0
 
@@ -145,7 +159,7 @@ class KeyCache(NamedTuple):
                     end += 1
             else:
                 start, end = first_offered, end_offered
-            if end > start or order["is_whole"]:
+            if end > start or order["is_whole"] or order["is_awaited"]:
                 order["is_demoting"] = is_demoting
                 self.open(buffers.demoted if is_demoting else buffers.offered, start, end - start)
                 begins = not self.is_engine or (order["is_whole"] != 0 and not is_demoting)

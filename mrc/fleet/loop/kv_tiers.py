@@ -11,7 +11,7 @@ from mrc.jit import struct
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
 from mrc.jit.calls import call
-from mrc.policies.cache import ABSENT, NONE, PENDING, RESIDENT
+from mrc.policies.cache import ABSENT, NONE, PENDING, RESIDENT, STARTS
 
 #: A depth before which every block lies.
 ALL_BLOCKS = 2**31
@@ -95,7 +95,9 @@ class KvTiers(NamedTuple):
         if stack.last_resort < len(stack.tiers):
             stack.write(stack.last_resort, rank, created, created * self.block_bytes, now_s)
 
-    def place(self, rank: int, row: int, hit_blocks: int, ready_depth: int, shown_depth: int, now_s: float) -> None:
+    def place(
+        self, rank: int, row: int, hit_blocks: int, ready_depth: int, shown_depth: int, stage: int, now_s: float
+    ) -> None:
         """Show the step to each tier of `rank`, from the top down.
 
         A `shown_depth` marks the end of a request, which was shown that far when it began. With an empty step and
@@ -104,6 +106,7 @@ class KvTiers(NamedTuple):
         stack, moves, order = self.finder.stack, self.lru.moves, self.finder.stack.orders[0]
         order["row"], order["hit_length"], order["ready_depth"] = row, hit_blocks, ready_depth
         order["shown_depth"], is_start = max(shown_depth, 0), shown_depth == NONE
+        order["stage"] = stage
         moves.left.length[0] = moves.prefetched.length[0] = 0
         for tier in range(len(stack.tiers)):
             params = stack.tiers[tier]
@@ -114,6 +117,7 @@ class KvTiers(NamedTuple):
             order["is_whole"] = (
                 is_start and params["write"] != SELECTIVE and (tier == 0 or params["write"] != WRITE_BACK)
             )
+            order["is_awaited"] = params["sees_ends"] != 0 and stage > STARTS
             order["aside_blocks"] = self.aside_blocks[rank] * (tier == stack.gpu_tiers - 1)
             stack.begin_order(tier, rank, now_s)
             if params["is_by_key"]:

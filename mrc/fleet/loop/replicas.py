@@ -11,7 +11,7 @@ from mrc.fleet.loop.scheduler import PREFILLING, TRANSFERRING, WAITING, Schedule
 from mrc.fleet.loop.timers import Timers
 from mrc.jit import struct
 from mrc.jit.bits import as_int
-from mrc.policies.cache import NONE, PENDING
+from mrc.policies.cache import COMPLETES, IS_CUT_SHORT, NONE, PENDING, STARTS, WHOLE
 
 #: Grouping looks at this many of the oldest waiting requests.
 _GROUP_WINDOW = 64
@@ -67,7 +67,7 @@ class Replicas(NamedTuple):
         self._set_aside(rank, now_s)
         if tiers.finder.stack.has_ttl or tiers.aside_blocks[rank] > before:
             tiers.finder.open(number, 0, 0, 0)
-            tiers.place(rank, number, 0, 0, ALL_BLOCKS, now_s)
+            tiers.place(rank, number, 0, 0, ALL_BLOCKS, WHOLE, now_s)
 
     def _set_aside(self, rank: int, now_s: float) -> None:
         self.tiers.aside_blocks[rank] = self.scheduler.aside_blocks(rank, self.iterations.grown_tokens(rank, now_s))
@@ -133,7 +133,7 @@ class Replicas(NamedTuple):
         finder.open(number, blocks, ALL_BLOCKS * (self.role != DECODES), ready_depth)
         if not is_timed:
             tiers.publish(rank, now_s)
-        tiers.place(rank, number, hit_blocks, ready_depth, NONE, now_s)
+        tiers.place(rank, number, hit_blocks, ready_depth, NONE, STARTS if is_timed else WHOLE, now_s)
         finder.stack.orders[0]["step"] += 1
         if is_timed and len(tiers.pins):
             # Blocks that the policy turned away still take memory while their request runs.
@@ -168,7 +168,7 @@ class Replicas(NamedTuple):
             finder.open(number, finder.stored_blocks[number] if has_reply else max(blocks, shown), 0, ready_depth)
             tiers.touch(rank, number, 0)
             tiers.publish(rank, now_s)
-            tiers.place(rank, number, ALL_BLOCKS, ready_depth, shown, now_s)
+            tiers.place(rank, number, ALL_BLOCKS, ready_depth, shown, COMPLETES if has_reply else IS_CUT_SHORT, now_s)
 
     def fetch_ahead(self, number: int, now_s: float) -> None:
         """Bring what the tiers have of a request that has ended, checkpoints included, back to its rank's top tier."""
@@ -182,4 +182,4 @@ class Replicas(NamedTuple):
         self.prompts.fetch(rank, number, taken, 1, now_s)
         finder.open(number, taken, taken - stored_blocks, ALL_BLOCKS)
         self.tiers.touch(rank, number, 0)
-        self.tiers.place(rank, number, min(taken, stored_blocks), ALL_BLOCKS, NONE, now_s)
+        self.tiers.place(rank, number, min(taken, stored_blocks), ALL_BLOCKS, NONE, WHOLE, now_s)

@@ -143,7 +143,7 @@ def apply_moves(self: KeysOfRuns) -> None:
     order = buffers.orders[0]
     order["dropped_end"] = self.expand(moves.dropped, buffers.dropped, False, 0)
     order["demoted_end"] = order["left_end"] = self.expand(moves.demoted, buffers.demoted, True, 0)
-    # LRU and the engines renew a request's blocks when it ends. Any other policy is shown each block once.
+    # A policy that does not renew a request's blocks when it ends is shown each block once.
     order["offered_end"] = self.expand(
         moves.offered, buffers.offered, False, order["shown_depth"] * (1 - tier["renews"])
     )

@@ -18,21 +18,22 @@ WRITE_BACKLOG_LIMIT_S = 10.0
 _COPIED = "write sharing_ranks selective_uses tracked_blocks stores_replies least_fetch_tokens"
 _COPIED_FLOATS = "bytes_factor router_credit evict_at evict_share"
 #: A step is cut to `room`, and before that to the `joint_room` of this tier and those that it overflows into. A tier
-#: `is_by_key` if its policy sees single keys, and then `renews` if it sees a request again when that ends. Otherwise a
-#: cache's table of times for `ttl_us` is `times_offset` after its own. The counters leave out the warm-up, and their
-#: bytes are before `bytes_factor`.
+#: `is_by_key` if its policy sees single keys, and then `renews` if it sees a request again when that ends, and
+#: `sees_ends` if it is told of that even with no key to offer. Otherwise a cache's table of times for `ttl_us` is
+#: `times_offset` after its own. The counters leave out the warm-up, and their bytes are before `bytes_factor`.
 TIER = record(
-    i8=f"""{_COPIED} kind is_by_key is_lru renews first_cache times_offset first_tracker ttl_us room joint_room
-    last_identity written written_bytes prefetch_read_bytes prefetch_written_bytes checkpoint_reads evictions expiries
-    skipped_steps""",
+    i8=f"""{_COPIED} kind is_by_key is_lru renews sees_ends first_cache times_offset first_tracker ttl_us room
+    joint_room last_identity written written_bytes prefetch_read_bytes prefetch_written_bytes checkpoint_reads evictions
+    expiries skipped_steps""",
     f8=f"{_COPIED_FLOATS} path_credit",
 )
 #: What the fleet asks of one cache, and in the last line what the cache reports. `hit_length` counts leading hits, and
 #: blocks from `ready_depth` on are not computed yet. Those before `shown_depth` were offered when the request began.
-#: `is_whole` says that the offered keys are a request from its head, as an engine expects. Running requests take
-#: `aside_blocks` of the room. The starts and ends mark the parts of `StepBuffers` to work on.
+#: `is_whole` says that the offered keys are a request from its head, as an engine expects. `stage` is that of
+#: `Cache.stage`, and `is_awaited` says that the policy waits for it. Running requests take `aside_blocks` of the room.
+#: The starts and ends mark the parts of `StepBuffers` to work on.
 ORDER = record(
-    i8="""now_us step row hit_length ready_depth shown_depth is_whole may_write aside_blocks
+    i8="""now_us step row hit_length ready_depth shown_depth is_whole stage is_awaited may_write aside_blocks
     offered_start offered_end demoted_end dropped_end is_demoting left_end prefetched_end
     written written_bytes evictions expiries"""
 )

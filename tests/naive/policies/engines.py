@@ -85,3 +85,55 @@ class TensorRtLlm(Twin):
         victim = self.cache.free(sorted((key for key in self.queues[0] if key not in parents), key=self.priority))
         self.remove(victim)
         return victim
+
+
+class VllmArc(Twin):
+    def start(self):
+        self.target, self.loaded, self.owed, self.drains = 0.0, [], 0, False
+
+    def begin(self):
+        keys, resident = [use.key for use in self.cache.uses], self.cache.resident
+        missing = [key for key in keys if key not in resident]
+        self.loaded, self.drains = keys[: self.cache.hit_length], False
+        self.owed = len(resident) + len(missing) - self.cache.capacity
+        for key in reversed(missing):
+            if self.home(key) == "b1":
+                self.target = min(self.target + max(1, self.total("b2") / self.total("b1")), self.capacity)
+            if self.home(key) == "b2":
+                self.target = max(self.target - max(1, self.total("b1") / self.total("b2")), 0)
+            if self.home(key) in ("b1", "b2"):
+                self.push(key, self.home(key))
+
+    def in_turn(self):
+        return ("t1", "t2") if self.total("t1") >= int(self.target) else ("t2", "t1")
+
+    def give_up(self, victim):
+        if victim is not None:
+            ghosts = self.home(victim).replace("t", "b")
+            self.push(victim, ghosts)
+            self.trim(ghosts, self.capacity)
+        return victim
+
+    def surplus(self):
+        for name in self.in_turn() * (self.owed > 0):
+            idle = [key for key in self.queues[name] if key in self.loaded or key not in self.cache.pinned]
+            if idle and name == "t1":
+                self.drains |= idle[0] in self.loaded
+                idle = [key for key in reversed(self.loaded) if key in idle and self.drains] + idle
+            if idle:
+                self.owed -= 1
+                return self.give_up(idle[0])
+        self.owed = 0
+        return None
+
+    def hit(self, key):
+        self.push(key, "t2")
+
+    def admit(self, key):
+        return key not in self.loaded
+
+    def evict(self, key):
+        return self.give_up(self.first(*self.in_turn()))
+
+    def insert(self, key):
+        self.push(key, "t1")

@@ -1,7 +1,7 @@
 """The twin of every registered policy and part."""
 
 from tests.naive.cache import Cache
-from tests.naive.policies import classic, engines, hazard, inference, parts, token_loop
+from tests.naive.policies import classic, engines, hazard, hazard_prefixes, inference, parts, token_loop
 from tests.naive.policies.base import Twin
 
 TWINS = {
@@ -19,6 +19,7 @@ TWINS = {
     "wtinylfu": classic.WindowTinyLfu,
     "gdsf": classic.Gdsf,
     "belady": classic.Belady,
+    "vllm-arc": engines.VllmArc,
     "trtllm": engines.TensorRtLlm,
     "length-aware": inference.LengthAware,
     "cost-aware": inference.CostAware,
@@ -30,6 +31,7 @@ TWINS = {
     "residency": inference.Residency,
     "regret": inference.Regret,
     "hazard": hazard.create,
+    "vllm-hazard": hazard_prefixes.Prefixes,
     "hot-zone": parts.HotZone,
     "second-sight": parts.SecondSight,
     "tinylfu": parts.TinyLfu,

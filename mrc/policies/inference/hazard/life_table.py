@@ -1,4 +1,4 @@
-"""What `hazard` learns: for each class of entry, the chance of reuse at each age, and what holding one promises."""
+"""What `hazard` learns of objects: for each class, the chance of reuse at each age, and what holding one promises."""
 
 from typing import NamedTuple
 

@@ -1,0 +1,1 @@
+"""`hazard`: one model for objects, another for prefixes, and the guard that holds both to LRU."""
