@@ -43,14 +43,14 @@ class Recommender:
         self, search: Search, space: Space, limits: Latencies, promised: Latencies, confidence: float, spare: int
     ) -> None:
         self._search, self._space, self._limits, self._promised = search, space, limits, promised
-        self._confidence, self._spare = confidence, spare
+        self._confidence, self.spare = confidence, spare
         self._samples = [Conditions(sample, spare) for sample in range(sample_count(confidence))]
         self._gap_share: float | None = 0.0
         self._miss_factors: dict[Conditions, float] = {}
 
     def recommend(self, best: Plan) -> Recommendation | None:
         """Each resampling that the fleet so far fails becomes a condition of the next search."""
-        required = [Conditions(lost_nodes=self._spare)] * bool(self._spare)
+        required = [Conditions(lost_nodes=self.spare)] * bool(self.spare)
         if not (plan := self._cheapest(required, best) if required else best):
             return None
         left, failed_searches = list(self._samples), 0
@@ -65,6 +65,11 @@ class Recommender:
                 failed_searches += self._search.replays.count - replays > len(self._space.servings)
         services = self._search.under(plan.candidate, self._samples)
         return Recommendation(plan, services, sum(map(self._holds, services)))
+
+    def holds_always(self, plan: Plan) -> bool:
+        """On the trace, with the spare nodes lost, and on every resampling."""
+        conditions = [Conditions(lost_nodes=self.spare)] * bool(self.spare) + self._samples
+        return plan.meets(self._limits) and not self._hardest(plan, conditions)
 
     def count_meeting(self, plan: Plan) -> int:
         """The resamplings on which it meets the limits, with all its nodes."""
@@ -94,11 +99,11 @@ class Recommender:
 
     def describe(self, best: Plan, found: Recommendation) -> Margin:
         plan, meeting = found.plan, found.meeting
-        services = found.services or self._search.under(plan.candidate, [Conditions(lost_nodes=self._spare)])
+        services = found.services or self._search.under(plan.candidate, [Conditions(lost_nodes=self.spare)])
         dearer_usd = plan.usd_per_month - best.usd_per_month
         return Margin(
             confidence=self._confidence,
-            spare_nodes=self._spare,
+            spare_nodes=self.spare,
             samples=len(found.services),
             meeting_target=meeting,
             holds=meeting == len(found.services),

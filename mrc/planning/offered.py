@@ -4,8 +4,14 @@ from collections.abc import Sequence
 
 #: Those that a real router or load balancer runs, the best first.
 ROUTERS = ("kv-aware", "cache-aware", "sticky", "round-robin")
-#: Those whose hits were matched with an engine's. vLLM's ARC is another policy than `arc`.
+#: Those that every engine has in every tier.
 POLICIES = ("lru",)
+PLUGIN_POLICY = "vllm-hazard"
+#: Those that vLLM's own connector also has in dram, with their settings. Their hits were matched with its manager's.
+VLLM_POLICIES = {
+    "vllm-arc": {"eviction_policy": "arc"},
+    PLUGIN_POLICY: {"eviction_policy": "HazardPolicy", "cache_policy_module_path": "mrc.plugins.vllm_hazard"},
+}
 
 _THROUGH, _SELECTIVE = ("write-through",), ("write-through", "selective")
 #: By connector, and by the tiers behind HBM in alphabetical order. vLLM's own disk tier has no size and never evicts.

@@ -18,6 +18,7 @@ from mrc.planning.engines import settings_for
 from mrc.planning.evaluation import Plan
 from mrc.planning.margin import sample_count
 from mrc.planning.planner import Planner
+from mrc.planning.plugin import with_plugin
 from mrc.planning.preparation import complete_space, prepare, set_up
 from mrc.planning.replays import Replays
 from mrc.planning.result import Comparison, Limit, PlannedFleet, PlanResult
@@ -54,8 +55,7 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
     )
 
     def row(plan: Plan) -> PlannedFleet:
-        arguments = search.arguments(plan.candidate)
-        return {**plan.figures, "meets_target": plan.meets(limits), "broken": plan.broken, "simulate_args": arguments}
+        return search.describe(plan, limits)
 
     return PlanResult(
         trace=summary.describe_trace(layout.workload, layout.scale),
@@ -85,6 +85,7 @@ def _describe(planner: Planner, purchase: dict[str, float]) -> PlanResult:
         prices=checks.prices() if is_checked else [],
         resampled=checks.resampled(sample_count(options.confidence)) if is_checked else None,
         opportunity=checks.opportunity() if is_checked else None,
+        plugin=with_plugin(planner) if is_checked and found else None,
         other_gpus=checks.other_gpus() if is_checked else [],
         # Last, since the checks too replay, and may cut a search short.
         search=_describe_search(planner),

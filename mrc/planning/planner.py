@@ -32,7 +32,7 @@ class Planner:
         found, self.untried_usd = find(search, space, self.limits, known=knee)
         self.best = found or frontier.nearest(search, space, self.limits)
         self._neighbours(self.best, (1, 2))
-        self.best, self.recommender = self._cheapest_tried(), self._recommender(space)
+        self.best, self.recommender = self._cheapest_tried(), self.recommender_for(space, search)
         self.recommended = self.recommender.recommend(self.best) if self.best.meets(self.limits) else None
         self.best, self.tried = self._cheapest_tried(), list(search.plans[space].values())
         if options.current is not None and (base.nodes or base.nodes_by_hour):
@@ -52,9 +52,9 @@ class Planner:
         meeting = [plan for plan in self.search.plans[self.space].values() if plan.meets(self.limits)]
         return min([self.best] * self.best.meets(self.limits) + meeting, key=Plan.usd, default=self.best)
 
-    def _recommender(self, space: Space) -> Recommender:
+    def recommender_for(self, space: Space, search: Search) -> Recommender:
         margins = (0.0, 0) if space.is_recorded else (self.options.confidence, self.options.spare)
-        return Recommender(self.search, space, self.limits, self.promised, *margins)
+        return Recommender(search, space, self.limits, self.promised, *margins)
 
     @cached_property
     def without_offload(self) -> Plan | None:
@@ -71,7 +71,7 @@ class Planner:
         is_compared = self.options.trust and not (self.is_knee or self.has_sound_current or self.space.is_recorded)
         if not (is_compared and self.recommended and self.without_offload):
             return None
-        recommender = self._recommender(self.without_offload.candidate.space)
+        recommender = self.recommender_for(self.without_offload.candidate.space, self.search)
         found = recommender.recommend(self.without_offload)
         return found.plan if found and found.meeting >= self.recommended.meeting else None
 

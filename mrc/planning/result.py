@@ -165,6 +165,16 @@ class Opportunity(StressCase):
     saving_usd_per_month: float
 
 
+class PluginFleet(TypedDict):
+    """Cheaper than `recommended`, and holding with its margin only under mrc's eviction plug-in for vLLM."""
+
+    fleet: PlannedFleet
+    #: Of the same hardware without the plug-in.
+    lru_hit_ratio: float
+    saving_usd_per_month: float
+    settings: EngineSettings
+
+
 class PlanResult(FleetResult):
     target: Target
     meets_target: bool
@@ -196,6 +206,7 @@ class PlanResult(FleetResult):
     other_gpus: Table[OtherGpu]
     resampled: Row | None
     opportunity: Opportunity | None
+    plugin: PluginFleet | None
 
 
 class PlanReport(PlanResult):

@@ -15,8 +15,10 @@ from mrc.planning.boxes import COUNTS
 from mrc.planning.evaluation import Evaluation, Plan, lacks_room
 from mrc.planning.price_list import PriceList
 from mrc.planning.replays import Job, Replays
+from mrc.planning.result import PlannedFleet
 from mrc.planning.serving import Serving
 from mrc.planning.space import Candidate, Space
+from mrc.planning.targets import Latencies
 from mrc.planning.trials import AS_LOGGED, BEST_ROUTER, Conditions, Ideal, Trial
 
 
@@ -36,6 +38,10 @@ class Search:
 
     def arguments(self, candidate: Candidate, **more: object) -> list[str]:
         return self.options(candidate, **more).to_arguments()
+
+    def describe(self, plan: Plan, limits: Latencies) -> PlannedFleet:
+        arguments = self.arguments(plan.candidate)
+        return {**plan.figures, "meets_target": plan.meets(limits), "broken": plan.broken, "simulate_args": arguments}
 
     def layout(self, candidate: Candidate) -> Layout:
         return self.replayer.layout(tuple(candidate.changes().items()))

@@ -100,7 +100,7 @@ class SensitivityChecks:
         return counts | {field: {"low": min(found), "high": max(found)} for field, found in values.items()}
 
     def opportunity(self) -> Opportunity:
-        """The plan's hardware under a policy that no engine ships, with as few nodes as then meet the target."""
+        """The plan's hardware with `hazard` in every tier, as in no engine, on as few nodes as then suffice."""
         system = with_every_tier(self._system, policy=_UNSHIPPED_POLICY)
         simulator = with_larger_blocks(
             FleetSetup(self._search.setup.options, system).prepare(self._simulator.workload.trace)

@@ -56,7 +56,7 @@ KIND_PRIOR, AGE_PRIOR, LEVEL_PRIOR = 0.5, 5.0, 2.0
 #: How much of the next bucket's evidence counts for a level at this one.
 NEIGHBOUR_SHARE, NEIGHBOURS = 0.55, 4
 #: In capacities: the uses over which the lead on LRU is remembered, and the deficit at which it is given up.
-LEAD_MEMORY, SLACK = 20, 0.02
+LEAD_MEMORY, SLACK = 20, 0.1
 #: The share of uses that may be staked beyond the lead, and the stake for a block that only LRU would still hold.
 ALLOWED_LOSS, BLOCK_RISK = 0.004, 0.25
 #: A prefix counts as shared once more requests in a row than this have branched off at its end.

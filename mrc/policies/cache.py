@@ -12,7 +12,7 @@ NONE = -1
 # The cells of Cache.state.
 USED, STEP, ROW, ROW_LAG, NOW_US, STEP_LENGTH, HIT_LENGTH, PIN_EPOCH, IS_PREFETCHING, STAGE, STATE_CELLS = range(11)
 # The values of Cache.stage.
-WHOLE, STARTS, COMPLETES, IS_CUT_SHORT = range(4)
+WHOLE, STARTS, GOES_ON, COMPLETES, IS_CUT_SHORT = range(5)
 # The values of Cache.presence. A pending entry has its place, but is still being computed.
 ABSENT, RESIDENT, PREFETCHED, PENDING = range(4)
 
@@ -184,7 +184,10 @@ class Cache(NamedTuple):
         return as_int(self.state[HIT_LENGTH])
 
     def stage(self) -> int:
-        """WHOLE, or for a request that runs in time: it STARTS, COMPLETES, or IS_CUT_SHORT before its reply is done."""
+        """WHOLE, unless the request runs in time.
+
+        Then it STARTS, GOES_ON whenever it is preempted or resumes, and COMPLETES, or IS_CUT_SHORT without its reply.
+        """
         return as_int(self.state[STAGE])
 
     def is_prefetching(self) -> bool:

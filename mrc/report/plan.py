@@ -20,9 +20,10 @@ _FLEET: list[Column] = ["storage", ("Nodes", "replicas"), *_FIGURES]
 
 
 def describe(result: PlanResult) -> Page:
-    fleet = chosen_fleet(result)
-    command = shlex.join(["mrc", "simulate", "TRACE", *fleet["simulate_args"]])
-    reproduce, node = Note("To see this fleet in detail", commands=[command]), describe_node(result.assumptions)
+    fleet, node = chosen_fleet(result), describe_node(result.assumptions)
+    sections = [_to_paste("Settings to paste", result["settings"][0], fleet)]
+    if plugin := result["plugin"]:
+        sections.append(_to_paste("Settings to paste with the plug-in", plugin["settings"], plugin["fleet"]))
     bills = [price_table(fleet["prices"], fleet["tokens"], fleet["usd_per_month"])]
     bills += bill_tables(result["by_tenant"], result["by_class"])
     checks = (table(result) for table in (_stress, _frontier, _next_tib, _prices, _other_gpus))
@@ -34,8 +35,13 @@ def describe(result: PlanResult) -> Page:
         basis=f"Times and costs are modelled: {node}. Provisioned cost pays for whole nodes, busy or idle.",
         headlines=plan_headlines.headlines(result),
         lead=plan_headlines.lead(result),
-        sections=[Section("Settings to paste", [settings_note(result["settings"][0]), reproduce])],
+        sections=sections,
     )
+
+
+def _to_paste(title: str, settings: Row, fleet: PlannedFleet) -> Section:
+    command = shlex.join(["mrc", "simulate", "TRACE", *fleet["simulate_args"]])
+    return Section(title, [settings_note(settings), Note("To see this fleet in detail", commands=[command])])
 
 
 def settings_note(row: Row) -> Note:
@@ -61,6 +67,7 @@ def _comparison(result: PlanResult) -> PageTable:
     for name in filter(result.__getitem__, names):
         by_fleet.setdefault((fleet_of(result[name]), result[name]["usd"], result[name]["ttft_p99_s"]), []).append(name)
     rows = [{"fleet": "; ".join(map(names.__getitem__, same))} | _flat(result[same[0]]) for same in by_fleet.values()]
+    rows += [{"fleet": "With the plug-in"} | _flat(result.plugin["fleet"])] if result.plugin else []
     return PageTable.of("The plan and its rivals", rows, ["fleet", "router", *_FLEET], text_columns=4)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mrc.planning.plugin import LEAST_HIT_GAIN
 from mrc.planning.result import Comparison, PlannedFleet, PlanResult
 from mrc.planning.savings import LIFE_MONTHS
 from mrc.planning.targets import Percentile
@@ -30,7 +31,7 @@ def chosen_fleet(result: PlanResult) -> PlannedFleet:
 def answers(result: PlanResult) -> list[str]:
     return [
         text
-        for say in (_recommendation, _margin, _saving, _prices, _day, _accuracy, _opportunity)
+        for say in (_recommendation, _margin, _saving, _plugin, _prices, _day, _accuracy, _opportunity)
         for text in say(result)
     ]
 
@@ -146,6 +147,16 @@ def pays_back(months: float | None) -> str:
     return "pays back within a day" if days <= 1 else f"pays back in {counted(round(days), 'day')}"
 
 
+def _plugin(result: PlanResult) -> Iterator[str]:
+    if plugin := result.plugin:
+        fleet, saved = plugin["fleet"], usd(plugin["saving_usd_per_month"])
+        yield (
+            f"With mrc's eviction plug-in for vLLM, {saved} a month less holds with the same margin: "
+            f"{fleet_of(fleet)}. It hits {percent(fleet['hit_ratio'])} where LRU would hit "
+            f"{percent(plugin['lru_hit_ratio'])}. The plug-in has never run on a GPU."
+        )
+
+
 def _prices(result: PlanResult) -> list[str]:
     fleet = chosen_fleet(result)
     return say_prices(fleet["prices"], fleet["tokens"]) if result.meets_target else []
@@ -171,11 +182,12 @@ def _accuracy(result: PlanResult) -> Iterator[str]:
 def _opportunity(result: PlanResult) -> Iterator[str]:
     best = result["best"]
     which = "in the cheapest fleet, without the margin, " * (best != chosen_fleet(result))
-    if (chance := result["opportunity"]) and chance["meets_target"] and chance["hit_ratio"] > best["hit_ratio"] + 0.005:
+    chance = None if result.plugin else result["opportunity"]
+    if chance and chance["meets_target"] and chance["hit_ratio"] > best["hit_ratio"] + LEAST_HIT_GAIN:
         frees_a_node = chance["nodes"] < best["nodes"]
         gain = f"save {usd(chance['saving_usd_per_month'])} a month more" if frees_a_node else "free no node"
         yield (
-            f"Not in the plan, since no engine ships it: {which}the {chance['policy']} policy would hit "
+            f"Not in the plan, since no engine has it in every tier: {which}the {chance['policy']} policy would hit "
             f"{percent(chance['hit_ratio'])} in place of {percent(best['hit_ratio'])}, and {gain}."
         )
     if cheaper := [row for row in result["other_gpus"] if row["usd_per_mtok"] < best["usd_per_mtok"]]:

@@ -168,7 +168,6 @@ class Caches:
         has_pins = not policy.is_engine and (self._workload.largest_step > 1 or self._is_prefix)
         has_running = number < params.gpu_tiers and len(self._pins) > 0
         row = self.stack.tiers[number]
-        row["sees_ends"] = policy.sees_ends
         row["renews"] = policy.is_plain_lru or policy.sees_ends or (policy.is_engine and has_running)
         starts_s = np.repeat(self._schedule.starts_s, params.attention_ranks)[:: tier.sharing_ranks]
         is_warmed = starts_s <= self._steps.time_us[self._workload.first_scored] / 1e6

@@ -15,7 +15,7 @@ from mrc.jit import inplace_kernel, struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
 from mrc.jit.slices import Slice
-from mrc.policies.cache import NONE
+from mrc.policies.cache import COMPLETES, GOES_ON, IS_CUT_SHORT, NONE
 from mrc.pricing.step_time import attention_pairs
 
 #: Until its first token a request is SENT, and its timer is its timeout, unless its KV is ARRIVING before that.
@@ -66,7 +66,7 @@ class Fleet(NamedTuple):
             sequence = self.back.scheduler.sequences[number]
             sequence["done_tokens"] = sequence["reached_tokens"] = sequence["prompt_tokens"]
             self.back.publish(number, now_s)
-            self._leave(self.front, number, True, now_s)
+            self._leave(self.front, number, COMPLETES, now_s)
             self._answer(self.back, number, now_s)
             self.back.wake(number, now_s)
         else:
@@ -91,8 +91,8 @@ class Fleet(NamedTuple):
     def _give_up(self, number: int, now_s: float) -> None:
         """What it had not yet computed stays pending, until another request computes it or it is evicted."""
         engine, request = self.front.scheduler.engine[0], self.requests[number]
-        self._leave(self.front, number, False, now_s)
-        self._leave(self.back, number, False, now_s)
+        self._leave(self.front, number, IS_CUT_SHORT, now_s)
+        self._leave(self.back, number, IS_CUT_SHORT, now_s)
         request["wasted_s"] += request["prefill_s"]
         request["prefill_s"], request["state"] = 0.0, DUE
         if request["attempts"] > engine["retries"]:
@@ -101,9 +101,9 @@ class Fleet(NamedTuple):
             backoff_s = engine["backoff_s"] * (1 << request["attempts"] - 1)
             self.timers.set(number, now_s + request["outside_s"] + backoff_s)
 
-    def _leave(self, replicas: Replicas, number: int, is_complete: bool, now_s: float) -> None:
+    def _leave(self, replicas: Replicas, number: int, stage: int, now_s: float) -> None:
         if replicas.scheduler.sequences[number]["state"]:
-            replicas.release(number, is_complete, now_s)
+            replicas.release(number, stage, now_s)
             replicas.router.end(number)
             replicas.wake(number, now_s)
 
@@ -139,7 +139,7 @@ class Fleet(NamedTuple):
             sequence = scheduler.sequences[number]
             if sequence["state"] > TRANSFERRING and sequence["decoded_iterations"] == sequence["decode_iterations"]:
                 self.focus(number, now_s)
-                replicas.release(number, True, now_s)
+                replicas.release(number, COMPLETES, now_s)
                 replicas.router.end(number)
                 self._end(number, DONE, now_s)
                 complete -= 1
@@ -172,7 +172,7 @@ class Fleet(NamedTuple):
             if number == NONE:
                 break
             self.focus(number, now_s)
-            replicas.release(number, False, now_s)
+            replicas.release(number, GOES_ON, now_s)
             scheduler.enqueue(number, True)
             self.requests[number]["preemptions"] += 1
             scheduler.sequences[number]["is_preempted"] = has_preempted = True

@@ -11,7 +11,7 @@ from mrc.jit import struct
 from mrc.jit.arrays import Array
 from mrc.jit.bits import as_int
 from mrc.jit.calls import call
-from mrc.policies.cache import ABSENT, NONE, PENDING, RESIDENT, STARTS
+from mrc.policies.cache import ABSENT, COMPLETES, NONE, PENDING, RESIDENT
 
 #: A depth before which every block lies.
 ALL_BLOCKS = 2**31
@@ -117,7 +117,7 @@ class KvTiers(NamedTuple):
             order["is_whole"] = (
                 is_start and params["write"] != SELECTIVE and (tier == 0 or params["write"] != WRITE_BACK)
             )
-            order["is_awaited"] = params["sees_ends"] != 0 and stage > STARTS
+            order["is_awaited"] = params["sees_ends"] != 0 and stage >= COMPLETES
             order["aside_blocks"] = self.aside_blocks[rank] * (tier == stack.gpu_tiers - 1)
             stack.begin_order(tier, rank, now_s)
             if params["is_by_key"]:

@@ -11,7 +11,7 @@ from mrc.fleet.loop.scheduler import PREFILLING, TRANSFERRING, WAITING, Schedule
 from mrc.fleet.loop.timers import Timers
 from mrc.jit import struct
 from mrc.jit.bits import as_int
-from mrc.policies.cache import COMPLETES, IS_CUT_SHORT, NONE, PENDING, STARTS, WHOLE
+from mrc.policies.cache import COMPLETES, GOES_ON, IS_CUT_SHORT, NONE, PENDING, STARTS, WHOLE
 
 #: Grouping looks at this many of the oldest waiting requests.
 _GROUP_WINDOW = 64
@@ -133,7 +133,9 @@ class Replicas(NamedTuple):
         finder.open(number, blocks, ALL_BLOCKS * (self.role != DECODES), ready_depth)
         if not is_timed:
             tiers.publish(rank, now_s)
-        tiers.place(rank, number, hit_blocks, ready_depth, NONE, STARTS if is_timed else WHOLE, now_s)
+        tiers.place(
+            rank, number, hit_blocks, ready_depth, NONE, (STARTS if is_use else GOES_ON) if is_timed else WHOLE, now_s
+        )
         finder.stack.orders[0]["step"] += 1
         if is_timed and len(tiers.pins):
             # Blocks that the policy turned away still take memory while their request runs.
@@ -150,13 +152,16 @@ class Replicas(NamedTuple):
         self.tiers.finder.open(number, min(blocks, sequence["prompt_blocks"]), ALL_BLOCKS * is_whole, ALL_BLOCKS)
         self.tiers.publish(sequence["rank"], now_s)
 
-    def release(self, number: int, is_complete: bool, now_s: float) -> None:
-        """Take the request out of its queue, or give its KV back to the cache, with the reply if that is complete."""
+    def release(self, number: int, stage: int, now_s: float) -> None:
+        """Take the request out of its queue, or give its KV back to the cache, with the reply if it COMPLETES."""
         scheduler, tiers, finder = self.scheduler, self.tiers, self.tiers.finder
         sequence = scheduler.sequences[number]
         rank, blocks, shown = sequence["rank"], sequence["prompt_blocks"], sequence["shown_blocks"]
         if sequence["state"] == WAITING:
             scheduler.dequeue(number)
+            if sequence["is_preempted"] and finder.stack.sees_ends:
+                finder.open(number, 0, 0, 0)
+                tiers.place(rank, number, 0, 0, ALL_BLOCKS, IS_CUT_SHORT, now_s)
         elif sequence["state"]:
             self.tidy(rank, number, now_s)
             scheduler.hold(number, -1)
@@ -164,11 +169,14 @@ class Replicas(NamedTuple):
             finder.open(number, shown, 0, ALL_BLOCKS)
             tiers.pin(rank, -1)
             done_blocks = min(sequence["done_tokens"] // self.prompts.block_tokens, blocks)
-            ready_depth, has_reply = ALL_BLOCKS if is_complete else done_blocks, is_complete and self.role != PREFILLS
-            finder.open(number, finder.stored_blocks[number] if has_reply else max(blocks, shown), 0, ready_depth)
+            ready_depth = ALL_BLOCKS if stage == COMPLETES else done_blocks
+            stage = IS_CUT_SHORT if stage == COMPLETES and self.role == PREFILLS else stage
+            finder.open(
+                number, finder.stored_blocks[number] if stage == COMPLETES else max(blocks, shown), 0, ready_depth
+            )
             tiers.touch(rank, number, 0)
             tiers.publish(rank, now_s)
-            tiers.place(rank, number, ALL_BLOCKS, ready_depth, shown, COMPLETES if has_reply else IS_CUT_SHORT, now_s)
+            tiers.place(rank, number, ALL_BLOCKS, ready_depth, shown, stage, now_s)
 
     def fetch_ahead(self, number: int, now_s: float) -> None:
         """Bring what the tiers have of a request that has ended, checkpoints included, back to its rank's top tier."""

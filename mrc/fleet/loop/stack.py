@@ -50,6 +50,8 @@ class Stack(NamedTuple):
     #: The complete tier, or the number of tiers, which stands for no tier.
     last_resort: int
     has_ttl: bool
+    #: Whether any tier does.
+    sees_ends: bool
     is_timed: bool
 
     @classmethod
@@ -66,12 +68,14 @@ class Stack(NamedTuple):
             row["path_credit"] = 1.0 if number < params.top_tiers else _path_credit(params, tier, block_s)
             if tier.policy:
                 row["is_by_key"], row["is_lru"] = True, tier.policy.is_plain_lru
+                row["sees_ends"] = tier.policy.sees_ends
                 row["ttl_us"] = min(tier.ttl_us or 0, NO_LIMIT)
                 row["room"] = NO_LIMIT if tier.is_pinned else tier.capacity
                 row["joint_room"] = min(NO_LIMIT, int(row["room"]) + below)
                 below = int(row["joint_room"]) if tier.write == WRITE_BACK else 0
         last_resort, has_ttl = len(tiers) - params.tiers[-1].is_complete, any(tier.ttl_us for tier in params.tiers)
-        return cls(tiers, links, np.zeros(1, ORDER), params.top_tiers, params.gpu_tiers, last_resort, has_ttl, timed)
+        places, sees_ends = (params.top_tiers, params.gpu_tiers, last_resort), bool(tiers["sees_ends"].any())
+        return cls(tiers, links, np.zeros(1, ORDER), *places, has_ttl, sees_ends, timed)
 
     def cache_number(self, tier: int, rank: int) -> int:
         return as_int(self.tiers[tier]["first_cache"] + rank // self.tiers[tier]["sharing_ranks"])

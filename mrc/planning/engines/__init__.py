@@ -70,6 +70,7 @@ def _row(layout: Layout, connector: str) -> tuple[EngineSettings, Routing]:
     notes = [f"It was simulated under {layout.node.engine}, whose speed differs."] * (not sides[0].is_simulated)
     if used := [text for name, text in _VARIABLES.items() if any(f"${{{name}" in command for command in servers)]:
         notes.append(f"Set {'; '.join(used)}.")
+    notes += [note for side in sides if connector == "vllm" for note in vllm.plugin_notes(side)]
     notes += checkpoint_of(layout)[1] + _needs(sides[0], connector) + routing.notes()
     row = EngineSettings(
         engine=starter.name,

@@ -32,7 +32,8 @@ def lacking_anywhere(side: Replicas, connector: str) -> list[str]:
             found.append(f"the {name} tier")
             continue
         own = (side.engine,) * (name == "hbm")
-        found += [f"{policy} for {name}"] * (policy not in (None, *offered.POLICIES, *own))
+        is_in_vllm = (connector, name) == ("vllm", "dram") and side.dram_policy in offered.VLLM_POLICIES
+        found += [f"{policy} for {name}"] * (policy not in (None, *offered.POLICIES, *own) and not is_in_vllm)
         found += [f"a TTL on {name}"] * bool(tier.params.ttl_us) + [f"pinned room in {name}"] * (len(tier.parts) > 1)
         found += [f"compression in {name}"] * (config.compression > 1)
         found += [f"{name} that never evicts"] * tier.params.is_complete

@@ -85,6 +85,12 @@ class Replicas:
     def tiers(self) -> dict[str, ResolvedTier]:
         return {tier.name: tier for tier in self.group.tiers if tier.name in TIERS and not tier.hardware.is_in_gpu}
 
+    @property
+    def dram_policy(self) -> str | None:
+        """Its name without parameters, if it has no parts."""
+        policy = self.tiers["dram"].params.policy if "dram" in self.tiers else None
+        return policy.layers[0].name if policy and len(policy.layers) == 1 else None
+
     def size_bytes(self, name: str) -> int:
         """One replica's part of a tier. Without dram, the host memory that further tiers are reached through."""
         if name in self.tiers:

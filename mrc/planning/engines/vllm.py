@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 
 from mrc.catalog.cache_groups import vllm_block_tokens
+from mrc.planning import offered
 from mrc.planning.engines import mooncake
 from mrc.planning.engines.lacks import lacking_blocks, lacking_credit, lacking_room
 from mrc.planning.engines.replicas import LEADER, Process, Replicas
 from mrc.planning.engines.routing import EVENTS_PORT, Routing
 from mrc.planning.engines.shell import Words, compact, flags, line, writing
+from mrc.plugins.vllm_hazard import VLLM_VERSIONS
 
 _NIXL_PORT, _SUPERVISOR_PORT, _POOL_FILE = 5600, 9256, "mooncake.json"
 _LEAST_BLOCK_TOKENS = 16
@@ -32,6 +34,18 @@ def lacks(side: Replicas, routing: Routing) -> list[str]:
     sized = {name: tier for name, tier in side.tiers.items() if name != "nvme"}
     stored = {name: side.node.kv_bytes_per_token(tier.hardware) for name, tier in sized.items()}
     return found + engine_lacks(side) + lacking_room(side, stored) + lacking_credit(side, routing, "dram")
+
+
+def plugin_notes(side: Replicas) -> list[str]:
+    policy = side.tiers["dram"].params.policy if side.dram_policy == offered.PLUGIN_POLICY else None
+    if not policy:
+        return []
+    notes = [
+        f"mrc's eviction plug-in has never run on a GPU, so try it on one replica first. It needs vLLM "
+        f"{' or '.join(VLLM_VERSIONS)}, and `pip install --no-deps .` from a clone of mrc in vLLM's environment."
+    ]
+    hint = 'Clients send "kv_transfer_params": {"mrc": {"after_tool_result": true}}, or false, with each request.'
+    return notes + [hint] * policy.layers[0].settings["hints"]
 
 
 def engine_lacks(side: Replicas) -> list[str]:
@@ -116,7 +130,7 @@ def _offloading(side: Replicas, process: Process, routing: Routing) -> dict[str,
         # Each attention rank is an engine of its own.
         "cpu_bytes_to_use": side.size_bytes("dram") // side.ranks,
         "offload_prompt_only": not first.params.stores_replies,
-        "eviction_policy": "lru",
+        **offered.VLLM_POLICIES.get(side.dram_policy or "", {"eviction_policy": "lru"}),
     }
     if routing.needs_events(side):
         extra["self_describing_kv_events"] = True

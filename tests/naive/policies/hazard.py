@@ -69,7 +69,7 @@ class Objects(Guarded):
         return self.cache.row["index"]
 
     def begin(self):
-        self.compare(self.cache.uses, risk=1)
+        self.compare(self.cache.uses, risk=1, slack=0.02)
         if self.until_fit <= 0:
             waits = [(past["kind"], self.now - past["time"], past["weight"]) for past in self.past.values()]
             self.chances = fitted_chances(self.levels, self.reuses, waits)

@@ -72,14 +72,14 @@ class Guarded(Twin):
     def start(self):
         self.shadow, self.lead, self.credit, self.follows_lru = Twin(self.cache, 0), 0.0, 0.0, False
 
-    def compare(self, uses, risk):
+    def compare(self, uses, risk, slack):
         self.shadow.trim(0, self.capacity)
         in_lru, entries = self.shadow.queues[0], self.capacity / self.cache.typical_size
         gained = sum((use.key in self.cache.resident) - (use.key in in_lru) for use in uses)
         self.lead = (self.lead + gained) * max(0.0, 1 - len(uses) / (20 * entries))
         self.credit += gained + 0.004 * len(uses)
         stake = sum(self.home(key) is None for key in in_lru) * risk
-        self.follows_lru = self.lead < -0.02 * entries or stake > self.credit
+        self.follows_lru = self.lead < -slack * entries or stake > self.credit
 
     def give_up(self, victim):
         Twin.remove(self, victim)
@@ -106,7 +106,7 @@ class Prefixes(Guarded):
     def begin(self):
         cache, row = self.cache, self.cache.row
         prompt = [use for use in cache.uses if use.depth < row["prompt_blocks"] and not use.is_checkpoint]
-        self.compare(prompt, risk=0.25)
+        self.compare(prompt, risk=0.25, slack=0.1)
         while len(self.runs) > self.most_runs or sum(len(run["keys"]) for run in self.runs) > self.most_keys:
             self.runs.pop(0).get("wait", {})["lasted_us"] = -1
         known = list(itertools.takewhile(lambda use: self.run_of(use.key), prompt))

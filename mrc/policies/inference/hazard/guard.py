@@ -5,7 +5,7 @@ import numpy as np
 from mrc.jit import struct
 from mrc.jit.arrays import Array, record
 from mrc.jit.bits import as_int
-from mrc.plugins.vllm_hazard import ALLOWED_LOSS, LEAD_MEMORY, SLACK
+from mrc.plugins.vllm_hazard import ALLOWED_LOSS, LEAD_MEMORY
 from mrc.policies import NONE, Cache, Queues, Setup
 
 _STANDING = record(f8="lead credit", i8="at_risk follows_lru")
@@ -27,10 +27,12 @@ class LruGuard(NamedTuple):
     typical_size: int
     #: What an entry that only LRU holds is staked as, in misses.
     risk: float
+    #: In capacities: the recent deficit at which it follows LRU.
+    slack: float
 
     @classmethod
-    def empty(cls, setup: Setup, held: Queues, risk: float) -> "LruGuard":
-        return cls(setup.queues(1), held, np.zeros(1, _STANDING), setup.capacity, setup.typical_size, risk)
+    def empty(cls, setup: Setup, held: Queues, risk: float, slack: float) -> "LruGuard":
+        return cls(setup.queues(1), held, np.zeros(1, _STANDING), setup.capacity, setup.typical_size, risk, slack)
 
     def follows_lru(self) -> bool:
         return bool(self.standing[0]["follows_lru"] != 0)
@@ -47,7 +49,7 @@ class LruGuard(NamedTuple):
         entries = self.capacity / self.typical_size
         standing["lead"] = (standing["lead"] + gained) * max(0.0, 1 - length / (LEAD_MEMORY * entries))
         standing["credit"] += gained + ALLOWED_LOSS * length
-        is_behind = standing["lead"] < -SLACK * entries
+        is_behind = standing["lead"] < -self.slack * entries
         standing["follows_lru"] = is_behind or standing["at_risk"] * self.risk > standing["credit"]
 
     def use(self, cache: Cache, key: int, queue: int) -> None:

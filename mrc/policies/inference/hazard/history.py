@@ -24,7 +24,7 @@ from mrc.plugins.vllm_hazard import (
     history_limits,
 )
 from mrc.policies import NONE, Cache, Setup
-from mrc.policies.cache import COMPLETES, STARTS, WHOLE
+from mrc.policies.cache import COMPLETES, GOES_ON, STARTS, WHOLE
 from mrc.policies.inference.hazard.chances import BUCKETS, COLUMNS, Chances
 from mrc.policies.structures.stack import Stack
 
@@ -105,6 +105,8 @@ class History(NamedTuple):
 
     def show(self, cache: Cache, now_us: int, worth: float) -> None:
         stage, length = cache.stage(), self.prompt_length(cache)
+        if stage == GOES_ON:
+            return
         request = self.requests[len(self.requests) - 1 if stage == WHOLE else cache.row()]
         if stage == WHOLE or stage == STARTS:
             self._start(cache, request, length, now_us)

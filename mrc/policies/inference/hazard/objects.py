@@ -63,7 +63,7 @@ class Hazard(NamedTuple):
         hazard = cls(
             by_class=by_class,
             # An object that only LRU holds is staked as a sure miss, which bounds the loss.
-            guard=LruGuard.empty(setup, by_class, 1.0),
+            guard=LruGuard.empty(setup, by_class, risk=1.0, slack=0.02),
             table=LifeTable.empty(levels),
             history=setup.per_key(_HISTORY),
             seen_keys=setup.per_key(np.int32),

@@ -3,7 +3,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mrc.jit.arrays import Array
-from mrc.plugins.vllm_hazard import AGE_STARTS_US, BLOCK_RISK
+from mrc.plugins.vllm_hazard import AGE_STARTS_US, BLOCK_RISK, SLACK
 from mrc.policies import NONE, Cache, Setup, policy
 from mrc.policies.cache import STARTS, WHOLE
 from mrc.policies.inference.hazard.guard import LruGuard
@@ -50,7 +50,7 @@ class VllmHazard(NamedTuple):
 
     @classmethod
     def knowing(cls, setup: Setup, endings: Array, *, weighs_cost: bool) -> "VllmHazard":
-        history, guard = History.empty(setup, endings), LruGuard.empty(setup, setup.queues(1), BLOCK_RISK)
+        history, guard = History.empty(setup, endings), LruGuard.empty(setup, setup.queues(1), BLOCK_RISK, SLACK)
         has_times = setup.workload.time_us is not None
         return cls(history, Ranking.empty(setup, history), guard, setup.per_key(np.int32), has_times, weighs_cost)
 
