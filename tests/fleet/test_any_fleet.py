@@ -1,6 +1,7 @@
 """What holds for every fleet, where the naive one does not reach. Uncompiled, so that every index is checked."""
 
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +9,12 @@ import pytest
 
 from mrc.fleet.loop import run
 from mrc.fleet.loop.event_loop import DONE, FAILED, REFUSED
-from mrc.fleet.loop.params import ROUTERS, WRITE_BACK, RouterParams, TierParams
+from mrc.fleet.loop.params import ROUTERS, SERVES, WRITE_BACK, WRITE_THROUGH, RouterParams, TierParams
 from mrc.fleet.loop.run import replay_fleet
 from mrc.jit import uncompiled
-from mrc.policies.cache import PENDING
+from mrc.plugins.vllm_hazard import REPLY_TOKENS, SHARED
+from mrc.policies.cache import COMPLETES, GOES_ON, NONE, PENDING, STARTS
+from mrc.policies.inference.hazard.history import History
 from tests.fleet.cases import LRU, NAMES, hits_of, random_fleet, random_traffic
 from tests.policies.cases import MODELS, Case, small_policy
 
@@ -90,3 +93,32 @@ def test_every_request_ends_and_gives_back_what_it_held(fleets, name, seed):
         assert_nothing_is_held(replicas)
     if outcome.requests["attempts"].max() == 1 and FAILED not in requests["state"] and not groups:
         assert PENDING not in fleets[-1].front.tiers.finder.presence
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_hazard_sees_each_request_end_once_and_its_reply_only_then(monkeypatch, seed):
+    shown, show = [], History.show
+
+    def noting(history, cache, *more):
+        shown.append((cache.row(), cache.stage(), cache.now_s()))
+        show(history, cache, *more)
+        for made, levels in zip(history.runs[: history.state[1]], history.levels, strict=False):
+            if made["row"] == cache.row() and made["size"]:
+                assert (made["ended_us"] == NONE) <= (cache.stage() in (STARTS, GOES_ON))
+                assert (levels[REPLY_TOKENS] > 0) == (cache.stage() == COMPLETES and made["kind"] != SHARED)
+
+    monkeypatch.setattr(History, "show", noting)
+    rng = random.Random(seed)
+    _, runner = random_traffic(rng, block_size=2)
+    params = random_fleet(rng, 2)
+    scheduling = params.scheduling.changed(prefetch_lead_s=None)
+    tiers = params.tiers[0], TierParams(small_policy("vllm-hazard"), 20, (1,), WRITE_THROUGH)
+    with uncompiled():
+        params = replace(params, tiers=tiers, scheduling=scheduling, role=SERVES, decode=None)
+        requests = replay_fleet(runner, params, timed=True, load=4).requests
+    for row, request in enumerate(requests):
+        stages = "".join("WSgCx"[stage] for number, stage, _ in shown if number == row)
+        assert re.fullmatch("(Sg*x)*" + "Sg*C" * int(request["state"] == DONE), stages), row
+        if request["state"] == DONE:
+            *_, (_, _, ended_s) = (event for event in shown if event[0] == row)
+            assert ended_s == pytest.approx(request["finished_s"] - request["outside_s"], abs=1e-5)

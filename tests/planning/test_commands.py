@@ -190,6 +190,9 @@ def test_a_block_divides_the_simulated_one(simulated, expected):
     [
         (["dram=1TiB,policy=arc"], {}, "arc for dram"),
         ([], {"policy": "hazard"}, "hazard for hbm"),
+        ([], {"policy": "vllm-hazard"}, "vllm-hazard for hbm"),
+        (["dram=1TiB,policy=hazard"], {}, "hazard for dram"),
+        (["dram=1TiB,policy=vllm-hazard+second-sight"], {}, "vllm-hazard+second-sight for dram"),
         (["dram=1TiB,ttl=5m"], {}, "a TTL on dram"),
         (["dram"], {"write": "write-back"}, "write-back for dram"),
         (["dram", "nvme=4TB,write=selective"], {"engine": "sglang", "router": "sticky"}, "selective for nvme"),
@@ -209,6 +212,18 @@ def test_what_cannot_be_started_is_named(tiers, options, lack):
     rows = settings_for(laid_out(*tiers, **{"engine": "vllm"} | options))
     assert rows[0]["lacks"] == [lack]
     assert not re.search(r"\barc\b", " ".join(command for row in rows for command in row["commands"]), re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    ("policy", "name"),
+    [("vllm-arc", "arc"), ("vllm-hazard", "HazardPolicy"), ("vllm-hazard:hints=true", "HazardPolicy")],
+)
+def test_only_vllms_own_connector_has_its_further_policies(policy, name):
+    own, *others = settings_for(laid_out(f"dram=1TiB,policy={policy}", engine="vllm", write="write-through"))
+    assert started(own)[1].connectors["OffloadingConnector"]["eviction_policy"] == name and not own["lacks"]
+    assert all(f"{policy} for dram" in row["lacks"] for row in others if row["engine"] != "Router")
+    notes = " ".join(own["notes"])
+    assert ("never run on a GPU" in notes, "after_tool_result" in notes) == (name != "arc", "hints" in policy)
 
 
 def test_another_engine_says_how_little_the_same_memory_holds():
