@@ -132,6 +132,8 @@ class Traits:
     offline: bool = False
     #: It follows an engine: the last prompt token is always computed, and a request must fit in the cache.
     engine: bool = False
+    #: It evicts by an engine's rules, which no part may overrule. One that is an `engine` need not say so.
+    is_final: bool = False
     #: In time it is shown a whole request again when that ends, and `cache.stage()` tells the two apart.
     sees_ends: bool = False
     #: For a model that needs checkpoints, `pool(workload, **parameters)` is replayed in place of the hooks.

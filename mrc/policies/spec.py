@@ -159,7 +159,7 @@ class PolicySpec:
                 )
             if cls.traits.needs_times and workload.time_us is None:
                 raise self.refusal(f"{name} needs times, and the trace has none. Give --rate")
-            if cls.traits.overrules and self.is_engine:
+            if cls.traits.overrules and (self.is_engine or self.layers[0].cls.traits.is_final):
                 raise self.refusal(f"{name} overrules evictions, and an engine makes those by its own rules")
             if (cls.traits.preload or self.prefetches) and self.is_offline:
                 raise self.refusal("an offline policy knows the next use only of keys that were asked for")

@@ -14,7 +14,9 @@ from tests.policies.cases import Case, small_policy
 from tests.policies.scenes import accesses, beside_lru
 
 TRAITS = {name: find_class(name).traits for name in POLICIES}
-OVERRULED = [name for name, traits in TRAITS.items() if "prefix" in traits.kinds and not traits.engine]
+OVERRULED = [
+    name for name, traits in TRAITS.items() if "prefix" in traits.kinds and not (traits.engine or traits.is_final)
+]
 # These can turn a block away after its child has come in.
 REFUSING = {"gdsf", "regret"}
 

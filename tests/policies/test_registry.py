@@ -168,7 +168,7 @@ def test_every_part_combines_with_every_policy(name):
         for part in PARTS:
             choice = small_policy(name, part)
             traits = choice.layers[-1].cls.traits
-            is_refused = (traits.overrules and choice.is_engine) or (
+            is_refused = (traits.overrules and (choice.is_engine or name == "vllm-arc")) or (
                 choice.is_offline and (choice.prefetches or traits.preload)
             )
             for case in cases_for(choice, [2], ttl="20s"):

@@ -11,7 +11,7 @@ _RECENT, _FREQUENT, _RECENT_GHOST, _FREQUENT_GHOST = range(4)
 _STATE = record(f8="recent_target", i8="step owed drains position")
 
 
-@policy(kinds=("prefix",))
+@policy(kinds=("prefix",), is_final=True)
 class VllmArc(NamedTuple):
     """ARC as vLLM 0.35's CPU tier runs it, where a block that returns after its eviction counts as new.
 
