@@ -49,6 +49,8 @@ STEPS = (
 *FIRST_LEVELS, LEVELS = accumulate((len(steps) + 1 for steps in STEPS), initial=REPLY + 1)
 FIRST_LOGIT, LEAST_LOGIT, MOST_LOGIT = -4.5, -20.0, 4.0
 WAITS_PER_FIT, KEPT_PER_FIT = 16, 0.9995
+#: In one bucket. After an idle spell the rest are left to later fits, so that none stalls the engine.
+MOST_WAITS_PER_FIT = 256
 #: All features take a Newton step at once, so each takes a part of it, and never much.
 STEP_SHARE, MOST_STEP = 0.7, 1.0
 #: Imagined evidence against moving a kind's curve at one age, a level's at one age, and a level's at all ages.
@@ -73,6 +75,8 @@ _FROM, _UNTIL = np.triu_indices(_BUCKETS + 1, 1)
 _FIRST_SPANS = _FROM.searchsorted(range(_BUCKETS))
 _HINTS = {"after_tool_result": AFTER_TOOL_RESULT, "stops_for_tool": STOPS_FOR_TOOL}
 _MOST_RUNNING, _HEAP_ENTRIES_PER_RUN = 2**14, 8
+#: Of promises, in one call. After an idle spell the rest wait for the next.
+_MOST_CHANGES = 1024
 # vLLM prints only what is logged under its own name.
 _logger = logging.getLogger("vllm.mrc_hazard")
 
@@ -138,8 +142,9 @@ class _Chances:
         oldest, newest_end = max(0, self._count - size), self._count % size
         ends = oldest + self._began_us[:newest_end].searchsorted(until_us, "right")
         ends += self._began_us[newest_end : self._count].searchsorted(until_us, "right")
-        counts = ends - np.maximum(self._next_waits, oldest)
-        self._next_waits = ends
+        firsts = np.maximum(self._next_waits, oldest)
+        self._next_waits = ends = np.minimum(ends, firsts + MOST_WAITS_PER_FIT)
+        counts = ends - firsts
         slots = (np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)) % size
         buckets = np.arange(_BUCKETS).repeat(counts)
         has_reached = self._lasted_us[slots] >= _STARTS_US[buckets]
@@ -172,28 +177,41 @@ def _levels_of(kind: int, features: dict[int, float]) -> list[int]:
     return [*levels, kind]
 
 
+def _renew(order: OrderedDict[Key, None], keys: list[Key]) -> None:
+    """The head of a request becomes the newest."""
+    for key in filter(order.__contains__, reversed(keys)):
+        order.move_to_end(key)
+
+
 class _Guard:
     """Follows what LRU would hold, and says when to evict as LRU does."""
 
-    def __init__(self, capacity_blocks: int) -> None:
-        self._capacity_blocks, self._lead, self._credit, self.follows_lru = capacity_blocks, 0.0, 0.0, False
+    def __init__(self, capacity_blocks: int, is_cached: Callable[[Key], bool]) -> None:
+        self._capacity_blocks, self._is_cached = capacity_blocks, is_cached
+        self._lead, self._credit, self.follows_lru = 0.0, 0.0, False
         self._shadow: OrderedDict[Key, None] = OrderedDict()
         self._at_risk: set[Key] = set()
 
-    def compare(self, keys: list[Key], is_cached: Callable[[Key], bool]) -> None:
+    def compare(self, keys: list[Key]) -> None:
         while len(self._shadow) > self._capacity_blocks:
             self._at_risk.discard(self._shadow.popitem(last=False)[0])
-        gained = sum(map(is_cached, keys)) - sum(map(self._shadow.__contains__, keys))
+        gained = sum(map(self._is_cached, keys)) - sum(map(self._shadow.__contains__, keys))
         self._lead = (self._lead + gained) * max(0.0, 1 - len(keys) / (LEAD_MEMORY * self._capacity_blocks))
         self._credit += gained + ALLOWED_LOSS * len(keys)
         is_behind = self._lead < -SLACK * self._capacity_blocks
         self.follows_lru = is_behind or len(self._at_risk) * BLOCK_RISK > self._credit
 
-    def use(self, keys: list[Key]) -> None:
+    def store(self, keys: list[Key]) -> None:
+        """Many keys of a request may never be stored, and LRU would not have those either."""
+        self._shadow.update(dict.fromkeys(keys))
         self._at_risk.difference_update(keys)
-        for key in reversed(keys):
-            self._shadow[key] = None
-            self._shadow.move_to_end(key)
+
+    def renew(self, keys: list[Key]) -> None:
+        self.store(list(filter(self._is_cached, keys)))
+        _renew(self._shadow, keys)
+
+    def remove(self, key: Key) -> None:
+        self._shadow.pop(key, None)
 
     def lose(self, keys: list[Key]) -> None:
         self._at_risk.update(filter(self._shadow.__contains__, keys))
@@ -270,7 +288,9 @@ class _Ranking:
 
     def age(self, now_us: int) -> None:
         self._now_us = now_us
-        while self._by_change and self._by_change[0][0] <= now_us:
+        for _ in range(_MOST_CHANGES):
+            if not self._by_change or self._by_change[0][0] > now_us:
+                break
             if run := self._waiting.get(heapq.heappop(self._by_change)[1]):
                 self._rank(run)
         if len(self._by_promise) + len(self._by_change) > _HEAP_ENTRIES_PER_RUN * (len(self._waiting) + 16):
@@ -322,14 +342,14 @@ class _Model:
         self._most_runs, self._most_keys = history_limits(capacity_blocks)
         self._runs: deque[_Run] = deque()
         self._owners: dict[Key, _Run] = {}
-        self._numbers, self._is_cached = count(), is_cached
-        self._chances, self._guard = _Chances(self._most_runs), _Guard(capacity_blocks)
+        self._numbers = count()
+        self._chances, self.guard = _Chances(self._most_runs), _Guard(capacity_blocks, is_cached)
         self._ranking = _Ranking(self._owners, is_cached)
 
     def start(self, keys: list[Key], tokens_after: Callable[[Key | None], int], now_us: int) -> _Request:
         self._ranking.age(now_us)
-        self._guard.compare(keys, self._is_cached)
-        self._guard.use(keys)
+        self.guard.compare(keys)
+        self.guard.renew(keys)
         while len(self._runs) > self._most_runs or len(self._owners) > self._most_keys:
             self._forget(self._runs.popleft())
         known = list(takewhile(self._owners.__contains__, keys))
@@ -344,7 +364,7 @@ class _Model:
     def finish(self, request: _Request, reply_keys: list[Key], features: dict[int, float], now_us: int) -> None:
         request.features |= features
         self._use(request, reply_keys, REPLY, request.keys[-1] if request.keys else None, now_us)
-        self._guard.use(request.keys + reply_keys)
+        self.guard.renew(request.keys + reply_keys)
         self._ranking.age(now_us)
         for run in request.runs:
             if run.keys:
@@ -355,17 +375,22 @@ class _Model:
 
     def next_victims(self, oldest: list[Key], most: int, can_go: Callable[[Key], bool], now_us: int) -> list[Key]:
         """Up to `most` keys, or none where LRU is to choose. `oldest` are those that it would."""
-        if self._guard.follows_lru:
+        if self.guard.follows_lru:
             return []
-        forgotten = list(islice(takewhile(lambda key: key not in self._owners, filter(can_go, oldest)), most))
+        forgotten = list(islice(takewhile(self._is_untracked, filter(can_go, oldest)), most))
         self._ranking.age(now_us)
         return forgotten or self._ranking.next_victims(most, can_go)
 
     def lose(self, keys: list[Key]) -> None:
-        self._guard.lose(keys)
+        self.guard.lose(keys)
         for run, _ in groupby(keys, self._owners.get):
             if run:
                 self._ranking.trim(run)
+
+    def _is_untracked(self, key: Key) -> bool:
+        """It is forgotten, or was stored after a request that overtook its own had ended."""
+        run = self._owners.get(key)
+        return run is None or key not in reversed(run.cached)
 
     def _use(self, request: _Request, keys: list[Key], kind: int, parent: Key | None, now_us: int) -> _Run | None:
         """Give the keys to new runs of the request. Returns the run of the turn that it continues, if any."""
@@ -420,14 +445,16 @@ class Hazard:
 
     def __init__(self, cache_capacity: int) -> None:
         self.cache_capacity = cache_capacity
-        self._chunks: OrderedDict[Key, Any] = OrderedDict()
-        self._running: dict[str, _Request] = {}
-        self._model: _Model | None = None
+        self._chunks: dict[Key, Any] = {}
+        #: The keys without a lease and those with one, each oldest first.
+        self._orders: tuple[OrderedDict[Key, None], OrderedDict[Key, None]]
+        self._running: dict[str, _Request]
+        self._model: _Model | None
         self.clear()
 
     def clear(self) -> None:
         self._chunks.clear()
-        self._running.clear()
+        self._orders, self._running = (OrderedDict(), OrderedDict()), {}
         self._model = _Model(max(1, self.cache_capacity), self._chunks.__contains__)
 
     def get(self, key: Key) -> Any:
@@ -435,15 +462,22 @@ class Hazard:
 
     def insert(self, key: Key, chunk: Any, req_context: Any) -> None:
         self._chunks[key] = chunk
+        self._orders[chunk.retained][key] = None
 
     def remove(self, key: Key) -> None:
-        del self._chunks[key]
+        self._pop(key)
+        self._ask(lambda model: model.guard.remove(key))
+
+    def on_retention_changed(self, key: Key, retained: bool) -> None:
+        if key in self._orders[not retained]:
+            self._orders[retained][key] = self._orders[not retained].pop(key)
 
     def on_request_access(self, keys: Iterable[Key], req_context: Any) -> None:
-        if self._model is None:
+        """The keys are about to be loaded or stored."""
+        if self._model:
+            self._ask(self._access, list(keys), req_context)
+        else:
             self._renew(list(keys))
-        elif req_context.req_id not in self._running:
-            self._ask(self._start, req_context)
 
     def on_request_finished(
         self,
@@ -462,30 +496,30 @@ class Hazard:
         self._renew(keys)
 
     def evict(self, n: int, protected: set[Key]) -> list[tuple[Key, Any]] | None:
-        def oldest_idle(most: int, *, takes_retained: bool) -> list[Key]:
-            unused = (pair for pair in self._chunks.items() if pair[1].ref_cnt == 0 and pair[0] not in protected)
-            return list(islice((key for key, chunk in unused if takes_retained or not chunk.retained), most))
+        def oldest_idle(most: int) -> list[Key]:
+            """A lease is a wish, which yields when nothing else can go."""
+            keys = filterfalse(protected.__contains__, chain(*self._orders))
+            return list(islice((key for key in keys if self._chunks[key].ref_cnt == 0), most))
 
-        oldest = oldest_idle(max(n, 0), takes_retained=True)
-        if len(oldest) < n:
+        if len(oldest := oldest_idle(max(n, 0))) < n:
             return None
         evicted: list[tuple[Key, Any]] = []
         self._ask(self._evict_least_promising, oldest, protected, evicted)
-        # A lease is a wish, which yields when nothing else can go.
-        for takes_retained in (False, True):
-            if len(evicted) < n:
-                rest = oldest_idle(n - len(evicted), takes_retained=takes_retained)
-                evicted += [(key, self._chunks.pop(key)) for key in rest]
-                self._ask(_Model.lose, rest)
+        if len(evicted) < n:
+            rest = oldest_idle(n - len(evicted)) if evicted else oldest
+            evicted += map(self._pop, rest)
+            self._ask(_Model.lose, rest)
         return evicted
 
-    def _start(self, model: _Model, context: Any) -> None:
+    def _access(self, model: _Model, keys: list[Key], context: Any) -> None:
         def tokens_after(key: Key | None) -> int:
             return int((context.num_prompt_tokens or 0) - (context.get_offload_key_position(key) if key else 0))
 
-        keys = _prompt_keys(context)
-        self._running[context.req_id] = model.start(keys, tokens_after, _now_us())
-        self._renew(keys)
+        if context.req_id not in self._running:
+            prompt_keys = _prompt_keys(context)
+            self._running[context.req_id] = model.start(prompt_keys, tokens_after, _now_us())
+            self._renew(prompt_keys)
+        model.guard.store(keys)
         if len(self._running) > _MOST_RUNNING:
             model.finish(self._running.pop(next(iter(self._running))), [], {}, _now_us())
 
@@ -501,12 +535,17 @@ class Hazard:
             if len(keys) > most or not all(map(can_go, keys)):
                 raise ValueError("the model chose chunks that may not be evicted")
             for key in keys:
-                evicted.append((key, self._chunks.pop(key)))
+                evicted.append(self._pop(key))
             model.lose(keys)
 
+    def _pop(self, key: Key) -> tuple[Key, Any]:
+        chunk = self._chunks.pop(key)
+        del self._orders[key in self._orders[True]][key]
+        return key, chunk
+
     def _renew(self, keys: list[Key]) -> None:
-        for key in filter(self._chunks.__contains__, reversed(keys)):
-            self._chunks.move_to_end(key)
+        for order in filter(None, self._orders):
+            _renew(order, keys)
 
     def _ask(self, task: Callable[..., object], *arguments: Any) -> None:
         """Run something that needs the model. No fault in it may stop the engine."""

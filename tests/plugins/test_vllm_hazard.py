@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import types
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,11 +84,11 @@ class Checked(Manager):
 
     def evict(self, count, protected):
         idle = {key for key, chunk in self.chunks.items() if chunk.ref_cnt == 0 and key not in protected}
-        before, given = list(self.policy._chunks), set(protected)
+        before, given = list(chain(*self.policy._orders)), set(protected)
         evicted = self.policy.evict(max(count, 0), protected)
         assert protected == given
         if len(idle) < count:
-            assert evicted is None and list(self.policy._chunks) == before
+            assert evicted is None and list(chain(*self.policy._orders)) == before
             self.refusals += 1
             return False
         keys = {key for key, _ in evicted}
@@ -126,7 +127,11 @@ def churn(manager, clock, seed, events):
                 if chunk.ref_cnt < 0 and rng.random() < 0.03:
                     manager.policy.remove(key)
                     del manager.chunks[key]
-                chunk.ref_cnt, chunk.retained = int(rng.random() < 0.05), rng.random() < 0.05
+                    continue
+                chunk.ref_cnt = int(rng.random() < 0.05)
+                if chunk.retained != (retained := rng.random() < 0.05):
+                    chunk.retained = retained
+                    manager.policy.on_retention_changed(key, retained)
         elif action < 0.999:
             manager.evict(rng.randint(0, 12), {key for key, _ in chunks if rng.random() < 0.3})
         else:
@@ -198,6 +203,37 @@ def test_a_running_request_keeps_even_the_blocks_that_it_found_on_the_gpu(clock,
     assert all(map(manager.policy.get, keys)) and len(manager.evicted) == 7
 
 
+def test_keys_that_are_never_stored_count_as_no_loss_to_lru(clock):
+    """Such are most keys of a sliding window, and those of a prompt that is cut off or capped."""
+    manager = Manager(Hazard(100))
+    for name in range(5):
+        keys, context = request(name, range(50))
+        for chunk in manager.offer(keys[:2], context):
+            chunk.ref_cnt = 0
+        manager.policy.on_request_finished([keys[:2]], set(), set(), context)
+        assert not manager.policy._model.guard.follows_lru
+
+
+def test_chunks_that_are_stored_after_a_twin_request_has_ended_still_go(clock, unguarded):
+    manager = Checked(Hazard(10))
+    (keys, slow), (_, quick) = (request(name, range(6)) for name in ("slow", "quick"))
+    manager.offer(keys[:1], slow)[0].ref_cnt = 0
+    manager.serve(keys[:1], quick)
+    manager.evict(1, set())
+    manager.serve(keys, slow)
+    for other in range(10, 30):
+        clock.now_s += 1
+        manager.serve(*request(other, [other]))
+    assert not any(map(manager.policy.get, keys))
+
+
+def test_a_fit_after_an_idle_spell_takes_a_bounded_part_of_the_waits():
+    chances = vllm_hazard._Chances(2000)
+    for _ in range(1000):
+        chances.begin_wait([0] * len(vllm_hazard.STEPS) + [vllm_hazard.PROMPT], 0)
+    assert [np.bincount(chances._passed(10**11)[1]).max(initial=0) for _ in range(5)] == [256, 256, 256, 232, 0]
+
+
 def size_of(policy):
     """The bytes of all that it reaches, but for code."""
     seen, found = {}, [policy]
@@ -238,7 +274,7 @@ def engine(monkeypatch):
     """Installs a stand-in for vLLM, with some of its classes changed, and loads the policy as it would."""
 
     def load(version="0.35.0", policy=None, chunk=Chunk, context=Context):
-        names = "__init__ get insert remove clear evict on_request_access on_request_finished"
+        names = "__init__ get insert remove clear evict on_request_access on_request_finished on_retention_changed"
         hooks = {name: getattr(Hazard, name) for name in names.split()} | (policy or {})
         base = SimpleNamespace(
             CachePolicy=type("CachePolicy", (abc.ABC,), {name: hook for name, hook in hooks.items() if hook}),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -84,6 +86,12 @@ def test_it_equals_its_twin_once_it_has_learnt(monkeypatch, text, forgets):
         monkeypatch.setattr(Prefixes, "most_runs", 25)
         monkeypatch.setattr(Prefixes, "most_keys", 90)
     assert_equals_twin(Case.random("requests", 21, scale=4), PolicySpec.parse(text), [25])
+
+
+def test_it_equals_its_twin_when_more_waits_are_due_than_a_fit_takes():
+    case = Case.random("requests", 22, scale=8)
+    rows = [row | {"time_s": row["index"] / 100 + 50 * max(0, row["index"] - 250)} for row in case.rows]
+    assert_equals_twin(replace(case, rows=rows), PolicySpec.parse("hazard"), [25])
 
 
 @pytest.mark.parametrize("seed", range(3))

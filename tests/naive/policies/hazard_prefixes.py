@@ -38,12 +38,15 @@ class Chances:
     def of(self, levels):
         return 1 / (1 + np.exp(-np.clip(sum(self.logits[level] for level in levels) - 4.5, -20, 4)))
 
-    def fit(self, waits, last_fit_us, now_us):
-        """From the buckets that have ended since the last fit."""
+    def fit(self, waits, now_us):
+        """From the buckets that have ended and are not yet counted, for the first so many waits in each."""
         surprises, evidences = (collections.defaultdict(lambda: np.zeros(52)) for _ in range(2))
+        room = np.full(52, 256)
         for wait in waits:
-            ends_us, chances = wait["began_us"] + STARTS_US[1:], self.of(wait["levels"])
-            counts = (last_fit_us < ends_us) & (ends_us <= now_us) & (wait["lasted_us"] >= STARTS_US[:-1])
+            is_due = (wait["began_us"] + STARTS_US[1:] <= now_us) & ~wait["is_counted"] & (room > 0)
+            wait["is_counted"] |= is_due
+            room -= is_due
+            counts, chances = is_due & (wait["lasted_us"] >= STARTS_US[:-1]), self.of(wait["levels"])
             for level in wait["levels"]:
                 surprises[level] += counts * ((wait["lasted_us"] < STARTS_US[1:]) - chances)
                 evidences[level] += counts * chances * (1 - chances)
@@ -96,7 +99,7 @@ class Prefixes(Guarded):
     def start(self, hints=False, knows_stops=False, value="hits"):
         super().start()
         self.hints, self.knows_stops, self.value, self.chances = hints, knows_stops, value, Chances()
-        self.runs, self.waits, self.waits_at_fit, self.last_fit_us = [], [], 0, -1
+        self.runs, self.waits, self.waits_at_fit = [], [], 0
         #: The blocks without children, in the order in which they go within a run.
         self.leaves = []
 
@@ -128,12 +131,13 @@ class Prefixes(Guarded):
         for run in self.runs[first_run:]:
             levels = levels_of(run["kind"], run.setdefault("facts", facts))
             run["wait"] = {"levels": levels, "began_us": cache.now_us, "lasted_us": math.inf}
+            run["wait"]["is_counted"] = np.zeros(52, bool)
             run["chances"] = self.chances.of(levels)
             run["worth"] = float(np.float32(mean_cost(cache, None))) if self.value == "dollars" else 1
             self.waits.append(run["wait"])
         if len(self.waits) >= self.waits_at_fit + 16:
-            self.chances.fit(self.waits[-self.most_runs :], self.last_fit_us, cache.now_us)
-            self.waits_at_fit, self.last_fit_us = len(self.waits), cache.now_us
+            self.chances.fit(self.waits[-self.most_runs :], cache.now_us)
+            self.waits_at_fit = len(self.waits)
         for use in cache.uses:
             if use.key in self.leaves:
                 self.leaves.remove(use.key)

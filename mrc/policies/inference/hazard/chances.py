@@ -19,6 +19,7 @@ from mrc.plugins.vllm_hazard import (
     LEVELS,
     MOST_LOGIT,
     MOST_STEP,
+    MOST_WAITS_PER_FIT,
     NEIGHBOUR_SHARE,
     NEIGHBOURS,
     NEVER_US,
@@ -119,7 +120,8 @@ class Chances(NamedTuple):
             self.surprise[level, bucket] = self.new_evidence[level, bucket] = 0.0
         count, end_us = as_int(self.state[_COUNT]), self.starts_us[bucket + 1]
         number = max(as_int(self.next_waits[bucket]), count - len(self.waits))
-        while number < count and self.waits[number % len(self.waits)]["began_us"] <= now_us - end_us:
+        end = min(count, number + MOST_WAITS_PER_FIT)
+        while number < end and self.waits[number % len(self.waits)]["began_us"] <= now_us - end_us:
             slot = number % len(self.waits)
             number += 1
             if self.waits[slot]["lasted_us"] >= self.starts_us[bucket]:
