@@ -219,7 +219,7 @@ class _Guard:
 
 @dataclass(slots=True, eq=False)
 class _Run:
-    """Consecutive keys that one request used last, and that are expected back together."""
+    """Consecutive keys that one request used last. They wait from its end until a request takes most of them."""
 
     kind: int
     features: dict[int, float]
@@ -373,10 +373,12 @@ class _Model:
                 self._ranking.add(run, self._chances.logits(levels))
         self._chances.fit_if_due(now_us)
 
-    def next_victims(self, oldest: list[Key], most: int, can_go: Callable[[Key], bool], now_us: int) -> list[Key]:
-        """Up to `most` keys, or none where LRU is to choose. `oldest` are those that it would."""
+    def next_victims(self, oldest: deque[Key], most: int, can_go: Callable[[Key], bool], now_us: int) -> list[Key]:
+        """Up to `most` keys, or none where LRU is to choose. `oldest` are those that it would, and is used up."""
         if self.guard.follows_lru:
             return []
+        while oldest and not can_go(oldest[0]):
+            oldest.popleft()
         forgotten = list(islice(takewhile(self._is_untracked, filter(can_go, oldest)), most))
         self._ranking.age(now_us)
         return forgotten or self._ranking.next_victims(most, can_go)
@@ -530,8 +532,8 @@ class Hazard:
             chunk = self._chunks.get(key)
             return chunk is not None and chunk.ref_cnt == 0 and not chunk.retained and key not in protected
 
-        now_us = _now_us()
-        while (most := len(oldest) - len(evicted)) and (keys := model.next_victims(oldest, most, can_go, now_us)):
+        now_us, left = _now_us(), deque(oldest)
+        while (most := len(oldest) - len(evicted)) and (keys := model.next_victims(left, most, can_go, now_us)):
             if len(keys) > most or not all(map(can_go, keys)):
                 raise ValueError("the model chose chunks that may not be evicted")
             for key in keys:

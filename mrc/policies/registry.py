@@ -47,7 +47,7 @@ POLICIES = {
     "hot-zone": "parts.hot_zone:HotZone",
     "residency": "inference.residency:Residency",
     "regret": "inference.regret:Regret",
-    "hazard": "inference.hazard.objects:Hazard",
+    "hazard": "inference.hazard:Hazard",
     "vllm-hazard": "inference.hazard.prefixes:VllmHazard",
     "least-stale": "token_loop.least_stale:LeastStale",
     "lfru": "token_loop.fading:Lfru",

@@ -151,7 +151,7 @@ def _plugin(result: PlanResult) -> Iterator[str]:
     if plugin := result.plugin:
         fleet, saved = plugin["fleet"], usd(plugin["saving_usd_per_month"])
         yield (
-            f"With mrc's eviction plug-in for vLLM, {saved} a month less holds with the same margin: "
+            f"With mrc's eviction plug-in for vLLM, a fleet that costs {saved} a month less has the same margin: "
             f"{fleet_of(fleet)}. It hits {percent(fleet['hit_ratio'])} where LRU would hit "
             f"{percent(plugin['lru_hit_ratio'])}. The plug-in has never run on a GPU."
         )

@@ -133,9 +133,8 @@ class Replicas(NamedTuple):
         finder.open(number, blocks, ALL_BLOCKS * (self.role != DECODES), ready_depth)
         if not is_timed:
             tiers.publish(rank, now_s)
-        tiers.place(
-            rank, number, hit_blocks, ready_depth, NONE, (STARTS if is_use else GOES_ON) if is_timed else WHOLE, now_s
-        )
+        stage = (STARTS if is_use else GOES_ON) if is_timed else WHOLE
+        tiers.place(rank, number, hit_blocks, ready_depth, NONE, stage, now_s)
         finder.stack.orders[0]["step"] += 1
         if is_timed and len(tiers.pins):
             # Blocks that the policy turned away still take memory while their request runs.
@@ -170,10 +169,10 @@ class Replicas(NamedTuple):
             tiers.pin(rank, -1)
             done_blocks = min(sequence["done_tokens"] // self.prompts.block_tokens, blocks)
             ready_depth = ALL_BLOCKS if stage == COMPLETES else done_blocks
+            # A node that only prefills never has the reply.
             stage = IS_CUT_SHORT if stage == COMPLETES and self.role == PREFILLS else stage
-            finder.open(
-                number, finder.stored_blocks[number] if stage == COMPLETES else max(blocks, shown), 0, ready_depth
-            )
+            kept_blocks = finder.stored_blocks[number] if stage == COMPLETES else max(blocks, shown)
+            finder.open(number, kept_blocks, 0, ready_depth)
             tiers.touch(rank, number, 0)
             tiers.publish(rank, now_s)
             tiers.place(rank, number, ALL_BLOCKS, ready_depth, shown, stage, now_s)

@@ -50,7 +50,7 @@ class Stack(NamedTuple):
     #: The complete tier, or the number of tiers, which stands for no tier.
     last_resort: int
     has_ttl: bool
-    #: Whether any tier does.
+    #: Whether any tier's policy is told when a request ends.
     sees_ends: bool
     is_timed: bool
 
