@@ -65,7 +65,7 @@ def main(arguments):
         # It is a script, with no module of that name.
         command = [str(PYTHON.with_name(arguments[0])), *arguments[1:]]
     # Where it can, the command takes this process's place, so that signals reach it alone.
-    return subprocess.call(command) if os.name == "nt" else os.execv(PYTHON, command)
+    return subprocess.call(command) if os.name == "nt" else os.execv(command[0], command)
 
 
 if __name__ == "__main__":
