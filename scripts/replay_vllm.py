@@ -26,7 +26,7 @@ from measuring import print_machine, print_table
 
 import mrc
 from mrc.ingest import load
-from mrc.policies.inference.hazard.prefixes import UNTIMED_STEP_US, turn_endings
+from mrc.policies.inference.hazard.prefixes import AGE_PER_UNTIMED_STEP_US, turn_endings
 from mrc.policies.setup import Setup
 from mrc.policies.spec import PolicySpec
 from mrc.replay.runner import Cell, Runner
@@ -82,7 +82,7 @@ class Connector:
 def replay(workload, policy, capacity_blocks, hints="none", gpu_hits=None):
     """Per request: the tokens that hit, and the seconds that the manager took with its policy."""
     blocks, first_keys = workload.steps, workload.span_first_keys.tolist()
-    time_us = np.arange(len(blocks)) * UNTIMED_STEP_US if workload.time_us is None else workload.time_us
+    time_us = np.arange(len(blocks)) * AGE_PER_UNTIMED_STEP_US if workload.time_us is None else workload.time_us
     endings = turn_endings(Setup(workload, capacity_blocks), after_tool_result=True, stops_for_tool=True).tolist()
     hit_blocks, took_s, now_s = np.zeros(len(blocks), np.int64), np.zeros(len(blocks)), 0.0
     connector = Connector(policy, capacity_blocks)

@@ -11,7 +11,7 @@ from mrc.policies.inference.hazard.history import History
 from mrc.policies.inference.hazard.ranking import Ranking
 
 #: On a trace without times. A step then fills the first bucket of age, where a millisecond would tell nothing apart.
-UNTIMED_STEP_US = AGE_STARTS_US[1]
+AGE_PER_UNTIMED_STEP_US = AGE_STARTS_US[1]
 
 
 def turn_endings(setup: Setup, *, after_tool_result: bool, stops_for_tool: bool) -> Array:
@@ -57,7 +57,9 @@ class VllmHazard(NamedTuple):
     def begin(self, cache: Cache) -> None:
         if cache.stage() == WHOLE or cache.stage() == STARTS:
             self.guard.compare(cache, self.history.prompt_length(cache))
-        now_us = max(self.ranking.now_us(), cache.now_us() if self.has_times else cache.step() * UNTIMED_STEP_US)
+        now_us = max(
+            self.ranking.now_us(), cache.now_us() if self.has_times else cache.step() * AGE_PER_UNTIMED_STEP_US
+        )
         length = cache.step_length()
         worth = cache.cost(cache.step_key(length // 2)) if self.weighs_cost and length else 1.0
         self.history.show(cache, now_us, worth)
